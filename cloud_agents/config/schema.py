@@ -1,0 +1,162 @@
+"""Every setting, with its type, bounds and default. `docs/settings.md` is checked against this."""
+
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+Count = Annotated[int, Field(ge=1)]
+Whole = Annotated[int, Field(ge=0)]
+Positive = Annotated[float, Field(gt=0)]
+Amount = Annotated[float, Field(ge=0)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+class Group(BaseModel):
+    """Settings that belong together. Unknown keys are refused."""
+
+    model_config = ConfigDict(
+        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, hide_input_in_errors=True
+    )
+
+
+class Lora(Group):
+    r: Count = 16
+    alpha: Positive = 32
+    dropout: Fraction = 0.0
+    target_modules: str | list[str] = "all-linear"
+
+
+class Columns(Group):
+    text: str | None = None
+    prompt: str | None = None
+    completion: str | None = None
+    messages: str | None = None
+
+
+class MultiTokenPrediction(Group):
+    heads: Annotated[int, Field(ge=1, le=16)] = 1
+    loss_weight: Positive = 0.3
+
+
+class Settings(Group):
+    """One run's settings. `load_settings` fills them from the command line, YAML and `.env`."""
+
+    # The model
+    model_id: str = DEFAULT_MODEL
+    model_revision: str | None = None
+    trust_remote_code: bool = False
+    lora: Lora | None = None
+    architecture: dict[str, Any] | None = None
+    tokenizer: str | None = None
+    router_aux_loss_coef: Amount | None = None
+    multi_token_prediction: MultiTokenPrediction | None = None
+
+    # The data
+    data: str | list[str] | None = None
+    eval_data: str | list[str] | None = None
+    eval_fraction: Fraction = 0.05
+    max_eval_examples: Count = 512
+    columns: Columns = Columns()
+    max_length: Annotated[int, Field(ge=2)] = 512
+    chat_template: bool | None = None
+
+    # The batch and the length of the run
+    batch_size: Count = 4
+    gradient_accumulation_steps: Count = 1
+    jobs_per_step: Annotated[int, Field(ge=1, le=10_000)] = 2
+    num_epochs: Count = 1
+    steps_per_epoch: Count | None = None
+    max_steps: Count | None = None
+    early_stopping_patience: Count | None = None
+    early_stopping_threshold: Amount = 0.0
+
+    # The optimizer
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    learning_rate: Positive | None = None
+    lr_scheduler: Literal["cosine", "linear", "constant"] = "cosine"
+    warmup_steps: Whole = 0
+    warmup_ratio: Annotated[float, Field(ge=0, le=1)] = 0.0
+    lr_decay_steps: Count | None = None
+    min_lr: Amount = 0.0
+    weight_decay: Amount = 0.0
+    adam_beta1: Fraction = 0.9
+    adam_beta2: Fraction = 0.95
+    adam_epsilon: Positive = 1e-8
+    max_grad_norm: Amount = 1.0
+    seed: Annotated[int, Field(ge=0, lt=2**32)] = 0
+
+    # The computation
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = "auto"
+    gradient_checkpointing: bool = False
+
+    # The output
+    output_dir: Path = Path("runs/default")
+    run_name: str | None = None
+    eval_steps: Count | None = None
+    save_steps: Count | None = None
+    save_minutes: Positive = 10
+    save_total_limit: Count = 3
+    show_answers: Whole = 0
+
+    # The agents
+    agents: Whole | Literal["auto"] = "auto"
+    agent_threads: Count | None = None
+    ray_address: str | None = None
+    lease_seconds: Annotated[float, Field(ge=1)] = 15
+    job_timeout: Positive = 300
+    audit_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+
+    # The pool
+    tensor_store: str = "auto"
+    embedded_database: Literal["auto", "couchdb", "sqlite"] = "auto"
+    open_to_lan: bool = False
+    couchdb_url: str | None = Field(default=None, repr=False)
+    couchdb_user: str | None = None
+    couchdb_password: SecretStr | None = None
+    couchdb_database: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")] = "cloud_agents"
+    couchdb_ca_file: Path | None = None
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> Self:
+        if self.architecture is not None and "model_type" not in self.architecture:
+            raise ValueError("architecture needs a model_type, such as {model_type: gpt2}")
+        if self.architecture is not None and self.lora is not None:
+            raise ValueError("lora adapts a trained model: remove lora, or remove architecture")
+        if self.warmup_steps and self.warmup_ratio:
+            raise ValueError("give warmup_steps or warmup_ratio, not both")
+        if self.min_lr > self.peak_learning_rate:
+            raise ValueError(f"min_lr is above learning_rate ({self.peak_learning_rate:g})")
+        if self.early_stopping_patience and not self.eval_steps:
+            raise ValueError("early_stopping_patience counts evaluations: set eval_steps too")
+        return self
+
+    @property
+    def global_batch(self) -> int:
+        return self.batch_size * self.gradient_accumulation_steps * self.jobs_per_step
+
+    @property
+    def peak_learning_rate(self) -> float:
+        if self.learning_rate is not None:
+            return self.learning_rate
+        if self.architecture is not None:
+            return 1e-3
+        return 2e-4 if self.lora else 2e-5
+
+    @property
+    def name(self) -> str:
+        return self.run_name or self.output_dir.resolve().name
+
+    @property
+    def MODEL_ID(self) -> str:  # noqa: N802
+        return self.model_id
+
+    @property
+    def BATCH_SIZE(self) -> int:  # noqa: N802
+        return self.batch_size
+
+    @property
+    def GRADIENT_ACCUMULATION_STEPS(self) -> int:  # noqa: N802
+        return self.gradient_accumulation_steps

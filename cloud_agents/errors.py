@@ -1,0 +1,73 @@
+"""Every error that Cloud Agents raises on purpose. Its text is meant for the user."""
+
+
+class CloudAgentsError(Exception):
+    """The root of them all. The command prints the text and exits with `exit_status`."""
+
+    exit_status = 1
+
+
+class InputError(CloudAgentsError):
+    """Something that the user gave us is wrong, and the text says how to mend it."""
+
+    exit_status = 2
+
+
+class ConfigError(InputError):
+    """A setting is unknown, has a wrong value, or names something that does not exist."""
+
+
+class DataError(InputError):
+    """A data file cannot be read, or holds nothing to train on."""
+
+
+class StoreError(CloudAgentsError):
+    """The document store or the tensor store did not do what was asked."""
+
+
+class UnavailableError(StoreError):
+    """The store did not answer. The request may or may not have taken effect."""
+
+
+class ConflictError(StoreError):
+    """Somebody else wrote the document first."""
+
+
+class MissingError(StoreError):
+    """A database, a tensor area or a chunk is not there."""
+
+
+class ForbiddenError(StoreError):
+    """The login is good, but may not do this."""
+
+
+class LoginError(ConfigError):
+    """The server refused the login. It is never tried again, since that can lock it."""
+
+
+class BadResultError(CloudAgentsError):
+    """Stored tensors or a job's result are not what they claim to be."""
+
+
+class ProtocolError(CloudAgentsError):
+    """The pool and this installation speak different versions of the protocol."""
+
+
+class JobFailedError(CloudAgentsError):
+    """A job failed as often as it may, so the run cannot go on."""
+
+
+class DeposedError(CloudAgentsError):
+    """This coordinator's term is over: another holds the pool or the output folder."""
+
+
+class DiskError(CloudAgentsError):
+    """The output folder has no room, or cannot be written."""
+
+
+class StoppedError(CloudAgentsError):
+    """A signal or the caller asked for a stop, and the stop was clean."""
+
+    def __init__(self, signal_number: int = 2) -> None:
+        super().__init__("stopped on request")
+        self.exit_status = 128 + signal_number

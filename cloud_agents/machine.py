@@ -1,0 +1,49 @@
+"""What this machine offers. In a container, that is the container's share of it."""
+
+import math
+import os
+from pathlib import Path
+
+import psutil
+
+CGROUP = Path("/sys/fs/cgroup")
+LOCAL_CPU_AGENTS = 2
+
+
+def cores(cgroup: Path = CGROUP) -> int:
+    """The cores that this process can keep busy."""
+    count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
+    if hasattr(os, "sched_getaffinity"):
+        count = min(count, len(os.sched_getaffinity(0)))
+    quota = _numbers(cgroup / "cpu.max") or (
+        _numbers(cgroup / "cpu/cpu.cfs_quota_us") + _numbers(cgroup / "cpu/cpu.cfs_period_us")
+    )
+    if len(quota) == 2:
+        count = min(count, math.ceil(quota[0] / quota[1]))
+    return max(1, count)
+
+
+def memory(cgroup: Path = CGROUP) -> int:
+    """The bytes of memory that this process may use."""
+    limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *limits])
+
+
+def agent_threads() -> int:
+    """An agent's threads. They change a gradient's last bits, so only the machine decides them."""
+    return max(1, cores() // LOCAL_CPU_AGENTS)
+
+
+def cache_folder() -> Path:
+    """Where downloads and token caches are kept between runs."""
+    if chosen := os.environ.get("CLOUD_AGENTS_CACHE"):
+        return Path(chosen)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cloud-agents"
+
+
+def _numbers(path: Path) -> list[int]:
+    """The numbers in a cgroup file, where "max" and -1 stand for no limit."""
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
+    except OSError:
+        return []
