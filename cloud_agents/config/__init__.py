@@ -1,0 +1,22 @@
+"""A run's settings, and where they come from. Importing this does not import torch."""
+
+from functools import cache
+
+from cloud_agents.config.loader import load_settings
+from cloud_agents.config.schema import Columns, Lora, MultiTokenPrediction, Settings
+
+__all__ = ["Columns", "Lora", "MultiTokenPrediction", "Settings", "load_settings", "settings"]
+
+settings: Settings
+"""The defaults, under the environment and `.env`. Loaded on first use."""
+
+
+def __getattr__(name: str) -> Settings:
+    if name == "settings":
+        return _ambient_settings()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+@cache
+def _ambient_settings() -> Settings:
+    return load_settings()

@@ -1,0 +1,128 @@
+"""Every source of settings becomes the same thing: dotted keys with values and an origin."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel
+
+from cloud_agents.config import trainer_names
+from cloud_agents.config.fields import FIELDS, is_free_form
+from cloud_agents.config.files import read_settings_file
+from cloud_agents.config.values import expand_home, interpret, untyped
+from cloud_agents.config.yaml_tree import Bare, Section, key_for_display, parse_yaml
+from cloud_agents.errors import ConfigError
+
+_COMMAND_LINE = "the command line"
+_MAY_BE_PATHS = (
+    "model_id",
+    "tokenizer",
+    "data",
+    "eval_data",
+    "output_dir",
+    "tensor_store",
+    "couchdb_ca_file",
+)
+
+
+class Assignment(NamedTuple):
+    key: str
+    value: object
+    origin: str
+
+
+def from_file(path: Path) -> list[Assignment]:
+    document = parse_yaml(read_settings_file(path), str(path))
+    if not isinstance(document, Section):
+        problem = "is not a list of settings" if document else "is empty"
+        raise ConfigError(f"{path} {problem}. Write one a line, such as  data: rows.jsonl")
+    return from_mapping(document, str(path))
+
+
+def from_mapping(mapping: Mapping[Any, object], origin: str) -> list[Assignment]:
+    assignments = list(_flatten(mapping, origin, prefix=""))
+    seen = set()
+    for key, value, where in assignments:
+        if key in seen and value != {}:
+            raise ConfigError(f"{where}: {key} is given twice, under two names. Remove one.")
+        seen.add(key)
+    return assignments
+
+
+def from_argument(argument: str) -> list[Assignment]:
+    """One `key=value` of the command line."""
+    key, equals, text = (part.strip() for part in argument.partition("="))
+    if not equals or not re.fullmatch(r"[\w.-]+", key):
+        # The argument is not quoted: it may be half of a password with a space in it.
+        nearest = _nearest(key_for_display(key)) or "max_steps"
+        raise ConfigError(
+            f"An argument is not of the form key=value. Write {nearest}=VALUE with no spaces "
+            "around the =, and name a config file with --config."
+        )
+    value: object = Bare(text)
+    if key == "couchdb_password":
+        value = text or None
+    elif text.startswith(("[", "{", "'", '"')):
+        value = parse_yaml(text, f"the value of {key}")
+    return list(_assign(key, value, _COMMAND_LINE, _COMMAND_LINE))
+
+
+def _flatten(mapping: Mapping[Any, object], origin: str, prefix: str) -> Iterator[Assignment]:
+    in_file = isinstance(mapping, Section) and origin != _COMMAND_LINE
+    lines = mapping.lines if isinstance(mapping, Section) and in_file else {}
+    for name, value in mapping.items():
+        where = f"{origin}, line {lines[name]}" if name in lines else origin
+        yield from _assign(f"{prefix}{name}", value, origin, where)
+
+
+def _assign(key: str, value: object, origin: str, where: str) -> Iterator[Assignment]:
+    if is_free_form(key):
+        yield Assignment(key, untyped(value), where)
+        return
+    key = key.strip().lower().replace("-", "_")
+    if key in trainer_names.PRECISION_FLAGS:
+        yield from _precision_flag(key, untyped(value), where)
+        return
+    key = trainer_names.SAME_MEANING.get(key, key)
+    if key not in FIELDS:
+        raise _unknown(key_for_display(key), where)
+    field = FIELDS[key]
+    if isinstance(value, BaseModel):
+        value = value.model_dump(exclude_unset=True)
+    if field.has_keys and isinstance(value, Mapping):
+        yield Assignment(key, {}, where)
+        yield from _flatten(value, origin, prefix=f"{key}.")
+        return
+    value = interpret(trainer_names.our_value(key, value), field)
+    if field.group and field.is_optional and isinstance(value, bool):
+        value = {} if value else None
+    yield Assignment(key, expand_home(value) if key in _MAY_BE_PATHS else value, where)
+
+
+def _precision_flag(flag: str, value: object, where: str) -> Iterator[Assignment]:
+    if not isinstance(value, bool):
+        raise ConfigError(f"{where}: {flag} must be true or false. Or write  precision: {flag}")
+    if value:
+        yield Assignment("precision", flag, where)
+
+
+def _unknown(key: str, where: str) -> ConfigError:
+    if key in trainer_names.ADVICE:
+        remedy = trainer_names.ADVICE[key]
+    elif nearest := _nearest(key):
+        remedy = f"Did you mean {nearest}?"
+    else:
+        remedy = "Remove it. docs/settings.md lists the settings."
+    return ConfigError(f'{where}: "{key}" is not a setting. {remedy}')
+
+
+def _nearest(key: str) -> str | None:
+    names = {name: name for name in FIELDS} | trainer_names.SAME_MEANING
+    # A key that lost or gained its indentation is spelt right, but sits in the wrong group.
+    leaf = key.rpartition(".")[2]
+    misplaced = [name for name in FIELDS if name.rpartition(".")[2] == leaf]
+    initials = [name for name in FIELDS if "".join(word[0] for word in name.split("_")) == key]
+    matches = misplaced or (initials if key[1:] else []) or difflib.get_close_matches(key, names)
+    return names[matches[0]] if matches else None

@@ -1,0 +1,76 @@
+"""The few settings that the environment and `.env` may give."""
+
+import io
+import os
+from collections.abc import Mapping
+from pathlib import Path
+
+from dotenv.parser import parse_stream
+from dotenv.variables import parse_variables
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from cloud_agents.config.assignments import Assignment, from_mapping
+from cloud_agents.config.fields import FIELDS
+from cloud_agents.config.files import read_settings_file
+from cloud_agents.config.yaml_tree import Bare, key_for_display
+from cloud_agents.errors import ConfigError
+
+DOTENV = Path(".env")
+
+
+class Environment(BaseSettings):
+    """Only these are read, so that a stray `DATA` or `SEED` in a shell cannot change a run."""
+
+    model_config = SettingsConfigDict(env_ignore_empty=True)
+
+    couchdb_url: str | None = None
+    couchdb_user: str | None = None
+    couchdb_password: str | None = None
+    couchdb_database: str | None = None
+    couchdb_ca_file: str | None = None
+    model_id: str | None = None
+    batch_size: str | None = None
+    gradient_accumulation_steps: str | None = None
+
+
+def from_environment() -> list[Assignment]:
+    """The assignments of `.env`, then those of the environment, which beat them."""
+    return [
+        *_assignments(_read_dotenv(), str(DOTENV)),
+        *_assignments(Environment().model_dump(exclude_none=True), "the environment"),
+    ]
+
+
+def _assignments(variables: Mapping[str, str], origin: str) -> list[Assignment]:
+    return [
+        assignment
+        for key, text in variables.items()
+        if key in Environment.model_fields and text.strip()
+        for assignment in from_mapping(
+            {key: text if FIELDS[key].is_text else Bare(text.strip())}, f"{key.upper()} in {origin}"
+        )
+    ]
+
+
+def _read_dotenv() -> dict[str, str]:
+    """pydantic-settings would need to be told the encoding, and skips lines it cannot parse."""
+    # Some people call their virtual environment .env.
+    if not DOTENV.is_file():
+        return {}
+    variables: dict[str, str] = {}
+    for binding in parse_stream(io.StringIO(read_settings_file(DOTENV))):
+        statement = binding.original.string.strip().removeprefix("export ")
+        name = key_for_display(statement)
+        if binding.key and binding.value is not None:
+            is_literal = statement.partition("=")[2].lstrip().startswith("'")
+            variables[binding.key] = (
+                binding.value if is_literal else _expand(binding.value, variables)
+            )
+        elif name.lower() in Environment.model_fields:
+            raise ConfigError(f"{DOTENV}: the line of {name} cannot be read. Write {name}='value'")
+    return {name.lower(): text for name, text in variables.items()}
+
+
+def _expand(text: str, variables: Mapping[str, str]) -> str:
+    known = {**variables, **os.environ}
+    return "".join(atom.resolve(known) for atom in parse_variables(text))
