@@ -44,6 +44,14 @@ def normalise(text: str) -> str:
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
+def shared_start(part: str, text: str) -> int:
+    """How many characters the two have in common before they first differ."""
+    if text.startswith(part):
+        return len(part)
+    pairs = enumerate(zip(part, text, strict=False))
+    return next((index for index, (ours, theirs) in pairs if ours != theirs), len(text))
+
+
 def _encoding_of(stream: IO[bytes]) -> str:
     stream.seek(0)
     head = stream.read(4096)

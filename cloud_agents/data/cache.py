@@ -1,0 +1,80 @@
+"""The token cache. An entry is a folder that appears whole, by a rename, or not at all."""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from filelock import FileLock
+from pydantic import BaseModel
+
+from cloud_agents import machine
+from cloud_agents.data.packed import PackedExamples
+from cloud_agents.errors import DiskError
+
+VERSION = 1
+"""Raised whenever the same input would give other tokens, masks or notes, or another layout."""
+
+_MANIFEST = "manifest.json"
+
+
+class SourceReport(BaseModel):
+    is_stream: bool
+    highest_token: int
+    notes: list[str]
+
+
+class Manifest(BaseModel):
+    examples: int
+    tokens: int
+    sha256: str
+    sources: list[SourceReport]
+
+
+class Entry(NamedTuple):
+    examples: PackedExamples
+    manifest: Manifest
+
+
+def cached(key: object, build: Callable[[Path], Manifest]) -> Entry:
+    """The entry for `key`, which is JSON. If there is none, `build` fills an empty folder."""
+    name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
+    folder = machine.cache_folder() / f"tokens-v{VERSION}" / name
+    if entry := _open_if_whole(folder):
+        return entry
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(folder.with_suffix(".lock")):
+            return _open_if_whole(folder) or _create(folder, build)
+    except OSError as error:
+        raise DiskError(
+            f"The token cache in {folder.parent} cannot be written: {error.strerror}. "
+            "Make room, or set CLOUD_AGENTS_CACHE to another folder."
+        ) from error
+
+
+def _open(folder: Path) -> Entry:
+    manifest = Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
+    return Entry(PackedExamples(folder, manifest.examples, manifest.tokens), manifest)
+
+
+def _open_if_whole(folder: Path) -> Entry | None:
+    try:
+        return _open(folder)
+    except (OSError, ValueError):
+        return None
+
+
+def _create(folder: Path, build: Callable[[Path], Manifest]) -> Entry:
+    # The name is fixed, so what a killed process left is taken over and not piled up.
+    partial = folder.with_suffix(".partial")
+    partial.mkdir(exist_ok=True)
+    try:
+        (partial / _MANIFEST).write_text(build(partial).model_dump_json(), encoding="utf-8")
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+    return _open(folder)

@@ -1,0 +1,103 @@
+"""A data file: its format, its content's hash, and how far it has been read."""
+
+import gzip
+import hashlib
+import io
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+from pathlib import Path
+from typing import IO, cast
+
+from cloud_agents.data.readers.delimited import read_delimited
+from cloud_agents.data.readers.json_rows import read_json
+from cloud_agents.data.readers.parquet import read_parquet
+from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.workbook import read_workbook
+from cloud_agents.errors import DataError
+from cloud_agents.text import NotTextError, open_text
+
+
+class Format(StrEnum):
+    TEXT = "text"
+    TOKENS = "tokens"
+    JSON = "json"
+    DELIMITED = "delimited"
+    WORKBOOK = "workbook"
+    PARQUET = "parquet"
+
+
+EXTENSIONS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), Format.TEXT),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSON),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), Format.DELIMITED),
+    **dict.fromkeys((".xlsx", ".xlsm"), Format.WORKBOOK),
+    ".parquet": Format.PARQUET,
+    ".bin": Format.TOKENS,
+}
+_ROW_READERS = {
+    Format.JSON: read_json,
+    Format.DELIMITED: read_delimited,
+    Format.WORKBOOK: read_workbook,
+    Format.PARQUET: read_parquet,
+}
+
+
+def format_of(path: Path) -> Format | None:
+    return EXTENSIONS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
+
+
+class DataFile:
+    def __init__(self, path: Path, file_format: Format) -> None:
+        self.name = str(path)
+        self.format = file_format
+        self._path = path
+        self._raw: io.BufferedReader | None = None
+        with self._errors():
+            self.size = path.stat().st_size
+
+    @property
+    def position(self) -> int:
+        """How many of `size` bytes the current reading has passed."""
+        return self.size if self._raw is None or self._raw.closed else self._raw.tell()
+
+    def fingerprint(self) -> str:
+        with self._errors(), self._path.open("rb") as raw:
+            return f"{self.format}:{hashlib.file_digest(raw, 'sha256').hexdigest()}"
+
+    def holds_rows(self, reading: Reading) -> bool:
+        if self.format is not Format.TEXT:
+            return self.format is not Format.TOKENS
+        # Excel's "Text" and "Unicode Text" are tables with tabs, under the extension .txt.
+        with self.open() as stream:
+            names = open_text(stream).readline(1000).split("\t")
+        return len(names) > 1 and reading.is_header(names)
+
+    def records(self, reading: Reading) -> Iterator[Record]:
+        with self.open() as stream:
+            yield from _ROW_READERS.get(self.format, read_delimited)(stream, reading)
+
+    @contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        with self._errors(), self._path.open("rb") as self._raw:
+            # Browsers unpack downloads and keep the name, so the content decides, not the .gz.
+            if self._raw.peek(3).startswith(b"\x1f\x8b\x08") and self._may_be_gzipped():
+                yield cast(IO[bytes], gzip.GzipFile(fileobj=self._raw))
+            else:
+                yield self._raw
+
+    def _may_be_gzipped(self) -> bool:
+        """Tokens can begin with any bytes."""
+        return self.format is not Format.TOKENS or self.name.lower().endswith(".gz")
+
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except NotTextError as error:
+            raise DataError(f"{self.name} {error}") from None
+        except (gzip.BadGzipFile, zlib.error, EOFError):
+            raise DataError(f"{self.name} is a damaged gzip file. Copy it again.") from None
+        except OSError as error:
+            raise DataError(f"{self.name} cannot be read: {error.strerror}.") from None

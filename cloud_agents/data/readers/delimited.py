@@ -1,0 +1,123 @@
+"""CSV and TSV. The separator is the one under which a header appears."""
+
+import csv
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import IO
+
+from cloud_agents.data.notes import Place
+from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
+from cloud_agents.data.readers.table import (
+    HEADER_WITHIN_ROWS,
+    Row,
+    filled,
+    find_header,
+    guess_header,
+    records,
+    unrecognised,
+)
+from cloud_agents.errors import DataError
+from cloud_agents.text import open_text
+
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"
+_QUOTING = 'Put the whole cell in double quotes, and write each " inside it twice.'
+
+
+@dataclass(frozen=True)
+class _Dialect:
+    separator: str
+    padded: bool = False
+    quoted: bool = True
+
+
+def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
+    text = open_text(stream)
+    dialect = _detect(text, reading)
+    rows = _rows(text, dialect, reading)
+    head = list(islice(rows, HEADER_WITHIN_ROWS))
+    if not head:
+        return
+    header = find_header(head, reading)
+    if header is None:
+        yield unrecognised(head)
+        return
+    body = _no_wider_than(len(head[header][1]), chain(head[header + 1 :], rows), reading)
+    yield from records(head[: header + 1], body, reading)
+
+
+def _detect(text: IO[str], reading: Reading) -> _Dialect:
+    headers = {sep: _header_under(_Dialect(sep), text, reading) for sep in _SEPARATORS}
+    separator = max(headers, key=lambda sep: (reading.is_header(headers[sep]), len(headers[sep])))
+    names = headers[separator]
+    if len(names) == 1:
+        # With one column, a comma in a cell separates nothing and is often left unquoted.
+        separator = _NO_SEPARATOR
+    dialect = _Dialect(separator, padded=len(names) > 1 and all(n[:1] == " " for n in names[1:]))
+    if separator == "\t" and not _parses(text, dialect, reading):
+        reading.notes.remark("its quotes do not enclose whole cells, so they are read as text")
+        return replace(dialect, quoted=False)
+    return dialect
+
+
+def _header_under(dialect: _Dialect, text: IO[str], reading: Reading) -> list[str]:
+    head: list[Row] = []
+    with suppress(DataError):
+        head.extend(islice(_rows(text, dialect, reading), HEADER_WITHIN_ROWS))
+    if not head:
+        return []
+    header = find_header(head, reading)
+    return head[guess_header(head) if header is None else header][1]
+
+
+def _parses(text: IO[str], dialect: _Dialect, reading: Reading) -> bool:
+    try:
+        for _ in _rows(text, dialect, reading):
+            pass
+    except DataError:
+        return False
+    return True
+
+
+def _rows(text: IO[str], dialect: _Dialect, reading: Reading) -> Iterator[Row]:
+    """The rows that are not empty, from the top, each with the line on which it begins."""
+    place, size = Place(1), 0
+
+    def lines() -> Iterator[str]:
+        nonlocal size
+        while line := text.readline(MAX_ROW_CHARACTERS + 1):
+            size += len(line)
+            if size > MAX_ROW_CHARACTERS:
+                raise reading.too_long(place)
+            yield line
+
+    text.seek(0)
+    # The module has one limit for the whole process, and its default is a mere 128 KiB.
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+    reader = csv.reader(
+        lines(),
+        delimiter=dialect.separator,
+        skipinitialspace=dialect.padded,
+        quoting=csv.QUOTE_MINIMAL if dialect.quoted else csv.QUOTE_NONE,
+        strict=True,
+    )
+    try:
+        for cells in reader:
+            if filled(cells):
+                yield place, cells
+            place, size = Place(reader.line_num + 1), 0
+    except csv.Error:
+        raise reading.error(place, f"a quote is not closed, or is misplaced. {_QUOTING}") from None
+
+
+def _no_wider_than(width: int, rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+    for place, cells in rows:
+        if filled(cells[width:]):
+            raise reading.error(
+                place,
+                f"the row has {len(cells)} cells and the header {width}, "
+                f"so a cell probably contains the separator. {_QUOTING}",
+            )
+        yield place, cells

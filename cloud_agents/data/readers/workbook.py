@@ -1,0 +1,99 @@
+"""Excel workbooks. Every visible sheet that has the columns is read."""
+
+import datetime
+import re
+import warnings
+import zipfile
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any
+
+from cloud_agents.data.notes import Place
+from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.table import (
+    HEADER_WITHIN_ROWS,
+    Row,
+    filled,
+    find_header,
+    records,
+    unrecognised,
+)
+from cloud_agents.errors import DataError
+
+MAX_UNPACKED_BYTES = 1 << 30
+
+
+def read_workbook(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
+    try:
+        yield from _sheets(_open(stream, reading), reading)
+    except DataError:
+        raise
+    # openpyxl passes on whatever zipfile, the XML parser and its own descriptors raise.
+    except Exception as error:
+        raise DataError(
+            f"{reading.name} is not a workbook that can be read ({error}). "
+            "Save it again as .xlsx without a password, or as CSV."
+        ) from error
+
+
+def _open(stream: IO[bytes], reading: Reading) -> Any:
+    import openpyxl
+
+    with zipfile.ZipFile(stream) as archive:
+        if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
+            raise DataError(f"{reading.name} unpacks to more than 1 GiB. Save it as CSV.")
+    # Its warnings are about styles and extensions that would be lost on saving.
+    with warnings.catch_warnings(action="ignore"):
+        return openpyxl.load_workbook(stream, read_only=True, data_only=True)
+
+
+def _sheets(workbook: Any, reading: Reading) -> Iterator[Record]:
+    others: list[Record] = []
+    found = False
+    for sheet in workbook.worksheets:
+        rows = _rows(sheet)
+        if not (head := list(islice(rows, HEADER_WITHIN_ROWS))):
+            continue
+        header = find_header(head, reading)
+        if sheet.sheet_state != "visible":
+            reading.notes.remark(f'sheet "{sheet.title}" skipped, being hidden')
+        elif header is None:
+            reading.notes.remark(f'sheet "{sheet.title}" skipped, having no columns to train on')
+            others.append(unrecognised(head))
+        else:
+            found = True
+            yield from records(head[: header + 1], chain(head[header + 1 :], rows), reading)
+    if others and not found:
+        yield max(others, key=lambda record: len(record.cells))
+
+
+def _rows(sheet: Any) -> Iterator[Row]:
+    # Some programs store a wrong size for the sheet, which would hide rows.
+    sheet.reset_dimensions()
+    for number, row in enumerate(sheet.iter_rows(), start=1):
+        cells = [_as_shown(cell) for cell in row]
+        if filled(cells):
+            yield Place(number, "row", sheet.title), cells
+
+
+def _as_shown(cell: Any) -> str:
+    value = cell.value
+    if value is None or cell.data_type == "e":
+        return ""
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, int | float):
+        return _number(value, cell.number_format or "")
+    if isinstance(value, datetime.datetime):
+        return str(value).removesuffix(" 00:00:00")
+    return str(value).replace("_x000D_", "\r")
+
+
+def _number(value: float, number_format: str) -> str:
+    """Excel stores a typed 50% as 0.5, and shows 7 as 007 or 7.00 if the format says so."""
+    plain = re.fullmatch(r"(0+)(?:\.(0+))?(%?)", number_format)
+    if not plain:
+        return f"{value:.15g}"
+    digits, decimals, percent = plain.groups("")
+    width = len(digits) + len(decimals) + bool(decimals)
+    return f"{value * 100 if percent else value:0{width}.{len(decimals)}f}{percent}"

@@ -1,0 +1,83 @@
+"""Finds what `data` names: files, patterns, folders and data sets."""
+
+import difflib
+import glob
+from collections.abc import Iterable
+from pathlib import Path
+
+from cloud_agents.data.files import EXTENSIONS, DataFile, format_of
+from cloud_agents.data.hub import DatasetName, HubDataset
+from cloud_agents.errors import ConfigError
+
+Source = DataFile | HubDataset
+
+_SPLITS = {"data": ("train",), "eval_data": ("validation", "test")}
+_FORMATS = f"Use one of {', '.join(EXTENSIONS)}; text formats may be gzipped."
+_PAPERWORK = ("readme", "license", "licence")
+
+
+def find_sources(key: str, names: str | list[str], notes: list[str]) -> list[Source]:
+    """The sources that the setting `key` names, in order. What is left out goes into `notes`."""
+    sources: list[Source] = []
+    for name in [names] if isinstance(names, str) else names:
+        try:
+            sources += _resolve(key, name, notes)
+        except OSError as error:
+            raise ConfigError(f"{key}: {name} cannot be read: {error.strerror}.") from None
+    return sources
+
+
+def _resolve(key: str, name: str, notes: list[str]) -> Iterable[Source]:
+    path = Path(name)
+    if path.is_file():
+        if not (file_format := format_of(path)):
+            raise ConfigError(f"{key}: the format of {name} is not known. {_FORMATS}")
+        return [DataFile(path, file_format)]
+    if not format_of(path) and (dataset := DatasetName.parse(name)):
+        return [HubDataset(name, dataset, _SPLITS[key])]
+    matches = [path] if path.is_dir() else _matches(name)
+    if not matches:
+        raise _missing(key, path)
+    found = [file for match in matches for file in _files_at(match, notes)]
+    if not found:
+        raise ConfigError(f"{key}: {name} holds no data files. {_FORMATS}")
+    return found
+
+
+def _matches(pattern: str) -> list[Path]:
+    paths = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (may be absolute)
+    # `**` matches a folder and also everything in it.
+    return [path for path in paths if not ("**" in pattern and path.is_dir())]
+
+
+def _files_at(path: Path, notes: list[str]) -> list[DataFile]:
+    candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
+    files, skipped = [], []
+    for candidate in candidates:
+        if not candidate.is_file() or _is_hidden(candidate.relative_to(path).parts or [path.name]):
+            continue
+        file_format = format_of(candidate)
+        is_paperwork = candidate.parent == path and candidate.stem.lower() in _PAPERWORK
+        if file_format and not is_paperwork:
+            files.append(DataFile(candidate, file_format))
+        else:
+            skipped.append(str(candidate))
+    if skipped:
+        notes.append(f"skipped, not being data: {', '.join(skipped)}")
+    return files
+
+
+def _is_hidden(parts: Iterable[str]) -> bool:
+    """Excel keeps a lock file, ~$name.xlsx, beside each open workbook."""
+    return any(part.startswith((".", "~$", "__MACOSX")) for part in parts)
+
+
+def _missing(key: str, path: Path) -> ConfigError:
+    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
+    if path.exists():
+        return ConfigError(f"{key}: {path} is a pipe or a device. Save its content in a file.")
+    if nearest := difflib.get_close_matches(path.name, neighbours, n=1):
+        remedy = f"Did you mean {path.parent / nearest[0]}?"
+    else:
+        remedy = f"Paths are relative to the working directory, {Path.cwd()}."
+    return ConfigError(f"{key}: nothing is found at {path}. {remedy}")

@@ -1,0 +1,75 @@
+"""Chooses the held-out examples. The choice depends on their number alone, never on a seed."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from cloud_agents.data.example import Example, Examples
+
+
+class Selection:
+    """Some of the examples, in order."""
+
+    def __init__(self, examples: Examples, indices: Sequence[int]) -> None:
+        self._examples = examples
+        self._indices = indices
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __getitem__(self, index: int, /) -> Example:
+        return self._examples[self._indices[index]]
+
+
+class Remainder:
+    """All but some of the examples, in memory that grows only with those left out."""
+
+    def __init__(self, examples: Examples, left_out: Sequence[int]) -> None:
+        self._examples = examples
+        self._kept_before = np.array(left_out, dtype=np.int64) - np.arange(len(left_out))
+
+    def __len__(self) -> int:
+        return len(self._examples) - len(self._kept_before)
+
+    def __getitem__(self, index: int, /) -> Example:
+        index = range(len(self))[index]
+        return self._examples[index + int(np.searchsorted(self._kept_before, index, side="right"))]
+
+
+class Split(NamedTuple):
+    train: Examples
+    held_out: Examples
+
+
+def split_stream(windows: Examples, fraction: float, most: int) -> Split:
+    """Neighbouring windows share their subject, so the held-out ones come from the end."""
+    boundary = len(windows) - _share(len(windows), fraction)
+    tail = range(boundary, len(windows))
+    return Split(Selection(windows, range(boundary)), Selection(windows, tail[:most]))
+
+
+def split_rows(rows: Examples, fraction: float, most: int) -> Split:
+    chosen = spread(len(rows), min(_share(len(rows), fraction), most))
+    return Split(Remainder(rows, chosen), Selection(rows, chosen))
+
+
+def spread(total: int, count: int) -> list[int]:
+    """One index from each of `count` equal stretches, so that a sorted file is sampled fairly.
+
+    A hash picks within the stretch: a fixed stride could fall in step with a pattern in the file,
+    and a random generator may change between library versions.
+    """
+    edges = [total * stretch // count for stretch in range(count + 1)] if count else []
+    return [
+        start + int.from_bytes(hashlib.sha256(b"%d" % start).digest()) % (end - start)
+        for start, end in pairwise(edges)
+    ]
+
+
+def _share(total: int, fraction: float) -> int:
+    """Rounded up, but leaving one to train on. In floating point, 100 x 0.07 is above 7."""
+    return min(math.ceil(round(total * fraction, 6)), total - 1)
