@@ -17,8 +17,8 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.text import shared_start
 
 _MARKER = "\U000f0000answer\U000f0001"
-# Some templates print today's date, which would change the tokens of a run resumed tomorrow.
-_FIXED_DAY = datetime.date(2024, 7, 26)
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<pattern>.*?)\1\s*\)""")
+_FIXED_DATE = datetime.date(2024, 7, 26)
 
 
 class TemplateRefusedError(Exception):
@@ -34,15 +34,17 @@ class Rendered:
 class ChatTemplate:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
         self._tokenizer = tokenizer
+        self._source = _with_fixed_date(tokenizer.get_chat_template())
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
         names = sorted((re.escape(name) for name in added if name.strip()), key=len, reverse=True)
         special = "|".join(names) or "(?!)"
         closing = self._closing()
         # A template that closes an answer with plain text gives generation nothing to stop at.
         self._suffix = "" if re.search(special, closing) else str(tokenizer.eos_token or "")
-        last = rf"{re.escape(closing + self._suffix)}\Z|" if self._suffix else ""
-        plain = re.split(f"(?:{special})", closing)[0].rstrip()
-        self._answer_end = re.compile(rf"{last}(?:{re.escape(plain)})?(?:\s*(?:{special}))?")
+        # An answer runs to the end token, through any plain text that the template puts first.
+        to_suffix = rf"{re.escape(closing + self._suffix)}\Z|" if self._suffix else ""
+        plain = re.escape(re.split(special, closing)[0].rstrip())
+        self._answer_end = re.compile(rf"{to_suffix}(?:{plain})?(?:\s*(?:{special}))?")
 
     def prompt(self, text: str) -> str:
         """What comes before the answer to `text`."""
@@ -89,9 +91,14 @@ class ChatTemplate:
         messages = [turn._asdict() for turn in turns]
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, strftime_now=_FIXED_DAY.strftime
+                messages, tokenize=False, chat_template=self._source
             )
         # A template can raise whatever a Python expression can.
         except Exception as error:
             raise TemplateRefusedError(str(error)) from error
         return str(text)
+
+
+def _with_fixed_date(template: str) -> str:
+    """Some templates print today's date, which would change the tokens of a resumed run."""
+    return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call["pattern"])), template)

@@ -65,11 +65,11 @@ class Encoder:
     def prompt(self, text: str) -> list[int]:
         if self._template is None:
             return self._start + self._ids(text)
-        # The space that ends "[/INST] " becomes part of the answer's first token, if it can.
+        # What follows can change the last tokens: the space of "[/INST] " joins the next word.
         before = self._template.prompt(text)
-        alone, followed = self._ids(before), self._ids(before + "a")
-        is_joined = before.endswith(" ") and followed[: len(alone)] != alone
-        return self._ids(before[:-1]) if is_joined else alone
+        encoding = self._encode(before + "a", return_offsets_mapping=True)
+        count = sum(end <= len(before) for _, end in encoding["offset_mapping"])
+        return list(encoding["input_ids"][:count])
 
     def stream(self, pieces: Iterable[str]) -> Iterator[NDArray[np.int32]]:
         """The tokens that the pieces would have as one text."""

@@ -101,6 +101,9 @@ def _answered(turns: Sequence[Turn], place: Place, notes: Notes) -> list[Turn]:
         notes.row(place, "cut after the last answer")
     if all(turn.role != USER for turn in kept):
         notes.row(place, "kept, though without a prompt")
+    # Spaces where a prompt meets its answer are often meant. Those at the outer ends seldom are.
+    if kept[0].content.startswith(" ") or kept[-1].content.endswith(" "):
+        notes.row(place, "kept as typed, with a space at the start or the end")
     return kept
 
 

@@ -57,8 +57,7 @@ def _files_at(path: Path, notes: list[str]) -> list[DataFile]:
         if not candidate.is_file() or _is_hidden(candidate.relative_to(path).parts or [path.name]):
             continue
         file_format = format_of(candidate)
-        is_paperwork = candidate.parent == path and candidate.stem.lower() in _PAPERWORK
-        if file_format and not is_paperwork:
+        if file_format and candidate.stem.lower() not in _PAPERWORK:
             files.append(DataFile(candidate, file_format))
         else:
             skipped.append(str(candidate))

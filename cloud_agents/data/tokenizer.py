@@ -3,13 +3,14 @@
 import re
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from cloud_agents.errors import ConfigError
 
 BYTES = "bytes"
 
+_END = "\0"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
 _REMEDY = "Name the tokenizer in the config:  tokenizer: HUB_ID, a folder or bytes"
@@ -66,11 +67,16 @@ def _explain(name: str, error: Exception) -> ConfigError:
 
 
 def _byte_tokenizer() -> PreTrainedTokenizerBase:
-    # The usual byte-level alphabet spells byte 0 as a letter, which would then end any text that
-    # has it. Here ASCII stands for itself, and everything else falls back to its bytes.
-    vocabulary = {chr(byte) if byte < 128 else f"<0x{byte:02X}>": byte for byte in range(256)}
-    backend = Tokenizer(models.BPE(vocabulary, merges=[], byte_fallback=True))
-    backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+    # The byte-level alphabet keeps the printable bytes, and spells the others from U+0100 on.
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    spare = (letter for letter in alphabet if ord(letter) > 255)
+    letters = [chr(byte) if chr(byte) in alphabet else next(spare) for byte in range(256)]
+    # An end token is matched in the raw text, where byte 0's spelling would be a real letter.
+    letters[0] = _END
+    backend = Tokenizer(models.BPE({letter: byte for byte, letter in enumerate(letters)}, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    # Some model types load any tokenizer with their own class, which adds what is not set here.
     return PreTrainedTokenizerFast(
-        tokenizer_object=backend, eos_token="\0", pad_token="\0", clean_up_tokenization_spaces=False
+        tokenizer_object=backend, eos_token=_END, pad_token=_END, unk_token=_END
     )

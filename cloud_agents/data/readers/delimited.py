@@ -49,27 +49,32 @@ def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
 
 
 def _detect(text: IO[str], reading: Reading) -> _Dialect:
-    headers = {sep: _header_under(_Dialect(sep), text, reading) for sep in _SEPARATORS}
-    separator = max(headers, key=lambda sep: (reading.is_header(headers[sep]), len(headers[sep])))
-    names = headers[separator]
-    if len(names) == 1:
+    tables = {sep: _from_header(_Dialect(sep), text, reading) for sep in _SEPARATORS}
+    separator = max(
+        tables, key=lambda sep: (reading.is_header(tables[sep][0]), len(tables[sep][0]))
+    )
+    table = tables[separator]
+    if len(table[0]) <= 1:
         # With one column, a comma in a cell separates nothing and is often left unquoted.
-        separator = _NO_SEPARATOR
-    dialect = _Dialect(separator, padded=len(names) > 1 and all(n[:1] == " " for n in names[1:]))
+        return _Dialect(_NO_SEPARATOR)
+    # A space after the separator is layout if the header and the first row both have it.
+    is_padded = all(cell.startswith(" ") for cells in table[:2] for cell in cells[1:2])
+    dialect = _Dialect(separator, padded=is_padded)
     if separator == "\t" and not _parses(text, dialect, reading):
         reading.notes.remark("its quotes do not enclose whole cells, so they are read as text")
         return replace(dialect, quoted=False)
     return dialect
 
 
-def _header_under(dialect: _Dialect, text: IO[str], reading: Reading) -> list[str]:
+def _from_header(dialect: _Dialect, text: IO[str], reading: Reading) -> list[list[str]]:
+    """The likeliest header under this dialect, and the first rows below it."""
     head: list[Row] = []
     with suppress(DataError):
         head.extend(islice(_rows(text, dialect, reading), HEADER_WITHIN_ROWS))
     if not head:
-        return []
+        return [[]]
     header = find_header(head, reading)
-    return head[guess_header(head) if header is None else header][1]
+    return [cells for _, cells in head[guess_header(head) if header is None else header :]]
 
 
 def _parses(text: IO[str], dialect: _Dialect, reading: Reading) -> bool:

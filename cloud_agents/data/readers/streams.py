@@ -14,7 +14,7 @@ _PIECE_CHARACTERS = 1 << 14
 _BLOCK_BYTES = 1 << 19
 # No tokenizer joins a letter to the space after it. Scripts without spaces have punctuation.
 _LAST_WORD_ENDS = (
-    re.compile(r"(?s).*\w(?=\s)"),
+    re.compile(r"(?s).*\w(?= )"),
     re.compile(r"(?s).*\w(?=[.,;!?\u3001\u3002\uff0c])"),
     re.compile(r"(?s).*\S(?=\s)"),
 )
