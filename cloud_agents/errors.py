@@ -49,6 +49,10 @@ class BadResultError(CloudAgentsError):
     """Stored tensors or a job's result are not what they claim to be."""
 
 
+class DivergedError(BadResultError):
+    """A loss or a gradient is not a finite number."""
+
+
 class ProtocolError(CloudAgentsError):
     """The pool and this installation speak different versions of the protocol."""
 

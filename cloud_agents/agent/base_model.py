@@ -1,0 +1,63 @@
+"""Getting the frozen base model: from this machine, from the Hub, or through the pool."""
+
+import logging
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.errors import BadResultError, ConfigError
+from cloud_agents.jobs import Base, BaseFiles, Recipe
+from cloud_agents.model import files
+from cloud_agents.store.tensors import Progress, Tensors
+
+log = logging.getLogger(__name__)
+
+
+def obtain_base(
+    recipe: Recipe,
+    options: AgentOptions,
+    ask_pool: Callable[[], BaseFiles],
+    tensors: Tensors,
+    progress: Progress,
+) -> Path | None:
+    """The folder of the base model, checked against the recipe's hash."""
+    if recipe.remote_code and not options.trust_remote_code:
+        raise ConfigError(
+            "the run's model brings code of its own. To allow that, start the agent with "
+            "--trust-remote-code"
+        )
+    if recipe.base is None:
+        return None
+    base, with_code = recipe.base, recipe.remote_code
+    for folder in _places(base, options, with_code):
+        if folder.is_dir() and files.folder_sha256(folder, with_code) == base.sha256:
+            return folder
+
+    log.info("Receiving the base model through the pool.")
+    folder = files.cached_folder(base.sha256)
+    shutil.rmtree(folder, ignore_errors=True)
+    with files.filling(folder) as partial:
+        for name, manifest in ask_pool().files.items():
+            if not files.is_model_file(name, with_code):
+                raise BadResultError(f"the pool offers {name!r}, which is not a model's file")
+            (partial / name).touch()
+            if manifest.length:
+                content = np.memmap(partial / name, np.uint8, "w+", shape=manifest.length)
+                tensors.get(manifest, content, progress)
+                content.flush()
+        if files.folder_sha256(partial, with_code) != base.sha256:
+            raise BadResultError("the base model from the pool has the wrong hash")
+    return folder
+
+
+def _places(base: Base, options: AgentOptions, with_code: bool) -> Iterator[Path]:
+    if options.model_folder:
+        yield options.model_folder
+    yield files.cached_folder(base.sha256)
+    if base.hub_id:
+        with suppress(ConfigError):
+            yield files.download(base.hub_id, base.commit, with_code)

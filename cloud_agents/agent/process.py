@@ -1,0 +1,30 @@
+"""An agent that has a process to itself."""
+
+import signal
+import time
+from typing import NoReturn
+
+from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.errors import StoppedError
+from cloud_agents.model import devices
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
+
+
+def serve(connection: Connection, options: AgentOptions, id: str | None = None) -> NoReturn:
+    """Serve until a signal or an error, and raise it.
+
+    The main thread only waits. In the middle of a backward pass it could not hear a signal.
+    """
+    devices.keep_freed_memory()
+    agent = Agent(Pool.open(connection), options, id=id)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, _: agent.halt.request(StoppedError(number)))
+    agent.start()
+    try:
+        while True:
+            agent.halt.check()
+            time.sleep(0.1)
+    finally:
+        agent.leave()

@@ -1,0 +1,1 @@
+"""What a run keeps in `output_dir`: checkpoints, journals and the exported model."""

@@ -1,0 +1,89 @@
+"""Trained weights as folders that plain transformers and PEFT load."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from huggingface_hub import ModelCard, ModelCardData
+from safetensors import SafetensorError
+from torch import Tensor
+
+from cloud_agents.checkpoints.state import Course, RunState
+from cloud_agents.model.network import Network
+from cloud_agents.tensor_ops import TensorOps
+
+
+class Export:
+    """The extra heads of multi-token prediction are left out."""
+
+    def __init__(
+        self, course: Course, state: RunState, weights: Mapping[str, Tensor], tokenizer: Any
+    ) -> None:
+        self._course, self._state, self._tokenizer = course, state, tokenizer
+        self._sha256 = TensorOps.sha256(weights)
+        origin = course.origin
+        self._folder = origin.locate()
+        network = Network.build(origin.recipe.but(gradient_checkpointing=False), self._folder)
+        with torch.no_grad():
+            for name, parameter in network.trained().items():
+                parameter.copy_(weights[name])
+        self.model = network.model
+        self.has_adapter = origin.recipe.lora is not None
+        self._stop_at_the_end_token()
+
+    def write_adapter(self, folder: Path) -> None:
+        base = self._course.origin.base
+        config = self.model.peft_config["default"]
+        if base and base.hub_id:
+            config.base_model_name_or_path, config.revision = base.hub_id, base.commit
+        self._write(folder, "peft", save_embedding_layers=False)
+
+    def write_model(self, folder: Path) -> None:
+        """This merges any adapter for good, so it comes last."""
+        if self.has_adapter:
+            self.model, self.has_adapter = self.model.merge_and_unload(), False
+        self._write(folder, "transformers")
+
+    def _stop_at_the_end_token(self) -> None:
+        """Training taught the tokenizer's end token, which the model's config may not name."""
+        generation, end = self.model.generation_config, self._tokenizer.eos_token_id
+        ends = generation.eos_token_id
+        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
+        if end is not None and end not in ends:
+            generation.eos_token_id = [*ends, end]
+        if generation.pad_token_id is None:
+            generation.pad_token_id = end
+
+    def _write(self, folder: Path, library: str, **options: Any) -> None:
+        try:
+            self.model.save_pretrained(folder, **options)
+        except SafetensorError as error:
+            raise OSError(str(error)) from error
+        self._tokenizer.save_pretrained(folder)
+        self._card(library).save(folder / "README.md")
+
+    def _card(self, library: str) -> ModelCard:
+        base, state = self._course.origin.base, self._state
+        hub_id = base.hub_id if base else None
+        data = ModelCardData(
+            base_model=hub_id,
+            library_name=library,
+            pipeline_tag="text-generation",
+            tags=["cloud-agents"],
+        )
+        facts = {
+            "steps": state.step,
+            "examples": state.examples,
+            "tokens": state.tokens,
+            "eval_loss": state.eval_loss if state.evaluated_at == state.step else None,
+            "weights_sha256": self._sha256,
+            **self._course.settings,
+        }
+        known = {name: value for name, value in facts.items() if value is not None}
+        start = f"from {hub_id or 'a local model'}" if base else "from scratch"
+        return ModelCard(
+            f"---\n{data.to_yaml()}\n---\n\n# A language model trained with Cloud Agents\n\n"
+            f"It was trained {start}.\n\n```json\n{json.dumps(known, indent=2)}\n```\n"
+        )

@@ -1,0 +1,55 @@
+"""A JSON Lines file that grows with the run and is cut back to the checkpoint on a resume."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.errors import DiskError
+
+METRICS = "metrics.jsonl"
+LEDGER = "jobs.jsonl"
+
+Line = dict[str, Any]
+
+
+def read_journal(path: Path) -> Iterator[Line]:
+    """Its whole lines. A crash may have left half of one."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        for text in file:
+            try:
+                line = json.loads(text)
+            except ValueError:
+                continue
+            if isinstance(line, dict) and isinstance(line.get("step"), int):
+                yield line
+
+
+class Journal:
+    """Each term writes a file of its own over the last, so an old term appends to nothing."""
+
+    def __init__(self, folder: TermFolder, name: str, keep: Callable[[Line], bool]) -> None:
+        self._path = folder.root / name
+        with folder.writing(name) as partial:
+            with partial.open("w", encoding="utf-8") as file:
+                kept = filter(keep, read_journal(self._path))
+                file.writelines(json.dumps(line) + "\n" for line in kept)
+            # Windows cannot rename a file that is open, so there the file is opened afterwards.
+            early = partial.open("ab", buffering=0) if os.name != "nt" else None
+        self._file = early or self._path.open("ab", buffering=0)
+
+    def append(self, line: Line) -> None:
+        try:
+            self._file.write(json.dumps(line).encode() + b"\n")
+        except OSError as error:
+            raise DiskError(f"cannot write {self._path}: {error.strerror}") from None
+
+    def sync(self) -> None:
+        os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()

@@ -1,0 +1,128 @@
+"""How far a run has come, and which settings it may be resumed with."""
+
+import math
+from typing import Any
+
+from pydantic import BaseModel
+
+from cloud_agents.config import Settings
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Profile
+from cloud_agents.model.origin import Origin
+from cloud_agents.model.schedule import Schedule
+
+# The settings that decide the result. Those that decide the tokens show in the data's hash.
+DECISIVE = {
+    "lora",
+    "architecture",
+    "router_aux_loss_coef",
+    "multi_token_prediction",
+    "max_length",
+    "steps_per_epoch",
+    "optimizer",
+    "lr_scheduler",
+    "warmup_steps",
+    "warmup_ratio",
+    "lr_decay_steps",
+    "min_lr",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+    "max_grad_norm",
+    "seed",
+    "precision",
+}
+SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
+
+
+class Course(BaseModel):
+    """All that decides where the steps lead."""
+
+    settings: dict[str, Any]
+    split: dict[str, int]
+    steps: int
+    schedule: Schedule
+    origin: Origin
+
+    @classmethod
+    def of(cls, config: Settings, origin: Origin, data_sha256: str, steps: int) -> "Course":
+        settings = config.model_dump(mode="json", include=DECISIVE) | {
+            "learning_rate": config.peak_learning_rate,
+            "the global batch": config.global_batch,
+            "the base model's hash": origin.base and origin.base.sha256,
+            "data_sha256": data_sha256,
+        }
+        return cls(
+            settings=settings,
+            split={name: getattr(config, name) for name in SPLIT},
+            steps=steps,
+            schedule=Schedule.of(config, steps),
+            origin=origin,
+        )
+
+    def differences(self, earlier: "Course") -> list[str]:
+        found = [
+            f"{name} was {was} and is now {self.settings.get(name)}"
+            for name, was in earlier.settings.items()
+            if was != self.settings.get(name)
+        ]
+        if self.steps < earlier.steps:
+            found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
+        return found
+
+    def require_continues(self, earlier: "Course", where: object) -> None:
+        if differences := self.differences(earlier):
+            raise ConfigError(
+                f"{where} holds a run with other data or settings:\n  "
+                + "\n  ".join(differences)
+                + "\nPut them back to resume it, or choose another output_dir to start anew."
+            )
+
+
+class RunState(BaseModel):
+    step: int = 0
+    examples: int = 0
+    tokens: int = 0
+    seconds: float = 0.0
+    bytes_up: int = 0
+    bytes_down: int = 0
+    jobs_reissued: int = 0
+    evaluated_at: int | None = None
+    eval_loss: float | None = None
+    best_step: int | None = None
+    best_eval_loss: float | None = None
+    evaluations_without_gain: int = 0
+    coordinator: str | None = None
+    profile: Profile | None = None
+    inexact: list[str] = []
+
+    def end_exactness(self, reason: str) -> None:
+        if reason not in self.inexact:
+            self.inexact.append(reason)
+
+    def note_profile(self, profile: Profile) -> None:
+        self.profile = self.profile or profile
+        if profile != self.profile and not any("numeric profile" in r for r in self.inexact):
+            self.end_exactness(f"agents differed in numeric profile: {self.profile}; {profile}")
+
+    def note_evaluation(self, loss: float, threshold: float) -> None:
+        self.evaluated_at, self.eval_loss = self.step, loss
+        if not self.step:
+            return
+        best = math.inf if self.best_eval_loss is None else self.best_eval_loss
+        gained = loss < best - threshold
+        self.evaluations_without_gain = 0 if gained else self.evaluations_without_gain + 1
+        if loss < best:
+            self.best_step, self.best_eval_loss = self.step, loss
+
+    def note_resume(self, earlier: Course, course: Course, coordinator: str) -> None:
+        """Say where the result will differ from that of one unbroken run of the new course."""
+        at = f"after step {self.step}"
+        if course.split != earlier.split:
+            self.end_exactness(f"the global batch was split another way {at}")
+        rates = (earlier.schedule.rate_at, course.schedule.rate_at)
+        if any(rates[0](step) != rates[1](step) for step in range(1, self.step + 1)):
+            self.end_exactness(f"the run was made longer {at}, which moved its learning rates")
+        if self.coordinator != coordinator:
+            self.end_exactness(f"the coordinator's hardware or libraries changed {at}")

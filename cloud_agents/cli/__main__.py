@@ -1,0 +1,3 @@
+from cloud_agents.cli import main
+
+main()

@@ -1,0 +1,45 @@
+"""What several commands take from their flags: the settings, the pool, an agent's options."""
+
+import os
+from argparse import Namespace
+from pathlib import Path
+
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.config import Settings, load_settings
+from cloud_agents.errors import ConfigError
+from cloud_agents.store.connection import MAX_TOKEN, TOKEN_PREFIX, Connection, tensor_location
+from cloud_agents.text import decode
+
+
+def settings_of(arguments: Namespace) -> Settings:
+    return load_settings(arguments.config, arguments.overrides)
+
+
+def connection_of(arguments: Namespace) -> Connection:
+    named_a_run = arguments.config or arguments.overrides
+    token = arguments.join or (None if named_a_run else os.environ.get("CLOUD_AGENTS_JOIN"))
+    connection = _joined(token) if token else Connection.find(settings_of(arguments))
+    if arguments.tensor_store:
+        return connection.model_copy(update={"tensors": tensor_location(arguments.tensor_store)})
+    return connection
+
+
+def agent_options(arguments: Namespace) -> AgentOptions:
+    config = settings_of(arguments)
+    given = {name: getattr(arguments, name, None) for name in ("name", "machine", "device")}
+    given["threads"] = arguments.threads or config.agent_threads
+    given["trust_remote_code"] = arguments.trust_remote_code or config.trust_remote_code
+    return AgentOptions(**{name: value for name, value in given.items() if value})
+
+
+def _joined(token: str) -> Connection:
+    if token.strip().startswith(TOKEN_PREFIX):
+        return Connection.from_token(token)
+    try:
+        with Path(token).open("rb") as file:
+            return Connection.from_token(decode(file.read(MAX_TOKEN)))
+    except OSError:
+        # The text may be a mistyped secret, so it is not repeated.
+        raise ConfigError(
+            f"--join takes a token, which begins with {TOKEN_PREFIX}, or a file that holds one"
+        ) from None

@@ -1,0 +1,56 @@
+"""`cloud-agents audit`"""
+
+from argparse import Namespace
+from pathlib import Path
+
+from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.journal import LEDGER, read_journal
+from cloud_agents.cli.arguments import settings_of
+from cloud_agents.errors import ConfigError
+from cloud_agents.model.devices import choose_device
+from cloud_agents.reporting.console import plain
+from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.replay import replay
+
+
+def run(arguments: Namespace) -> int:
+    given, device = settings_of(arguments), choose_device(arguments.device)
+    root = given.output_dir
+    end = Checkpoint.read(shelf.find(root, arguments.end))
+    start = _start(root, arguments.start, end.state.step)
+    # The files may have moved since. All else is as the checkpoint has it.
+    moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer"}
+    kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code"})
+    inputs = Inputs.load(end.settings(**kept))
+    inputs.course.require_continues(end.course, root)
+    agents = {line["step"]: line["agents"] for line in read_journal(root / LEDGER)}
+
+    def report(step: int) -> None:
+        jobs = (f"job {index} by {agent}" for index, agent in enumerate(agents.get(step, [])))
+        print(plain(f"step {step}: {', '.join(jobs) or 'no record of its agents'}"), flush=True)
+
+    result = replay(inputs, start, end, device, report)
+    print(f"recorded: {result.recorded_sha256}\nreplayed: {result.replayed_sha256}")
+    if result.recorded_sha256 == result.replayed_sha256:
+        print("The hashes agree.")
+        return 0
+    print(f"The hashes differ. The weights are {result.distance:.2g} of their movement apart.")
+    if result.profile != end.state.profile:
+        print(plain(f"The run had the profile {end.state.profile}, and this is {result.profile}."))
+    for reason in end.state.inexact:
+        print(plain(f"The run is not bit-exact: {reason}."))
+    return 1
+
+
+def _start(root: Path, which: str | None, end: int) -> Checkpoint | None:
+    """None stands for the weights before the first step."""
+    if which is None:
+        earlier = [path for step, path in shelf.by_step(root).items() if step < end]
+        return Checkpoint.read(earlier[-1]) if earlier else None
+    if which == "0":
+        return None
+    start = Checkpoint.read(shelf.find(root, which))
+    if start.state.step >= end:
+        raise ConfigError(f"--from is step {start.state.step}, which is not before step {end}")
+    return start

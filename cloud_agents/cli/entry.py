@@ -1,0 +1,67 @@
+"""From the command line to a command, and from how it ended to a message and an exit status."""
+
+import importlib
+import os
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Sequence
+from typing import NoReturn
+
+from cloud_agents.cli.parser import build_parser
+from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.libraries import quieten
+
+SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Interrupt(KeyboardInterrupt):
+    """A signal at a moment when there is nothing to save. No `except Exception` swallows it."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def interrupt(number: int, _: object = None) -> NoReturn:
+    raise Interrupt(number)
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    quieten()
+    for number in SIGNALS:
+        signal.signal(number, interrupt)
+    status = execute(sys.argv[1:] if argv is None else argv)
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+    # All is saved and closed. An orderly exit would abort if a thread were still inside torch.
+    os._exit(status)
+
+
+def execute(argv: Sequence[str]) -> int:
+    arguments = _parse(argv)
+    try:
+        command = importlib.import_module(f"cloud_agents.cli.{arguments.command}")
+        return int(command.run(arguments) or 0)
+    except Interrupt as signalled:
+        _say("Stopped.")
+        return 128 + signalled.number
+    except StoppedError as error:
+        _say("Stopped." + " Run the same command to resume." * (arguments.command == "train"))
+        return error.exit_status
+    except CloudAgentsError as error:
+        _say(f"error: {error}")
+        return error.exit_status
+
+
+def _parse(argv: Sequence[str]) -> Namespace:
+    parser, commands = build_parser()
+    if not argv or argv[0] not in commands:
+        return parser.parse_args(argv)
+    # This way a key=value may come before a flag or after it.
+    return commands[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
+
+
+def _say(text: str) -> None:
+    from cloud_agents.reporting.console import plain
+
+    print(plain(text), file=sys.stderr)

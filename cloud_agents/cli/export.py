@@ -1,0 +1,61 @@
+"""`cloud-agents export`"""
+
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import HfApi
+
+from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.export import Export
+from cloud_agents.cli.arguments import settings_of
+from cloud_agents.config import Settings
+from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError
+from cloud_agents.model.files import filling
+from cloud_agents.training.inputs import tokenizer_for
+
+
+def run(arguments: Namespace) -> None:
+    config = settings_of(arguments)
+    path = shelf.find(config.output_dir, arguments.checkpoint)
+    checkpoint = Checkpoint.read(path)
+    if arguments.adapter and checkpoint.course.origin.recipe.lora is None:
+        raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
+    name = f"{'adapter' if arguments.adapter else 'model'}-step-{checkpoint.state.step}"
+    target = Path(arguments.to or config.output_dir / "exports" / name)
+    if arguments.to and target.exists() and (target.is_file() or any(target.iterdir())):
+        raise ConfigError(f"--to: {target} is not an empty folder. Name a new one.")
+
+    export, _ = open_checkpoint(checkpoint, config)
+    try:
+        with filling(target.resolve()) as partial:
+            (export.write_adapter if arguments.adapter else export.write_model)(partial)
+    except OSError as error:
+        raise DiskError(f"cannot write {target}: {error.strerror or error}") from None
+    print(f"Exported step {checkpoint.state.step} to {target}")
+    if arguments.push:
+        _push(target, arguments.push, private=not arguments.public)
+
+
+def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> tuple[Export, Any]:
+    """Its model and its tokenizer. Only the user, never the file, can allow a model's code."""
+    origin = checkpoint.course.origin
+    if origin.recipe.remote_code and not config.trust_remote_code:
+        raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
+    stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
+    tokenizer = tokenizer_for(stored, origin.base and origin.base.commit)
+    return Export(checkpoint.course, checkpoint.state, checkpoint.weights, tokenizer), tokenizer
+
+
+def _push(folder: Path, repository: str, *, private: bool) -> None:
+    api = HfApi()
+    try:
+        url = api.create_repo(repository, private=private, exist_ok=True)
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder)
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        raise CloudAgentsError(
+            f"the Hub did not take {repository}: {' '.join(str(error).split())}\n"
+            f"Check the name, and log in with `hf auth login`. The export stays in {folder}."
+        ) from None
+    print(f"Pushed it to {url}")

@@ -1,0 +1,79 @@
+"""The commands and their flags. Nothing slow is imported here, so `--help` answers at once."""
+
+from argparse import ArgumentParser, ArgumentTypeError
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 2**31:
+        raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
+    """Each command is the function `run` of the module of its name."""
+    parser = ArgumentParser(
+        prog="cloud-agents",
+        description="Train language models on machines that come and go, and get the same model.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+
+    def command(name: str, text: str, first: tuple[str, str] | None = None) -> ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        if first:
+            sub.add_argument(first[0], help=first[1])
+        sub.add_argument("--config", metavar="FILE", help="a YAML file of settings")
+        sub.add_argument("overrides", nargs="*", metavar="key=value", help="beats the file")
+        return sub
+
+    train = command("train", "train, or resume a run")
+    train.add_argument("--dry-run", action="store_true", help="print the plan and start nothing")
+
+    agent = command("agent", "be one agent, without Ray, until stopped")
+    _agent_flags(agent)
+    agent.add_argument("--machine", help="the machine's name (default: the host's)")
+    agent.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+
+    launch = command("launch", "run supervised agents on Ray, until stopped")
+    _agent_flags(launch)
+    launch.add_argument("--agents", type=_count, metavar="N", help="default: one for each GPU")
+    launch.add_argument("--ray-address", metavar="A", help="a Ray cluster to place them on")
+
+    export = command("export", "turn a checkpoint into a model or an adapter")
+    _checkpoint_flag(export)
+    export.add_argument("--to", metavar="FOLDER", help="default: a new folder under output_dir")
+    export.add_argument("--adapter", action="store_true", help="the LoRA adapter, not merged")
+    export.add_argument("--push", metavar="USER/NAME", help="also upload it to the Hub")
+    export.add_argument("--public", action="store_true", help="make a new Hub model public")
+
+    generate = command("generate", "answer a prompt from a checkpoint", ("prompt", "the text"))
+    _checkpoint_flag(generate)
+    generate.add_argument("--max-new-tokens", type=_count, default=256, metavar="N")
+    generate.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+
+    audit = command("audit", "replay the steps between two checkpoints, and compare hashes")
+    audit.add_argument("--from", dest="start", metavar="C", help="default: the one before --to")
+    audit.add_argument("--to", dest="end", metavar="C", default="last", help="default: last")
+    audit.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+
+    command("clean", "remove a run from the database; its output_dir stays")
+    return parser, dict(commands.choices)
+
+
+def _join_flags(parser: ArgumentParser) -> None:
+    parser.add_argument("--join", metavar="TOKEN", help="a join token, or a file that holds one")
+    parser.add_argument("--tensor-store", metavar="S", help="the run's folder or s3:// address")
+
+
+def _agent_flags(parser: ArgumentParser) -> None:
+    _join_flags(parser)
+    parser.add_argument("--name", help="a name for people (default: the host's)")
+    parser.add_argument("--threads", type=_count, metavar="N", help="default: half the cores")
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run models that bring their own code"
+    )
+
+
+def _checkpoint_flag(parser: ArgumentParser) -> None:
+    parser.add_argument(
+        "--checkpoint", default="last", metavar="C", help="last, best, a step, a name or a file"
+    )

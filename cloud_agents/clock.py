@@ -1,0 +1,78 @@
+"""Time, threads and chance: all that a simulation must own to replay a run from a seed."""
+
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime
+from typing import Any, Protocol
+
+
+class Inbox(Protocol):
+    """Messages from other threads. `get` raises `queue.Empty` when its time is up."""
+
+    def put(self, item: Any, /) -> None: ...
+
+    def get(self, *, timeout: float) -> Any: ...
+
+
+class Clock:
+    """The real world."""
+
+    def now(self) -> float:
+        """Seconds on a clock that never jumps. It means nothing on another machine."""
+        return time.monotonic()
+
+    def date(self) -> str:
+        """The time of day, for people to read. Nothing is ever decided by it."""
+        return datetime.now(UTC).isoformat(timespec="milliseconds")
+
+    def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+    def spawn(self, name: str, function: Callable[[], None]) -> None:
+        threading.Thread(target=function, name=name, daemon=True).start()
+
+    def inbox(self) -> Inbox:
+        return queue.SimpleQueue()
+
+    def nonce(self) -> str:
+        return secrets.token_hex(4)
+
+    def chance(self) -> float:
+        """A number from 0 up to 1 that nobody can foresee."""
+        return secrets.SystemRandom().random()
+
+
+class Halt:
+    """Carries a reason to stop, from a thread or a signal handler, to the loops that must end.
+
+    Loops ask only where stopping is safe, so a step is never left half applied.
+    """
+
+    def __init__(self, parent: "Halt | None" = None) -> None:
+        self._parent = parent
+        self._reason: Exception | None = None
+
+    @property
+    def reason(self) -> Exception | None:
+        return (self._parent.reason if self._parent else None) or self._reason
+
+    def request(self, reason: Exception) -> None:
+        self._reason = self._reason or reason
+
+    def check(self) -> None:
+        if reason := self.reason:
+            raise reason
+
+    def guard(self, function: Callable[[], None]) -> Callable[[], None]:
+        """Wrap a thread's body so that its failure halts its owner, rather than go unseen."""
+
+        def guarded() -> None:
+            try:
+                function()
+            except Exception as error:
+                self.request(error)
+
+        return guarded

@@ -1,0 +1,120 @@
+"""The coordinator: it wires a run together, and trains until the run is over."""
+
+if __name__ == "__main__":
+    import sys
+
+    from cloud_agents.cli import main
+
+    main(["train", *sys.argv[1:]])
+
+import asyncio
+import logging
+import shlex
+from collections.abc import Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from cloud_agents import machine
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.checkpoints.folder import SUMMARY, Identity, establish, read_identity
+from cloud_agents.clock import Clock, Halt
+from cloud_agents.config import Settings, load_settings
+from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.launch.embedded import embedded_pool
+from cloud_agents.launch.ray_agents import RayAgents
+from cloud_agents.reporting.console import Display, display
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
+
+if TYPE_CHECKING:
+    from cloud_agents.training.inputs import Inputs
+
+__all__ = ["Coordinator"]
+
+Overrides = Mapping[str, Any] | Sequence[str]
+log = logging.getLogger("cloud_agents.coordinator")
+
+
+class Coordinator:
+    """`config` is a YAML file, a mapping or `Settings`. Without it, the environment decides."""
+
+    def __init__(self, config: Settings | Mapping[str, Any] | str | Path | None = None) -> None:
+        self._source = config
+        self._halt = Halt()
+        self.inputs: Inputs | None = None
+
+    async def coordinate_training(self, overrides: Overrides = ()) -> dict[str, Any]:
+        """`train`, in a thread. Cancelling it saves a checkpoint and stops the run."""
+        run = asyncio.ensure_future(asyncio.to_thread(self.train, overrides))
+        try:
+            return await asyncio.shield(run)
+        except asyncio.CancelledError:
+            self.stop()
+            with suppress(CloudAgentsError):
+                await run
+            raise
+
+    def train(self, overrides: Overrides = ()) -> dict[str, Any]:
+        """Train or resume, and return what `summary.json` holds."""
+        self.inputs = None
+        try:
+            with display() as shown, ExitStack() as stack:
+                return self._train(load_settings(self._source, overrides), shown, stack)
+        finally:
+            self._halt = Halt()
+
+    def stop(self, signal_number: int = 2) -> None:
+        """From any thread: have `train` save a checkpoint and raise `StoppedError`."""
+        self._halt.request(StoppedError(signal_number))
+
+    def _train(self, config: Settings, shown: Display, stack: ExitStack) -> dict[str, Any]:
+        root, clock = config.output_dir, Clock()
+        identity = read_identity(root) or Identity(
+            run_id=clock.nonce(), agent_threads=machine.agent_threads()
+        )
+        threads = config.agent_threads or identity.agent_threads
+        config = config.model_copy(update={"agent_threads": threads})
+        external = _checked(Connection.external(config)) if config.couchdb_url else None
+        # The agents import torch while we do, unless the run looks finished.
+        agents = None if (root / SUMMARY).exists() else self._launch(config, stack)
+
+        from cloud_agents.training.attendance import Staffing
+        from cloud_agents.training.inputs import Inputs
+        from cloud_agents.training.records import finished_summary
+        from cloud_agents.training.terms import Terms
+
+        inputs = Inputs.load(config, shown.tokenising)
+        if summary := finished_summary(inputs):
+            log.info("The run in %s is already finished. To go on, make it longer.", root)
+            self.inputs = inputs
+            return summary
+        agents = agents or self._launch(config, stack)
+        identity = establish(root, identity)
+        connection = external or stack.enter_context(embedded_pool(config))
+        pool = stack.enter_context(closing(Pool.open(connection)))
+        if agents:
+            stack.callback(agents.close)  # They go before the database does.
+            trusted, folder = config.trust_remote_code, inputs.origin.folder
+            options = AgentOptions(threads=threads, trust_remote_code=trusted, model_folder=folder)
+            agents.serve(connection, options)
+
+        place = [] if external else [shlex.quote(f"output_dir={root}")]
+        staffing = Staffing(agents is not None, " ".join(["cloud-agents agent", *place]))
+        self.inputs = inputs
+        terms = Terms(inputs, identity.run_id, pool, clock, self._halt, shown.training, staffing)
+        return terms.run(alone=external is None)
+
+    def _launch(self, config: Settings, stack: ExitStack) -> RayAgents | None:
+        count = None if config.agents == "auto" else config.agents
+        if count == 0 or (count is None and config.couchdb_url and not config.ray_address):
+            return None
+        agents = RayAgents(count, config.agent_threads or 1, config.ray_address, self._halt)
+        return stack.enter_context(closing(agents))
+
+
+def _checked(connection: Connection) -> Connection:
+    """Fail now on a wrong address or login. Later, an outage is waited out."""
+    with closing(Pool.open(connection)) as pool:
+        pool.require_admin()
+    return connection

@@ -1,0 +1,192 @@
+"""The documents that a coordinator and its agents exchange. Together they are the protocol."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field
+
+PROTOCOL = 1
+LEADER_ID = "leader"
+RUN_ID = "run"
+BASE_ID = "base"
+BEATS_PER_LEASE = 5
+MAX_TEXT = 2000
+
+JobType = Literal["gradient_computation", "model_update", "evaluation"]
+Status = Literal["pending", "running", "completed", "failed", "cancelled"]
+AgentState = Literal["idle", "loading", "ready", "unfit", "left"]
+TensorStoreKind = Literal["couchdb", "folder", "s3"]
+Precision = Literal["fp32", "bf16", "fp16"]
+
+# These become parts of paths and addresses, so they can hold no separator and no "..".
+Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]*$", max_length=200)]
+Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Text = Annotated[str, Field(max_length=MAX_TEXT)]
+Count = Annotated[int, Field(ge=0, lt=2**53)]
+Layout = dict[str, tuple[int, ...]]
+
+
+class Record(BaseModel):
+    """Fields from a later release are kept, so that a rewritten document loses nothing."""
+
+    model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
+
+    def but(self, **changes: Any) -> Self:
+        return self.model_copy(update=changes)
+
+
+class Document(Record):
+    model_config = ConfigDict(validate_by_name=True)
+
+    id: Name = Field(validation_alias="_id", serialization_alias="_id")
+    rev: str | None = Field(default=None, validation_alias="_rev", serialization_alias="_rev")
+
+    def as_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", by_alias=True, exclude=None if self.rev else {"rev"})
+
+
+class Manifest(Record):
+    """Where a flat array's chunks lie in the tensor store, and what they must hash to."""
+
+    area: Name
+    name: Name
+    dtype: Literal["float32", "int32", "uint8"]
+    length: Count
+    sha256: Sha256
+
+
+class Profile(Record):
+    """All that decides a gradient's last bits, apart from the job."""
+
+    hardware: Text
+    libraries: Text
+    precision: Precision
+    threads: Count
+    devices: Count = 1
+
+    def __str__(self) -> str:
+        return f"{self.hardware}, {self.precision}, {self.threads} thread(s), {self.libraries}"
+
+
+class Params(Record):
+    """A job is a pure function of these. A `model_update` has only the first two."""
+
+    version: Count
+    weights: Manifest
+    batch: Manifest | None = None
+    batch_size: Count = 0
+    seed: Count = 0
+    tokens: Count = 0
+
+
+class Outcome(Record):
+    """What a computation found. Losses are sums over the counted tokens.
+
+    `inexact` says why another agent of the same profile may get other bits.
+    """
+
+    loss: float
+    extra_losses: dict[Literal["aux_loss", "mtp_loss"], float] = Field(default_factory=dict)
+    tokens: Count
+    profile: Profile
+    used_dropout: bool = False
+    inexact: Text | None = None
+
+
+class Result(Record):
+    gradient_id: Name | None = None
+    error: Text | None = None
+    diverged: bool = False
+    outcome: Outcome | None = None
+    gradient: Manifest | None = None
+    weights_sha256: Sha256 | None = None
+    bytes_down: Count = 0
+
+
+class Job(Document):
+    """One attempt at a piece of work. Attempts at the same work share a `key`."""
+
+    job_type: JobType
+    status: Status = "pending"
+    key: Name
+    attempt: Count = 1
+    offered_to: Name | None = None
+    agent: Name | None = None
+    params: Params
+    result: Result | None = None
+    created_at: Text | None = None
+    started_at: Text | None = None
+    finished_at: Text | None = None
+
+    @property
+    def gradient_id(self) -> str:
+        """It begins with the agent's id, as all that an agent creates must."""
+        return f"{self.agent}.{self.id}"
+
+
+class Heartbeat(Document):
+    """An agent's sign of life. Its id is the agent's, and begins with the agent's login."""
+
+    protocol: int = PROTOCOL
+    name: Text
+    machine: Text
+    device: Text
+    state: AgentState = "idle"
+    serves: Name | None = None
+    reason: Text | None = None
+    needs_base: bool = False
+    progress: Count = 0
+    beat: Count = 0
+    updated_at: Text | None = None
+
+
+class Leader(Document):
+    """Who holds the pool. `database` is the term's, and is set once it is ready for agents."""
+
+    protocol: int = PROTOCOL
+    term: Count
+    holder: Name
+    run_id: Name
+    run_name: str
+    machine: str
+    lease_seconds: float
+    tensor_store: TensorStoreKind
+    database: Name | None = None
+    released: bool = False
+    beat: Count = 0
+    updated_at: str | None = None
+
+
+class Base(Record):
+    """Pretrained weights, known by the hash of their files, and where the Hub has them."""
+
+    sha256: Sha256
+    hub_id: str | None = None
+    commit: Name | None = None
+
+
+class Recipe(Record):
+    """How to build the model. Without a `base`, the published weights are the whole of it."""
+
+    architecture: dict[str, Any]
+    base: Base | None = None
+    remote_code: bool = False
+    lora: dict[str, Any] | None = None
+    router_aux_loss_coef: float = 0.0
+    mtp_heads: Count = 0
+    mtp_loss_weight: float = 0.0
+    precision: Precision | Literal["auto"] = "auto"
+    gradient_checkpointing: bool = False
+    seed: Count = 0
+
+
+class Run(Document):
+    """What an agent needs before a term's first job. `layout` orders the trained tensors."""
+
+    recipe: Recipe
+    layout: Layout
+
+
+class BaseFiles(Document):
+    """The base model's files, for agents that have no other way to get them."""
+
+    files: dict[str, Manifest]

@@ -1,0 +1,82 @@
+"""The pool that a coordinator keeps under `output_dir` when it is given no other."""
+
+import logging
+import secrets
+import shutil
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from urllib.parse import urlsplit
+
+from filelock import FileLock, Timeout
+
+from cloud_agents.config import Settings
+from cloud_agents.errors import CloudAgentsError, ConfigError, StoreError
+from cloud_agents.launch.couchdb_install import couchdb_home
+from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
+from cloud_agents.store.connection import FILE, SQLITE, Connection, tensor_location
+
+log = logging.getLogger(__name__)
+
+
+class InUseError(CloudAgentsError):
+    """Another process has this folder's embedded database."""
+
+
+@contextmanager
+def embedded_pool(config: Settings) -> Iterator[Connection]:
+    """The port and the password stay the same between runs, so waiting agents come back."""
+    folder = (config.output_dir / FILE).parent.resolve()
+    folder.mkdir(mode=0o700, exist_ok=True)
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / "coordinator.lock", timeout=0))
+        except Timeout:
+            raise InUseError(
+                f"another coordinator is using {config.output_dir}. Wait for it, or choose another "
+                "output_dir. A standby needs a database of its own: set COUCHDB_URL."
+            ) from None
+        connection = _start(config, stack)
+        tensors = tensor_location(config.tensor_store)
+        if config.tensor_store == "auto" and not config.open_to_lan:
+            tensors = str(folder / "tensors")
+            stack.callback(shutil.rmtree, tensors, ignore_errors=True)
+        connection = connection.model_copy(update={"tensors": tensors})
+        connection.write(config.output_dir)
+        yield connection
+
+
+def _start(config: Settings, stack: ExitStack) -> Connection:
+    needs_couchdb = config.tensor_store == "couchdb" or config.open_to_lan
+    if config.embedded_database != "sqlite":
+        try:
+            return _start_couchdb(config, stack)
+        except StoreError as error:
+            if needs_couchdb or config.embedded_database == "couchdb":
+                raise StoreError(f"cannot start CouchDB: {error}") from None
+            log.warning("Using SQLite, without Fauxton, since CouchDB is not to be had: %s.", error)
+    elif needs_couchdb:
+        raise ConfigError("tensor_store: couchdb and open_to_lan need embedded_database: couchdb")
+    path = (config.output_dir / FILE).resolve().with_name("pool.sqlite")
+    return Connection(url=f"{SQLITE}{path}", pool=config.couchdb_database)
+
+
+def _start_couchdb(config: Settings, stack: ExitStack) -> Connection:
+    file, earlier = config.output_dir / FILE, Connection.read(config.output_dir)
+    password = (earlier and earlier.password) or secrets.token_hex(16)
+    port = urlsplit(earlier.url).port if earlier else None
+    address = "0.0.0.0" if config.open_to_lan else "127.0.0.1"
+    url = stack.enter_context(
+        couchdb_server(couchdb_home(), file.parent, password, port=port or 0, address=address)
+    )
+    log.info("Fauxton is at %s/_utils/ and its login is in %s.", url, file)
+    lan_url = None
+    if config.open_to_lan:
+        lan_url = url.replace("127.0.0.1", socket.gethostname())
+        log.warning(
+            "The database is open to your network at %s, with no encryption. Whoever can listen "
+            "there can read logins, data and weights. Do this only on a network that you trust.",
+            lan_url,
+        )
+    pool = config.couchdb_database
+    return Connection(url=url, lan_url=lan_url, pool=pool, user=ADMIN, password=password)

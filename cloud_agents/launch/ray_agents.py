@@ -1,0 +1,79 @@
+"""Agents on Ray, as their launcher sees them. Ray itself lives in a child process."""
+
+import logging
+import os
+import shutil
+import site
+import tempfile
+import threading
+from dataclasses import asdict
+from pathlib import Path
+
+from cloud_agents import machine
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.clock import Halt
+from cloud_agents.errors import CloudAgentsError, InputError
+from cloud_agents.launch.child import Child
+from cloud_agents.store.connection import Connection
+
+log = logging.getLogger(__name__)
+
+
+def loopback_environment(home: Path) -> dict[str, str]:
+    """Without these, Ray listens on the network and probes the clouds' metadata addresses."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}\n", "utf-8")
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return {
+        "HOME": str(home),
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+        # These would otherwise move with HOME.
+        "HF_HOME": os.environ.get("HF_HOME") or str(cache / "huggingface"),
+        "CLOUD_AGENTS_CACHE": str(machine.cache_folder().resolve()),
+        "PYTHONUSERBASE": site.getuserbase(),
+    }
+
+
+class RayAgents:
+    """Starts Ray and has the agents import torch, which can overlap the coordinator's start.
+
+    With a `count` of None there is one agent for each GPU, or else a few on the CPU.
+    """
+
+    def __init__(self, count: int | None, threads: int, address: str | None, halt: Halt) -> None:
+        self._halt = halt
+        self._stopping = False
+        # Ray's sockets go in here, and their paths must be short.
+        short = "/tmp" if len(tempfile.gettempdir()) > 20 and os.name == "posix" else None
+        self._home = Path(tempfile.mkdtemp(prefix="ca-", dir=short))
+        env = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "MALLOC_ARENA_MAX": "1"}
+        if address is None:
+            env |= loopback_environment(self._home)
+            env.pop("RAY_ADDRESS", None)
+        with (self._home / "driver.log").open("wb") as errors:
+            self._driver = Child("cloud_agents.launch.ray_driver", env=env, log=errors)
+        order = {"count": count, "threads": threads, "address": address}
+        self._driver.send({**order, "home": str(self._home)})
+        threading.Thread(target=halt.guard(self._listen), name="ray", daemon=True).start()
+
+    def serve(self, connection: Connection, options: AgentOptions) -> None:
+        folder = options.model_folder and str(options.model_folder)
+        plain = {**asdict(options), "model_folder": folder}
+        self._driver.send({"connection": connection.model_dump(), "options": plain})
+
+    def close(self) -> None:
+        self._stopping = True
+        self._driver.stop()
+        shutil.rmtree(self._home, ignore_errors=True)
+
+    def _listen(self) -> None:
+        for message in self._driver.messages():
+            if "error" in message:
+                kind = InputError if message["exit_status"] == 2 else CloudAgentsError
+                raise kind(message["error"])
+            log.info("%s", message["note"])
+        if not self._stopping:
+            raise CloudAgentsError(
+                "Ray has stopped, and the agents with it. Run the command again."
+            )

@@ -1,0 +1,158 @@
+"""The child that runs Ray's driver: it places agents, and reports and restarts those that die."""
+
+import json
+import math
+import os
+import queue
+import shutil
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, NoReturn
+
+import ray
+from ray.exceptions import RayActorError
+
+from cloud_agents import machine
+from cloud_agents.agent.presence import agent_id
+from cloud_agents.clock import Clock
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import CloudAgentsError, ConfigError
+from cloud_agents.jobs import Heartbeat
+from cloud_agents.launch.child import adopt_orphans, end_descendants
+from cloud_agents.launch.ray_actor import AgentActor
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
+
+OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
+FAREWELL_SECONDS = 3
+
+
+class Supervisor:
+    def __init__(self, order: dict[str, Any], parent: IO[str]) -> None:
+        self._order, self._parent = order, parent
+        self._actors: list[Any] = []
+        self._serving: dict[Any, tuple[int, str]] = {}
+        self._client: CouchDBClient | None = None
+
+    def run(self, orders: "queue.SimpleQueue[dict[str, Any]]") -> NoReturn:
+        self._start_ray()
+        self._add_actors()
+        work = orders.get()
+        self._client = CouchDBClient(Pool.open(Connection(**work["connection"]))).impatient()
+        while True:
+            self._add_actors()
+            busy = {slot for slot, _ in self._serving.values()}
+            for slot in sorted(set(range(len(self._actors))) - busy):
+                name = f"{work['options']['name'][:24]}-{slot}"
+                id = agent_id(self._client.pool.login, name, Clock().nonce())
+                options = {**work["options"], "name": name}
+                call = self._actors[slot].serve.remote(work["connection"], options, id)
+                self._serving[call] = slot, id
+            for call in ray.wait(list(self._serving), timeout=1)[0]:
+                self._ended(call)
+
+    def say(self, **message: Any) -> None:
+        with suppress(OSError):
+            print(json.dumps(message), file=self._parent, flush=True)
+
+    def farewell(self) -> None:
+        for _, id in list(self._serving.values()):
+            self._mark_left(id)
+
+    def _start_ray(self) -> None:
+        address = self._order["address"]
+        if address is None:
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                log_to_driver=False,
+                num_cpus=self._order["count"] or min(machine.cores(), machine.LOCAL_CPU_AGENTS),
+                object_store_memory=OBJECT_STORE_BYTES,
+                _temp_dir=self._order["home"],
+            )
+            return
+        try:
+            ray.init(address=address, log_to_driver=False)
+        except (ConnectionError, RuntimeError, ValueError) as error:
+            raise ConfigError(
+                f"ray_address: cannot join the cluster at {address}: {error}"
+            ) from None
+
+    def _add_actors(self) -> None:
+        """An actor whose node is lost waits for another, so the number only ever grows."""
+        resources, count = ray.cluster_resources(), self._order["count"]
+        gpus, on_cluster = int(resources.get("GPU", 0)), self._order["address"] is not None
+        cpus = self._order["threads"] if on_cluster else 1
+        wanted = count or gpus or max(1, int(resources.get("CPU", 0)) // cpus)
+        share = {"num_cpus": cpus}
+        if gpus:
+            share = {"num_cpus": 0, "num_gpus": 1 if on_cluster else 1 / math.ceil(wanted / gpus)}
+        while len(self._actors) < wanted:
+            kind: Any = ray.remote(AgentActor)
+            self._actors.append(kind.options(max_restarts=-1, **share).remote())
+
+    def _ended(self, call: Any) -> None:
+        _, id = self._serving.pop(call)
+        try:
+            text, exit_status = ray.get(call)
+        except RayActorError as error:
+            if getattr(error, "actor_init_failed", False):
+                raise CloudAgentsError(f"Ray cannot start an agent: {error}") from None
+            if self._mark_left(id):
+                self.say(note=f"Agent {id} died, and Ray is starting another.")
+        except ray.exceptions.OutOfMemoryError:
+            self._mark_left(id)
+            self.say(note=f"Ray ended the agent {id} for lack of memory, and is starting another.")
+        else:
+            self.say(error=f"the agent {id} cannot go on: {text}", exit_status=exit_status)
+
+    def _mark_left(self, id: str) -> bool:
+        """Speak for a dead agent, so that its job need not wait for the lease to lapse."""
+        assert self._client
+        with suppress(CloudAgentsError):
+            pool = self._client.pool.name
+            if heartbeat := self._client.read(Heartbeat, pool, id):
+                return bool(self._client.swap(pool, heartbeat.but(state="left")))
+        return False
+
+
+def main() -> None:
+    # Ray prints, and its processes inherit our output, so messages get a descriptor of their own.
+    parent = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    adopt_orphans()
+    first = json.loads(sys.stdin.readline())
+    supervisor = Supervisor(first, parent)
+    orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
+
+    def watch_parent() -> None:
+        for line in sys.stdin:
+            orders.put(json.loads(line))
+        _shut_down(supervisor, Path(first["home"]))
+
+    watcher = threading.Thread(target=watch_parent)
+    watcher.start()
+    try:
+        supervisor.run(orders)
+    except CloudAgentsError as error:
+        supervisor.say(error=str(error), exit_status=error.exit_status)
+    except Exception as error:
+        supervisor.say(error=f"Ray failed: {type(error).__name__}: {error}", exit_status=1)
+    watcher.join()
+
+
+def _shut_down(supervisor: Supervisor, home: Path) -> NoReturn:
+    """A local Ray holds nothing worth a slow stop. A cluster ends the actors of a lost driver."""
+    end_descendants()
+    farewell = threading.Thread(target=supervisor.farewell, daemon=True)
+    farewell.start()
+    farewell.join(FAREWELL_SECONDS)
+    end_descendants()
+    shutil.rmtree(home, ignore_errors=True)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()

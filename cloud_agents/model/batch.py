@@ -1,0 +1,57 @@
+"""A job's rows as one flat array, and as the padded tensors that a model reads."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+Row = tuple[NDArray[np.int32], NDArray[np.bool_]]
+
+# On a CPU, one more pass through the model costs about as much as this many tokens.
+PASS_COST = 24
+
+
+def pack(rows: Sequence[Row]) -> NDArray[np.int32]:
+    """The number of rows, their lengths, then each token doubled, plus one if it counts."""
+    header = [len(rows), *(len(tokens) for tokens, _ in rows)]
+    bodies = [2 * tokens.astype(np.int32) + counted for tokens, counted in rows]
+    return np.concatenate([header, *bodies]).astype(np.int32)
+
+
+def unpack(packed: NDArray[np.int32]) -> list[Row]:
+    lengths, body = np.split(packed[1:], [packed[0]])
+    return [(row >> 1, (row & 1).astype(bool)) for row in np.split(body, lengths.cumsum()[:-1])]
+
+
+def counted_tokens(rows: Sequence[Row]) -> int:
+    return sum(int(counted.sum()) for _, counted in rows)
+
+
+def by_length(rows: Sequence[Row]) -> list[list[Row]]:
+    """Groups of rows so alike in length that padding them costs less than another pass."""
+    groups: list[list[Row]] = []
+    for row in sorted(rows, key=lambda row: -len(row[0])):
+        if groups and len(groups[-1][0][0]) - len(row[0]) < PASS_COST:
+            groups[-1].append(row)
+        else:
+            groups.append([row])
+    return groups
+
+
+class Padded(NamedTuple):
+    tokens: Tensor
+    counted: Tensor
+    attention: Tensor
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], device: torch.device) -> "Padded":
+        shape = (len(rows), max(len(tokens) for tokens, _ in rows))
+        tokens, attention = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        counted = np.zeros(shape, bool)
+        for index, row in enumerate(rows):
+            place = np.s_[index, : len(row[0])]
+            tokens[place], counted[place], attention[place] = *row, 1
+        return cls(*(torch.from_numpy(each).to(device) for each in (tokens, counted, attention)))

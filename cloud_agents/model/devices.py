@@ -1,0 +1,70 @@
+"""Choosing the device and the precision, and naming the numeric profile that they make."""
+
+import ctypes
+import os
+import platform
+import sys
+from functools import cache
+from importlib.metadata import version
+
+import torch
+
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Precision
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    # cuBLAS reads this as it starts, and without it does not repeat its results.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    name = {"auto": present[0], "cuda": "cuda:0"}.get(wanted, wanted)
+    if name not in present:
+        raise ConfigError(f'--device: there is no "{wanted}" here. Choose {" or ".join(present)}.')
+    return torch.device(name)
+
+
+def choose_precision(wanted: Precision | str, device: torch.device) -> Precision:
+    if wanted in ("fp32", "bf16", "fp16"):
+        return wanted  # type: ignore[return-value]
+    if device.type == "cuda":
+        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
+    return "fp16" if device.type == "mps" else "fp32"
+
+
+@cache
+def hardware(device: torch.device) -> str:
+    """The device's type, then its class: devices of one class run the same kernels."""
+    if device.type == "cuda":
+        return f"cuda {torch.cuda.get_device_name(device)}"
+    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
+    return f"{device.type} {name} {torch.backends.cpu.get_cpu_capability()}"
+
+
+@cache
+def libraries() -> str:
+    return ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+
+
+def random_state(device: torch.device) -> torch.Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
+    return state
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    phrases = ("out of memory", "can't allocate memory", "not enough memory")
+    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default the kernel zeroes them anew for every tensor."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_ARENA_MAX, 1)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

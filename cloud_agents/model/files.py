@@ -1,0 +1,82 @@
+"""A pretrained model's files: which they are, their hash, and getting them from the Hub."""
+
+import hashlib
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from cloud_agents import machine
+from cloud_agents.errors import ConfigError
+
+WEIGHTS = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?|(generation_)?config\.json")
+CODE = re.compile(r"\w+\.py")
+INDEX = "model.safetensors.index.json"
+
+
+def is_model_file(name: str, with_code: bool) -> bool:
+    return bool(WEIGHTS.fullmatch(name) or (with_code and CODE.fullmatch(name)))
+
+
+def model_files(folder: Path, with_code: bool) -> list[Path]:
+    return sorted(path for path in folder.iterdir() if is_model_file(path.name, with_code))
+
+
+def folder_sha256(folder: Path, with_code: bool) -> str:
+    return files_sha256(model_files(folder, with_code))
+
+
+def files_sha256(paths: list[Path]) -> str:
+    digest = hashlib.sha256()
+    for path in paths:
+        with path.open("rb") as file:
+            digest.update(path.name.encode() + hashlib.file_digest(file, "sha256").digest())
+    return digest.hexdigest()
+
+
+def check_index(folder: Path) -> None:
+    """An index of shards could send the loader to any file on this machine."""
+    if (folder / INDEX).exists():
+        shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+        if not all(WEIGHTS.fullmatch(shard) for shard in shards):
+            raise ConfigError(f"{folder / INDEX} names a file that is not one of the model's")
+
+
+def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> Path:
+    """The model's folder in the Hub's cache. Its name is the commit."""
+    patterns = ["config.json", "generation_config.json", "model*.safetensors*", *also]
+    try:
+        folder = snapshot_download(
+            hub_id, revision=revision, allow_patterns=patterns + ["*.py"] * with_code
+        )
+    except Exception as error:  # The Hub's client raises those of its HTTP library too.
+        at = f" at the revision {revision}" if revision else ""
+        raise ConfigError(
+            f'model_id: "{hub_id}" is not a folder, and the Hub did not give it{at} '
+            f"({type(error).__name__}).\nCheck its spelling and the network. "
+            "For a private or gated model, run `hf auth login`."
+        ) from None
+    return Path(str(folder))
+
+
+def cached_folder(sha256: str) -> Path:
+    return machine.cache_folder() / "models" / sha256
+
+
+@contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """A folder to write in, which takes the given one's name only once it is whole."""
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+        partial = Path(scratch, "partial")
+        partial.mkdir()
+        yield partial
+        try:
+            partial.rename(folder)
+        except OSError:
+            if not folder.is_dir():  # Otherwise another process was quicker.
+                raise

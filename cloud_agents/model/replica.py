@@ -1,0 +1,157 @@
+"""An agent's copy of the model, which turns rows into losses and a gradient."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+import torch
+
+from cloud_agents.errors import DivergedError
+from cloud_agents.jobs import Outcome, Profile, Recipe
+from cloud_agents.model import devices
+from cloud_agents.model.batch import Padded, Row, by_length, counted_tokens
+from cloud_agents.model.loss import token_losses
+from cloud_agents.model.network import GENERATOR, Network
+from cloud_agents.tensor_ops import Flat, is_finite, layout_of
+
+# Every job starts from the first, so that its result does not depend on the jobs before it.
+FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
+
+
+class Replica:
+    def __init__(self, network: Network, recipe: Recipe, device: torch.device, threads: int):
+        self.profile = Profile(
+            hardware=devices.hardware(device),
+            libraries=devices.libraries(),
+            precision=devices.choose_precision(recipe.precision, device),
+            threads=threads if device.type == "cpu" else 0,
+        )
+        self._network = network
+        self._device = device
+        self._threads = threads
+        self._loss_weights = {
+            "loss": 1.0,
+            "aux_loss": recipe.router_aux_loss_coef,
+            "mtp_loss": recipe.mtp_loss_weight,
+        }
+        self._rows_that_fit: int | None = None
+        self._deterministic = True
+
+        network.model.to(device)
+        trained = network.trained()
+        self.weights = Flat(layout_of(trained), device)
+        for name, parameter in trained.items():
+            parameter.data = self.weights.named[name]
+        self.gradients = Flat(self.weights.layout, device)
+        for name, parameter in trained.items():
+            parameter.grad = self.gradients.named[name]
+
+    @classmethod
+    def build(cls, recipe: Recipe, base: Path | None, device: torch.device, threads: int) -> Self:
+        precision = devices.choose_precision(recipe.precision, device)
+        dtype = devices.DTYPES[precision if recipe.lora else "fp32"]
+        return cls(Network.build(recipe, base, dtype=dtype), recipe, device, threads)
+
+    def receive(self, fill: Callable[[np.ndarray], None]) -> None:
+        """Take new weights from `fill`, which writes them into the array that it is given."""
+        if self._device.type == "cpu":
+            fill(self.weights.array())
+        else:
+            array = np.empty(len(self.weights.values), np.float32)
+            fill(array)
+            self.weights.values.copy_(torch.from_numpy(array))
+
+    def compute(
+        self,
+        rows: Sequence[Row],
+        batch_size: int,
+        seed: int,
+        *,
+        train: bool,
+        progress: Callable[[], None] = lambda: None,
+    ) -> Outcome:
+        """With `train`, the sum of the token losses' gradients is left in `gradients`."""
+        micro_batches = [rows[i : i + batch_size] for i in range(0, len(rows), batch_size)]
+        with GENERATOR:
+            torch.set_num_threads(self._threads)
+            torch.manual_seed(seed)
+            unused = devices.random_state(self._device)
+            losses = self._adapting(micro_batches, seed, train, progress)
+            used_dropout = not torch.equal(unused, devices.random_state(self._device))
+        inexact = None
+        if self._rows_that_fit:
+            inexact = "an agent ran out of memory and split its micro-batches"
+        elif not self._deterministic:
+            inexact = f"the model needs a kernel that is not deterministic on {self._device.type}"
+        return Outcome.model_validate(
+            {
+                "loss": losses.pop("loss"),
+                "extra_losses": losses,
+                "tokens": counted_tokens(rows),
+                "profile": self.profile,
+                "used_dropout": used_dropout,
+                "inexact": inexact,
+            }
+        )
+
+    def _adapting(
+        self, batches: list[Sequence[Row]], seed: int, train: bool, progress: Callable[[], None]
+    ) -> dict[str, float]:
+        """Start the job again after an overflow, a lack of memory or a missing kernel."""
+        scales = list(FP16_SCALES if train and self.profile.precision == "fp16" else [1.0])
+        while scales:
+            torch.set_deterministic_debug_mode("error" if self._deterministic else "default")
+            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+            torch.manual_seed(seed)
+            try:
+                losses = self._accumulate(batches, scales[0], train, progress)
+            except (RuntimeError, MemoryError) as error:
+                largest = self._rows_that_fit or len(batches[0])
+                if devices.is_out_of_memory(error) and largest > 1:
+                    self._rows_that_fit = largest // 2
+                elif "deterministic implementation" in str(error) and self._deterministic:
+                    self._deterministic = False
+                else:
+                    raise
+                continue
+            if not np.isfinite(list(losses.values())).all():
+                raise DivergedError("the loss is not finite")
+            if not train or is_finite(self.gradients.values):
+                return losses
+            del scales[0]
+        raise DivergedError("the gradient is not finite")
+
+    def _accumulate(
+        self, batches: list[Sequence[Row]], scale: float, train: bool, progress: Callable[[], None]
+    ) -> dict[str, float]:
+        if self._network.model.training != train:
+            self._network.model.train(train)
+        if train:
+            self.gradients.values.zero_()
+        with_router = train and self._loss_weights["aux_loss"] > 0
+        precision = self.profile.precision
+        totals: Counter[str] = Counter()
+        for rows in self._passes(batches, with_router):
+            half = None if precision == "fp32" else devices.DTYPES[precision]
+            with torch.set_grad_enabled(train), torch.autocast(self._device.type, half, bool(half)):
+                batch = Padded.of(rows, self._device)
+                losses = token_losses(
+                    self._network, batch, with_heads=train, with_router=with_router
+                )
+            if train:
+                weighted = [scale * self._loss_weights[name] * losses[name] for name in losses]
+                torch.stack(weighted).sum().backward()
+            totals.update({name: loss.item() for name, loss in losses.items()})
+            progress()
+        if scale != 1:
+            self.gradients.values.div_(scale)
+        return dict(totals)
+
+    def _passes(self, batches: list[Sequence[Row]], with_router: bool) -> Iterator[Sequence[Row]]:
+        """A CPU gains nothing from padding. The router's loss needs its micro-batch whole."""
+        for batch in batches:
+            for rows in [batch] if with_router or self._device.type != "cpu" else by_length(batch):
+                size = self._rows_that_fit or len(rows)
+                yield from (rows[i : i + size] for i in range(0, len(rows), size))

@@ -1,0 +1,98 @@
+"""Messages and progress on standard error: a bar on a terminal, and plain lines elsewhere."""
+
+import logging
+import re
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskID, TextColumn
+
+PLAIN_LINE_SECONDS = 5.0
+RECENT_STEPS = 20
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain(text: str) -> str:
+    """Text from an agent or a model, with nothing left in it that a terminal would obey."""
+    return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
+
+
+class Display(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._bar: Progress | None = None
+        self._task: TaskID | None = None
+        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)
+        self._printed = -PLAIN_LINE_SECONDS
+
+    def emit(self, record: logging.LogRecord) -> None:
+        label = "warning: " if record.levelno >= logging.WARNING else ""
+        self._print(label + record.getMessage())
+
+    def tokenising(self, done: int, total: int) -> None:
+        if total > 4 * 2**20:
+            self._show("tokenising", done, total, f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
+
+    def training(self, line: dict[str, Any], *, steps: int, agents: int) -> None:
+        step = line["step"]
+        if "eval_loss" in line:
+            self._print(
+                f"step {step}/{steps}  eval loss {line['eval_loss']:.4f}"
+                f"  perplexity {line['perplexity']:.4g}"
+            )
+            self._recent = self._recent or deque([(line["elapsed"], 0)], RECENT_STEPS)
+            return
+        self._recent.append((line["elapsed"], line["tokens"]))
+        facts = [f"loss {line['loss']:.4f}", f"{agents} agent{'s' * (agents != 1)}"]
+        if (seconds := self._recent[-1][0] - self._recent[0][0]) > 0:
+            tokens = sum(count for _, count in self._recent) - self._recent[0][1]
+            left = timedelta(seconds=round((steps - step) * seconds / (len(self._recent) - 1)))
+            facts += [f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
+        self._show(f"step {step}/{steps}", step, steps, "  ".join(facts))
+
+    def end_bar(self) -> None:
+        if self._bar:
+            self._bar.stop()
+        self._bar = self._task = None
+
+    def _show(self, label: str, done: int, total: int, facts: str) -> None:
+        if not self._console.is_terminal:
+            if done >= total or time.monotonic() - self._printed >= PLAIN_LINE_SECONDS:
+                self._printed = time.monotonic()
+                self._print(f"{label}  {facts}")
+            return
+        if self._bar is None or self._task is None:
+            columns = (
+                TextColumn("{task.description}"),
+                BarColumn(),
+                TextColumn("{task.fields[facts]}"),
+            )
+            self._bar = Progress(*columns, console=self._console, refresh_per_second=2)
+            self._task = self._bar.add_task(label, facts=facts)
+            self._bar.start()
+        self._bar.update(self._task, description=label, completed=done, total=total, facts=facts)
+        if done >= total:
+            self.end_bar()
+
+    def _print(self, text: str) -> None:
+        self._console.print(plain(text), soft_wrap=True)
+
+
+@contextmanager
+def display() -> Iterator[Display]:
+    """Show our messages for the length of the block, unless the program has its own handler."""
+    logger, shown = logging.getLogger("cloud_agents"), Display()
+    if not logger.hasHandlers():
+        logger.addHandler(shown)
+        logger.setLevel(logging.INFO)
+    try:
+        yield shown
+    finally:
+        shown.end_bar()
+        logger.removeHandler(shown)

@@ -1,0 +1,56 @@
+"""What a run would do, told without starting it."""
+
+import math
+from collections.abc import Iterator
+
+import yaml
+
+from cloud_agents.data import render_example
+from cloud_agents.training.inputs import Inputs
+
+BARE_PROCESS = 500e6  # Python with torch and transformers imported
+ACTIVATIONS_PER_WIDTH = 28  # values that a layer keeps, for each token and unit of width
+LOGIT_COPIES = 3
+
+
+def describe_run(inputs: Inputs) -> Iterator[str]:
+    config, plan, corpus = inputs.config, inputs.plan, inputs.corpus
+    shown = config.model_dump(mode="json", exclude={"couchdb_url", "couchdb_password"})
+    shown["learning_rate"] = config.peak_learning_rate
+    if config.architecture:
+        del shown["model_id"]
+    shown = {key: value for key, value in shown.items() if value is not None}
+    yield "# Settings\n" + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
+
+    trained = sum(math.prod(shape) for shape in inputs.origin.layout.values())
+    jobs = min(config.jobs_per_step, len(corpus.train))
+    yield "# Plan"
+    yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
+    yield f"global batch: {config.global_batch} sequences in {jobs} jobs"
+    yield f"weights: {trained:,} trained, {inputs.origin.frozen_weights:,} frozen"
+    yield f"memory of an agent: up to about {_size(_agent_memory(inputs, trained))}"
+    per_weight = 20 if config.optimizer == "adamw" else 12
+    coordinator = BARE_PROCESS + per_weight * trained
+    export = coordinator + 4 * (trained + inputs.origin.frozen_weights)
+    yield f"memory of the coordinator: about {_size(coordinator)}, {_size(export)} to export"
+    yield f"bytes a step: {_size(4 * trained * jobs)} up, {_size(4 * trained)} down to each agent"
+
+    yield "\n# The first example\n" + render_example(corpus.train[0], inputs.tokenizer) + "\n"
+    yield f"held out: {len(corpus.held_out)}"
+    yield f"examples: {len(corpus.train)}"
+    yield f"data_sha256: {corpus.sha256}"
+
+
+def _agent_memory(inputs: Inputs, trained: int) -> float:
+    """For a micro-batch of full length, with no saving from its padding or its prompts."""
+    config, origin = inputs.config, inputs.origin
+    value = 2 if config.precision in ("bf16", "fp16") else 4
+    layers = 2 if config.gradient_checkpointing else origin.layers
+    per_token = value * ACTIVATIONS_PER_WIDTH * origin.width * layers
+    per_token += 4 * LOGIT_COPIES * origin.vocab_size * (1 + origin.recipe.mtp_heads)
+    activations = per_token * config.batch_size * config.max_length
+    return BARE_PROCESS + 8 * trained + value * origin.frozen_weights + activations
+
+
+def _size(size: float) -> str:
+    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

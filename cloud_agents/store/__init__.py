@@ -1,0 +1,1 @@
+"""The two seams, documents and tensors, with their back ends. Nothing here imports torch."""

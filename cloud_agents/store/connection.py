@@ -1,0 +1,143 @@
+"""How to reach a pool: from the settings, a join token or a run's private connection file."""
+
+import base64
+import os
+import ssl
+import zlib
+from pathlib import Path
+from typing import Self
+from urllib.parse import unquote, urlsplit
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from cloud_agents.config import Settings
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Name
+
+FORMAT = 1
+TOKEN_PREFIX = f"ca{FORMAT}."
+MAX_TOKEN = 2**20
+SQLITE = "sqlite:"
+FILE = Path("database/connection.json")
+
+
+class Connection(BaseModel):
+    """`tensors` is the folder or bucket that this machine's owner or launcher named, if any."""
+
+    model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
+
+    format: int = FORMAT
+    url: str
+    lan_url: str | None = None
+    pool: Name
+    user: str | None = None
+    password: str | None = Field(default=None, repr=False)
+    ca: str | None = Field(default=None, repr=False)
+    tensors: str | None = None
+
+    @classmethod
+    def find(cls, config: Settings) -> Self:
+        if config.couchdb_url:
+            return cls.external(config)
+        if found := cls.read(config.output_dir):
+            return found
+        raise ConfigError(
+            f"found no pool: COUCHDB_URL is not set, and no run has started in {config.output_dir}."
+            "\nGive --join TOKEN, or --config with the run's file, or start the run first."
+        )
+
+    @classmethod
+    def external(cls, config: Settings) -> Self:
+        url, user, password = split_login(config.couchdb_url or "")
+        if config.couchdb_password:
+            password = config.couchdb_password.get_secret_value()
+        return cls(
+            url=url,
+            pool=config.couchdb_database,
+            user=config.couchdb_user or user,
+            password=password,
+            ca=read_certificate(config.couchdb_ca_file) if config.couchdb_ca_file else None,
+            tensors=tensor_location(config.tensor_store),
+        )
+
+    @classmethod
+    def read(cls, output_dir: Path) -> Self | None:
+        path = output_dir / FILE
+        try:
+            found = cls.model_validate_json(path.read_bytes())
+        except FileNotFoundError:
+            return None
+        except (OSError, ValidationError):
+            raise ConfigError(
+                f"cannot read {path}. Delete it, and a run makes a new one."
+            ) from None
+        if found.format > FORMAT:
+            raise ConfigError(f"{path} has format {found.format}: upgrade cloud-agents")
+        return found
+
+    def write(self, output_dir: Path) -> None:
+        partial = (output_dir / FILE).with_suffix(".partial")
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(self.model_dump_json(indent=2))
+            file.flush()
+            os.fsync(descriptor)
+        partial.replace(output_dir / FILE)
+
+    @classmethod
+    def from_token(cls, token: str) -> Self:
+        text = "".join(token.split())
+        try:
+            if not text.startswith(TOKEN_PREFIX):
+                raise ValueError
+            packed = base64.urlsafe_b64decode(text.removeprefix(TOKEN_PREFIX) + "==")
+            found = cls.model_validate_json(zlib.decompressobj().decompress(packed, MAX_TOKEN))
+        except (ValueError, zlib.error):
+            raise ConfigError(
+                f"the join token is not whole. It is one line that begins with {TOKEN_PREFIX}, "
+                "as `cloud-agents invite NAME` prints it."
+            ) from None
+        # Somebody else made the token, so it names no file on this machine.
+        return found.model_copy(update={"url": split_login(found.url)[0], "tensors": None})
+
+    def token(self) -> str:
+        text = self.model_dump_json(exclude={"tensors"}, exclude_none=True)
+        packed = base64.urlsafe_b64encode(zlib.compress(text.encode()))
+        return TOKEN_PREFIX + packed.decode().rstrip("=")
+
+
+def split_login(url: str) -> tuple[str, str | None, str | None]:
+    """Take any login out of an address, so that the address is safe to print."""
+    try:
+        parts = urlsplit(url.strip())
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
+            raise ValueError
+        if "@" in parts.path + parts.query + parts.fragment:
+            raise ValueError
+    except ValueError:
+        raise ConfigError(
+            "the database's address is not like http://host:5984. Check COUCHDB_URL, "
+            "and give the login in COUCHDB_USER and COUCHDB_PASSWORD."
+        ) from None
+    bare = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rstrip('/')}"
+    user, password = (unquote(part) if part else None for part in (parts.username, parts.password))
+    return bare, user, password
+
+
+def tensor_location(setting: str) -> str | None:
+    if setting in ("auto", "couchdb"):
+        return None
+    if setting.startswith("s3://"):
+        return setting
+    if "://" in setting:
+        raise ConfigError("tensor_store must be auto, couchdb, a folder or s3://BUCKET/PREFIX")
+    return str(Path(setting).expanduser().resolve())
+
+
+def read_certificate(path: Path) -> str:
+    try:
+        certificate = path.read_text("utf-8-sig")
+        ssl.create_default_context(cadata=certificate)
+    except (OSError, ValueError, TypeError) as error:
+        raise ConfigError(f"couchdb_ca_file: {path} is no PEM certificate ({error})") from None
+    return certificate

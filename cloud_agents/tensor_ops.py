@@ -1,0 +1,90 @@
+"""Arithmetic on named tensors. None of it depends on the number of threads."""
+
+import hashlib
+import math
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from cloud_agents.jobs import Layout
+
+Named = Mapping[str, Tensor]
+
+
+class TensorOps:
+    @staticmethod
+    def average_gradients(grads: Iterable[Named], count: int | None = None) -> dict[str, Tensor]:
+        """Add the gradients in the order given, and divide by `count` (default: their number).
+
+        Only the sum is held, so `grads` may reuse one buffer. A missing name counts as zero.
+        """
+        total: dict[str, Tensor] = {}
+        seen = 0
+        for gradient in grads:
+            seen += 1
+            for name, tensor in gradient.items():
+                if name not in total:
+                    total[name] = tensor.detach().to(torch.float32, copy=True)
+                elif total[name].shape == tensor.shape:
+                    total[name].add_(tensor.detach())
+                else:
+                    raise ValueError(f"the gradients of {name} differ in shape")
+        if not seen:
+            raise ValueError("there are no gradients to average")
+        for tensor in total.values():
+            tensor.div_(seen if count is None else count)
+        return total
+
+    @staticmethod
+    def gradient_clipping(
+        grads: Named, max_norm: float, *, in_place: bool = False
+    ) -> dict[str, Tensor]:
+        """Scale the gradients down to a joint norm of `max_norm`. Zero means no limit."""
+        scale = max_norm / (TensorOps.norm(grads) + 1e-6) if max_norm else 1.0
+        if scale >= 1:
+            return dict(grads)
+        return {name: g.mul_(scale) if in_place else g * scale for name, g in grads.items()}
+
+    @staticmethod
+    def norm(tensors: Named) -> float:
+        return float(torch.nn.utils.get_total_norm(list(tensors.values())))
+
+    @staticmethod
+    def sha256(tensors: Named) -> str:
+        """A hash of names, shapes and bits, whatever the mapping's order."""
+        digest = hashlib.sha256()
+        for name in sorted(tensors):
+            tensor = tensors[name].detach().cpu().contiguous()
+            digest.update(f"{name}:{tuple(tensor.shape)}:".encode())
+            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+        return digest.hexdigest()
+
+
+class Flat:
+    """Named fp32 tensors in one buffer, so that they can be sent and received without a copy."""
+
+    def __init__(self, layout: Layout, device: torch.device | None = None) -> None:
+        sizes = [math.prod(shape) for shape in layout.values()]
+        self.layout = layout
+        self.values = torch.zeros(sum(sizes), dtype=torch.float32, device=device)
+        parts = zip(layout.items(), self.values.split(sizes), strict=True)
+        self.named = {name: part.view(shape) for (name, shape), part in parts}
+
+    def array(self) -> np.ndarray:
+        """The buffer itself on a CPU, and a copy of it from any other device."""
+        return self.values.cpu().numpy()
+
+    def fill(self, tensors: Named) -> None:
+        for name, view in self.named.items():
+            view.copy_(tensors[name].detach())
+
+
+def layout_of(tensors: Named) -> Layout:
+    return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+
+
+def is_finite(values: Tensor) -> bool:
+    """A NaN or an infinity shows in the extremes, which need no second buffer to find."""
+    return all(map(math.isfinite, torch.aminmax(values)))

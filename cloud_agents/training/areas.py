@@ -1,0 +1,63 @@
+"""The life of a term's tensor areas. Space comes back by dropping one whole."""
+
+from contextlib import suppress
+from functools import partial
+
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import StoreError
+
+AREA_BYTES = 256 * 2**20
+AREA_VERSIONS = 100
+
+
+class Areas:
+    """A version's weights, and the tokens and results of its jobs, all lie in one area."""
+
+    def __init__(self, client: CouchDBClient, bytes_per_version: int) -> None:
+        self._client = client
+        self._versions_per_area = max(1, min(AREA_VERSIONS, AREA_BYTES // bytes_per_version))
+        self._room = self._made = 0
+        self._live: list[str] = []
+
+    def drop_earlier_terms(self) -> None:
+        """Never those of a later term: a leader that wakes late does not know that it is late."""
+        pool, tensors = self._client.pool, self._client.tensors
+        for area in tensors.areas(f"{pool.name}-"):
+            term = pool.term_of_area(area)
+            if term is not None and term < self._client.term.term:
+                tensors.drop_area(area)
+
+    def for_version(self, *, alone: bool = False) -> str:
+        if alone or not self._room:
+            self._made += 1
+            self._live.append(self._create(str(self._made)))
+            self._room = self._versions_per_area
+        self._room -= 1
+        return self._live[-1]
+
+    def for_base(self) -> str:
+        return self._create("base")
+
+    def drop_unused(self, in_use: set[str]) -> None:
+        client = self._client
+        for area in self._live[:-1]:
+            if area not in in_use:
+                self._live.remove(area)
+                drop = partial(client.tensors.drop_area, area)
+                client.clock.spawn("drop", client.patience.halt.guard(drop))
+
+    def close(self) -> None:
+        """Keep the last version for whoever asks. If the store is away, the next term tidies."""
+        tensors = self._client.impatient().tensors
+        with suppress(StoreError):
+            for area in tensors.areas(self._name("")):
+                if area not in self._live[-1:]:
+                    tensors.drop_area(area)
+
+    def _create(self, label: str) -> str:
+        self._client.tensors.create_area(area := self._name(label))
+        return area
+
+    def _name(self, label: str) -> str:
+        term = self._client.term
+        return self._client.pool.area(term.run_id, term.term, label)

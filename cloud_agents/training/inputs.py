@@ -1,0 +1,79 @@
+"""What a run starts from: its settings, data and model, read and checked before it starts."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import torch
+
+from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.export import Export
+from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.state import Course, RunState
+from cloud_agents.config import Settings
+from cloud_agents.data import Corpus, load_tokenizer, prepare
+from cloud_agents.errors import ConfigError
+from cloud_agents.model.network import initial_weights
+from cloud_agents.model.origin import Origin, describe, locate_pretrained
+from cloud_agents.model.replica import Replica
+from cloud_agents.tensor_ops import Flat
+from cloud_agents.training.plan import Plan
+
+log = logging.getLogger(__name__)
+
+
+def tokenizer_for(config: Settings, commit: str | None) -> Any:
+    if config.tokenizer is None and config.architecture is not None:
+        raise ConfigError(
+            "a model from scratch needs a tokenizer. Set tokenizer: bytes, a Hub id or a folder."
+        )
+    return load_tokenizer(
+        config.tokenizer or config.model_id,
+        revision=None if config.tokenizer else commit or config.model_revision,
+        trust_remote_code=config.trust_remote_code,
+    )
+
+
+@dataclass
+class Inputs:
+    config: Settings
+    corpus: Corpus
+    origin: Origin
+    tokenizer: Any
+
+    @classmethod
+    def load(cls, config: Settings, progress: Callable[[int, int], None] | None = None) -> Self:
+        earlier = shelf.peek(config.output_dir)
+        pretrained = locate_pretrained(config, earlier.course.origin.base if earlier else None)
+        tokenizer = tokenizer_for(config, pretrained.base.commit if pretrained else None)
+        origin = describe(config, tokenizer, pretrained)
+        corpus = prepare(config, tokenizer, vocab_size=origin.vocab_size, progress=progress)
+        for note in corpus.notes:
+            log.warning("%s", note)
+        return cls(config, corpus, origin, tokenizer)
+
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.config, self.corpus)
+
+    @cached_property
+    def course(self) -> Course:
+        return Course.of(self.config, self.origin, self.corpus.sha256, self.plan.steps)
+
+    def initial_weights(self) -> Flat:
+        return initial_weights(self.origin.recipe, self.origin.layout, self.origin.folder)
+
+    def replica(self, device: torch.device, threads: int) -> Replica:
+        recipe = self.origin.recipe
+        return Replica.build(recipe, self.origin.folder if recipe.base else None, device, threads)
+
+    def export(self, weights: Flat, state: RunState, folder: TermFolder) -> None:
+        folder.require_space(2 * weights.values.nbytes + 4 * self.origin.frozen_weights)
+        export = Export(self.course, state, weights.named, self.tokenizer)
+        if export.has_adapter:
+            with folder.writing("adapter") as partial:
+                export.write_adapter(partial)
+        with folder.writing("model") as partial:
+            export.write_model(partial)

@@ -1,0 +1,75 @@
+"""The leader's lease on a pool: waiting for it, keeping it, and giving it back."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Self
+
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import DeposedError, StoreError
+from cloud_agents.jobs import BEATS_PER_LEASE, LEADER_ID, Document, Leader
+from cloud_agents.store.documents import BEGINNING
+
+log = logging.getLogger(__name__)
+
+
+class Lease:
+    def __init__(self, client: CouchDBClient, leader: Leader) -> None:
+        self.leader = leader
+        self._client = client
+
+    @classmethod
+    def acquire(
+        cls, client: CouchDBClient, claim: Leader, last_term: Callable[[], int], *, alone: bool
+    ) -> Self:
+        """Wait until the pool is free. `alone` means that a lock rules out any other leader."""
+        clock, pool = client.clock, client.pool
+        client.patience.retry(pool.documents.create_database, pool.name, "pool")
+        since, seen, announced = BEGINNING, None, None
+        changed = looked = clock.now()
+        while True:
+            client.patience.halt.check()
+            holder, now = client.get_leader(), clock.now()
+            lease = (holder or claim).lease_seconds
+            # After a gap in our own watch, the holder's silence proves nothing.
+            if holder != seen or now - looked > lease / 2:
+                seen, changed = holder, now
+            looked = now
+            if alone or holder is None or holder.released or now - changed > lease:
+                term = max(holder.term if holder else 0, last_term()) + 1
+                if won := client.swap(pool.name, claim.but(term=term, rev=holder and holder.rev)):
+                    return cls(client, won)
+                continue
+            if announced != holder.holder:
+                announced = holder.holder
+                role = "Standing by" if holder.run_id == claim.run_id else "Waiting for the pool"
+                log.info("%s: %s leads it from %s.", role, holder.run_name, holder.machine)
+            wait = min(1.0, lease / BEATS_PER_LEASE)
+            _, since = client.changes(Document, pool.name, since, wait, {"_id": [LEADER_ID]})
+
+    def open(self, database: str) -> None:
+        """Call the agents to the term's database, and keep the lease from now on."""
+        self.leader = self.leader.but(database=database)
+        self._renew()
+        self._client.clock.spawn("lease", self._client.patience.halt.guard(self._keep))
+
+    def release(self) -> bool:
+        """Whether it was still ours. A database that is away will see the lease lapse."""
+        client = self._client.impatient()
+        with suppress(StoreError):
+            while (found := client.get_leader()) and found.holder == self.leader.holder:
+                if found.released or client.swap(client.pool.name, found.but(released=True)):
+                    return True
+        return False
+
+    def _keep(self) -> None:
+        while True:
+            self._client.clock.sleep(self.leader.lease_seconds / BEATS_PER_LEASE)
+            self._client.patience.halt.check()
+            self._renew()
+
+    def _renew(self) -> None:
+        renewal = self.leader.but(beat=self.leader.beat + 1, updated_at=self._client.clock.date())
+        if not (renewed := self._client.swap(self._client.pool.name, renewal)):
+            raise DeposedError("another coordinator has taken the pool")
+        self.leader = renewed

@@ -1,0 +1,134 @@
+"""A term's hold on the output folder: where it resumes, what it logs, and when it saves."""
+
+import copy
+import json
+import logging
+from pathlib import Path
+
+import torch
+
+from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
+from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
+from cloud_agents.checkpoints.journal import LEDGER, METRICS, Journal, Line
+from cloud_agents.checkpoints.state import RunState
+from cloud_agents.clock import Clock
+from cloud_agents.model import devices
+from cloud_agents.model.masters import Masters
+from cloud_agents.tensor_ops import Flat, TensorOps
+from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.metrics import Summary, summarise
+
+log = logging.getLogger(__name__)
+
+
+def is_over(inputs: Inputs, state: RunState) -> bool:
+    patience = inputs.config.early_stopping_patience
+    out_of_patience = patience is not None and state.evaluations_without_gain >= patience
+    return state.step >= inputs.plan.steps or out_of_patience
+
+
+def finished_summary(inputs: Inputs) -> Summary | None:
+    """The summary, if the output folder holds this very run, finished. Refuses another run."""
+    root = inputs.config.output_dir
+    if not (earlier := shelf.peek(root)):
+        return None
+    inputs.course.require_continues(earlier.course, root)
+    try:
+        summary: Summary = json.loads((root / SUMMARY).read_bytes())
+    except (OSError, ValueError):
+        return None
+    return summary if is_over(inputs, earlier.state) and (root / "model").is_dir() else None
+
+
+def restore(inputs: Inputs, checkpoint: Checkpoint | None) -> Masters:
+    if checkpoint is None:
+        return Masters(inputs.initial_weights(), inputs.config)
+    masters = Masters(Flat(inputs.origin.layout), inputs.config)
+    masters.weights.fill(checkpoint.weights)
+    # A copy lets go of the mapped file, whose space rotation could not otherwise free.
+    masters.restore_optimizer(copy.deepcopy(checkpoint.optimizer))
+    return masters
+
+
+class Records:
+    def __init__(self, inputs: Inputs, folder: TermFolder, clock: Clock) -> None:
+        self._inputs, self._folder, self._clock = inputs, folder, clock
+        coordinator = f"{devices.hardware(torch.device('cpu'))}, {devices.libraries()}"
+        checkpoint = shelf.newest(folder)
+        self.state = checkpoint.state if checkpoint else RunState()
+        if checkpoint:
+            inputs.course.require_continues(checkpoint.course, folder.root)
+            self.state.note_resume(checkpoint.course, inputs.course, coordinator)
+            log.info("Resuming after step %d.", self.state.step)
+        self.state.coordinator = coordinator
+        self.masters = restore(inputs, checkpoint)
+
+        folder.remove(folder.root / SUMMARY)
+        self.metrics = Journal(folder, METRICS, self._is_in_checkpoint)
+        self.ledger = Journal(folder, LEDGER, self._is_in_checkpoint)
+        self._saved = self._position
+        self._saved_at = clock.now()
+        self._began = clock.now() - self.state.seconds
+
+    @property
+    def elapsed(self) -> float:
+        return round(self._clock.now() - self._began, 3)
+
+    def save_is_due(self) -> bool:
+        config, step = self._inputs.config, self.state.step
+        return (
+            self._ends_epoch()
+            or is_over(self._inputs, self.state)
+            or step == self.state.best_step
+            or (config.save_steps is not None and step % config.save_steps == 0)
+            or self._clock.now() - self._saved_at >= 60 * config.save_minutes
+        )
+
+    def save(self) -> Path | None:
+        """Save, unless the last checkpoint already holds all that there is to keep."""
+        if not self.state.step or self._position == self._saved:
+            return None
+        config = self._inputs.config
+        self.state.seconds = self.elapsed
+        checkpoint = Checkpoint(
+            epoch=(self.state.step - 1) // self._inputs.plan.steps_per_epoch,
+            state=self.state,
+            course=self._inputs.course,
+            config=storable(config),
+            weights=self.masters.weights.named,
+            optimizer=self.masters.optimizer_state(),
+        )
+        self.metrics.sync()
+        self.ledger.sync()
+        path = shelf.save(
+            self._folder, checkpoint, ends_epoch=self._ends_epoch(), limit=config.save_total_limit
+        )
+        self._saved, self._saved_at = self._position, self._clock.now()
+        return path
+
+    def finish(self) -> Summary:
+        """Export the model. The summary comes last, since it is what says that the run is over."""
+        inputs, weights = self._inputs, self.masters.weights
+        self.state.seconds = self.elapsed
+        inputs.export(weights, self.state, self._folder)
+        sha256 = TensorOps.sha256(weights.named)
+        summary = summarise(self.state, inputs.corpus.sha256, sha256, inputs.plan.steps)
+        with self._folder.writing(SUMMARY) as partial:
+            partial.write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
+        return summary
+
+    def close(self) -> None:
+        self.metrics.close()
+        self.ledger.close()
+
+    @property
+    def _position(self) -> tuple[int, int | None]:
+        return self.state.step, self.state.evaluated_at
+
+    def _ends_epoch(self) -> bool:
+        return self.state.step % self._inputs.plan.steps_per_epoch == 0
+
+    def _is_in_checkpoint(self, line: Line) -> bool:
+        last = self.state.evaluated_at if "eval_loss" in line else self.state.step
+        return last is not None and line["step"] <= last

@@ -1,0 +1,40 @@
+"""Checking what an agent says before any of it counts."""
+
+from typing import NamedTuple
+
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import BadResultError, DivergedError
+from cloud_agents.jobs import Job, Outcome
+from cloud_agents.tensor_ops import Flat, is_finite
+from cloud_agents.training.work import Work
+
+
+class Gradient(NamedTuple):
+    """A checked result. `sums` may be written over once the next one is fetched."""
+
+    agent: str
+    outcome: Outcome
+    sums: Flat
+
+
+def checked_outcome(work: Work, job: Job) -> Outcome:
+    if job.result is None or job.result.outcome is None:
+        raise BadResultError("the result is empty")
+    if job.result.weights_sha256 != work.params.weights.sha256:
+        raise BadResultError(f"the result is not of version {work.params.version} of the weights")
+    if (tokens := job.result.outcome.tokens) != work.params.tokens:
+        raise BadResultError(f"the result counts {tokens} tokens in place of {work.params.tokens}")
+    return job.result.outcome
+
+
+def fetch_gradient(client: CouchDBClient, work: Work, job: Job, into: Flat) -> None:
+    checked_outcome(work, job)
+    manifest = job.result and job.result.gradient
+    if not manifest or (manifest.area, manifest.name) != (
+        work.params.weights.area,
+        job.gradient_id,
+    ):
+        raise BadResultError("the result does not name its own gradient")
+    client.get_gradients(job, into)
+    if not is_finite(into.values):
+        raise DivergedError("the gradient is not finite")

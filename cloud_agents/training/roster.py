@@ -1,0 +1,113 @@
+"""The agents as the coordinator sees them: who is there, how fast, and who is trusted."""
+
+import logging
+import statistics
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from cloud_agents.jobs import PROTOCOL, Heartbeat
+
+LOOKS_PER_LEASE = 15
+STRIKES = 3
+SAMPLES = 3
+FORGET_AFTER_LEASES = 100
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class Member:
+    """All times are the coordinator's own, so an agent's clock has no effect."""
+
+    id: str
+    heard: float
+    progressed: float
+    free_since: float
+    heartbeat: Heartbeat | None = None
+    paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    lapsed: bool = False
+    stalled: bool = False
+    ready: bool = False
+    strikes: int = 0
+
+    @property
+    def pace(self) -> float | None:
+        """Seconds for a token, unmoved by one slow job."""
+        return statistics.median_low(self.paces) if self.paces else None
+
+    @property
+    def state(self) -> str:
+        return "left" if self.lapsed else self.heartbeat.state if self.heartbeat else "idle"
+
+
+class Roster:
+    def __init__(self, database: str, lease: float) -> None:
+        self.members: dict[str, Member] = {}
+        self.watched: float | None = None
+        self._database = database
+        self._lease = lease
+        self._set_aside: set[str] = set()
+
+    def member(self, id: str, now: float) -> Member:
+        return self.members.setdefault(id, Member(id, now, now, now))
+
+    def hear(self, heartbeats: Sequence[Heartbeat], now: float) -> None:
+        """Take in one look at the pool. Silence counts only while the looks are unbroken."""
+        if self.watched is not None and now - self.watched > self._lease / 2:
+            for member in self.members.values():
+                member.heard = member.progressed = now
+        self.watched = now
+        for heartbeat in heartbeats:
+            if heartbeat.protocol == PROTOCOL:
+                self._hear(self.member(heartbeat.id, now), heartbeat, now)
+        for member in list(self.members.values()):
+            silence = now - member.heard
+            if silence > self._lease * FORGET_AFTER_LEASES:
+                del self.members[member.id]
+            # The next look would come after the lease's end.
+            elif silence > self._lease * (1 - 1 / LOOKS_PER_LEASE) and not member.lapsed:
+                if member.ready:
+                    log.info("Agent %s has gone silent.", member.id)
+                member.lapsed, member.ready = True, False
+
+    def _hear(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
+        before, was_ready = member.heartbeat, member.ready
+        if before is None or before.progress != heartbeat.progress:
+            member.progressed, member.stalled = now, False
+        ours = heartbeat.serves == self._database
+        if not ours and heartbeat.state != "left":
+            heartbeat = heartbeat.but(state="idle", needs_base=False)
+        if heartbeat.state == "unfit" and member.state != "unfit":
+            log.warning("Agent %s stays out of this run: %s", member.id, heartbeat.reason)
+        member.heartbeat, member.heard, member.lapsed = heartbeat, now, False
+        member.ready = heartbeat.state == "ready"
+        if member.ready and not was_ready:
+            log.info("Agent %s joined (%s).", member.id, heartbeat.device)
+        elif was_ready and not member.ready:
+            log.info("Agent %s left.", member.id)
+
+    def available(self) -> list[Member]:
+        return [m for m in self.members.values() if m.ready and not m.stalled and self.trusts(m.id)]
+
+    def in_state(self, state: str) -> list[Member]:
+        return [m for m in self.members.values() if m.state == state and self.trusts(m.id)]
+
+    def is_gone(self, id: str) -> bool:
+        member = self.members.get(id)
+        return member is None or member.state in ("left", "unfit") or not self.trusts(id)
+
+    def trusts(self, id: str | None) -> bool:
+        return id not in self._set_aside
+
+    def set_aside(self, id: str, reason: str) -> None:
+        if self.trusts(id):
+            self._set_aside.add(id)
+            log.warning("Agent %s is set aside: %s.", id, reason)
+
+    def strike(self, id: str) -> None:
+        """The agent failed a job that another has now completed."""
+        if member := self.members.get(id):
+            member.strikes += 1
+            if member.strikes >= STRIKES:
+                self.set_aside(id, "it keeps failing jobs that others complete")
