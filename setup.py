@@ -42,6 +42,7 @@ setup(
         "ray>=2.61,<3",
         "rich>=14,<16",
         "safetensors>=0.8,<1",
+        "tokenizers>=0.23,<1",
         "torch>=2.13,<3",
         "transformers>=5.27,<6",
     ],

@@ -10,6 +10,7 @@ if __name__ == "__main__":
 import asyncio
 import logging
 import shlex
+import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from pathlib import Path
@@ -89,6 +90,8 @@ class Coordinator:
             log.info("The run in %s is already finished. To go on, make it longer.", root)
             self.inputs = inputs
             return summary
+        for note in inputs.corpus.notes:
+            log.warning("%s", textwrap.shorten(note, 300, placeholder=" ... (--dry-run lists all)"))
         agents = agents or self._launch(config, stack)
         identity = establish(root, identity)
         connection = external or stack.enter_context(embedded_pool(config))

@@ -26,7 +26,7 @@ from cloud_agents.errors import (
 from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Job, Recipe, Result
 from cloud_agents.model import devices
 from cloud_agents.model.replica import Replica
-from cloud_agents.store.documents import BEGINNING
+from cloud_agents.store.documents import BEGINNING, Where
 from cloud_agents.store.patience import Patience
 from cloud_agents.store.pool import Pool
 
@@ -104,7 +104,8 @@ class Agent:
         self._check_term(client)
         self._presence.announce(state="ready", needs_base=False)
 
-        since, offers = BEGINNING, {"status": ["pending"], "offered_to": [self.id, None]}
+        since = BEGINNING
+        offers: Where = {"status": ["pending"], "offered_to": [self.id, None]}
         while True:
             jobs, since = client.changes(Job, client.database, since, WAIT_SECONDS, offers)
             for job in sorted(jobs, key=lambda job: job.id):

@@ -44,7 +44,7 @@ def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> tuple[Export, A
     if origin.recipe.remote_code and not config.trust_remote_code:
         raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
     stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
-    tokenizer = tokenizer_for(stored, origin.base and origin.base.commit)
+    tokenizer = tokenizer_for(stored, origin.base.commit if origin.base else None)
     return Export(checkpoint.course, checkpoint.state, checkpoint.weights, tokenizer), tokenizer
 
 

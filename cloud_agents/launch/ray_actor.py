@@ -28,7 +28,7 @@ class AgentActor:
         from cloud_agents.agent.process import serve
 
         folder = options["model_folder"] and Path(options["model_folder"])
-        here = {"model_folder": folder, "machine": socket.gethostname()}
+        here: dict[str, Any] = {"model_folder": folder, "machine": socket.gethostname()}
         try:
             serve(Connection(**connection), AgentOptions(**options | here), id)
         except StoppedError:

@@ -6,6 +6,7 @@ import platform
 import sys
 from functools import cache
 from importlib.metadata import version
+from typing import Literal
 
 import torch
 
@@ -27,9 +28,9 @@ def choose_device(wanted: str = "auto") -> torch.device:
     return torch.device(name)
 
 
-def choose_precision(wanted: Precision | str, device: torch.device) -> Precision:
-    if wanted in ("fp32", "bf16", "fp16"):
-        return wanted  # type: ignore[return-value]
+def choose_precision(wanted: Precision | Literal["auto"], device: torch.device) -> Precision:
+    if wanted != "auto":
+        return wanted
     if device.type == "cuda":
         return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
     return "fp16" if device.type == "mps" else "fp32"

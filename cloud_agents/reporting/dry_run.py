@@ -36,6 +36,7 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
     yield f"bytes a step: {_size(4 * trained * jobs)} up, {_size(4 * trained)} down to each agent"
 
     yield "\n# The first example\n" + render_example(corpus.train[0], inputs.tokenizer) + "\n"
+    yield from (f"note: {note}" for note in corpus.notes)
     yield f"held out: {len(corpus.held_out)}"
     yield f"examples: {len(corpus.train)}"
     yield f"data_sha256: {corpus.sha256}"

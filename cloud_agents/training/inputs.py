@@ -1,6 +1,5 @@
 """What a run starts from: its settings, data and model, read and checked before it starts."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,8 +19,6 @@ from cloud_agents.model.origin import Origin, describe, locate_pretrained
 from cloud_agents.model.replica import Replica
 from cloud_agents.tensor_ops import Flat
 from cloud_agents.training.plan import Plan
-
-log = logging.getLogger(__name__)
 
 
 def tokenizer_for(config: Settings, commit: str | None) -> Any:
@@ -50,8 +47,6 @@ class Inputs:
         tokenizer = tokenizer_for(config, pretrained.base.commit if pretrained else None)
         origin = describe(config, tokenizer, pretrained)
         corpus = prepare(config, tokenizer, vocab_size=origin.vocab_size, progress=progress)
-        for note in corpus.notes:
-            log.warning("%s", note)
         return cls(config, corpus, origin, tokenizer)
 
     @cached_property

@@ -1,0 +1,105 @@
+"""What the benchmarks share: the workloads, and runs of the real command."""
+
+import json
+import statistics
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import psutil
+import yaml
+
+from cloud_agents.checkpoints.journal import METRICS, read_journal
+
+Config = dict[str, Any]
+COMMAND = [sys.executable, "-m", "cloud_agents.cli"]
+DATA_HELP = "a folder with tinyshakespeare.txt, gsm8k-train.jsonl and gsm8k-test.jsonl"
+
+
+def chat(data: Path) -> Config:
+    return {
+        "model_id": "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "lora": {"r": 16, "alpha": 32, "target_modules": "all-linear"},
+        "data": str(data / "gsm8k-train.jsonl"),
+        "eval_fraction": 0,
+        "batch_size": 4,
+        "precision": "fp32",
+    }
+
+
+def scratch(data: Path) -> Config:
+    return llama(data, layers=4, width=256, mlp=688) | {"max_length": 128, "batch_size": 16}
+
+
+def tiny(data: Path) -> Config:
+    return llama(data, layers=1, width=32, mlp=64) | {"max_length": 16, "batch_size": 2}
+
+
+def llama(data: Path, layers: int, width: int, mlp: int) -> Config:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp}
+    return {
+        "architecture": {"model_type": "llama", "num_attention_heads": 4, **sizes},
+        "tokenizer": "bytes",
+        "data": str(data / "tinyshakespeare.txt"),
+        "eval_fraction": 0,
+        "precision": "fp32",
+    }
+
+
+class Run:
+    """`cloud-agents train` in a process of its own, with its output in `log.txt`."""
+
+    def __init__(self, config: Config, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self.output, self.log = folder / "run", folder / "log.txt"
+        settings = {"agents": 2, "agent_threads": 1, **config, "output_dir": str(self.output)}
+        (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+        self.started = time.monotonic()
+        with self.log.open("a") as log:
+            command = [*COMMAND, "train", "--config", str(folder / "config.yaml")]
+            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def steps(self) -> list[dict[str, Any]]:
+        return [line for line in read_journal(self.output / METRICS) if "loss" in line]
+
+    def wait_for(self, condition: Callable[[], object], every: float = 0.25) -> None:
+        while not condition():
+            if self.process.poll() is not None and not condition():
+                raise SystemExit(f"the run ended early:\n{self.log.read_text()}")
+            time.sleep(every)
+
+    def wait_for_step(self, step: int) -> None:
+        self.wait_for(lambda: len(self.steps()) >= step)
+
+    def finish(self) -> dict[str, Any]:
+        if self.process.wait():
+            raise SystemExit(f"the run failed:\n{self.log.read_text()}")
+        return json.loads((self.output / "summary.json").read_text())
+
+    def processes(self, name: str) -> list[psutil.Process]:
+        """Those that this run started, and whose name begins so."""
+        found = []
+        try:
+            for process in psutil.Process(self.process.pid).children(recursive=True):
+                if process.name().startswith(name) and process.status() != psutil.STATUS_ZOMBIE:
+                    found.append(process)
+        except psutil.NoSuchProcess:
+            pass
+        return found
+
+
+def step_seconds(steps: list[dict[str, Any]]) -> list[float]:
+    return [later["elapsed"] - earlier["elapsed"] for earlier, later in pairwise(steps)]
+
+
+def median_step(steps: list[dict[str, Any]]) -> float:
+    return statistics.median(step_seconds(steps))
+
+
+def tokens_per_second(steps: list[dict[str, Any]]) -> float:
+    """Over all the steps but the first, whose end starts the clock."""
+    return sum(line["tokens"] for line in steps[1:]) / sum(step_seconds(steps))
