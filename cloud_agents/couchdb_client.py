@@ -65,6 +65,7 @@ class CouchDBClient:
         self._term = term
         self._documents = pool.documents
         self._retry = self.patience.retry
+        self._held: list[Job] = []
 
     def impatient(self) -> "CouchDBClient":
         """The same client, but one that does not wait out an outage."""
@@ -124,14 +125,16 @@ class CouchDBClient:
     def create_job(self, *jobs: Job) -> None:
         """Write one job, or several in one round trip. Writing a job again changes nothing."""
         date = self.clock.date()
-        self.add(self.database, [job.but(created_at=date) for job in jobs])
+        self.add(self.database, [job.but(created_at=date) for job in (*self._held, *jobs)])
+        self._held.clear()
 
     def get_job(self, job_id: str) -> Job | None:
         return self.read(Job, self.database, job_id)
 
-    def claim_job(self, job: Job, agent: str) -> Job | None:
+    def claim_job(self, job: Job, agent: str, *, quick: bool = False) -> Job | None:
+        """`quick` is for a job that is offered to this agent alone, and shorter than a write."""
         claim = job.but(status="running", agent=agent, started_at=self.clock.date())
-        return self.swap(self.database, claim)
+        return claim if quick else self.swap(self.database, claim)
 
     def finish_job(self, job: Job, result: Result) -> Job | None:
         status = "completed" if result.error is None else "failed"
@@ -146,13 +149,19 @@ class CouchDBClient:
 
     # Tensors
 
-    def store_model_state(self, version: int, weights: "Flat", area: str) -> Params:
-        """Publish a version of the trained weights, as one `model_update` job for all agents."""
+    def store_model_state(
+        self, version: int, weights: "Flat", area: str, *, with_next_jobs: bool = False
+    ) -> Params:
+        """Publish a version of the trained weights, as one `model_update` job for all agents.
+
+        `with_next_jobs` saves a round trip: the document goes with the next `create_job`.
+        """
         key = f"{VERSION_PREFIX}{version:09}"
         params = Params(version=version, weights=self.tensors.put(area, key, weights.array()))
-        self.create_job(
-            Job(id=key, key=key, job_type="model_update", status="completed", params=params)
-        )
+        update = Job(id=key, key=key, job_type="model_update", status="completed", params=params)
+        self._held.append(update)
+        if not with_next_jobs:
+            self.create_job()
         return params
 
     def get_latest_model_state(self) -> ModelState | None:
@@ -174,9 +183,8 @@ class CouchDBClient:
         return into.named
 
     def _buffer(self) -> "Flat":
-        from cloud_agents.tensor_ops import (
-            Flat,
-        )  # Only a caller that wants tensors waits for torch.
+        # Only a caller that wants tensors waits for torch.
+        from cloud_agents.tensor_ops import Flat
 
         return Flat(self.get_run().layout)
 

@@ -1,13 +1,17 @@
 """What this machine offers. In a container, that is the container's share of it."""
 
+import ctypes
 import math
 import os
+import platform
+import sys
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
 LOCAL_CPU_AGENTS = 2
+M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def cores(cgroup: Path = CGROUP) -> int:
@@ -39,6 +43,15 @@ def cache_folder() -> Path:
     if chosen := os.environ.get("CLOUD_AGENTS_CACHE"):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cloud-agents"
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. By default the kernel zeroes them anew for every tensor."""
+    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(M_ARENA_MAX, 1)
+        libc.mallopt(M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
 def _numbers(path: Path) -> list[int]:

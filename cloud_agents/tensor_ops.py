@@ -39,10 +39,13 @@ class TensorOps:
 
     @staticmethod
     def gradient_clipping(
-        grads: Named, max_norm: float, *, in_place: bool = False
+        grads: Named, max_norm: float, *, norm: float | None = None, in_place: bool = False
     ) -> dict[str, Tensor]:
-        """Scale the gradients down to a joint norm of `max_norm`. Zero means no limit."""
-        scale = max_norm / (TensorOps.norm(grads) + 1e-6) if max_norm else 1.0
+        """Scale the gradients down to a joint norm of `max_norm`. Zero means no limit.
+
+        A caller that knows their `norm` may give it.
+        """
+        scale = max_norm / ((norm or TensorOps.norm(grads)) + 1e-6) if max_norm else 1.0
         if scale >= 1:
             return dict(grads)
         return {name: g.mul_(scale) if in_place else g * scale for name, g in grads.items()}

@@ -32,6 +32,8 @@ from cloud_agents.store.pool import Pool
 
 # Work ends a wait at once. This only bounds how late an idle agent notices a halt or a new term.
 WAIT_SECONDS = 1.0
+# After a job as short as this, the next one's claim is written together with its result.
+QUICK_SECONDS = 0.05
 NOT_THE_JOBS_FAULT = (DeposedError, LoginError, StoppedError)
 
 Build = Callable[[Recipe, Path | None, torch.device, int], Replica]
@@ -104,14 +106,18 @@ class Agent:
         self._check_term(client)
         self._presence.announce(state="ready", needs_base=False)
 
-        since = BEGINNING
+        since, seconds = BEGINNING, QUICK_SECONDS
         offers: Where = {"status": ["pending"], "offered_to": [self.id, None]}
         while True:
             jobs, since = client.changes(Job, client.database, since, WAIT_SECONDS, offers)
             for job in sorted(jobs, key=lambda job: job.id):
                 self._check_term(client)
-                if claimed := client.claim_job(job, self.id):
-                    client.finish_job(claimed, self._attempt(worker, claimed, client))
+                quick = job.offered_to == self.id and seconds < QUICK_SECONDS
+                if claimed := client.claim_job(job, self.id, quick=quick):
+                    began = self._clock.now()
+                    result = self._attempt(worker, claimed, client)
+                    seconds = self._clock.now() - began
+                    client.finish_job(claimed, result)
             self._check_term(client)
 
     def _prepare(self, client: CouchDBClient) -> Worker:

@@ -4,10 +4,10 @@ import signal
 import time
 from typing import NoReturn
 
+from cloud_agents import machine
 from cloud_agents.agent.loop import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import StoppedError
-from cloud_agents.model import devices
 from cloud_agents.store.connection import Connection
 from cloud_agents.store.pool import Pool
 
@@ -17,7 +17,7 @@ def serve(connection: Connection, options: AgentOptions, id: str | None = None) 
 
     The main thread only waits. In the middle of a backward pass it could not hear a signal.
     """
-    devices.keep_freed_memory()
+    machine.keep_freed_memory()
     agent = Agent(Pool.open(connection), options, id=id)
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda number, _: agent.halt.request(StoppedError(number)))

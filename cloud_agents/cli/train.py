@@ -3,6 +3,7 @@
 import signal
 from argparse import Namespace
 
+from cloud_agents import machine
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.cli.entry import SIGNALS, interrupt
 from cloud_agents.config import Settings
@@ -15,6 +16,7 @@ def run(arguments: Namespace) -> None:
     if arguments.dry_run:
         _dry_run(config)
         return
+    machine.keep_freed_memory()
     coordinator = Coordinator(config)
 
     def stop(number: int, _: object) -> None:

@@ -1,9 +1,7 @@
 """Choosing the device and the precision, and naming the numeric profile that they make."""
 
-import ctypes
 import os
 import platform
-import sys
 from functools import cache
 from importlib.metadata import version
 from typing import Literal
@@ -14,7 +12,6 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Precision
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -41,8 +38,11 @@ def hardware(device: torch.device) -> str:
     """The device's type, then its class: devices of one class run the same kernels."""
     if device.type == "cuda":
         return f"cuda {torch.cuda.get_device_name(device)}"
-    name = torch.cpu.get_capabilities().get("cpu_name") or platform.processor()
-    return f"{device.type} {name} {torch.backends.cpu.get_cpu_capability()}"
+    cpu = torch.cpu.get_capabilities()
+    name = cpu.get("cpu_name") or platform.processor()
+    # Kernels cut their sums into blocks that fit these caches.
+    caches = "/".join(str(cpu.get(f"{level}_cache_size", 0) // 1024) for level in ("l1d", "l2"))
+    return f"{device.type} {name} {torch.backends.cpu.get_cpu_capability()} {caches} KB"
 
 
 @cache
@@ -60,12 +60,3 @@ def random_state(device: torch.device) -> torch.Tensor:
 def is_out_of_memory(error: BaseException) -> bool:
     phrases = ("out of memory", "can't allocate memory", "not enough memory")
     return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)
-
-
-def keep_freed_memory() -> None:
-    """Have glibc reuse large blocks. By default the kernel zeroes them anew for every tensor."""
-    if sys.platform == "linux" and platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(M_ARENA_MAX, 1)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**30)
-        libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)

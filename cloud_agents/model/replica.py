@@ -10,7 +10,7 @@ import torch
 
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Outcome, Profile, Recipe
-from cloud_agents.model import devices
+from cloud_agents.model import devices, kernels
 from cloud_agents.model.batch import Padded, Row, by_length, counted_tokens
 from cloud_agents.model.loss import token_losses
 from cloud_agents.model.network import GENERATOR, Network
@@ -40,6 +40,8 @@ class Replica:
         self._deterministic = True
 
         network.model.to(device)
+        if (device.type, self.profile.precision) == ("cpu", "fp32") and kernels.favours_onednn():
+            kernels.use_onednn(network.model)
         trained = network.trained()
         self.weights = Flat(layout_of(trained), device)
         for name, parameter in trained.items():

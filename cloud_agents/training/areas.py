@@ -6,7 +6,9 @@ from functools import partial
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
 
-AREA_BYTES = 256 * 2**20
+# A database costs 40 ms to make and drop. A folder costs nothing, and if it goes early its
+# pages are used again and never reach the disk.
+AREA_BYTES = {"couchdb": 256 * 2**20, "s3": 256 * 2**20, "folder": 16 * 2**20}
 AREA_VERSIONS = 100
 
 
@@ -15,7 +17,8 @@ class Areas:
 
     def __init__(self, client: CouchDBClient, bytes_per_version: int) -> None:
         self._client = client
-        self._versions_per_area = max(1, min(AREA_VERSIONS, AREA_BYTES // bytes_per_version))
+        versions = AREA_BYTES[client.term.tensor_store] // bytes_per_version
+        self._versions_per_area = max(1, min(AREA_VERSIONS, versions))
         self._room = self._made = 0
         self._live: list[str] = []
 

@@ -38,7 +38,7 @@ def clipped_mean(
     tokens = sum(counted_tokens(share.rows) for share in shares)
     gradients = TensorOps.average_gradients(sums, tokens)
     norm = TensorOps.norm(gradients)
-    return TensorOps.gradient_clipping(gradients, max_norm, in_place=True), norm
+    return TensorOps.gradient_clipping(gradients, max_norm, norm=norm, in_place=True), norm
 
 
 class Trainer:
@@ -95,8 +95,10 @@ class Trainer:
         self._half_applied = False
 
     def _publish(self) -> Params:
-        area = self._areas.for_version(alone=self._state.step == self._plan.steps)
-        version = self._client.store_model_state(self._state.step, self._masters.weights, area)
+        step, last = self._state.step, is_over(self._inputs, self._state)
+        version = self._client.store_model_state(
+            step, self._masters.weights, self._areas.for_version(alone=last), with_next_jobs=not last
+        )
         self._areas.drop_unused(self._queue.areas_in_use())
         return version
 

@@ -16,10 +16,13 @@ function (doc, old, user) {
   if (!user.name || !old || !old.job_type) { refuse("an agent only claims and finishes jobs"); }
   if (!mine(doc.agent)) { refuse("an agent works only under its own login"); }
   if (JSON.stringify(doc).length > 65536) { refuse("the job is too large"); }
-  if (old.status === "pending" && doc.status === "running") {
+  var ends = doc.status === "completed" || doc.status === "failed";
+  if (old.status === "pending" && ends && old.offered_to === doc.agent) {
+    changesOnly(["status", "agent", "started_at", "result", "finished_at"]);
+  } else if (old.status === "pending" && doc.status === "running") {
     if (old.offered_to && old.offered_to !== doc.agent) { refuse("the job is offered to another"); }
     changesOnly(["status", "agent", "started_at"]);
-  } else if (old.status === "running" && (doc.status === "completed" || doc.status === "failed")) {
+  } else if (old.status === "running" && ends) {
     changesOnly(["status", "result", "finished_at"]);
   } else {
     refuse("a job cannot go from " + old.status + " to " + doc.status);
