@@ -1,6 +1,7 @@
 """The coordinator's fp32 weights and their optimizer."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from cloud_agents.config import Settings
 from cloud_agents.tensor_ops import Flat
+
+WEIGHTS_PER_THREAD = 8_000_000
 
 
 class Masters:
@@ -27,6 +30,16 @@ class Masters:
             self._optimizer = torch.optim.AdamW(
                 groups, betas=betas, eps=config.adam_epsilon, fused=True
             )
+
+    @contextmanager
+    def fitting_threads(self) -> Iterator[None]:
+        """On a small model more threads only wait for each other, on cores that agents need."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(min(before, 1 + len(self.weights.values) // WEIGHTS_PER_THREAD))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def apply(self, gradients: Mapping[str, Tensor], learning_rate: float) -> None:
         for name, tensor in self.weights.named.items():

@@ -58,7 +58,8 @@ class Terms:
             folder = TermFolder(root, lease.leader.term)
             client = CouchDBClient(self.pool, term=lease.leader, patience=client.patience)
             self._open(client, lease)
-            with closing(Records(self.inputs, folder, self.clock)) as records:
+            records = Records(self.inputs, folder, self.clock)
+            with closing(records), records.masters.fitting_threads():
                 return Trainer(self.inputs, client, records, self.staffing, self.watcher).run()
         except DeposedError:
             deposed = True

@@ -1,0 +1,75 @@
+import os
+from contextlib import closing
+
+import pytest
+
+from cloud_agents.config.environment import Environment
+from cloud_agents.errors import StoreError
+from cloud_agents.launch.couchdb_install import couchdb_home
+from cloud_agents.launch.couchdb_server import couchdb_server
+from cloud_agents.libraries import quieten
+
+quieten()
+
+from tests.support import samples  # noqa: E402
+from tests.support.lab import PASSWORD, Lab  # noqa: E402
+
+
+@pytest.fixture(scope="session")
+def couchdb_build():
+    try:
+        return couchdb_home()
+    except StoreError as error:
+        if "only for Linux" not in str(error):
+            raise
+        pytest.skip(f"this platform has no CouchDB: {error}")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    """Tests keep their tokens and models to themselves, but share the user's CouchDB."""
+    with pytest.MonkeyPatch.context() as patch:
+        try:
+            patch.setenv("PATH", str(couchdb_home() / "bin"), prepend=os.pathsep)
+        except StoreError:
+            pass  # Only the tests that need it are affected.
+        patch.setenv("CLOUD_AGENTS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in [*Environment.model_fields, "cloud_agents_join"]:
+            patch.delenv(name.upper(), raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _own_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(scope="session")
+def couchdb_url(couchdb_build, tmp_path_factory):
+    with couchdb_server(couchdb_build, tmp_path_factory.mktemp("couchdb"), PASSWORD) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def rows(tmp_path_factory):
+    return str(samples.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl"))
+
+
+@pytest.fixture(scope="session")
+def base_model(tmp_path_factory):
+    return str(samples.save_model(tmp_path_factory.mktemp("base")))
+
+
+@pytest.fixture
+def lab(couchdb_url, rows, tmp_path):
+    with closing(Lab(couchdb_url, tmp_path, samples.tiny_run(rows))) as lab:
+        yield lab
+
+
+@pytest.fixture(scope="session")
+def calm(couchdb_url, rows, tmp_path_factory):
+    """The summary of the tiny run on one agent to which nothing happens, and its losses."""
+    folder = tmp_path_factory.mktemp("calm")
+    with closing(Lab(couchdb_url, folder, samples.tiny_run(rows))) as lab:
+        lab.add_agent()
+        return lab.train() | {"losses": lab.losses()}

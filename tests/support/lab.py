@@ -1,0 +1,143 @@
+"""A pool on the shared CouchDB, with the real coordinator and agents as threads of the test."""
+
+import json
+import secrets
+import threading
+import time
+from concurrent.futures import Future
+
+from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.config import load_settings
+from cloud_agents.coordinator import Coordinator
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
+
+PASSWORD = "a-password-of-the-tests"
+
+
+def wait_until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.02)
+    return value
+
+
+def metrics(output):
+    path = output / "metrics.jsonl"
+    whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []
+    return [json.loads(line) for line in whole_lines]
+
+
+def losses(output):
+    return [(line["step"], line["loss"]) for line in metrics(output) if "loss" in line]
+
+
+class Meddled(Agent):
+    """An agent whose every job goes through `meddle(job, compute)`."""
+
+    meddle = None
+
+    def _attempt(self, worker, job, client):
+        def compute(job=job):
+            return Agent._attempt(self, worker, job, client)
+
+        return self.meddle(job, compute) if self.meddle else compute()
+
+
+class Lab:
+    def __init__(self, url, folder, defaults):
+        self.output = folder / "run"
+        self.settings = defaults | {
+            "output_dir": str(self.output),
+            "agents": 0,
+            "couchdb_url": url,
+            "couchdb_user": "admin",
+            "couchdb_password": PASSWORD,
+            "couchdb_database": f"pool_{secrets.token_hex(4)}",
+            "tensor_store": str(folder / "tensors"),
+        }
+        self.connection = Connection.external(load_settings(self.settings))
+        self.pool = Pool.open(self.connection)
+        self.pool.documents.create_database(self.pool.name, "pool")
+        self.client = CouchDBClient(self.pool)
+        self._agents, self._runs = [], []
+
+    def add_agent(self, name="agent", *, meddle=None, connection=None, options=None, **more):
+        options = AgentOptions(name=name, threads=1, device="cpu", **options or {})
+        agent = Meddled(Pool.open(connection or self.connection), options, **more)
+        agent.meddle = meddle
+        agent.start()
+        self._agents.append(agent)
+        return agent
+
+    def add_agents(self, count, **options):
+        return [self.add_agent(f"agent{index}", **options) for index in range(count)]
+
+    def start(self, **changes):
+        """The run's future. Its `coordinator` can be told to stop."""
+        run = Future()
+        run.coordinator = Coordinator(self.settings | changes)
+
+        def train():
+            try:
+                run.set_result(run.coordinator.train())
+            except Exception as error:
+                run.set_exception(error)
+
+        threading.Thread(target=train, daemon=True).start()
+        self._runs.append(run)
+        return run
+
+    def train(self, **changes):
+        return self.start(**changes).result(120)
+
+    def train_until(self, step, **changes):
+        """Stop the run as Ctrl-C would, while the step after `step` waits for its first job."""
+
+        def stop_there(job, compute):
+            if job.job_type == "gradient_computation" and job.params.version == step:
+                wait_until(lambda: runs)[0].coordinator.stop()
+                wait_until(runs[0].done)
+            return compute()
+
+        runs = []
+        agent = self.add_agent(meddle=stop_there)
+        runs.append(self.start(**changes))
+        error = runs[0].exception(120)
+        agent.leave()
+        return error
+
+    def losses(self):
+        return losses(self.output)
+
+    def workers(self):
+        """The names of the agents whose results counted."""
+        lines = map(json.loads, (self.output / "jobs.jsonl").read_text().splitlines())
+        return {agent.split(".")[1] for line in lines for agent in line["agents"]}
+
+    def jobs(self):
+        documents = self.pool.documents
+        reply = documents.server.json(
+            "GET", self.client.database, "_all_docs", params={"include_docs": "true"}
+        )
+        return [row["doc"] for row in reply["rows"] if "job_type" in row["doc"]]
+
+    def command_line(self, **changes):
+        """Arguments that name this run to a command."""
+        path = self.output.with_suffix(".yaml")
+        path.write_text(json.dumps(self.settings | changes))
+        return ["--config", str(path)]
+
+    def close(self):
+        for run in self._runs:
+            run.coordinator.stop()
+        for agent in self._agents:
+            agent.leave()
+        for run in self._runs:
+            run.exception(60)
+        for database in self.pool.documents.databases(self.pool.name):
+            self.pool.documents.drop_database(database)
+        self.pool.close()

@@ -1,0 +1,71 @@
+"""Tiny models and data, made on the spot."""
+
+import json
+import random
+
+import numpy as np
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from cloud_agents.data import Example, load_tokenizer
+
+ROWS = 30
+LLAMA = {
+    "model_type": "llama",
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_attention_heads": 4,
+}
+
+
+def tiny_run(data):
+    """Two epochs of four steps, the last of them short, with dropout on."""
+    return {
+        "architecture": {"model_type": "gpt2", "n_layer": 1, "n_head": 2, "n_embd": 64},
+        "tokenizer": "bytes",
+        "data": data,
+        "max_length": 96,
+        "eval_fraction": 0.1,
+        "batch_size": 1,
+        "gradient_accumulation_steps": 2,
+        "jobs_per_step": 4,
+        "num_epochs": 2,
+        "precision": "fp32",
+        "agent_threads": 1,
+    }
+
+
+def write_rows(path, count=ROWS):
+    """Rows of very unequal length: an answer has from 1 to 70 letters."""
+    chance = random.Random(0)
+    with path.open("w") as file:
+        for index in range(count):
+            length = chance.choice([1, 2, 5, 30, 70])
+            answer = "".join(chance.choices("abcdef ", k=length - 1)) + "z"
+            prompt = f"{index}{'?' * chance.randint(1, 20)}"
+            print(json.dumps({"prompt": prompt, "completion": answer}), file=file)
+    return path
+
+
+def save_model(folder, dtype=torch.float32, **changes):
+    """A Llama with tied embeddings, whose pad token is its end token."""
+    tokens = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": 0}
+    config = AutoConfig.for_model(**LLAMA | tokens | {"tie_word_embeddings": True} | changes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).to(dtype).save_pretrained(folder)
+    load_tokenizer("bytes").save_pretrained(folder)
+    return folder
+
+
+def pretrained(folder, **changes):
+    return {"architecture": None, "tokenizer": None, "model_id": str(folder), **changes}
+
+
+def examples(lengths, vocabulary=256):
+    """Random rows, of which the last two thirds count."""
+    chance = np.random.RandomState(0)
+    return [
+        Example(chance.randint(1, vocabulary, n).astype(np.int32), np.arange(n) > n // 3)
+        for n in lengths
+    ]

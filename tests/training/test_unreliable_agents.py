@@ -1,0 +1,173 @@
+"""Agents that leave, hang, fail or run late change when a run ends, and nothing else."""
+
+import itertools
+import logging
+import threading
+import time
+
+import pytest
+
+from cloud_agents.checkpoints import shelf
+from cloud_agents.clock import Clock
+from cloud_agents.errors import JobFailedError, ProtocolError
+from cloud_agents.jobs import PROTOCOL, Result
+from cloud_agents.model.replica import Replica
+from cloud_agents.store.chunks import FolderChunks
+from tests.support.lab import wait_until
+
+
+def at(version, job):
+    return job.job_type == "gradient_computation" and job.params.version == version
+
+
+def test_an_agent_preempted_again_and_again_uses_up_no_retries(lab, calm):
+    preempted, agents = [], []
+
+    def preempt(job, compute):
+        if at(2, job) and len(preempted) < 5:
+            preempted.append(job.key)
+            agents[-1].leave()
+            agents.append(lab.add_agent(meddle=preempt))
+        return compute()
+
+    agents.append(lab.add_agent(meddle=preempt))
+    # A lease longer than the test: only handing the job back can free it.
+    summary = lab.train(lease_seconds=600)
+    assert len(preempted) == 5
+    assert summary["weights_sha256"] == calm["weights_sha256"]
+    assert summary["jobs_reissued"] >= 5
+
+
+def test_a_job_that_outlasts_the_lease_stays_with_its_agent(lab, calm):
+    def slow(job, compute):
+        if job.key == "step-0000002-job-0000":
+            first = lab.client.get_leader().beat
+            wait_until(lambda: lab.client.get_leader().beat > first + 12)
+        return compute()
+
+    lab.add_agent(meddle=slow)
+    summary = lab.train(lease_seconds=2)
+    assert (summary["jobs_reissued"], summary["weights_sha256"]) == (0, calm["weights_sha256"])
+
+
+def test_an_agent_that_hangs_with_a_live_heartbeat_loses_its_job(lab, calm, caplog):
+    def hang(job, compute):
+        threading.Event().wait()
+
+    lab.add_agent("hung", meddle=hang)
+    run = lab.start(job_timeout=1, lease_seconds=2)
+    wait_until(lambda: "has made no progress" in caplog.text)
+    lab.add_agent("sound")
+    assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
+    assert lab.workers() == {"sound"}
+
+
+def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
+    held = []
+
+    def straggle(job, compute):
+        if job.params.version >= 2 and not held:
+            held.append(job)
+            wait_until(lambda: lab.losses()[-1][0] > job.params.version)
+        return compute()
+
+    lab.add_agents(2, meddle=straggle)
+    summary = lab.train(lease_seconds=600)
+    assert summary["weights_sha256"] == calm["weights_sha256"]
+    assert any(job["key"] == held[0].key and job["attempt"] > 1 for job in lab.jobs())
+
+
+def test_a_joiner_whose_download_outlasts_steps_catches_up(lab, monkeypatch):
+    get, began = FolderChunks.get, []
+
+    def slow_at_first(chunks, area, name, limit):
+        if name.startswith("version") and threading.current_thread() in began[:1] and not began[1:]:
+            began.append(len(lab.losses()))
+            wait_until(lambda: len(lab.losses()) > began[1] + 2)
+        return get(chunks, area, name, limit)
+
+    def note_thread(job, compute):
+        began[:1] = [threading.current_thread()]
+        return compute()
+
+    monkeypatch.setattr(FolderChunks, "get", slow_at_first)
+    lab.add_agent("early")
+    run = lab.start(max_steps=100_000, steps_per_epoch=100_000)
+    wait_until(lab.losses)
+    lab.add_agent("late", meddle=note_thread)
+    wait_until(lambda: "late" in lab.workers())
+    assert began[1:]
+    assert not run.done()
+
+
+def test_an_agents_clock_has_no_effect(lab, calm):
+    class Wrong(Clock):
+        def now(self):
+            return time.monotonic() + 7 * 3600
+
+        def date(self):
+            return "1999-12-31T23:59:59+00:00"
+
+    lab.add_agent(clock=Wrong())
+    summary = lab.train()
+    assert (summary["jobs_reissued"], summary["weights_sha256"]) == (0, calm["weights_sha256"])
+
+
+def test_three_real_errors_save_the_run_and_stop_it_with_the_agents_text(lab):
+    failures = []
+
+    class Broken(Replica):
+        def compute(self, rows, batch_size, seed, **options):
+            if len(lab.losses()) == 2:
+                failures.append(seed)
+                raise RuntimeError("the fan fell off")
+            return super().compute(rows, batch_size, seed, **options)
+
+    lab.add_agent(build=Broken.build)
+    with pytest.raises(JobFailedError, match=r"3 times.*RuntimeError: the fan fell off"):
+        lab.train()
+    assert max(map(failures.count, failures)) == 3
+    assert shelf.peek(lab.output).state.step == 2
+
+
+def test_an_agent_that_fails_what_others_complete_is_set_aside(lab, calm, caplog):
+    tries = itertools.count()
+
+    def fail(job, compute):
+        next(tries)
+        return Result(error="no such kernel")
+
+    def wait_for_the_other(job, compute):
+        wait_until(lambda: "broken" in caplog.text)
+        return compute()
+
+    caplog.set_level(logging.INFO)
+    lab.add_agent("sound", meddle=wait_for_the_other)
+    run = lab.start()
+    wait_until(lambda: " joined " in caplog.text)
+    lab.add_agent("broken", meddle=fail)
+    assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
+    assert "is set aside: it keeps failing jobs" in caplog.text
+    assert next(tries) < 10
+
+
+def test_an_agent_of_another_protocol_is_refused_with_both_versions(lab):
+    lab.pool.documents.put(lab.pool.name, {"_id": "leader", "protocol": PROTOCOL + 1})
+    agent = lab.add_agent()
+    error = wait_until(lambda: agent.halt.reason)
+    assert isinstance(error, ProtocolError)
+    assert f"protocol {PROTOCOL + 1}" in str(error)
+    assert f"protocol {PROTOCOL}." in str(error)
+
+
+def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, caplog):
+    def too_large(*_):
+        raise MemoryError("the model needs 80 GB")
+
+    small = lab.add_agent("small", build=too_large)
+    run = lab.start()
+    wait_until(lambda: "stays out of this run" in caplog.text)
+    heartbeat = lab.pool.documents.get(lab.pool.name, small.id)
+    assert (heartbeat["state"], "80 GB" in heartbeat["reason"]) == ("unfit", True)
+    lab.add_agent("large")
+    assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
