@@ -131,6 +131,10 @@ class CouchDBClient:
     def get_job(self, job_id: str) -> Job | None:
         return self.read(Job, self.database, job_id)
 
+    def offer_job(self, job_id: str, agent: str | None) -> None:
+        if (job := self.get_job(job_id)) and job.status == "pending":
+            self.swap(self.database, job.but(offered_to=agent))
+
     def claim_job(self, job: Job, agent: str, *, quick: bool = False) -> Job | None:
         """`quick` is for a job that is offered to this agent alone, and shorter than a write."""
         claim = job.but(status="running", agent=agent, started_at=self.clock.date())
@@ -209,9 +213,9 @@ class CouchDBClient:
         return None
 
     def changes(
-        self, kind: type[D], database: str, since: str, timeout: float, where: Where
+        self, kind: type[D], database: str, since: str, timeout: float, *where: Where
     ) -> tuple[list[D], str]:
-        found = self._retry(self._documents.changes, database, since, timeout, where)
+        found = self._retry(self._documents.changes, database, since, timeout, *where)
         parsed = (_parse(kind, document) for document in found.documents)
         return [document for document in parsed if document], found.since
 

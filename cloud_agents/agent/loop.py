@@ -1,7 +1,6 @@
 """The agent: it serves whoever leads the pool, run after run, until it is halted."""
 
 import logging
-import queue
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -26,12 +25,13 @@ from cloud_agents.errors import (
 from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Job, Recipe, Result
 from cloud_agents.model import devices
 from cloud_agents.model.replica import Replica
-from cloud_agents.store.documents import BEGINNING, Where
+from cloud_agents.store.documents import BEGINNING, NOW, Where
 from cloud_agents.store.patience import Patience
 from cloud_agents.store.pool import Pool
 
 # Work ends a wait at once. This only bounds how late an idle agent notices a halt or a new term.
 WAIT_SECONDS = 1.0
+FIRST_WAIT_SECONDS = 0.05
 # After a job as short as this, the next one's claim is written together with its result.
 QUICK_SECONDS = 0.05
 NOT_THE_JOBS_FAULT = (DeposedError, LoginError, StoppedError)
@@ -77,9 +77,10 @@ class Agent:
             self._presence.leave()
 
     def _follow(self) -> None:
+        pause = FIRST_WAIT_SECONDS
         while True:
             self.halt.check()
-            if leader := self._presence.leader:
+            if leader := self._presence.look():
                 client = CouchDBClient(
                     self._client.pool, term=leader, patience=self._client.patience
                 )
@@ -87,8 +88,9 @@ class Agent:
                     self._serve(client)
                 self.halt.check()
                 self._presence.announce(state="idle", serves=None, reason=None, needs_base=False)
-            with suppress(queue.Empty):
-                self._presence.news.get(timeout=WAIT_SECONDS)
+                pause = FIRST_WAIT_SECONDS
+            self._clock.sleep(pause)
+            pause = min(1.2 * pause, WAIT_SECONDS)
 
     def _serve(self, client: CouchDBClient) -> None:
         log.info("Joining the run %s.", client.term.run_name)
@@ -103,14 +105,23 @@ class Agent:
             while True:
                 self._check_term(client)
                 self._clock.sleep(WAIT_SECONDS)
+        self._work(worker, client)
+
+    def _work(self, worker: Worker, client: CouchDBClient) -> None:
+        # Nothing is offered to us before we say that we are ready, and a run's history is long.
+        since, seconds = client.changes(Job, client.database, NOW, 0)[1], QUICK_SECONDS
         self._check_term(client)
         self._presence.announce(state="ready", needs_base=False)
-
-        since, seconds = BEGINNING, QUICK_SECONDS
         offers: Where = {"status": ["pending"], "offered_to": [self.id, None]}
+        # CouchDB's wait never ends while others keep it busy, unless something matches.
+        versions: Where = {"job_type": ["model_update"]}
         while True:
-            jobs, since = client.changes(Job, client.database, since, WAIT_SECONDS, offers)
-            for job in sorted(jobs, key=lambda job: job.id):
+            jobs, since = client.changes(
+                Job, client.database, since, WAIT_SECONDS, offers, versions
+            )
+            if not jobs:
+                self._presence.look()
+            for job in sorted((job for job in jobs if job.status == "pending"), key=lambda j: j.id):
                 self._check_term(client)
                 quick = job.offered_to == self.id and seconds < QUICK_SECONDS
                 if claimed := client.claim_job(job, self.id, quick=quick):

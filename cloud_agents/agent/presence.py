@@ -1,13 +1,13 @@
 """An agent's heartbeat, and its watch on the pool's leader."""
 
+import queue
 import re
 from contextlib import suppress
 from typing import Any
 
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import MissingError
-from cloud_agents.jobs import BEATS_PER_LEASE, LEADER_ID, Document, Heartbeat, Leader
-from cloud_agents.store.documents import BEGINNING
+from cloud_agents.jobs import BEATS_PER_LEASE, Document, Heartbeat, Leader
 
 IDLE_BEAT_SECONDS = 3.0
 
@@ -24,10 +24,10 @@ class Presence:
     def __init__(self, client: CouchDBClient, heartbeat: Heartbeat) -> None:
         self.heartbeat = heartbeat
         self.leader: Leader | None = None
-        self.news = client.clock.inbox()
+        self._new_lease = client.clock.inbox()
         self._client = client
         self._rev: str | None = None
-        self._beats = 0
+        self._beats = self._looks = self._newest_look = 0
         self._progress = 0
 
     def advance(self) -> None:
@@ -43,30 +43,26 @@ class Presence:
         self._write(self._client.impatient())
 
     def beat(self) -> None:
-        client, since = self._client, BEGINNING
-        while not client.patience.halt.reason:
-            try:
-                self._look()
-                self._write(client)
-                due = client.clock.now() + self._interval()
-                while (left := due - client.clock.now()) > 0:
-                    where = {"_id": [LEADER_ID]}
-                    changed, since = client.changes(Document, client.pool.name, since, left, where)
-                    if changed:
-                        self._look()
-            except MissingError:  # No coordinator has made the pool yet, or it was lost.
-                self.leader, since = None, BEGINNING
-                client.clock.sleep(1)
+        while not self._client.patience.halt.reason:
+            self.look()
+            self._write(self._client)
+            lease = self.leader.lease_seconds if self.leader else float("inf")
+            with suppress(queue.Empty):
+                self._new_lease.get(timeout=min(IDLE_BEAT_SECONDS, lease / BEATS_PER_LEASE))
 
-    def _interval(self) -> float:
-        lease = self.leader.lease_seconds if self.leader else float("inf")
-        return min(IDLE_BEAT_SECONDS, lease / BEATS_PER_LEASE)
-
-    def _look(self) -> None:
-        found, before = self._client.get_leader(), self.leader
-        self.leader = found if found and found.database and not found.released else None
-        if self.leader and not (before and before.database == self.leader.database):
-            self.news.put(None)
+    def look(self) -> Leader | None:
+        """Read who leads. A changes feed would wake every agent at every other's heartbeat."""
+        self._looks = number = self._looks + 1
+        try:
+            found = self._client.get_leader()
+        except MissingError:  # No coordinator has made the pool yet, or it was lost.
+            found = None
+        if number > self._newest_look:  # The other thread may have overtaken us.
+            before, self._newest_look = self.leader, number
+            self.leader = found if found and found.database and not found.released else None
+            if self.leader and not (before and before.database == self.leader.database):
+                self._new_lease.put(None)
+        return self.leader
 
     def _write(self, client: CouchDBClient) -> None:
         """Two threads write. Each try takes the newest state, so neither undoes the other."""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from importlib.resources import files
 
-from cloud_agents.errors import ConflictError, MissingError, StoreError
+from cloud_agents.errors import ConflictError, MissingError, StoreError, UnavailableError
 from cloud_agents.store.documents import PAGE, Changes, Json, Rules, Where
 from cloud_agents.store.http import Server
 
@@ -60,14 +60,21 @@ class CouchDocuments:
         start, end = json.dumps(prefix + LAST_CHARACTER), json.dumps(prefix)
         return self._first(database, startkey=start, endkey=end, descending="true")
 
-    def changes(self, database: str, since: str, timeout: float, where: Where) -> Changes:
+    def changes(self, database: str, since: str, timeout: float, *where: Where) -> Changes:
         query: Json = {"since": since, "include_docs": "true", "limit": PAGE, "filter": "_selector"}
         if timeout > 0:
             query |= {"feed": "longpoll", "timeout": max(1, round(timeout * 1000))}
-        selector = {field: {"$in": list(values)} for field, values in where.items()}
-        reply = self.server.json(
-            "POST", database, "_changes", params=query, json={"selector": selector}, wait=timeout
-        )
+        choices = [{key: {"$in": list(values)} for key, values in each.items()} for each in where]
+        body = {"selector": {"$or": choices}}
+        try:
+            reply = self.server.json(
+                "POST", database, "_changes", params=query, json=body, wait=timeout
+            )
+        except UnavailableError:
+            if timeout <= 0:
+                raise
+            # The timer starts again at every change, so a busy database can seem a silent one.
+            return self.changes(database, since, 0, *where)
         rows = [row for row in reply["results"] if not row["id"].startswith("_")]
         return Changes([row["doc"] for row in rows if not row.get("deleted")], reply["last_seq"])
 

@@ -7,7 +7,7 @@ Json = dict[str, Any]
 Rules = Literal["pool", "jobs", "tensors"]
 Where = Mapping[str, Sequence[str | None]]
 
-BEGINNING = "0"
+BEGINNING, NOW = "0", "now"
 PAGE = 200
 
 
@@ -38,10 +38,11 @@ class Documents(Protocol):
     def last(self, database: str, prefix: str) -> Json | None:
         """The document whose id sorts last among those with the prefix."""
 
-    def changes(self, database: str, since: str, timeout: float, where: Where) -> Changes:
+    def changes(self, database: str, since: str, timeout: float, *where: Where) -> Changes:
         """Up to `PAGE` documents changed after `since`, waiting `timeout` for the first.
 
-        Each field in `where` must have one of the values listed for it.
+        A document must fit one `where`: each of its fields has one of the values listed for it.
+        Changes that fit none may make the wait longer.
         """
 
     def close(self) -> None: ...

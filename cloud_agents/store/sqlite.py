@@ -13,7 +13,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from cloud_agents.errors import ConflictError, MissingError, StoreError, UnavailableError
-from cloud_agents.store.documents import PAGE, Changes, Json, Rules, Where
+from cloud_agents.store.documents import NOW, PAGE, Changes, Json, Rules, Where
 
 FORMAT = 1
 SCHEMA = f"""
@@ -71,7 +71,7 @@ class SqliteDocuments:
     def add(self, database: str, documents: Sequence[Json]) -> None:
         self._write(database, documents)
 
-    def changes(self, database: str, since: str, timeout: float, where: Where) -> Changes:
+    def changes(self, database: str, since: str, timeout: float, *where: Where) -> Changes:
         found = self._changed(database, since, where)
         if found.documents or timeout <= 0:
             return found
@@ -115,14 +115,16 @@ class SqliteDocuments:
                 ringer.sendto(b"!", ("127.0.0.1", port))
         return revisions
 
-    def _changed(self, database: str, since: str, where: Where) -> Changes:
+    def _changed(self, database: str, since: str, where: Sequence[Where]) -> Changes:
         # The plus keeps SQLite on the sequence, where the index would read the whole database.
         query = "SELECT sequence, body FROM documents WHERE sequence > ? AND +db = ? ORDER BY 1"
         documents: list[Json] = []
         with self._transaction(database) as sql:
+            if since == NOW:
+                since = str(sql.execute("SELECT max(sequence) FROM documents").fetchone()[0] or 0)
             for sequence, body in sql.execute(query, (int(since), database)):
                 since, document = str(sequence), json.loads(body)
-                if all(document.get(field, ...) in values for field, values in where.items()):
+                if any(_fits(document, each) for each in where):
                     documents.append(document)
                 if len(documents) == PAGE:
                     break
@@ -139,6 +141,10 @@ class SqliteDocuments:
             yield bell
             with self._transaction(None, "IMMEDIATE") as sql:
                 sql.execute("DELETE FROM waiters WHERE port = ? OR until < ?", (port, time.time()))
+
+
+def _fits(document: Json, where: Where) -> bool:
+    return all(document.get(field, ...) in values for field, values in where.items())
 
 
 def _swap(sql: sqlite3.Connection, database: str, document: Json) -> str | None:

@@ -59,7 +59,7 @@ class Dispatch:
 
     def _covered(self, work: Work) -> bool:
         return any(
-            attempt.agent is None or not (self._stalled(attempt) or attempt.agent in work.barred)
+            attempt.agent and not (self._stalled(attempt) or attempt.agent in work.barred)
             for attempt in work.attempts
         )
 

@@ -7,8 +7,7 @@ from typing import Self
 
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import DeposedError, StoreError
-from cloud_agents.jobs import BEATS_PER_LEASE, LEADER_ID, Document, Leader
-from cloud_agents.store.documents import BEGINNING
+from cloud_agents.jobs import BEATS_PER_LEASE, Leader
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +24,7 @@ class Lease:
         """Wait until the pool is free. `alone` means that a lock rules out any other leader."""
         clock, pool = client.clock, client.pool
         client.patience.retry(pool.documents.create_database, pool.name, "pool")
-        since, seen, announced = BEGINNING, None, None
+        seen = announced = None
         changed = looked = clock.now()
         while True:
             client.patience.halt.check()
@@ -44,8 +43,7 @@ class Lease:
                 announced = holder.holder
                 role = "Standing by" if holder.run_id == claim.run_id else "Waiting for the pool"
                 log.info("%s: %s leads it from %s.", role, holder.run_name, holder.machine)
-            wait = min(1.0, lease / BEATS_PER_LEASE)
-            _, since = client.changes(Document, pool.name, since, wait, {"_id": [LEADER_ID]})
+            clock.sleep(min(0.5, lease / BEATS_PER_LEASE))
 
     def open(self, database: str) -> None:
         """Call the agents to the term's database, and keep the lease from now on."""

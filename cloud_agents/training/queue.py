@@ -155,11 +155,16 @@ class JobQueue:
         busy = {attempt.agent for attempt in self._open.values()}
         for offer in list(Dispatch(self.roster, self._open.values(), now).offers(self._wanted)):
             work, agent = offer.work, offer.agent
-            if work.issued and not work.barred and not offer.only_to_time:
-                self._state.jobs_reissued += 1
-            jobs.append(job := work.next_job(agent))
-            work.attempts.append(attempt := Attempt(job.id, work, agent))
-            self._open[job.id] = attempt
+            if unoffered := next((each for each in work.attempts if each.agent is None), None):
+                unoffered.agent = agent
+                self._client.offer_job(unoffered.id, agent)
+            else:
+                self._state.jobs_reissued += bool(
+                    work.issued and not work.barred and not offer.only_to_time
+                )
+                jobs.append(job := work.next_job(agent))
+                work.attempts.append(attempt := Attempt(job.id, work, agent))
+                self._open[job.id] = attempt
             if agent and agent not in busy:
                 member = self.roster.members[agent]
                 member.free_since = member.progressed = now

@@ -97,7 +97,10 @@ class Trainer:
     def _publish(self) -> Params:
         step, last = self._state.step, is_over(self._inputs, self._state)
         version = self._client.store_model_state(
-            step, self._masters.weights, self._areas.for_version(alone=last), with_next_jobs=not last
+            step,
+            self._masters.weights,
+            self._areas.for_version(alone=last),
+            with_next_jobs=not last,
         )
         self._areas.drop_unused(self._queue.areas_in_use())
         return version

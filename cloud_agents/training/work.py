@@ -35,7 +35,7 @@ class Work:
 
 @dataclass(eq=False)
 class Attempt:
-    """An open job document. It has no agent while it is offered to whoever comes first."""
+    """An open job document. It has no agent if none was there when it was written."""
 
     id: str
     work: Work

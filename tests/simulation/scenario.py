@@ -1,0 +1,179 @@
+"""One seeded run of the real coordinator and agents, and what must hold of it.
+
+python -m tests.simulation.scenario FIRST_SEED COUNT
+"""
+
+import json
+import logging
+import os
+import sys
+import tempfile
+from collections import Counter
+from contextlib import ExitStack
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+from unittest.mock import patch
+
+from greenlet import getcurrent
+
+from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.options import AgentOptions
+from cloud_agents.checkpoints import folder
+from cloud_agents.clock import Halt
+from cloud_agents.store.pool import Pool
+from cloud_agents.training.attendance import Staffing
+from cloud_agents.training.terms import Terms
+from tests.simulation.faults import LinkedChunks, LinkedDocuments, Server, Weather
+from tests.simulation.toy import TimedReplica, ToyInputs
+from tests.simulation.world import Process, World
+from tests.support.lab import metrics
+
+DEADLINE = 2000
+OPTIONS = AgentOptions(name="agent", machine="simulated", device="cpu", threads=1)
+
+
+class Ending(NamedTuple):
+    result: dict
+    faults: Counter
+    seconds: float
+
+
+class Scenario:
+    def __init__(self, seed, root):
+        self.world = world = World(seed)
+        self.calm = seed is None
+        self.weather, self.server = Weather(world, calm=self.calm), Server(world)
+        self.root, self.summaries = root, []
+        audits = 0 if self.calm else world.random.choice([0, 0, 0, 0.3])
+        self.inputs = ToyInputs.at(root, audit_fraction=audits)
+        self._leading, self._files, self._coordinators = 0, None, []
+        self.server.on_write, self.server.on_drop = self._on_write, self._on_drop
+        world.after_each_move = self._after_move
+
+    def run(self):
+        chance = self.world.random
+        starts = [self._coordinator] * (1 if self.calm else chance.randint(1, 2))
+        starts += [self._agent] * (1 if self.calm else chance.randint(1, 4))
+        for start in starts:
+            self.world.start(Process(self.world), lambda start=start: self._keep_up(start))
+        # A frozen coordinator must wake and be heard out before the folder is judged.
+        self.world.run(lambda: self.summaries and not self._busy(), DEADLINE)
+        summary = json.loads((self.root / "summary.json").read_text())
+        lines = [{k: v for k, v in line.items() if k != "elapsed"} for line in metrics(self.root)]
+        kept = ("weights_sha256", "steps", "examples", "tokens", "eval_loss", "bit_exact")
+        assert {each["weights_sha256"] for each in self.summaries} == {summary["weights_sha256"]}
+        result = {name: summary[name] for name in kept} | {"metrics": lines}
+        return Ending(result, +self.world.faults, self.world.now)
+
+    def _busy(self):
+        return any(not process.dead for process in self._coordinators)
+
+    def _keep_up(self, start):
+        """As a person or a supervisor would, start it again some time after each death."""
+        while not self.summaries:
+            self.world.wait(self.world.random.uniform(0, 1))
+            process = Process(self.world)
+            links = self.server, self.weather, process
+            start(
+                process,
+                Pool("pool", "login", LinkedDocuments(*links), {"folder": LinkedChunks(*links)}),
+            )
+            while not process.dead:
+                self.world.wait(1)
+
+    def _coordinator(self, process, pool):
+        def train():
+            terms = Terms(
+                self.inputs, "0a", pool, process, Halt(), lambda *_, **__: None, Staffing()
+            )
+            self.summaries.append(terms.run(alone=False))
+            process.dead = True
+
+        self._coordinators.append(process)
+        process.spawn("coordinator", train)
+
+    def _agent(self, process, pool):
+        chance = self.world.random
+        seconds = chance.choice([0.005, 0.1, 0.1, 1])
+
+        def take_time():
+            process.sleep(seconds * chance.uniform(0.5, 1.5))
+
+        def watch():
+            while not agent.halt.reason:
+                process.sleep(5)
+            raise AssertionError(f"an agent gave up: {agent.halt.reason!r}")
+
+        agent = Agent(pool, OPTIONS, process, lambda *_: TimedReplica(take_time))
+        agent.start()
+        process.spawn("watch", watch)
+
+    def _on_write(self, process, database, document):
+        if document["_id"] == "leader" and not document["released"]:
+            process.term = document["term"]
+        elif "job_type" in document and process.term and process.term > self._leading:
+            # Its first job shows that the new term has the folder.
+            self._leading, self._files = process.term, self._listing()
+
+    def _on_drop(self, process, area):
+        term = Pool("pool", "", None, {}).term_of_area(area)
+        assert term <= process.term, f"term {process.term} dropped {area}"
+
+    def _after_move(self, process):
+        if process.term is None or len(self._coordinators) < 2:
+            return
+        before, self._files = self._files, self._listing()
+        if process.term < self._leading:
+            self.world.faults["move of a deposed leader"] += 1
+            assert self._files == before, f"term {process.term} wrote under term {self._leading}"
+
+    def _listing(self):
+        places = [path for path in (self.root, self.root / "checkpoints") if path.exists()]
+        files = [entry for place in places for entry in os.scandir(place) if entry.is_file()]
+        return {entry.name: (entry.inode(), entry.stat().st_size) for entry in files}
+
+
+def simulate(seed):
+    """A seed of None is the calm run."""
+    with ExitStack() as stack:
+        memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+        root = stack.enter_context(tempfile.TemporaryDirectory(dir=memory))
+        scenario = Scenario(seed, Path(root))
+        check = folder.TermFolder.check
+
+        def hazard(*_):
+            scenario.weather.hazard(getcurrent().process)
+
+        def check_then_hazard(term_folder):
+            check(term_folder)
+            hazard()
+
+        # The disk's hazards: at each flush, and between a check of the fence and what it guards.
+        stack.enter_context(patch.object(folder, "_sync", hazard))
+        stack.enter_context(patch.object(folder.TermFolder, "check", check_then_hazard))
+        logging.disable(logging.WARNING)
+        stack.callback(logging.disable, logging.NOTSET)
+        stack.callback(scenario.world.end)
+        return scenario.run()
+
+
+@cache
+def calm_result():
+    return simulate(None).result
+
+
+def verify(seed):
+    try:
+        ending = simulate(seed)
+        assert ending.result == calm_result(), f"{ending.result} is not {calm_result()}"
+    except Exception as error:
+        replay = f"python -m tests.simulation.scenario {seed} 1"
+        raise AssertionError(f"seed {seed} fails: {error!r}\nReplay it: {replay}") from error
+    return ending
+
+
+if __name__ == "__main__":
+    first, count = map(int, sys.argv[1:])
+    faults = sum((verify(seed).faults for seed in range(first, first + count)), Counter())
+    print(f"{count} seeds gave the calm run's weights and metrics, through {dict(faults)}")
