@@ -121,7 +121,7 @@ class Server:
                 for part in reply.iter_bytes():
                     parts.append(part)
                     size += len(part)
-                    if size > limit:
+                    if size > (limit if reply.is_success else MAX_REPLY):
                         raise BadResultError(f"/{'/'.join(path)} is larger than {limit} bytes")
         except httpx.RequestError as error:
             cause = str(error) or type(error).__name__

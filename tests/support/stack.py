@@ -1,0 +1,66 @@
+"""The real commands, as processes."""
+
+import json
+import subprocess
+import sys
+from contextlib import suppress
+
+import psutil
+
+from tests.support.lab import losses, wait_until
+
+COMMAND = (sys.executable, "-m", "cloud_agents.cli")
+
+
+def alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Launched:
+    """A process of the test's own, with its output in a file."""
+
+    def __init__(self, command, log, **options):
+        self._log, self._seen = log, set()
+        with log.open("wb") as file:
+            self.process = psutil.Popen(
+                [str(word) for word in command], stdout=file, stderr=subprocess.STDOUT, **options
+            )
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def family(self, name=""):
+        """Its living descendants whose name begins so, also those that it has left behind."""
+        with suppress(psutil.NoSuchProcess):
+            self._seen |= set(self.process.children(recursive=True))
+        found = []
+        for process in self._seen:
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (alive(process) and process.name().startswith(name))
+        return found
+
+    def wait_until(self, condition):
+        def met():
+            ended = not alive(self.process)
+            value = condition()
+            assert value or not ended, f"it ended early:\n{self.log}"
+            return value
+
+        return wait_until(met, 240)
+
+    def wait_for_step(self, output, step):
+        self.wait_until(lambda: len(losses(output)) >= step)
+
+    def summary(self, output):
+        assert self.process.wait(240) == 0, self.log
+        return json.loads((output / "summary.json").read_text())
+
+    def close(self):
+        for process in [*self.family(), self.process]:
+            with suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
