@@ -66,7 +66,7 @@ class Run:
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in read_journal(self.output / METRICS) if "loss" in line]
 
-    def wait_for(self, condition: Callable[[], object], every: float = 0.25) -> None:
+    def wait_for(self, condition: Callable[[], object], every: float = 0.5) -> None:
         while not condition():
             if self.process.poll() is not None and not condition():
                 raise SystemExit(f"the run ended early:\n{self.log.read_text()}")

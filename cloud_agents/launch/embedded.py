@@ -78,5 +78,11 @@ def _start_couchdb(config: Settings, stack: ExitStack) -> Connection:
             "there can read logins, data and weights. Do this only on a network that you trust.",
             lan_url,
         )
-    pool = config.couchdb_database
-    return Connection(url=url, lan_url=lan_url, pool=pool, user=ADMIN, password=password)
+    return Connection(
+        url=url,
+        lan_url=lan_url,
+        pool=config.couchdb_database,
+        user=ADMIN,
+        password=password,
+        private=not config.open_to_lan,
+    )

@@ -11,6 +11,7 @@ from typing import Any
 
 from filelock import FileLock
 
+from cloud_agents import machine
 from cloud_agents.launch.child import adopt_orphans, die_with_parent, end_descendants
 
 LOG = "couchdb.log"
@@ -22,6 +23,7 @@ single_node = true
 database_dir = {scratch}/data
 view_index_dir = {scratch}/data
 attachment_stream_buffer_size = 65536
+btree_chunk_size = 4096
 [cluster]
 q = 1
 n = 1
@@ -36,11 +38,11 @@ level = error
 {user} = {password}
 """
 # With no node name there is no Erlang distribution, so no epmd and no second port.
-# Schedulers that spin while idle would take the cores from the agents.
+# Schedulers on every core, or that spin for long while idle, would take them from the agents.
 ERLANG = """\
 -kernel error_logger silent
 -sasl sasl_error_logger false
-+sbwt none +sbwtdcpu none +sbwtdio none
++S {threads}:{threads} +SDio {threads} +sbwt very_short +sbwtdcpu none +sbwtdio very_short
 +Bd -noinput
 """
 
@@ -73,7 +75,7 @@ def _start(order: dict[str, Any], scratch: Path) -> "subprocess.Popen[bytes]":
     (scratch / "data").unlink(missing_ok=True)
     (scratch / "data").symlink_to(folder / "data")
     (scratch / "local.ini").write_text(SETTINGS.format(scratch=scratch, **order), "utf-8")
-    (scratch / "vm.args").write_text(ERLANG, "utf-8")
+    (scratch / "vm.args").write_text(ERLANG.format(threads=machine.agent_threads()), "utf-8")
     env = {name: value for name, value in os.environ.items() if not name.startswith("COUCHDB_")}
     env |= {"COUCHDB_ARGS_FILE": str(scratch / "vm.args"), "ERL_CRASH_DUMP_SECONDS": "0"}
     with (folder / LOG).open("ab") as log:

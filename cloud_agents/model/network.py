@@ -45,7 +45,7 @@ class Network:
             width = model.get_output_embeddings().weight.shape[-1]
             heads = nn.ModuleList(nn.Linear(width, width) for _ in range(recipe.mtp_heads))
             if recipe.gradient_checkpointing:
-                model.gradient_checkpointing_enable({"use_reentrant": False})
+                model.activation_checkpointing_enable({"use_reentrant": False})
             return cls(_with_lora(model, recipe.lora) if recipe.lora else model, heads)
 
     def trained(self) -> dict[str, nn.Parameter]:

@@ -22,7 +22,10 @@ FILE = Path("database/connection.json")
 
 
 class Connection(BaseModel):
-    """`tensors` is the folder or bucket that this machine's owner or launcher named, if any."""
+    """`tensors` is the folder or bucket that this machine's owner or launcher named, if any.
+
+    `private` marks an embedded database that listens on loopback alone.
+    """
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
@@ -34,6 +37,7 @@ class Connection(BaseModel):
     password: str | None = Field(default=None, repr=False)
     ca: str | None = Field(default=None, repr=False)
     tensors: str | None = None
+    private: bool = False
 
     @classmethod
     def find(cls, config: Settings) -> Self:
@@ -101,7 +105,7 @@ class Connection(BaseModel):
         return found.model_copy(update={"url": split_login(found.url)[0], "tensors": None})
 
     def token(self) -> str:
-        text = self.model_dump_json(exclude={"tensors"}, exclude_none=True)
+        text = self.model_dump_json(exclude={"tensors", "private"}, exclude_none=True)
         packed = base64.urlsafe_b64encode(zlib.compress(text.encode()))
         return TOKEN_PREFIX + packed.decode().rstrip("=")
 

@@ -18,14 +18,23 @@ def agent_role(pool: str) -> str:
 
 
 class CouchDocuments:
-    def __init__(self, server: Server, pool: str) -> None:
+    """In a `private` pool only the admin has access, until the first agent is invited.
+
+    A validator costs 3 ms a document, and would have nobody to refuse.
+    """
+
+    def __init__(self, server: Server, pool: str, *, private: bool = False) -> None:
         self.server = server
-        self._role = agent_role(pool)
+        self._pool, self._role, self._private = pool, agent_role(pool), private
 
     def create_database(self, name: str, rules: Rules) -> None:
         # With one copy a revision check is a true compare-and-swap, even on a cluster.
         with suppress(ConflictError):
             self.server.request("PUT", name, params={"q": 1, "n": 1})
+        if not self._private or self.get(self._pool, RULES_ID):
+            self.admit_agents(name, rules)
+
+    def admit_agents(self, name: str, rules: Rules) -> None:
         # The validator goes in first, so that no member ever meets the database without it.
         validator = (files(__package__) / "validators" / f"{rules}.js").read_text("utf-8")
         design = self.get(name, RULES_ID) or {"_id": RULES_ID}

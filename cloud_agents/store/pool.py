@@ -38,7 +38,7 @@ class Pool:
             documents = SqliteDocuments(connection.url.removeprefix(SQLITE))
         else:
             server = Server(connection.url, connection.user, connection.password, connection.ca)
-            documents = CouchDocuments(server, connection.pool)
+            documents = CouchDocuments(server, connection.pool, private=connection.private)
             stores["couchdb"] = AttachmentChunks(documents)
         return cls(connection.pool, connection.user or "local", documents, stores)
 
