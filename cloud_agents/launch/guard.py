@@ -23,7 +23,6 @@ single_node = true
 database_dir = {scratch}/data
 view_index_dir = {scratch}/data
 attachment_stream_buffer_size = 65536
-btree_chunk_size = 4096
 [cluster]
 q = 1
 n = 1
@@ -32,6 +31,9 @@ bind_address = {address}
 port = {port}
 server_options = [{{recbuf, 1048576}}]
 socket_options = [{{sndbuf, 1048576}}, {{nodelay, true}}]
+[ken]
+batch_channels = 0
+incremental_channels = 0
 [log]
 level = error
 [admins]
@@ -39,10 +41,12 @@ level = error
 """
 # With no node name there is no Erlang distribution, so no epmd and no second port.
 # Schedulers on every core, or that spin for long while idle, would take them from the agents.
+# With the larger first heap, a request ends before it needs a garbage collection.
 ERLANG = """\
 -kernel error_logger silent
 -sasl sasl_error_logger false
 +S {threads}:{threads} +SDio {threads} +sbwt very_short +sbwtdcpu none +sbwtdio very_short
++hms 16384 +hmbs 262144
 +Bd -noinput
 """
 

@@ -71,6 +71,7 @@ class CouchDocuments:
 
     def changes(self, database: str, since: str, timeout: float, *where: Where) -> Changes:
         query: Json = {"since": since, "include_docs": "true", "limit": PAGE, "filter": "_selector"}
+        query["seq_interval"] = PAGE  # Only the last sequence is worth CouchDB's encoding.
         if timeout > 0:
             query |= {"feed": "longpoll", "timeout": max(1, round(timeout * 1000))}
         choices = [{key: {"$in": list(values)} for key, values in each.items()} for each in where]
