@@ -1,6 +1,7 @@
 """The peer: torch DDP on gloo, two ranks of one thread, written as its tutorials write it.
 
 It takes each step's rows from our plan, so that both sides train on the same tokens.
+With --tuned it also borrows our allocator settings and matrix kernels.
 """
 
 import json
@@ -17,7 +18,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from cloud_agents import machine
 from cloud_agents.config import load_settings
+from cloud_agents.model import kernels
 from cloud_agents.training.inputs import Inputs
 
 RANKS = 2
@@ -43,11 +46,16 @@ def collate(rows: list) -> dict[str, torch.Tensor]:
     }
 
 
-def train(rank: int, settings: dict, meeting: str) -> None:
+def train(rank: int, settings: dict, tuned: bool, meeting: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
     inputs = Inputs.load(load_settings(settings))
-    model = DistributedDataParallel(build(inputs).train(), gradient_as_bucket_view=True)
+    model = build(inputs).train()
+    if tuned:
+        machine.keep_freed_memory()
+        if kernels.favours_onednn():
+            kernels.use_onednn(model)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, inputs.config.peak_learning_rate, fused=True)
     for step in range(1, inputs.plan.steps + 1):
@@ -65,4 +73,5 @@ def train(rank: int, settings: dict, meeting: str) -> None:
 if __name__ == "__main__":
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(train, (json.loads(sys.argv[1]), Path(folder, "meet")), RANKS)
+        settings, tuned = json.loads(sys.argv[1]), "--tuned" in sys.argv
+        torch.multiprocessing.spawn(train, (settings, tuned, Path(folder, "meet")), RANKS)

@@ -1,11 +1,14 @@
 """What the benchmarks share: the workloads, and runs of the real command."""
 
+import argparse
 import json
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -17,7 +20,26 @@ from cloud_agents.checkpoints.journal import METRICS, read_journal
 
 Config = dict[str, Any]
 COMMAND = [sys.executable, "-m", "cloud_agents.cli"]
+AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 DATA_HELP = "a folder with tinyshakespeare.txt, gsm8k-train.jsonl and gsm8k-test.jsonl"
+
+
+def run_parts(description: str, *parts: Callable[[Path, Path], None]) -> None:
+    """A benchmark's main function. Each part gets the data and an empty folder."""
+    named = {part.__name__: part for part in parts}
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("data", type=Path, help=DATA_HELP)
+    parser.add_argument("--only", nargs="+", choices=named, default=list(named))
+    arguments = parser.parse_args()
+    sys.stdout.reconfigure(line_buffering=True)
+    for name in arguments.only:
+        with tempfile.TemporaryDirectory() as folder:
+            named[name](arguments.data, Path(folder))
+
+
+def shakespeare(data: Path) -> Config:
+    recipe = yaml.safe_load((Path(__file__).parents[1] / "config/scratch.yaml").read_text())
+    return recipe | {"data": str(data / "tinyshakespeare.txt")}
 
 
 def chat(data: Path) -> Config:
@@ -63,17 +85,29 @@ class Run:
             command = [*COMMAND, "train", "--config", str(folder / "config.yaml")]
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
 
-    def steps(self) -> list[dict[str, Any]]:
-        return [line for line in read_journal(self.output / METRICS) if "loss" in line]
+    def lines(self) -> list[dict[str, Any]]:
+        return list(read_journal(self.output / METRICS))
 
-    def wait_for(self, condition: Callable[[], object], every: float = 0.5) -> None:
-        while not condition():
+    def steps(self) -> list[dict[str, Any]]:
+        return [line for line in self.lines() if "loss" in line]
+
+    def wait_for(self, condition: Callable[[], Any], every: float = 0.5) -> Any:
+        while not (value := condition()):
             if self.process.poll() is not None and not condition():
                 raise SystemExit(f"the run ended early:\n{self.log.read_text()}")
             time.sleep(every)
+        return value
 
     def wait_for_step(self, step: int) -> None:
         self.wait_for(lambda: len(self.steps()) >= step)
+
+    def wait_for_new_step(self) -> None:
+        """A resumed run first goes back to its checkpoint, so this waits for more than that."""
+        self.wait_for_step(len(self.steps()) + 2)
+
+    def stop(self) -> None:
+        self.process.terminate()
+        self.process.wait()
 
     def finish(self) -> dict[str, Any]:
         if self.process.wait():
@@ -83,13 +117,16 @@ class Run:
     def processes(self, name: str) -> list[psutil.Process]:
         """Those that this run started, and whose name begins so."""
         found = []
-        try:
-            for process in psutil.Process(self.process.pid).children(recursive=True):
-                if process.name().startswith(name) and process.status() != psutil.STATUS_ZOMBIE:
-                    found.append(process)
-        except psutil.NoSuchProcess:
-            pass
+        for process in psutil.Process(self.process.pid).children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                found += [process] * (alive(process) and process.name().startswith(name))
         return found
+
+
+def alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def step_seconds(steps: list[dict[str, Any]]) -> list[float]:

@@ -35,8 +35,7 @@ def start_seconds(config: Config, folder: Path) -> float:
     run = Run(config, folder)
     run.wait_for(lambda: run.log.read_text().count(" joined ") == 2, every=0.05)
     seconds = time.monotonic() - run.started
-    run.process.terminate()
-    run.process.wait()
+    run.stop()
     return seconds
 
 

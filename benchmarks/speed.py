@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -13,13 +12,11 @@ from harness import DATA_HELP, Config, Run, chat, scratch, step_seconds, tokens_
 
 # The workload, its steps, and how many of them are left out as warm-up.
 WORKLOADS = {"chat": (chat, 6, 1), "scratch": (scratch, 35, 5)}
-# What an agent sets for itself. DDP's users could set it too, so that is measured as well.
-ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(2**30), "MALLOC_TRIM_THRESHOLD_": str(2**31 - 1)}
 
 
-def ddp(config: Config, env: dict[str, str]) -> list[dict]:
-    command = [sys.executable, str(Path(__file__).with_name("ddp.py")), json.dumps(config)]
-    done = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+def ddp(config: Config, *flags: str) -> list[dict]:
+    command = [sys.executable, str(Path(__file__).with_name("ddp.py")), json.dumps(config), *flags]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise SystemExit(done.stderr)
     return [json.loads(line) for line in done.stdout.splitlines()]
@@ -33,10 +30,11 @@ def ours(config: Config) -> list[dict]:
 
 
 CONTENDERS = {
-    "ddp": lambda config: ddp(config, {}),
+    "ddp": ddp,
     "folder": ours,
     "attachments": lambda config: ours(config | {"tensor_store": "couchdb"}),
-    "ddp-allocator": lambda config: ddp(config, ALLOCATOR),
+    "ddp-tuned": lambda config: ddp(config, "--tuned"),
+    "bf16": lambda config: ours(config | {"precision": "bf16"}),
 }
 
 
@@ -45,11 +43,10 @@ def main() -> None:
     parser.add_argument("data", type=Path, help=DATA_HELP)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    parser.add_argument("--precision", choices=["fp32", "bf16"], default="fp32", help="ours alone")
     arguments = parser.parse_args()
     for name in arguments.workloads:
         workload, steps, warm_up = WORKLOADS[name]
-        config = workload(arguments.data) | {"max_steps": steps, "precision": arguments.precision}
+        config = workload(arguments.data) | {"max_steps": steps}
         first = None
         for contender in arguments.only:
             lines = CONTENDERS[contender](config)[warm_up - 1 :]
