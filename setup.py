@@ -31,6 +31,7 @@ setup(
         "huggingface_hub>=2,<3",
         "numpy>=2,<3",
         "openpyxl>=3.1,<4",
+        "packaging>=24",
         "peft>=0.22,<1",
         "psutil>=7,<8",
         "py-rattler>=0.30,<1",

@@ -120,4 +120,5 @@ def _checked(connection: Connection) -> Connection:
     """Fail now on a wrong address or login. Later, an outage is waited out."""
     with closing(Pool.open(connection)) as pool:
         pool.require_admin()
+        pool.chunks(pool.tensor_store).areas(pool.name)
     return connection

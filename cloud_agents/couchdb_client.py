@@ -82,13 +82,23 @@ class CouchDBClient:
             )
         return Leader.model_validate(found) if found else None
 
-    def get_active_agents(self) -> list[Heartbeat]:
-        """The agents that beat while we watch. Clocks differ, so a date would prove nothing."""
-        known: set[str] = set()
+    def get_agents(self) -> tuple[list[Heartbeat], str]:
+        """All that have not said that they left, and the place in the feed where they end."""
+        found: list[Heartbeat] = []
         since = BEGINNING
         while (page := self.changes(Heartbeat, self.pool.name, since, 0, PRESENT))[0]:
-            known |= {beat.id for beat in page[0]}
-            since = page[1]
+            found, since = found + page[0], page[1]
+        return found, since
+
+    def mark_left(self, agent: str) -> bool:
+        """Speak for an agent that is gone, so that its job need not wait for the lease to lapse."""
+        heartbeat = self.read(Heartbeat, self.pool.name, agent)
+        return bool(heartbeat and self.swap(self.pool.name, heartbeat.but(state="left")))
+
+    def get_active_agents(self) -> list[Heartbeat]:
+        """The agents that beat while we watch. Clocks differ, so a date would prove nothing."""
+        agents, since = self.get_agents()
+        known = {agent.id for agent in agents}
         leader = self.get_leader()
         lease = leader.lease_seconds if leader else Settings().lease_seconds
         deadline = self.clock.now() + 2 * lease / BEATS_PER_LEASE

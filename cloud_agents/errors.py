@@ -17,6 +17,10 @@ class ConfigError(InputError):
     """A setting is unknown, has a wrong value, or names something that does not exist."""
 
 
+class NoPoolError(ConfigError):
+    """Nothing names a pool, and no run has started one."""
+
+
 class DataError(InputError):
     """A data file cannot be read, or holds nothing to train on."""
 

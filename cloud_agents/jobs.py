@@ -184,6 +184,7 @@ class Run(Document):
 
     recipe: Recipe
     layout: Layout
+    frozen_weights: Count = 0
 
 
 class BaseFiles(Document):

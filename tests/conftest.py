@@ -1,12 +1,12 @@
 import os
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
 
 from cloud_agents.config.environment import Environment
 from cloud_agents.errors import StoreError
-from cloud_agents.launch.couchdb_install import couchdb_home
 from cloud_agents.launch.couchdb_server import couchdb_server
+from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.libraries import quieten
 
 quieten()
@@ -29,10 +29,8 @@ def couchdb_build():
 def _own_cache(tmp_path_factory):
     """Tests keep their tokens and models to themselves, but share the user's CouchDB."""
     with pytest.MonkeyPatch.context() as patch:
-        try:
+        with suppress(StoreError):  # Only the tests that need it are affected.
             patch.setenv("PATH", str(couchdb_home() / "bin"), prepend=os.pathsep)
-        except StoreError:
-            pass  # Only the tests that need it are affected.
         patch.setenv("CLOUD_AGENTS_CACHE", str(tmp_path_factory.mktemp("cache")))
         for name in [*Environment.model_fields, "cloud_agents_join"]:
             patch.delenv(name.upper(), raising=False)

@@ -136,6 +136,7 @@ class Agent:
         if self._kept and self._kept[0] == run.recipe:
             return self._kept[1]
         self._kept = None  # Two models may not fit.
+        devices.require_room(run, self._device)
         base = obtain_base(
             run.recipe, self._options, lambda: self._ask_for_base(client), tensors, advance
         )

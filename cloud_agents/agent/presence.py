@@ -14,8 +14,10 @@ IDLE_BEAT_SECONDS = 3.0
 
 def agent_id(login: str, name: str, nonce: str) -> str:
     """New for each process, so that a restarted agent never takes an old claim for its own."""
-    slugs = (re.sub(r"[^a-z0-9_-]+", "-", part.lower()).lstrip("-_")[:32] for part in (login, name))
-    return ".".join([*(slug or "agent" for slug in slugs), nonce])
+    login, name = (
+        re.sub(r"[^a-z0-9_-]+", "-", part.lower()).lstrip("-_") for part in (login, name)
+    )
+    return f"{login[:100] or 'agent'}.{name[:32] or 'agent'}.{nonce}"
 
 
 class Presence:

@@ -15,7 +15,7 @@ from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.tensor_ops import TensorOps
 
 FORMAT = 1
-PRIVATE_SETTINGS = {"couchdb_url", "couchdb_user", "couchdb_password", "couchdb_ca_file"}
+PRIVATE_SETTINGS = {name for name in Settings.model_fields if name.startswith("couchdb_")}
 PATH_SETTINGS = ("model_id", "tokenizer", "data", "eval_data")
 
 

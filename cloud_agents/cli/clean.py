@@ -1,14 +1,13 @@
 """`cloud-agents clean`"""
 
 from argparse import Namespace
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 from cloud_agents.checkpoints.folder import read_identity
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError, MissingError
-from cloud_agents.launch.embedded import embedded_pool
-from cloud_agents.store.connection import SQLITE, Connection
+from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.store.pool import Pool
 
 
@@ -16,16 +15,9 @@ def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
     if (identity := read_identity(config.output_dir)) is None:
         raise ConfigError(f"{config.output_dir} holds no run. Name it with --config or output_dir=")
-    connection = Connection.find(config)
-    with ExitStack() as stack:
-        if not config.couchdb_url:
-            kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
-            same = {"embedded_database": kind, "tensor_store": connection.tensors or "couchdb"}
-            reopened = config.model_copy(update={**same, "open_to_lan": False})
-            connection = stack.enter_context(embedded_pool(reopened))
-        pool = stack.enter_context(closing(Pool.open(connection)))
+    with administered_pool(config) as admin, closing(Pool.open(admin)) as pool:
         pool.require_admin()
-        if config.couchdb_url and _is_running(CouchDBClient(pool), identity.run_id):
+        if _is_running(CouchDBClient(pool), identity.run_id):
             raise CloudAgentsError(f"the run {config.name} is still going. Stop it first.")
         prefix = pool.run_prefix(identity.run_id)
         removed = 0

@@ -38,6 +38,17 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     launch.add_argument("--agents", type=_count, metavar="N", help="default: one for each GPU")
     launch.add_argument("--ray-address", metavar="A", help="a Ray cluster to place them on")
 
+    invite = command("invite", "print a join token for agents", ("name", "a name to revoke it by"))
+    invite.add_argument("--url", help="the database's address as the agents reach it")
+    invite.add_argument("--ca-file", metavar="PEM", help="the authority of a private certificate")
+    invite.add_argument("--to", metavar="FILE", help="write it there, unless a good one is there")
+
+    command("revoke", "withdraw a join token", ("name", "the name that it was invited by"))
+
+    doctor = command("doctor", "check this machine and its link to the pool")
+    _join_flags(doctor)
+    doctor.add_argument("--only", choices=["versions", "device", "disk", "login", "link"])
+
     export = command("export", "turn a checkpoint into a model or an adapter")
     _checkpoint_flag(export)
     export.add_argument("--to", metavar="FOLDER", help="default: a new folder under output_dir")

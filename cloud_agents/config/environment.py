@@ -26,6 +26,7 @@ class Environment(BaseSettings):
     couchdb_url: str | None = None
     couchdb_user: str | None = None
     couchdb_password: str | None = None
+    couchdb_password_file: str | None = None
     couchdb_database: str | None = None
     couchdb_ca_file: str | None = None
     model_id: str | None = None

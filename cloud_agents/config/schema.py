@@ -116,6 +116,7 @@ class Settings(Group):
     couchdb_url: str | None = Field(default=None, repr=False)
     couchdb_user: str | None = None
     couchdb_password: SecretStr | None = None
+    couchdb_password_file: Path | None = None
     couchdb_database: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")] = "cloud_agents"
     couchdb_ca_file: Path | None = None
 
@@ -131,6 +132,11 @@ class Settings(Group):
             raise ValueError(f"min_lr is above learning_rate ({self.peak_learning_rate:g})")
         if self.early_stopping_patience and not self.eval_steps:
             raise ValueError("early_stopping_patience counts evaluations: set eval_steps too")
+        if self.ray_address and not (self.couchdb_url or self.open_to_lan):
+            raise ValueError(
+                "the agents at ray_address must reach the database: set COUCHDB_URL, "
+                "or open_to_lan: true"
+            )
         return self
 
     @property

@@ -12,8 +12,8 @@ from filelock import FileLock, Timeout
 
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, StoreError
-from cloud_agents.launch.couchdb_install import couchdb_home
 from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
+from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.store.connection import FILE, SQLITE, Connection, tensor_location
 
 log = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ class InUseError(CloudAgentsError):
 def embedded_pool(config: Settings) -> Iterator[Connection]:
     """The port and the password stay the same between runs, so waiting agents come back."""
     folder = (config.output_dir / FILE).parent.resolve()
-    folder.mkdir(mode=0o700, exist_ok=True)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
             stack.enter_context(FileLock(folder / "coordinator.lock", timeout=0))
@@ -43,6 +43,25 @@ def embedded_pool(config: Settings) -> Iterator[Connection]:
             stack.callback(shutil.rmtree, tensors, ignore_errors=True)
         connection = connection.model_copy(update={"tensors": tensors})
         connection.write(config.output_dir)
+        yield connection
+
+
+@contextmanager
+def administered_pool(config: Settings) -> Iterator[Connection]:
+    """The admin's way into the pool. An embedded one that no run has open is opened as it was."""
+    if config.couchdb_url or not config.open_to_lan:
+        connection = Connection.find(config)
+        if config.couchdb_url:
+            yield connection
+            return
+        kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
+        same = {"embedded_database": kind, "tensor_store": connection.tensors or "couchdb"}
+        config = config.model_copy(update={**same, "open_to_lan": bool(connection.lan_url)})
+    with ExitStack() as stack:
+        try:
+            connection = stack.enter_context(embedded_pool(config))
+        except InUseError:
+            connection = Connection.find(config)
         yield connection
 
 

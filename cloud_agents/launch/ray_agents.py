@@ -2,10 +2,13 @@
 
 import logging
 import os
+import secrets
 import shutil
 import site
 import tempfile
 import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 
@@ -14,7 +17,9 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.clock import Halt
 from cloud_agents.errors import CloudAgentsError, InputError
 from cloud_agents.launch.child import Child
+from cloud_agents.store import accounts
 from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
 
 log = logging.getLogger(__name__)
 
@@ -35,6 +40,23 @@ def loopback_environment(home: Path) -> dict[str, str]:
     }
 
 
+@contextmanager
+def _login_for_a_cluster(connection: Connection) -> Iterator[Connection]:
+    """Other people may use the cluster, so an admin's login stays on this machine."""
+    with closing(Pool.open(connection)) as pool:
+        is_admin = "_admin" in pool.roles()
+    if not is_admin:
+        yield connection
+        return
+    name = f"ray-{secrets.token_hex(4)}"
+    invited = accounts.invite(connection, name)
+    try:
+        yield invited.model_copy(update={"url": connection.lan_url or connection.url})
+    finally:
+        with suppress(CloudAgentsError):
+            accounts.revoke(connection, name)
+
+
 class RayAgents:
     """Starts Ray and has the agents import torch, which can overlap the coordinator's start.
 
@@ -44,6 +66,8 @@ class RayAgents:
     def __init__(self, count: int | None, threads: int, address: str | None, halt: Halt) -> None:
         self._halt = halt
         self._stopping = False
+        self._address = address
+        self._cleanup = ExitStack()
         # Ray's sockets go in here, and their paths must be short.
         short = "/tmp" if len(tempfile.gettempdir()) > 20 and os.name == "posix" else None
         self._home = Path(tempfile.mkdtemp(prefix="ca-", dir=short))
@@ -58,6 +82,8 @@ class RayAgents:
         threading.Thread(target=halt.guard(self._listen), name="ray", daemon=True).start()
 
     def serve(self, connection: Connection, options: AgentOptions) -> None:
+        if self._address:
+            connection = self._cleanup.enter_context(_login_for_a_cluster(connection))
         folder = options.model_folder and str(options.model_folder)
         plain = {**asdict(options), "model_folder": folder}
         self._driver.send({"connection": connection.model_dump(), "options": plain})
@@ -65,6 +91,7 @@ class RayAgents:
     def close(self) -> None:
         self._stopping = True
         self._driver.stop()
+        self._cleanup.close()
         shutil.rmtree(self._home, ignore_errors=True)
 
     def _listen(self) -> None:

@@ -7,6 +7,7 @@ import queue
 import shutil
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, NoReturn
@@ -19,7 +20,6 @@ from cloud_agents.agent.presence import agent_id
 from cloud_agents.clock import Clock
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError
-from cloud_agents.jobs import Heartbeat
 from cloud_agents.launch.child import adopt_orphans, end_descendants
 from cloud_agents.launch.ray_actor import AgentActor
 from cloud_agents.store.connection import Connection
@@ -27,6 +27,7 @@ from cloud_agents.store.pool import Pool
 
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
 FAREWELL_SECONDS = 3
+RESTART_PAUSE_SECONDS = 0.2
 
 
 class Supervisor:
@@ -102,6 +103,8 @@ class Supervisor:
                 raise CloudAgentsError(f"Ray cannot start an agent: {error}") from None
             if self._mark_left(id):
                 self.say(note=f"Agent {id} died, and Ray is starting another.")
+            else:  # A call fails at once while its actor is still being restarted.
+                time.sleep(RESTART_PAUSE_SECONDS)
         except ray.exceptions.OutOfMemoryError:
             self._mark_left(id)
             self.say(note=f"Ray ended the agent {id} for lack of memory, and is starting another.")
@@ -109,12 +112,9 @@ class Supervisor:
             self.say(error=f"the agent {id} cannot go on: {text}", exit_status=exit_status)
 
     def _mark_left(self, id: str) -> bool:
-        """Speak for a dead agent, so that its job need not wait for the lease to lapse."""
         assert self._client
         with suppress(CloudAgentsError):
-            pool = self._client.pool.name
-            if heartbeat := self._client.read(Heartbeat, pool, id):
-                return bool(self._client.swap(pool, heartbeat.but(state="left")))
+            return self._client.mark_left(id)
         return False
 
 

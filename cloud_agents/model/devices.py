@@ -1,5 +1,6 @@
 """Choosing the device and the precision, and naming the numeric profile that they make."""
 
+import math
 import os
 import platform
 from functools import cache
@@ -8,8 +9,9 @@ from typing import Literal
 
 import torch
 
+from cloud_agents import machine
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Precision
+from cloud_agents.jobs import Precision, Run
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -43,6 +45,24 @@ def hardware(device: torch.device) -> str:
     # Kernels cut their sums into blocks that fit these caches.
     caches = "/".join(str(cpu.get(f"{level}_cache_size", 0) // 1024) for level in ("l1d", "l2"))
     return f"{device.type} {name} {torch.backends.cpu.get_cpu_capability()} {caches} KB"
+
+
+def memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return int(torch.cuda.get_device_properties(device).total_memory)
+    return machine.memory()
+
+
+def require_room(run: Run, device: torch.device) -> None:
+    """Say so beforehand: Linux kills a process that asks for too much, and tells nobody why."""
+    precision = choose_precision(run.recipe.precision, device) if run.recipe.lora else "fp32"
+    trained = sum(map(math.prod, run.layout.values()))
+    needed = 8 * trained + DTYPES[precision].itemsize * run.frozen_weights
+    if needed > memory(device):
+        raise ConfigError(
+            f"the weights and gradients need {needed / 1e9:.3g} GB, "
+            f"and its {device.type} has {memory(device) / 1e9:.3g} GB"
+        )
 
 
 @cache

@@ -11,8 +11,9 @@ from urllib.parse import unquote, urlsplit
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from cloud_agents.config import Settings
-from cloud_agents.errors import ConfigError
+from cloud_agents.errors import ConfigError, NoPoolError
 from cloud_agents.jobs import Name
+from cloud_agents.text import decode
 
 FORMAT = 1
 TOKEN_PREFIX = f"ca{FORMAT}."
@@ -45,7 +46,7 @@ class Connection(BaseModel):
             return cls.external(config)
         if found := cls.read(config.output_dir):
             return found
-        raise ConfigError(
+        raise NoPoolError(
             f"found no pool: COUCHDB_URL is not set, and no run has started in {config.output_dir}."
             "\nGive --join TOKEN, or --config with the run's file, or start the run first."
         )
@@ -55,6 +56,8 @@ class Connection(BaseModel):
         url, user, password = split_login(config.couchdb_url or "")
         if config.couchdb_password:
             password = config.couchdb_password.get_secret_value()
+        elif config.couchdb_password_file:
+            password = _read_password(config.couchdb_password_file)
         return cls(
             url=url,
             pool=config.couchdb_database,
@@ -80,13 +83,7 @@ class Connection(BaseModel):
         return found
 
     def write(self, output_dir: Path) -> None:
-        partial = (output_dir / FILE).with_suffix(".partial")
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-            file.write(self.model_dump_json(indent=2))
-            file.flush()
-            os.fsync(descriptor)
-        partial.replace(output_dir / FILE)
+        write_secret(output_dir / FILE, self.model_dump_json(indent=2))
 
     @classmethod
     def from_token(cls, token: str) -> Self:
@@ -108,6 +105,24 @@ class Connection(BaseModel):
         text = self.model_dump_json(exclude={"tensors", "private"}, exclude_none=True)
         packed = base64.urlsafe_b64encode(zlib.compress(text.encode()))
         return TOKEN_PREFIX + packed.decode().rstrip("=")
+
+
+def write_secret(path: Path, text: str) -> None:
+    """Write a file that only this user may read, whole or not at all."""
+    partial = path.with_name(f".{path.name}.partial")
+    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+        file.write(text)
+        file.flush()
+        os.fsync(descriptor)
+    partial.replace(path)
+
+
+def _read_password(path: Path) -> str:
+    try:
+        return decode(path.read_bytes()).rstrip("\r\n")
+    except OSError as error:
+        raise ConfigError(f"couchdb_password_file: cannot read {path}: {error.strerror}") from None
 
 
 def split_login(url: str) -> tuple[str, str | None, str | None]:
@@ -143,5 +158,5 @@ def read_certificate(path: Path) -> str:
         certificate = path.read_text("utf-8-sig")
         ssl.create_default_context(cadata=certificate)
     except (OSError, ValueError, TypeError) as error:
-        raise ConfigError(f"couchdb_ca_file: {path} is no PEM certificate ({error})") from None
+        raise ConfigError(f"{path} is no PEM certificate ({error})") from None
     return certificate

@@ -31,7 +31,9 @@ class Pool:
     @classmethod
     def open(cls, connection: Connection) -> Self:
         stores: dict[TensorStoreKind, Chunks] = {}
-        if connection.tensors:
+        if connection.tensors and connection.tensors.startswith("s3://"):
+            stores["s3"] = _bucket(connection.tensors)
+        elif connection.tensors:
             stores["folder"] = FolderChunks(Path(connection.tensors))
         documents: Documents
         if connection.url.startswith(SQLITE):
@@ -55,21 +57,22 @@ class Pool:
             )
         return self.tensor_stores[kind]
 
-    def require_admin(self) -> None:
-        """A coordinator makes and drops databases, which CouchDB lets only an admin do."""
+    def roles(self) -> list[str]:
+        """What the login is to the server. Whoever can open an SQLite file is its admin."""
         if not isinstance(self.documents, CouchDocuments):
-            return
-        server = self.documents.server
+            return ["_admin"]
         try:
-            session = server.json("GET", "_session")
+            return list(self.documents.server.json("GET", "_session")["userCtx"]["roles"])
         except (UnavailableError, MissingError) as error:
             raise UnavailableError(f"{error}.\nCheck COUCHDB_URL, and that it runs.") from None
-        except ForbiddenError:
-            session = {}
-        if "_admin" not in session.get("userCtx", {}).get("roles", []):
+        except (ForbiddenError, KeyError, TypeError):
+            return []
+
+    def require_admin(self) -> None:
+        """A coordinator makes and drops databases, which CouchDB lets only an admin do."""
+        if "_admin" not in self.roles():
             raise LoginError(
-                f"this needs an admin's login to CouchDB at {server.url}. "
-                "Set COUCHDB_USER and COUCHDB_PASSWORD."
+                "this needs an admin's login to CouchDB. Set COUCHDB_USER and COUCHDB_PASSWORD."
             )
 
     def close(self) -> None:
@@ -87,3 +90,11 @@ class Pool:
     def term_of_area(self, name: str) -> int | None:
         match = re.fullmatch(rf"{self.name}-[0-9a-f]+-term(\d+)-tensors-\w+", name)
         return int(match[1]) if match else None
+
+
+def _bucket(url: str) -> Chunks:
+    try:
+        from cloud_agents.store.s3 import S3Chunks
+    except ModuleNotFoundError:
+        raise ConfigError(f"{url} needs the s3 extra. Run: pip install obstore") from None
+    return S3Chunks(url)

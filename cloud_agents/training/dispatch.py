@@ -11,6 +11,7 @@ DEPTH = 2  # One job to do and one to go on with.
 MAX_COPIES = 3
 WORTH_A_COPY = 0.5  # Seconds that a copy must save.
 UNTIMED_PACE = 1e-9
+COLD_START = 4  # How many times longer an agent's first job may take than its later ones.
 # An agent judged too slow for any job is timed again after this many of its own job times.
 RETRY_NEWCOMER, RETRY_KNOWN = 4, 30
 
@@ -27,10 +28,8 @@ class Dispatch:
     def __init__(self, roster: Roster, attempts: Iterable[Attempt], now: float) -> None:
         self._roster, self._now = roster, now
         self._agents = {member.id: member for member in roster.available()}
-        paces = {id: member.pace for id, member in self._agents.items()}
-        self._best_pace = min(filter(None, paces.values()), default=None)
-        # A newcomer is taken to be as fast as the best, so that it gets a job and is timed.
-        self._paces = {id: pace or self._best_pace or UNTIMED_PACE for id, pace in paces.items()}
+        self._best_pace = min(filter(None, (m.pace for m in self._agents.values())), default=None)
+        self._paces = {id: self._expected_pace(member) for id, member in self._agents.items()}
         self._depth: dict[str, int] = defaultdict(int)
         self._busy_for: dict[str, float] = defaultdict(float)
         self._ends_in: dict[Attempt, float] = {}
@@ -47,6 +46,11 @@ class Dispatch:
         if self._best_pace:
             yield from self._copies(under_way)
             yield from self._timings(waiting)
+
+    def _expected_pace(self, member: Member) -> float:
+        """A newcomer is taken to be as fast as the best, until it is shown to be slower."""
+        allowance = COLD_START if len(member.paces) == 1 else 1
+        return max(self._best_pace or UNTIMED_PACE, (member.pace or 0) / allowance)
 
     def _forecast(self, member: Member, work: Work) -> float:
         seconds = self._seconds(member, work)

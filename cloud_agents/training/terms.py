@@ -72,7 +72,13 @@ class Terms:
     def _open(self, client: CouchDBClient, lease: Lease) -> None:
         origin = self.inputs.origin
         client.patience.retry(self.pool.documents.create_database, client.database, "jobs")
-        client.add(client.database, [Run(id=RUN_ID, recipe=origin.recipe, layout=origin.layout)])
+        run = Run(
+            id=RUN_ID,
+            recipe=origin.recipe,
+            layout=origin.layout,
+            frozen_weights=origin.frozen_weights,
+        )
+        client.add(client.database, [run])
         lease.open(client.database)
 
     def _claim(self) -> Leader:

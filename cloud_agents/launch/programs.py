@@ -1,4 +1,4 @@
-"""Finding a CouchDB on this machine, or installing conda-forge's into the user's cache."""
+"""Finding CouchDB on this machine, and installing programs from conda-forge into the cache."""
 
 import asyncio
 import logging
@@ -24,24 +24,29 @@ def couchdb_home() -> Path:
                 return home
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise StoreError("none is on PATH, and conda-forge builds it only for Linux on x86-64")
-    prefix = machine.cache_folder() / "couchdb"
+    return installed("couchdb", machine.cache_folder()) / "lib/couchdb"
+
+
+def installed(package: str, cache: Path) -> Path:
+    """The package's own prefix in the cache. It is downloaded the first time."""
+    prefix = cache / package
     try:
-        prefix.parent.mkdir(parents=True, exist_ok=True)
+        cache.mkdir(parents=True, exist_ok=True)
         with FileLock(prefix.with_suffix(".lock")):
             if not (prefix / "installed").exists():
-                asyncio.run(_install(prefix))
+                asyncio.run(_install(package, prefix))
                 (prefix / "installed").touch()
     except Exception as error:  # py-rattler's errors have no common root.
         cause = str(error).partition("\n")[0]
-        raise StoreError(f"installing it from conda-forge failed: {cause}") from None
-    return prefix / "lib/couchdb"
+        raise StoreError(f"installing {package} from conda-forge failed: {cause}") from None
+    return prefix
 
 
-async def _install(prefix: Path) -> None:
+async def _install(package: str, prefix: Path) -> None:
     from rattler import VirtualPackage, install, solve
 
-    records = await solve(["conda-forge"], ["couchdb"], virtual_packages=VirtualPackage.detect())
-    version = next(record.version for record in records if record.name.normalized == "couchdb")
+    records = await solve(["conda-forge"], [package], virtual_packages=VirtualPackage.detect())
+    version = next(record.version for record in records if record.name.normalized == package)
     size = sum(record.size or 0 for record in records) / 1e6
-    log.info("Downloading CouchDB %s (%.0f MB) from conda-forge to %s.", version, size, prefix)
+    log.info("Downloading %s %s (%.0f MB) from conda-forge to %s.", package, version, size, prefix)
     await install(records, prefix, show_progress=False)

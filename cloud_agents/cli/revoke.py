@@ -1,0 +1,22 @@
+"""`cloud-agents revoke`"""
+
+from argparse import Namespace
+from contextlib import closing
+
+from cloud_agents.cli.arguments import settings_of
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.launch.embedded import administered_pool
+from cloud_agents.store import accounts
+from cloud_agents.store.pool import Pool
+
+
+def run(arguments: Namespace) -> None:
+    config = settings_of(arguments)
+    login = accounts.login_of(config.couchdb_database, arguments.name)
+    with administered_pool(config) as admin, closing(Pool.open(admin)) as pool:
+        accounts.revoke(admin, arguments.name)
+        client = CouchDBClient(pool)
+        for agent in client.get_agents()[0]:
+            if agent.id.startswith(f"{login}."):
+                client.mark_left(agent.id)
+    print(f"Revoked {arguments.name}. Its token no longer works.")

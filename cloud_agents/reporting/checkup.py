@@ -1,0 +1,163 @@
+"""Whether this machine can serve its pool, and what to change if not."""
+
+import platform
+import secrets
+import shutil
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+from importlib.metadata import requires, version
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from packaging.requirements import Requirement
+
+from cloud_agents import machine
+from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import CloudAgentsError, MissingError, NoPoolError, UnavailableError
+from cloud_agents.jobs import PROTOCOL
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.couch import CouchDocuments
+from cloud_agents.store.http import Server, is_loopback
+from cloud_agents.store.patience import Patience
+from cloud_agents.store.pool import Pool
+
+LITTLE_DISK, NO_DISK = 5e9, 0.2e9
+SLOW_TRIP_SECONDS = 0.1
+SLOW_LINK_MBITS = 50
+PROBE_BYTES = 2 * 2**20
+FIRST_CURRENT_COUCHDB = (3, 5)
+
+
+class Finding(NamedTuple):
+    verdict: Literal["ok", "note", "FAIL"]
+    text: str
+
+
+class Checkup:
+    def __init__(self, config: Settings, connection: Callable[[], Connection]) -> None:
+        self._config, self._connection = config, connection
+
+    def findings(self, only: str | None) -> Iterator[tuple[str, Finding]]:
+        for name, check in {"versions": _versions, "device": _device, "disk": self._disk}.items():
+            if only in (None, name):
+                yield name, check()
+        if only not in (None, "login", "link"):
+            return
+        name = "login"
+        try:
+            connection = self._connection()
+            with closing(Pool.open(connection)) as pool:
+                yield name, _login(pool, connection)
+                if isinstance(pool.documents, CouchDocuments) and only != "login":
+                    yield (name := "round trip"), _round_trip(pool.documents.server)
+                    yield (name := "bandwidth"), _bandwidth(pool.documents.server, pool.name)
+        except NoPoolError:
+            yield (
+                name,
+                Finding("note", "no pool yet. A run starts its own; to join one, give --join."),
+            )
+        except CloudAgentsError as error:
+            yield name, Finding("FAIL", " ".join(str(error).split()))
+
+    def _disk(self) -> Finding:
+        places = {
+            "output_dir": self._config.output_dir,
+            "CLOUD_AGENTS_CACHE": machine.cache_folder(),
+        }
+        free, setting = min((_free(path), setting) for setting, path in places.items())
+        text = f"{free / 1e9:,.1f} GB free for {places[setting]}"
+        if free >= LITTLE_DISK:
+            return Finding("ok", text)
+        verdict: Literal["note", "FAIL"] = "note" if free >= NO_DISK else "FAIL"
+        return Finding(verdict, f"{text}. Make room, or point {setting} at a larger disk.")
+
+
+def _versions() -> Finding:
+    for need in map(Requirement, requires("cloud-agents") or []):
+        if need.marker is None and not need.specifier.contains(version(need.name), True):
+            return Finding(
+                "FAIL", f"{need.name} is {version(need.name)}. Run: pip install '{need}'"
+            )
+    found = (
+        f"{name} {version(name)}" for name in ("cloud-agents", "torch", "transformers", "peft")
+    )
+    return Finding(
+        "ok", f"Python {platform.python_version()}, {', '.join(found)}, protocol {PROTOCOL}"
+    )
+
+
+def _device() -> Finding:
+    from cloud_agents.model import devices  # The other checks need not wait for torch.
+
+    device = devices.choose_device()
+    text = f"{devices.hardware(device)}, {machine.cores()} cores, {devices.memory(device) / 1e9:.0f} GB"
+    if device.type == "cpu" and shutil.which("nvidia-smi"):
+        return Finding(
+            "note", f"{text}. torch sees no GPU: check the driver and torch's CUDA build."
+        )
+    return Finding("ok", text)
+
+
+def _free(path: Path) -> int:
+    nearest = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
+    return shutil.disk_usage(nearest).free
+
+
+def _login(pool: Pool, connection: Connection) -> Finding:
+    if not isinstance(pool.documents, CouchDocuments):
+        return Finding("ok", f"{connection.url}, which needs none")
+    try:
+        role = "an admin" if "_admin" in pool.roles() else "an agent"
+    except UnavailableError:
+        if not connection.private:
+            raise
+        return Finding("note", "the embedded database is down, as it is between runs.")
+    couchdb = str(pool.documents.server.json("GET")["version"])
+    text = f"{connection.user}, {role} of {pool.name} on CouchDB {couchdb} at {connection.url}"
+    with suppress(MissingError):  # No run has made the pool yet.
+        leader = CouchDBClient(pool, patience=Patience(seconds=0)).get_leader()
+        if leader and not leader.released:
+            store = pool.chunks(leader.tensor_store)
+            if leader.tensor_store != "couchdb" and not store.areas(pool.name):
+                return Finding(
+                    "FAIL", f"{connection.tensors} is not the run's. Check --tensor-store."
+                )
+    if is_loopback(connection.url):
+        return Finding("ok", text)
+    if connection.url.startswith("http:"):
+        return Finding("note", f"{text}. Outside a trusted network, put TLS in front of it.")
+    if tuple(int(part) for part in couchdb.split(".")[:2]) < FIRST_CURRENT_COUCHDB:
+        return Finding("note", f"{text}. That version is old for a network: use 3.5.")
+    return Finding("ok", text)
+
+
+def _seconds(server: Server, method: str, *path: str, **options: object) -> float:
+    began = time.perf_counter()
+    server.request(method, *path, **options)
+    return time.perf_counter() - began
+
+
+def _round_trip(server: Server) -> Finding:
+    seconds = statistics.median(_seconds(server, "GET", "_up") for _ in range(5))
+    text = f"{1e3 * seconds:.0f} ms"
+    if seconds < SLOW_TRIP_SECONDS:
+        return Finding("ok", text)
+    return Finding("note", f"{text}. Raise gradient_accumulation_steps, so that jobs take seconds.")
+
+
+def _bandwidth(server: Server, pool: str) -> Finding:
+    """CouchDB ignores a field that it does not know, and repeats a key. Neither stores a byte."""
+    padding = secrets.token_urlsafe(PROBE_BYTES)
+    try:
+        up = _seconds(server, "POST", pool, "_all_docs", json={"keys": [], "padding": padding})
+    except MissingError:
+        return Finding("note", "not measured, since no run or invitation has made the pool yet.")
+    down = max(_seconds(server, "POST", pool, "_all_docs", json={"keys": [padding]}) - up, up / 20)
+    rates = [8 * len(padding) / seconds / 1e6 for seconds in (up, down)]
+    text = f"about {rates[0]:,.0f} Mbit/s up and {rates[1]:,.0f} down, on one stream"
+    if min(rates) >= SLOW_LINK_MBITS:
+        return Finding("ok", text)
+    return Finding("note", f"{text}. Use lora, or raise gradient_accumulation_steps.")
