@@ -1,8 +1,11 @@
+import itertools
 import os
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
+from typing import NamedTuple
 
 import pytest
 
+from cloud_agents.cli.entry import execute
 from cloud_agents.config.environment import Environment
 from cloud_agents.errors import StoreError
 from cloud_agents.launch.couchdb_server import couchdb_server
@@ -13,6 +16,8 @@ quieten()
 
 from tests.support import samples  # noqa: E402
 from tests.support.lab import PASSWORD, Lab  # noqa: E402
+from tests.support.programs import BUCKET, seaweedfs  # noqa: E402
+from tests.support.stack import COMMAND, Launched  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -49,6 +54,19 @@ def couchdb_url(couchdb_build, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    with seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as environment:
+        yield environment
+
+
+@pytest.fixture
+def bucket(s3_server, monkeypatch):
+    for name, value in s3_server.items():
+        monkeypatch.setenv(name, value)
+    return f"s3://{BUCKET}/a prefix"
+
+
+@pytest.fixture(scope="session")
 def rows(tmp_path_factory):
     return str(samples.write_rows(tmp_path_factory.mktemp("data") / "rows.jsonl"))
 
@@ -71,3 +89,36 @@ def calm(couchdb_url, rows, tmp_path_factory):
     with closing(Lab(couchdb_url, folder, samples.tiny_run(rows))) as lab:
         lab.add_agent()
         return lab.train() | {"losses": lab.losses()}
+
+
+class Ended(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+
+@pytest.fixture
+def command(capsys, monkeypatch):
+    """Runs a command in this process, which keeps its own signal handlers and allocator."""
+    monkeypatch.setattr("signal.signal", lambda *_: None)
+    monkeypatch.setattr("cloud_agents.machine.keep_freed_memory", lambda: None)
+
+    def run(*arguments):
+        capsys.readouterr()
+        status = execute([str(argument) for argument in arguments])
+        return Ended(status, *capsys.readouterr())
+
+    return run
+
+
+@pytest.fixture
+def spawn(tmp_path):
+    """Starts a command as a process, which ends with the test."""
+    numbers = itertools.count()
+    with ExitStack() as stack:
+
+        def spawn(*arguments, command=COMMAND, **options):
+            log = tmp_path / f"process-{next(numbers)}.log"
+            return stack.enter_context(closing(Launched([*command, *arguments], log, **options)))
+
+        yield spawn

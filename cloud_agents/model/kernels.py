@@ -36,7 +36,8 @@ def _forward(layer: Any, transposed: bool, inputs: Tensor) -> Tensor:
     weight = layer.weight.T if transposed else layer.weight
     if not inputs.numel():  # An expert may get no token.
         return nn.functional.linear(inputs, weight, layer.bias)
-    outputs: Tensor = _Linear.apply(inputs.reshape(-1, inputs.shape[-1]), weight, layer.bias)
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    outputs: Tensor = _Linear.apply(rows, weight, layer.bias)  # type: ignore[no-untyped-call]
     return outputs.view(*inputs.shape[:-1], -1)
 
 

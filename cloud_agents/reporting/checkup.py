@@ -93,7 +93,8 @@ def _device() -> Finding:
     from cloud_agents.model import devices  # The other checks need not wait for torch.
 
     device = devices.choose_device()
-    text = f"{devices.hardware(device)}, {machine.cores()} cores, {devices.memory(device) / 1e9:.0f} GB"
+    gigabytes = devices.memory(device) / 1e9
+    text = f"{devices.hardware(device)}, {machine.cores()} cores, {gigabytes:.0f} GB"
     if device.type == "cpu" and shutil.which("nvidia-smi"):
         return Finding(
             "note", f"{text}. torch sees no GPU: check the driver and torch's CUDA build."

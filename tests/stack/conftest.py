@@ -1,12 +1,10 @@
-import itertools
 import json
-from contextlib import ExitStack, closing
+from contextlib import closing
 
 import pytest
 
 from tests.support import samples
 from tests.support.lab import Lab
-from tests.support.stack import COMMAND, Launched
 
 # Long enough for faults to land in it, in jobs long enough to be seen running.
 LONGER = {
@@ -35,18 +33,6 @@ def calm(couchdb_url, settings, tmp_path_factory):
 def lab(couchdb_url, settings, tmp_path):
     with closing(Lab(couchdb_url, tmp_path, settings)) as lab:
         yield lab
-
-
-@pytest.fixture
-def spawn(tmp_path):
-    numbers = itertools.count()
-    with ExitStack() as stack:
-
-        def spawn(*arguments, command=COMMAND, **options):
-            log = tmp_path / f"process-{next(numbers)}.log"
-            return stack.enter_context(closing(Launched([*command, *arguments], log, **options)))
-
-        yield spawn
 
 
 @pytest.fixture

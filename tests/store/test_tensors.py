@@ -16,9 +16,11 @@ from cloud_agents.store.tensors import CHUNK_BYTES, Tensors
 from tests.support.lab import PASSWORD
 
 
-@pytest.fixture(params=["couchdb", "folder"])
+@pytest.fixture(params=["couchdb", "folder", "s3"])
 def chunks(request, couchdb_url, tmp_path):
-    place = {"couchdb": None, "folder": str(tmp_path / "é 1")}[request.param]
+    place = str(tmp_path / "é 1") if request.param == "folder" else None
+    if request.param == "s3":
+        place = request.getfixturevalue("bucket")
     login = {"user": "admin", "password": PASSWORD}
     with closing(Pool.open(Connection(url=couchdb_url, pool="p", tensors=place, **login))) as pool:
         yield pool.chunks(request.param)

@@ -5,6 +5,7 @@ import logging
 
 import pytest
 
+from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.model.replica import Replica
 from cloud_agents.store.connection import Connection
@@ -24,11 +25,16 @@ def until_all_have_worked(count):
 
 
 @pytest.mark.parametrize("agents", [1, 2, 3])
-@pytest.mark.parametrize("tensors", ["folder", "attachments"])
-def test_any_number_of_agents_gives_the_same_weights(lab, calm, agents, tensors):
-    lab.add_agents(agents, meddle=until_all_have_worked(agents))
-    store = {"tensor_store": "couchdb"} if tensors == "attachments" else {}
-    summary = lab.train(**store)
+@pytest.mark.parametrize("tensors", ["folder", "couchdb", "s3"])
+def test_any_number_of_agents_gives_the_same_weights(lab, calm, agents, tensors, request):
+    if tensors != "folder":
+        lab.settings["tensor_store"] = (
+            request.getfixturevalue("bucket") if tensors == "s3" else tensors
+        )
+    connection = Connection.external(load_settings(lab.settings))
+    lab.add_agents(agents, connection=connection, meddle=until_all_have_worked(agents))
+    summary = lab.train()
+    assert lab.client.term.tensor_store == tensors
     assert summary["weights_sha256"] == calm["weights_sha256"]
     assert summary["bit_exact"]
     assert lab.losses() == calm["losses"]

@@ -160,14 +160,13 @@ def test_an_agent_of_another_protocol_is_refused_with_both_versions(lab):
     assert f"protocol {PROTOCOL}." in str(error)
 
 
-def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, caplog):
-    def too_large(*_):
-        raise MemoryError("the model needs 80 GB")
-
-    small = lab.add_agent("small", build=too_large)
+def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, caplog, monkeypatch):
+    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 100_000)
+    small = lab.add_agent("small")
     run = lab.start()
     wait_until(lambda: "stays out of this run" in caplog.text)
     heartbeat = lab.pool.documents.get(lab.pool.name, small.id)
-    assert (heartbeat["state"], "80 GB" in heartbeat["reason"]) == ("unfit", True)
+    assert (heartbeat["state"], "has 0.0001 GB" in heartbeat["reason"]) == ("unfit", True)
+    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 10**9)
     lab.add_agent("large")
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]

@@ -1,0 +1,88 @@
+# A pool on this machine: CouchDB and two agents. docs/deployment.md says how to use it.
+name: cloud-agents
+
+x-ours: &ours
+  build: {context: ., dockerfile: docker/Dockerfile, target: cloud-agents}
+  init: true
+
+x-admin: &admin
+  COUCHDB_URL: http://couchdb:5984
+  COUCHDB_USER: admin
+  COUCHDB_PASSWORD_FILE: /secrets/password
+
+services:
+  couchdb:
+    build: {context: ., dockerfile: docker/Dockerfile, target: couchdb}
+    restart: unless-stopped
+    command: [with-password, /docker-entrypoint.sh, /opt/couchdb/bin/couchdb]
+    environment: *admin
+    ports: ["${POOL_ADDRESS:-127.0.0.1}:${POOL_PORT:-5984}:5984"]
+    volumes: [database:/opt/couchdb/data, secrets:/secrets]
+    # Erlang sizes its tables by this limit, and Docker's default makes them gigabytes.
+    ulimits: {nofile: 65536}
+    healthcheck:
+      test: [CMD, curl, --fail, --silent, "http://127.0.0.1:5984/_up"]
+      interval: 5s
+      start_period: 30s
+
+  # Makes the agents' token once, so that they never hold the admin's password.
+  invite:
+    <<: *ours
+    restart: on-failure:3
+    command: [cloud-agents, invite, compose, --to, /join/token]
+    environment: *admin
+    volumes: [secrets:/secrets:ro, join:/join]
+    depends_on:
+      couchdb: {condition: service_healthy}
+
+  agent:
+    <<: *ours
+    restart: unless-stopped
+    command: [cloud-agents, agent]
+    environment:
+      CLOUD_AGENTS_JOIN: /join/token
+      XDG_CACHE_HOME: /cache
+    volumes: [join:/join:ro, cache:/cache]
+    deploy: {replicas: 2}
+    depends_on:
+      invite: {condition: service_completed_successfully}
+    healthcheck:
+      test: [CMD, cloud-agents, doctor, --only, login]
+      interval: 60s
+      start_period: 30s
+
+  # docker compose run --rm coordinator
+  coordinator:
+    <<: *ours
+    profiles: [train]
+    command: [cloud-agents, train, --config, config/train.yaml, output_dir=/runs/default]
+    environment:
+      <<: *admin
+      XDG_CACHE_HOME: /cache
+    working_dir: /project
+    volumes: [./config:/project/config:ro, runs:/runs, secrets:/secrets:ro, cache:/cache]
+    stop_grace_period: 5m
+    depends_on:
+      couchdb: {condition: service_healthy}
+
+  # docker compose --profile tls up
+  tls:
+    build: {context: ., dockerfile: docker/Dockerfile, target: tls}
+    profiles: [tls]
+    restart: unless-stopped
+    command: [caddy, run, --config, /etc/caddy/Caddyfile]
+    environment:
+      POOL_HOST: ${POOL_HOST:-localhost}
+      LISTEN_ADDRESS: 0.0.0.0
+      LISTEN_PORT: "6984"
+      UPSTREAM: http://couchdb:5984
+      XDG_DATA_HOME: /certificates
+    ports: ["${POOL_TLS_ADDRESS:-127.0.0.1}:${POOL_TLS_PORT:-6984}:6984"]
+    volumes: [certificates:/certificates]
+    depends_on:
+      couchdb: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, nc, -z, 127.0.0.1, "6984"]
+      interval: 30s
+
+volumes: {database: {}, secrets: {}, join: {}, cache: {}, runs: {}, certificates: {}}

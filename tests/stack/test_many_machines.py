@@ -1,0 +1,109 @@
+"""The database, the coordinator and each agent on a host of their own."""
+
+import os
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+import pytest
+import trustme
+
+from tests.support.lab import PASSWORD, losses
+from tests.support.network import Network
+from tests.support.programs import program
+from tests.support.samples import pretrained, save_model
+from tests.support.stack import COMMAND
+
+COUCHDB = """
+import sys, threading
+from pathlib import Path
+from cloud_agents.launch.couchdb_server import couchdb_server
+with couchdb_server(Path(sys.argv[1]), Path("couchdb"), sys.argv[2], port=5984, address="0.0.0.0"):
+    print("up", flush=True)
+    threading.Event().wait()
+"""
+FRONT = """{
+	admin off
+	auto_https off
+}
+:6984 {
+	tls server.pem server.pem
+	handle_path /a/prefix/* {
+		reverse_proxy 127.0.0.1:5984
+	}
+}
+"""
+TUNNEL = Path(__file__).parents[1] / "support/tunnel.py"
+# `ip netns exec` gives each command mounts of its own, so this hides a folder from it alone.
+HIDING = ["sh", "-c", 'mount -t tmpfs none "$0" && cd "$0" && exec "$@"']
+
+
+@pytest.fixture
+def network():
+    with closing(Network()) as network:
+        yield network
+
+
+def start_database(network, spawn, couchdb_build, tls):
+    """The settings that reach it, and with TLS a proxy that leads to it."""
+    host, python = network.add_host("db"), [*network.on("db"), sys.executable]
+    server = spawn("-c", COUCHDB, couchdb_build, PASSWORD, command=python)
+    server.wait_until(lambda: "up" in server.log)
+    if not tls:
+        return {"couchdb_url": f"http://{host}:5984"}, None
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path("ca.pem")
+    authority.issue_cert(host).private_key_and_cert_chain_pem.write_to_path("server.pem")
+    Path("Caddyfile").write_text(FRONT)
+    home = os.environ | dict.fromkeys(["XDG_DATA_HOME", "XDG_CONFIG_HOME"], str(Path.cwd()))
+    front = spawn(program("caddy"), "run", command=network.on("db"), env=home)
+    front.wait_until(lambda: "serving initial configuration" in front.log)
+    proxy = spawn(TUNNEL, f"{host}:3128", f"{host}:6984", command=python)
+    proxy.address = f"http://{host}:3128"
+    return {"couchdb_url": f"https://{host}:6984/a/prefix", "couchdb_ca_file": "ca.pem"}, proxy
+
+
+@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
+def test_separate_hosts_and_a_partition_give_one_machines_weights(
+    network, spawn, lab, couchdb_build, tmp_path, tmp_path_factory, monkeypatch, tls
+):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    base = save_model(tmp_path / "base", attention_dropout=0.1)
+    lab.settings |= pretrained(base, lora={"r": 4}, max_steps=60, tensor_store="couchdb")
+    lab.add_agent(options={"model_folder": base})
+    expected, output = lab.train(), tmp_path / "far apart"
+
+    database, proxy = start_database(network, spawn, couchdb_build, tls)
+    config = lab.command_line(**database, output_dir=str(output), lease_seconds=2)
+    network.add_host("boss")
+    boss = [*network.on("boss"), *COMMAND]
+    token = subprocess.check_output([*boss, "invite", "far", *config], text=True)
+    agents = {}
+    for name in ("one", "two"):
+        network.add_host(name)
+        env = os.environ | {"CLOUD_AGENTS_JOIN": token}
+        env |= {"HTTPS_PROXY": proxy.address} if proxy and name == "two" else {}
+        blind = [*network.on(name), *HIDING, tmp_path_factory.getbasetemp(), *COMMAND]
+        agents[name] = spawn("agent", "--name", name, "--threads", 1, command=blind, env=env)
+    run = spawn("train", *config, command=boss)
+
+    run.wait_until(lambda: run.log.count(" joined ") >= 2 and losses(output))
+    for name, agent in agents.items():
+        assert not subprocess.check_output([*network.on(name), "ss", "-Hltun"])
+        assert not Path(f"/proc/{agent.process.pid}/root{tmp_path}").exists()
+        assert "Receiving the base model through the pool" in agent.log
+    network.plug("one", connected=False)
+    run.wait_until(lambda: "has gone silent" in run.log)
+    network.plug("db", connected=False)
+    assert psutil.wait_procs([run.process], timeout=4)[1], "the partition came after the end"
+    network.plug("db", connected=True)
+    network.plug("one", connected=True)
+
+    summary = run.summary(output)
+    assert (summary["weights_sha256"], summary["bit_exact"]) == (expected["weights_sha256"], True)
+    assert losses(output) == lab.losses()
+    assert ".two." in (output / "jobs.jsonl").read_text()
+    assert not proxy or "CONNECT" in proxy.log

@@ -1,0 +1,61 @@
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from cloud_agents.launch.ray_agents import loopback_environment
+from tests.support.lab import wait_until
+
+CLUSTER = Path(__file__).parents[1] / "support/ray_cluster.py"
+
+
+@pytest.fixture
+def loopback():
+    # Ray's sockets need a short path.
+    with tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as home:
+        yield os.environ | loopback_environment(Path(home))
+
+
+def test_agents_follow_a_clusters_nodes_and_the_weights_stay(loopback, lab, spawn, calm):
+    def order(line):
+        cluster.process.stdin.write(line + b"\n")
+        cluster.process.stdin.flush()
+
+    def ready():
+        return {agent.id for agent in lab.client.get_agents()[0] if agent.state == "ready"}
+
+    cluster = spawn(CLUSTER, command=[sys.executable], env=loopback, stdin=subprocess.PIPE)
+    address = cluster.wait_until(lambda: re.search(r"^address (\S+)", cluster.log, re.MULTILINE))[1]
+    config = lab.command_line(ray_address=address, agents="auto", tensor_store="couchdb")
+    run = spawn("train", *config, "lease_seconds=5", env=loopback)
+    before = run.wait_until(lambda: len(found := ready()) == 2 and found)
+    assert all(agent.startswith(f"{lab.pool.name}-ray-") for agent in before)
+    run.wait_for_step(lab.output, 2)
+
+    # A restart takes longer than this run, so the run is held while the nodes change.
+    run.process.suspend()
+    order(b"remove")
+    order(b"add 2")
+    after = wait_until(lambda: len(found := ready()) == 3 and len(found - before) == 2 and found)
+    assert len(lab.losses()) < 24
+    run.process.resume()
+
+    assert run.summary(lab.output)["weights_sha256"] == calm["weights_sha256"]
+    assert any(agent in (lab.output / "jobs.jsonl").read_text() for agent in after - before)
+    assert not lab.pool.documents.get("_users", f"org.couchdb.user:{min(before).split('.')[0]}")
+
+
+def test_launch_serves_a_pool_from_a_token_until_it_is_stopped(lab, spawn, calm, command):
+    lab.settings["tensor_store"] = "couchdb"
+    assert command("invite", "ann", *lab.command_line(), "--to", "token").status == 0
+    launcher = spawn("launch", "--agents", 1, "--threads", 1, "--join", "token")
+    assert lab.train()["weights_sha256"] == calm["weights_sha256"]
+    assert launcher.family()
+    launcher.process.terminate()
+    assert launcher.process.wait(60) == 143
+    assert not launcher.family()
+    assert not lab.client.get_agents()[0]
