@@ -1,4 +1,4 @@
-"""A Ray cluster on this machine. It prints its address, then adds or removes a node for each line."""
+"""A Ray cluster on this machine. Prints its address, then adds or removes a node for each line."""
 
 import os
 import sys
