@@ -72,7 +72,7 @@ class Coordinator:
     def _train(self, config: Settings, shown: Display, stack: ExitStack) -> dict[str, Any]:
         root, clock = config.output_dir, Clock()
         identity = read_identity(root) or Identity(
-            run_id=clock.nonce(), agent_threads=machine.agent_threads()
+            run_id=clock.nonce(), agent_threads=config.agent_threads or machine.agent_threads()
         )
         threads = config.agent_threads or identity.agent_threads
         config = config.model_copy(update={"agent_threads": threads})
@@ -96,14 +96,19 @@ class Coordinator:
         identity = establish(root, identity)
         connection = external or stack.enter_context(embedded_pool(config))
         pool = stack.enter_context(closing(Pool.open(connection)))
+        launcher = clock.nonce() if agents else None
         if agents:
             stack.callback(agents.close)  # They go before the database does.
-            trusted, folder = config.trust_remote_code, inputs.origin.folder
-            options = AgentOptions(threads=threads, trust_remote_code=trusted, model_folder=folder)
+            options = AgentOptions(
+                threads=threads,
+                trust_remote_code=config.trust_remote_code,
+                model_folder=inputs.origin.folder,
+                launcher=launcher,
+            )
             agents.serve(connection, options)
 
         place = [] if external else [shlex.quote(f"output_dir={root}")]
-        staffing = Staffing(agents is not None, " ".join(["cloud-agents agent", *place]))
+        staffing = Staffing(launcher, " ".join(["cloud-agents agent", *place]))
         self.inputs = inputs
         terms = Terms(inputs, identity.run_id, pool, clock, self._halt, shown.training, staffing)
         return terms.run(alone=external is None)

@@ -130,6 +130,7 @@ class Heartbeat(Document):
     name: Text
     machine: Text
     device: Text
+    launcher: Name | None = None
     state: AgentState = "idle"
     serves: Name | None = None
     reason: Text | None = None

@@ -12,7 +12,12 @@ from cloud_agents.config.schema import Columns, Lora, MultiTokenPrediction
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-GROUPS = {"": Settings, "lora.": Lora, "columns.": Columns, "multi_token_prediction.": MultiTokenPrediction}
+GROUPS = {
+    "": Settings,
+    "lora.": Lora,
+    "columns.": Columns,
+    "multi_token_prediction.": MultiTokenPrediction,
+}
 
 
 def test_the_settings_page_has_every_setting_with_its_default():

@@ -61,6 +61,7 @@ class Agent:
             name=options.name[:MAX_TEXT],
             machine=options.machine[:MAX_TEXT],
             device=devices.hardware(self._device),
+            launcher=options.launcher,
         )
         self._presence = Presence(self._client, heartbeat)
         self._kept: tuple[Recipe, Worker] | None = None
@@ -134,6 +135,7 @@ class Agent:
     def _prepare(self, client: CouchDBClient) -> Worker:
         run, tensors, advance = client.get_run(), client.tensors, self._presence.advance
         if self._kept and self._kept[0] == run.recipe:
+            self._kept[1].replica.begin_run()
             return self._kept[1]
         self._kept = None  # Two models may not fit.
         devices.require_room(run, self._device)

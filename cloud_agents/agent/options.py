@@ -15,3 +15,4 @@ class AgentOptions:
     threads: int = field(default_factory=agent_threads)
     trust_remote_code: bool = False
     model_folder: Path | None = None
+    launcher: str | None = None

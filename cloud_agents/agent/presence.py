@@ -6,10 +6,11 @@ from contextlib import suppress
 from typing import Any
 
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import MissingError
+from cloud_agents.errors import ForbiddenError, MissingError
 from cloud_agents.jobs import BEATS_PER_LEASE, Document, Heartbeat, Leader
 
 IDLE_BEAT_SECONDS = 3.0
+MAX_REFUSALS = 15
 
 
 def agent_id(login: str, name: str, nonce: str) -> str:
@@ -29,7 +30,7 @@ class Presence:
         self._new_lease = client.clock.inbox()
         self._client = client
         self._rev: str | None = None
-        self._beats = self._looks = self._newest_look = 0
+        self._beats = self._looks = self._newest_look = self._refusals = 0
         self._progress = 0
 
     def advance(self) -> None:
@@ -56,9 +57,13 @@ class Presence:
         """Read who leads. A changes feed would wake every agent at every other's heartbeat."""
         self._looks = number = self._looks + 1
         try:
-            found = self._client.get_leader()
+            found, self._refusals = self._client.get_leader(), 0
         except MissingError:  # No coordinator has made the pool yet, or it was lost.
             found = None
+        except ForbiddenError:  # A pool that is being made admits its agents a moment later.
+            found, self._refusals = None, self._refusals + 1
+            if self._refusals > MAX_REFUSALS:
+                raise
         if number > self._newest_look:  # The other thread may have overtaken us.
             before, self._newest_look = self.leader, number
             self.leader = found if found and found.database and not found.released else None
@@ -68,7 +73,7 @@ class Presence:
 
     def _write(self, client: CouchDBClient) -> None:
         """Two threads write. Each try takes the newest state, so neither undoes the other."""
-        with suppress(MissingError):
+        with suppress(ForbiddenError, MissingError):  # `look` judges these.
             while True:
                 self._beats += 1
                 now = {"beat": self._beats, "progress": self._progress, "rev": self._rev}

@@ -15,12 +15,12 @@ from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.tensor_ops import TensorOps
 
 FORMAT = 1
-PRIVATE_SETTINGS = {name for name in Settings.model_fields if name.startswith("couchdb_")}
+PRIVATE_SETTINGS = {name for name in Settings.model_fields if name.startswith(("couchdb_", "ray_"))}
 PATH_SETTINGS = ("model_id", "tokenizer", "data", "eval_data")
 
 
 def storable(config: Settings) -> dict[str, Any]:
-    """The settings without any login, and with paths that hold from any working directory."""
+    """The settings without logins and addresses, and with paths that hold from any working directory."""
 
     def anchored(value: Any) -> Any:
         if isinstance(value, list):

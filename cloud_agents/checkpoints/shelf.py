@@ -47,7 +47,9 @@ def peek(root: Path) -> Checkpoint | None:
 
 def newest(folder: TermFolder) -> Checkpoint | None:
     """The newest whole checkpoint. A damaged one is renamed, lest rotation keep it for new."""
-    for path in reversed(by_step(folder.root).values()):
+    paths = list(by_step(folder.root).values())
+    unopened = [path for _, path in _numbered(folder.root, "epoch") if path not in paths]
+    for path in [*unopened, *reversed(paths)]:
         try:
             return Checkpoint.read(path)
         except DiskError as error:

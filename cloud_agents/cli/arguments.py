@@ -16,7 +16,9 @@ def settings_of(arguments: Namespace) -> Settings:
 
 
 def connection_of(arguments: Namespace) -> Connection:
-    named_a_run = arguments.config or arguments.overrides
+    named_a_run = arguments.config or any(
+        override.startswith(("output_dir=", "couchdb_url=")) for override in arguments.overrides
+    )
     token = arguments.join or (None if named_a_run else os.environ.get("CLOUD_AGENTS_JOIN"))
     connection = _joined(token) if token else Connection.find(settings_of(arguments))
     if arguments.tensor_store:

@@ -13,6 +13,7 @@ from cloud_agents.cli.arguments import settings_of
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError
 from cloud_agents.model.files import filling
+from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.inputs import tokenizer_for
 
 
@@ -22,7 +23,8 @@ def run(arguments: Namespace) -> None:
     checkpoint = Checkpoint.read(path)
     if arguments.adapter and checkpoint.course.origin.recipe.lora is None:
         raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
-    name = f"{'adapter' if arguments.adapter else 'model'}-step-{checkpoint.state.step}"
+    kind, sha256 = "adapter" if arguments.adapter else "model", TensorOps.sha256(checkpoint.weights)
+    name = f"{kind}-step-{checkpoint.state.step}-{sha256[:8]}"
     target = Path(arguments.to or config.output_dir / "exports" / name)
     if arguments.to and target.exists() and (target.is_file() or any(target.iterdir())):
         raise ConfigError(f"--to: {target} is not an empty folder. Name a new one.")

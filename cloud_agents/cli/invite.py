@@ -19,11 +19,11 @@ log = logging.getLogger(__name__)
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    login = accounts.login_of(config.couchdb_database, arguments.name)
     url = arguments.url and split_login(arguments.url)[0]
     ca = arguments.ca_file and read_certificate(Path(arguments.ca_file))
     target = Path(arguments.to) if arguments.to else None
     with display(), administered_pool(config) as admin:
+        login = accounts.login_of(admin.pool, arguments.name)
         if target and _holds_a_good_token(target, admin, login):
             log.info("%s already holds a good token for %s.", target, arguments.name)
             return

@@ -12,10 +12,9 @@ from cloud_agents.store.pool import Pool
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    login = accounts.login_of(config.couchdb_database, arguments.name)
     with administered_pool(config) as admin, closing(Pool.open(admin)) as pool:
         accounts.revoke(admin, arguments.name)
-        client = CouchDBClient(pool)
+        login, client = accounts.login_of(pool.name, arguments.name), CouchDBClient(pool)
         for agent in client.get_agents()[0]:
             if agent.id.startswith(f"{login}."):
                 client.mark_left(agent.id)

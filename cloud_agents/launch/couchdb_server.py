@@ -46,6 +46,7 @@ def couchdb_server(
     try:
         guard.send({**order, "user": ADMIN, "password": password})
         _await(url := f"http://127.0.0.1:{port}", guard, folder)
+        guard.send({"answers": True})
         yield url
     finally:
         guard.stop()

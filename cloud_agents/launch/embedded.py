@@ -56,7 +56,8 @@ def administered_pool(config: Settings) -> Iterator[Connection]:
             return
         kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
         same = {"embedded_database": kind, "tensor_store": connection.tensors or "couchdb"}
-        config = config.model_copy(update={**same, "open_to_lan": bool(connection.lan_url)})
+        reach = {"couchdb_database": connection.pool, "open_to_lan": bool(connection.lan_url)}
+        config = config.model_copy(update={**same, **reach})
     with ExitStack() as stack:
         try:
             connection = stack.enter_context(embedded_pool(config))

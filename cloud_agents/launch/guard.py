@@ -53,19 +53,21 @@ ERLANG = """\
 
 def main() -> None:
     order = json.loads(sys.stdin.readline())
-    orphaned = threading.Event()
+    has_answered, orphaned = threading.Event(), threading.Event()
 
     def watch_parent() -> None:
-        os.read(0, 1)
+        while os.read(0, 64):
+            has_answered.set()
         orphaned.set()
 
     threading.Thread(target=watch_parent, daemon=True).start()
     adopt_orphans()
     with FileLock(Path(order["folder"], LOCK)), tempfile.TemporaryDirectory() as scratch:
-        first = server = _start(order, Path(scratch))
-        # An error of the first server is one of its setup, which a restart would not mend.
-        while not orphaned.wait(0.1) and (first.poll() or 0) <= 0:
+        server = _start(order, Path(scratch))
+        while not orphaned.wait(0.1):
             if server.poll() is not None and not orphaned.wait(RESTART_SECONDS):
+                if not has_answered.is_set():
+                    break  # The fault is in its setup, which a restart would not mend.
                 end_descendants()
                 server = _start(order, Path(scratch))
         end_descendants()  # CouchDB only appends to its files, so a kill is its ordinary stop.

@@ -27,6 +27,7 @@ from cloud_agents.store.pool import Pool
 
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
 FAREWELL_SECONDS = 3
+MAX_OUT_OF_MEMORY = 3
 RESTART_PAUSE_SECONDS = 0.2
 
 
@@ -36,6 +37,8 @@ class Supervisor:
         self._actors: list[Any] = []
         self._serving: dict[Any, tuple[int, str]] = {}
         self._client: CouchDBClient | None = None
+        self._on_gpus = False
+        self._out_of_memory = 0
 
     def run(self, orders: "queue.SimpleQueue[dict[str, Any]]") -> NoReturn:
         self._start_ray()
@@ -51,6 +54,8 @@ class Supervisor:
                 options = {**work["options"], "name": name}
                 call = self._actors[slot].serve.remote(work["connection"], options, id)
                 self._serving[call] = slot, id
+            if not self._serving:  # The cluster has no room yet.
+                time.sleep(1)
             for call in ray.wait(list(self._serving), timeout=1)[0]:
                 self._ended(call)
 
@@ -85,14 +90,27 @@ class Supervisor:
         """An actor whose node is lost waits for another, so the number only ever grows."""
         resources, count = ray.cluster_resources(), self._order["count"]
         gpus, on_cluster = int(resources.get("GPU", 0)), self._order["address"] is not None
-        cpus = self._order["threads"] if on_cluster else 1
-        wanted = count or gpus or max(1, int(resources.get("CPU", 0)) // cpus)
-        share = {"num_cpus": cpus}
-        if gpus:
+        if gpus and not self._on_gpus:
+            self._on_gpus = True
+            self._retire_all()
+        if self._on_gpus:
+            wanted = count or gpus
             share = {"num_cpus": 0, "num_gpus": 1 if on_cluster else 1 / math.ceil(wanted / gpus)}
+        else:
+            # A node with fewer cores than an agent has threads still gets one agent.
+            largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
+            cpus = max(1, min(self._order["threads"], int(largest))) if on_cluster else 1
+            wanted, share = count or int(resources.get("CPU", 0)) // cpus, {"num_cpus": cpus}
         while len(self._actors) < wanted:
             kind: Any = ray.remote(AgentActor)
             self._actors.append(kind.options(max_restarts=-1, **share).remote())
+
+    def _retire_all(self) -> None:
+        """Beside a GPU, an agent on a CPU would add little and end bit equality."""
+        while self._actors:
+            ray.kill(self._actors.pop())
+        self.farewell()
+        self._serving.clear()
 
     def _ended(self, call: Any) -> None:
         _, id = self._serving.pop(call)
@@ -107,6 +125,12 @@ class Supervisor:
                 time.sleep(RESTART_PAUSE_SECONDS)
         except ray.exceptions.OutOfMemoryError:
             self._mark_left(id)
+            self._out_of_memory += 1
+            if self._out_of_memory >= MAX_OUT_OF_MEMORY:
+                raise CloudAgentsError(
+                    "Ray keeps ending agents for lack of memory. Launch fewer, or halve "
+                    "batch_size and double gradient_accumulation_steps."
+                ) from None
             self.say(note=f"Ray ended the agent {id} for lack of memory, and is starting another.")
         else:
             self.say(error=f"the agent {id} cannot go on: {text}", exit_status=exit_status)

@@ -104,8 +104,12 @@ def _language_model(
 
 
 def _safe(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_safe(each) for each in value]
     if not isinstance(value, dict):
         return value
+    if value.keys() == {"__float__"}:  # How transformers spells an infinity in JSON.
+        return float(value["__float__"])
     return {key: _safe(each) for key, each in value.items() if not key.endswith(UNSAFE_KEYS)}
 
 

@@ -54,7 +54,7 @@ def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | No
     if config.architecture is not None:
         return None
     commit = earlier.commit if earlier and earlier.hub_id == config.model_id else None
-    return _pretrained(config, config.model_revision or commit)
+    return _pretrained(config, commit or config.model_revision)
 
 
 def describe(config: Settings, tokenizer: Any, pretrained: Pretrained | None) -> Origin:
@@ -90,7 +90,7 @@ def describe(config: Settings, tokenizer: Any, pretrained: Pretrained | None) ->
 def _skeleton(recipe: Recipe, folder: Path | None) -> Network:
     try:
         return Network.build(recipe, folder, pretrained=False)
-    except (ValueError, TypeError, RuntimeError, ArithmeticError, AssertionError) as error:
+    except Exception as error:  # Each model checks itself with errors of its own choice.
         key = "lora" if recipe.lora else "model_id" if folder else "architecture"
         raise ConfigError(f"{key}: cannot build the model: {error}") from None
 

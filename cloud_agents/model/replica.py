@@ -36,6 +36,8 @@ class Replica:
             "aux_loss": recipe.router_aux_loss_coef,
             "mtp_loss": recipe.mtp_loss_weight,
         }
+        # The model's own flag will not do: PEFT wraps a base in one mode in a module of the other.
+        self._training: bool | None = None
         self._rows_that_fit: int | None = None
         self._deterministic = True
 
@@ -55,6 +57,10 @@ class Replica:
         precision = devices.choose_precision(recipe.precision, device)
         dtype = devices.DTYPES[precision if recipe.lora else "fp32"]
         return cls(Network.build(recipe, base, dtype=dtype), recipe, device, threads)
+
+    def begin_run(self) -> None:
+        """What did not fit in an earlier run says nothing of this one's rows."""
+        self._rows_that_fit = None
 
     def receive(self, fill: Callable[[np.ndarray], None]) -> None:
         """Take new weights from `fill`, which writes them into the array that it is given."""
@@ -128,8 +134,9 @@ class Replica:
     def _accumulate(
         self, batches: list[Sequence[Row]], scale: float, train: bool, progress: Callable[[], None]
     ) -> dict[str, float]:
-        if self._network.model.training != train:
+        if self._training != train:
             self._network.model.train(train)
+            self._training = train
         if train:
             self.gradients.values.zero_()
         with_router = train and self._loss_weights["aux_loss"] > 0

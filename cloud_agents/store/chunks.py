@@ -1,5 +1,6 @@
 """The tensor seam: chunks that never change, in areas that are dropped whole."""
 
+import errno
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -7,8 +8,17 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
-from cloud_agents.errors import BadResultError, ConflictError, MissingError, UnavailableError
+from cloud_agents.errors import (
+    BadResultError,
+    ConflictError,
+    DiskError,
+    MissingError,
+    UnavailableError,
+)
 from cloud_agents.store.couch import CouchDocuments
+
+# Waiting would not help with these.
+LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
 class Chunks(Protocol):
@@ -92,4 +102,9 @@ class FolderChunks:
         except FileNotFoundError as error:
             raise MissingError(f"the tensor store has no {error.filename}") from None
         except OSError as error:
+            if error.errno in LASTING:
+                raise DiskError(
+                    f"cannot keep tensors in {self._root}: {error.strerror}. "
+                    "Mend that, then run the same command again."
+                ) from None
             raise UnavailableError(f"cannot use {self._root}: {error.strerror}") from None

@@ -11,6 +11,7 @@ import httpx
 
 from cloud_agents.errors import (
     BadResultError,
+    ConfigError,
     ConflictError,
     ForbiddenError,
     LoginError,
@@ -60,12 +61,18 @@ class Server:
         self._sessions = 0
         self._refusal: LoginError | None = None
         self._lock = threading.Lock()
-        self._http = httpx.Client(
-            verify=trust(url, ca),
-            trust_env=not is_loopback(url),
-            limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
-            headers={"Accept": "application/json", "Accept-Encoding": "identity"},
-        )
+        try:
+            self._http = httpx.Client(
+                verify=trust(url, ca),
+                trust_env=not is_loopback(url),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
+                headers={"Accept": "application/json", "Accept-Encoding": "identity"},
+            )
+        except (ImportError, ValueError, httpx.InvalidURL):
+            raise ConfigError(
+                "cannot use the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY. Give it as "
+                "http://host:port, or for socks5:// run: pip install socksio"
+            ) from None
 
     def json(self, method: str, *path: str, **options: Any) -> Any:
         body = self.request(method, *path, **options)

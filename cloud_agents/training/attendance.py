@@ -18,9 +18,9 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Staffing:
-    """Whether this coordinator launched agents, and the command that adds one."""
+    """The mark of the agents that this coordinator launched, and the command that adds one."""
 
-    launched: bool = False
+    launcher: str | None = None
     command: str = "cloud-agents agent"
 
 
@@ -52,15 +52,25 @@ class Attendance:
             self._without_agents(roster)
 
     def _without_agents(self, roster: Roster) -> None:
-        unfit = [m.heartbeat.reason for m in roster.in_state("unfit") if m.heartbeat]
-        if unfit and self._staffing.launched and not roster.in_state("idle"):
-            raise JobFailedError(f"no agent can train this model: {unfit[0]}")
+        if self._staffing.launcher and not roster.in_state("idle"):
+            self._require_own_agents(roster)
         if not self._waiting:
             self._waiting = True
             wait = (
-                "the agents to start. Add more" if self._staffing.launched else "an agent. Add one"
+                "the agents to start. Add more" if self._staffing.launcher else "an agent. Add one"
             )
             log.info("Waiting for %s with: %s", wait, self._staffing.command)
+
+    def _require_own_agents(self, roster: Roster) -> None:
+        """Ray replaces an agent that dies, but not one that is of no use."""
+        for member in roster.members.values():
+            beat = member.heartbeat
+            if beat is None or beat.launcher != self._staffing.launcher or member.state == "left":
+                continue
+            if member.state == "unfit":
+                raise JobFailedError(f"no agent can train this model: {beat.reason}")
+            if not roster.trusts(member.id):
+                raise JobFailedError(f"no agent is left, since {member.id} was set aside")
 
     def _send_base(self) -> None:
         origin = self._inputs.origin

@@ -10,6 +10,7 @@ from cloud_agents.training.work import Attempt, Work
 DEPTH = 2  # One job to do and one to go on with.
 MAX_COPIES = 3
 WORTH_A_COPY = 0.5  # Seconds that a copy must save.
+AWAIT_LOADING = 60  # Seconds that a failed job waits for another agent to load the model.
 UNTIMED_PACE = 1e-9
 COLD_START = 4  # How many times longer an agent's first job may take than its later ones.
 # An agent judged too slow for any job is timed again after this many of its own job times.
@@ -88,7 +89,8 @@ class Dispatch:
             return allowed
         # One broken agent must not use up the job's errors while another could try.
         fresh = [member for member in allowed if member.id not in work.failed_by]
-        if fresh or self._roster.in_state("loading"):
+        awaited = self._now - work.failed_at < AWAIT_LOADING and self._roster.in_state("loading")
+        if fresh or awaited:
             return [member for member in fresh if member.paces] or fresh
         return allowed
 

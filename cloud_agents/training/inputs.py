@@ -43,7 +43,10 @@ class Inputs:
     @classmethod
     def load(cls, config: Settings, progress: Callable[[int, int], None] | None = None) -> Self:
         earlier = shelf.peek(config.output_dir)
-        pretrained = locate_pretrained(config, earlier.course.origin.base if earlier else None)
+        pinned = None
+        if earlier and earlier.config["model_revision"] == config.model_revision:
+            pinned = earlier.course.origin.base
+        pretrained = locate_pretrained(config, pinned)
         tokenizer = tokenizer_for(config, pretrained.base.commit if pretrained else None)
         origin = describe(config, tokenizer, pretrained)
         corpus = prepare(config, tokenizer, vocab_size=origin.vocab_size, progress=progress)

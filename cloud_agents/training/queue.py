@@ -60,6 +60,7 @@ class JobQueue:
         """Count a real error. A death or a lapse is not one."""
         self._require_inputs(work)
         work.errors += 1
+        work.failed_at = self._client.clock.now()
         work.failed_by.add(agent)
         if work.errors < MAX_ERRORS:
             log.warning("%s runs again. On %s: %s", work.key, agent, text)
@@ -140,6 +141,7 @@ class JobQueue:
                 continue
             if self.roster.is_gone(attempt.agent):
                 self._cancel(attempt)
+                self._note_death(attempt)
                 continue
             member = self.roster.members[attempt.agent]
             quiet = (self.roster.watched or 0) - member.progressed
@@ -149,6 +151,17 @@ class JobQueue:
             # While its work is wanted a stalled attempt stays open, since it may only be slow.
             if member.stalled and attempt.work not in self._wanted:
                 self._cancel(attempt)
+
+    def _note_death(self, attempt: Attempt) -> None:
+        """It uses up no tries, since preemption looks the same. But the job may be the cause."""
+        attempt.work.deaths += attempt.running
+        if attempt.running and attempt.work.deaths % MAX_ERRORS == 0:
+            log.warning(
+                "%d agents have died at %s. If the system ends them for lack of memory, "
+                "halve batch_size and double gradient_accumulation_steps.",
+                attempt.work.deaths,
+                attempt.work.key,
+            )
 
     def _dispatch(self) -> None:
         now, jobs = self._client.clock.now(), []

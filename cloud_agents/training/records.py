@@ -13,6 +13,7 @@ from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
 from cloud_agents.checkpoints.journal import LEDGER, METRICS, Journal, Line
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.clock import Clock
+from cloud_agents.errors import ConfigError
 from cloud_agents.model import devices
 from cloud_agents.model.masters import Masters
 from cloud_agents.tensor_ops import Flat, TensorOps
@@ -32,6 +33,11 @@ def finished_summary(inputs: Inputs) -> Summary | None:
     """The summary, if the output folder holds this very run, finished. Refuses another run."""
     root = inputs.config.output_dir
     if not (earlier := shelf.peek(root)):
+        if (root / SUMMARY).exists():
+            raise ConfigError(
+                f"{root} holds a finished model but no checkpoint, and a run would replace it. "
+                "Choose another output_dir, or empty this one."
+            )
         return None
     inputs.course.require_continues(earlier.course, root)
     try:

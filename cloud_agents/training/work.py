@@ -17,7 +17,9 @@ class Work:
     issued: int = 0
     attempts: list["Attempt"] = field(default_factory=list)
     completed: deque[Job] = field(default_factory=deque)
+    deaths: int = 0
     errors: int = 0
+    failed_at: float = 0.0
     failed_by: set[str] = field(default_factory=set)
     barred: set[str] = field(default_factory=set)
 

@@ -1,6 +1,5 @@
 """The files that put an agent on a machine."""
 
-import json
 import os
 import re
 import shlex
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from ray.autoscaler._private.util import prepare_config, validate_config
 
 from cloud_agents.cli.parser import build_parser
 from tests.support.programs import program
@@ -35,12 +35,9 @@ def test_the_commands_in_them_are_ones_that_we_have(name):
 
 
 def test_the_cluster_file_fits_rays_schema():
-    import jsonschema
-    import ray
-
-    schema = json.loads((Path(ray.__file__).parent / "autoscaler/ray-schema.json").read_text())
-    cluster = yaml.safe_load((ROOT / "agents/ray-cluster.yaml").read_text())
-    assert not list(jsonschema.Draft7Validator(schema).iter_errors(cluster))
+    cluster = prepare_config(yaml.safe_load((ROOT / "agents/ray-cluster.yaml").read_text()))
+    validate_config(cluster)
+    assert cluster["max_workers"] == len(cluster["provider"]["worker_ips"])
 
 
 def test_join_installs_and_keeps_the_token_out_of_the_agents_arguments(tmp_path):

@@ -34,6 +34,8 @@ FAMILIES = {
     "gemma3_text": SIZES | {"head_dim": 16, "final_logit_softcapping": 0.5, "sliding_window": 8},
     "granite": SIZES | {"logits_scaling": 4.0},
     "cohere": SIZES | {"logit_scale": 0.25},
+    "mamba2": {"num_hidden_layers": 1, "hidden_size": 64, "num_heads": 8, "head_dim": 16}
+    | {"n_groups": 1, "state_size": 8, "chunk_size": 16},
     "mixtral": SIZES | {"num_local_experts": 4, "router_aux_loss_coef": 0.5},
     "deepseek_v3": SIZES
     | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "moe_intermediate_size": 16}

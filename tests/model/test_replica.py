@@ -6,7 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from cloud_agents.model import replica as module
-from tests.support.samples import examples
+from tests.support.samples import examples, save_model
 
 ROWS = examples([40, 38, 36, 35])
 LORA = {"r": 4, "dropout": 0.2}
@@ -21,8 +21,8 @@ def distance(ours, theirs):
     return float((ours - theirs).norm() / theirs.norm())
 
 
-def test_a_job_does_not_depend_on_the_jobs_before_it(replica_of, base_model):
-    replica = replica_of(model_id=base_model, lora=LORA)
+def test_a_job_does_not_depend_on_the_jobs_before_it(replica_of, tmp_path):
+    replica = replica_of(model_id=str(save_model(tmp_path, attention_dropout=0.1)), lora=LORA)
     first, _ = gradient(replica)
     assert not torch.equal(gradient(replica, seed=1)[0], first)
     replica.compute(ROWS[:1], 1, 5, train=False)
@@ -76,6 +76,8 @@ def test_out_of_memory_splits_the_micro_batch_and_says_so(replica_of, base_model
     assert distance(split, whole) < 1e-5
     assert (before.inexact, after.tokens) == (None, before.tokens)
     assert "out of memory" in after.inexact
+    replica.begin_run()
+    assert gradient(replica, ROWS[:1])[1].inexact is None
 
 
 def test_extra_heads_predict_the_tokens_further_ahead(replica_of, base_model):

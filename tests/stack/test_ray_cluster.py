@@ -20,7 +20,7 @@ def loopback():
         yield os.environ | loopback_environment(Path(home))
 
 
-def test_agents_follow_a_clusters_nodes_and_the_weights_stay(loopback, lab, spawn, calm):
+def test_agents_follow_a_clusters_nodes_and_the_weights_stay(loopback, lab, spawn, calm, command):
     def order(line):
         cluster.process.stdin.write(line + b"\n")
         cluster.process.stdin.flush()
@@ -39,13 +39,14 @@ def test_agents_follow_a_clusters_nodes_and_the_weights_stay(loopback, lab, spaw
     # A restart takes longer than this run, so the run is held while the nodes change.
     run.process.suspend()
     order(b"remove")
-    order(b"add 2")
-    after = wait_until(lambda: len(found := ready()) == 3 and len(found - before) == 2 and found)
+    order(b"add 2")  # Ray takes our word for the node's two GPUs, and the agents fall back.
+    after = wait_until(lambda: len(found := ready()) == 2 and not found & before and found)
     assert len(lab.losses()) < 24
     run.process.resume()
 
     assert run.summary(lab.output)["weights_sha256"] == calm["weights_sha256"]
-    assert any(agent in (lab.output / "jobs.jsonl").read_text() for agent in after - before)
+    assert any(agent in (lab.output / "jobs.jsonl").read_text() for agent in after)
+    assert command("export", *config).status == 0
     assert not lab.pool.documents.get("_users", f"org.couchdb.user:{min(before).split('.')[0]}")
 
 

@@ -72,6 +72,15 @@ def test_resuming_with_what_changes_the_result_is_refused(lab, change, named):
     assert before == {path: path.read_bytes() for path in lab.output.rglob("*") if path.is_file()}
 
 
+def test_a_finished_model_without_its_checkpoints_is_not_replaced(lab):
+    lab.add_agent()
+    lab.train(max_steps=1)
+    shutil.rmtree(lab.output / "checkpoints")
+    with pytest.raises(ConfigError, match="finished model but no checkpoint"):
+        lab.train()
+    assert (lab.output / "summary.json").exists()
+
+
 def test_a_run_made_longer_ends_where_the_longer_run_would(lab, calm):
     lab.add_agent()
     lab.train(num_epochs=1, lr_decay_steps=8)
@@ -102,20 +111,25 @@ def test_a_half_applied_step_is_never_saved(lab, calm, monkeypatch):
     assert_calm(lab, lab.train(), calm)
 
 
-@pytest.mark.parametrize("when", ["before", "during"])
+@pytest.mark.parametrize("when", ["before a save", "during a save", "during a step"])
 def test_a_full_disk_leaves_the_last_good_checkpoint(lab, calm, monkeypatch, when):
+    def no_space(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
     def write_half(checkpoint, path):
         path.write_bytes(b"PK half of it")
-        raise OSError(errno.ENOSPC, "No space left on device")
+        no_space()
 
     lab.train_until(2)
     lab.add_agent()
     full = shutil.disk_usage(".")._replace(free=1000)
     with monkeypatch.context() as patch, pytest.raises(DiskError, match=r"No space|MB free"):
-        if when == "before":
+        if when == "before a save":
             patch.setattr(shutil, "disk_usage", lambda path: full)
-        else:
+        elif when == "during a save":
             patch.setattr(Checkpoint, "write", write_half)
+        else:
+            patch.setattr(Path, "write_bytes", no_space)
         lab.train()
     assert saved(lab) == ["step_2"]
     assert_calm(lab, lab.train(), calm)
