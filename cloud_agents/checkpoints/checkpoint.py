@@ -20,7 +20,7 @@ PATH_SETTINGS = ("model_id", "tokenizer", "data", "eval_data")
 
 
 def storable(config: Settings) -> dict[str, Any]:
-    """The settings without logins and addresses, and with paths that hold from any working directory."""
+    """The settings without logins or addresses, and with paths that hold from anywhere."""
 
     def anchored(value: Any) -> Any:
         if isinstance(value, list):

@@ -87,7 +87,9 @@ def _users(admin: Connection) -> Iterator[Any]:
     server = couchdb.Server(admin.url, session=session)
     server.resource.credentials = admin.user, admin.password
     try:
-        yield server[USERS] if USERS in server else server.create(USERS)
+        with suppress(couchdb.PreconditionFailed):
+            server.create(USERS)
+        yield server[USERS]
     except (couchdb.HTTPError, HTTPException, OSError) as error:
         raise UnavailableError(f"cannot change the logins at {admin.url}: {error}") from None
 

@@ -32,8 +32,9 @@ def assert_closed(client, databases):
 def test_every_forbidden_write_is_refused(lab, invite):
     # The names are chosen so that one login is the start of the other.
     ann, anna = invite("ann"), invite("anna")
-    other = lab.add_agent(connection=anna).id
+    other = (annas := lab.add_agent(connection=anna)).id
     lab.train(max_steps=1)
+    annas.leave()
     pool, jobs, me = lab.pool.name, lab.client.database, f"{ann.user}.agent.1"
     (area,) = [name for name in lab.pool.documents.databases(pool) if "-tensors-" in name]
     done = next(job for job in lab.jobs() if job["job_type"] == "evaluation")
@@ -122,6 +123,7 @@ def test_a_private_pool_is_closed_until_an_invitation_gives_it_its_rules(lab, ca
     admin = wait_until(lambda: Connection.read(lab.output))
     with closing(Pool.open(admin)) as pool:
         wait_until(lambda: len(pool.documents.databases(pool.name)) == 3)
+        wait_until(lambda: pool.documents.databases("_users"))
         with client_of(Connection(url=admin.url, pool="none")) as stranger:
             assert_closed(stranger, pool.documents.databases(pool.name))
         token = command("invite", "ann", f"output_dir={lab.output}")
