@@ -4,11 +4,13 @@ import itertools
 import logging
 import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 
 from cloud_agents.checkpoints import shelf
 from cloud_agents.clock import Clock
+from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import JobFailedError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Result
 from cloud_agents.model.replica import Replica
@@ -170,3 +172,23 @@ def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, cap
     monkeypatch.setattr("cloud_agents.machine.memory", lambda: 10**9)
     lab.add_agent("large")
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
+
+
+@pytest.mark.parametrize("unfit", ["launched", "visitor"])
+def test_only_the_coordinators_own_unfit_agents_stop_a_run(lab, caplog, monkeypatch, unfit):
+    def too_large(*_):
+        raise MemoryError("the model needs 80 GB")
+
+    def serve(connection, options):
+        launcher = options.launcher if unfit == "launched" else None
+        lab.add_agent(build=too_large, options={"launcher": launcher})
+
+    on_ray = SimpleNamespace(serve=serve, close=lambda: None)
+    monkeypatch.setattr(Coordinator, "_launch", lambda *_: on_ray)
+    run = lab.start(max_steps=1)
+    if unfit == "launched":
+        assert "no agent can train this model: MemoryError" in str(run.exception(120))
+    else:
+        wait_until(lambda: "stays out of this run" in caplog.text)
+        lab.add_agent()
+        assert run.result(120)["steps"] == 1

@@ -1,0 +1,41 @@
+import signal
+from contextlib import closing
+
+import psutil
+import pytest
+
+from cloud_agents.errors import StoreError
+from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.patience import Patience
+from cloud_agents.store.pool import Pool
+from tests.support.lab import PASSWORD, wait_until
+from tests.support.stack import alive
+
+
+def test_a_server_that_aborts_comes_back_with_its_documents(couchdb_build, tmp_path):
+    others = set(psutil.Process().children(recursive=True))
+    with couchdb_server(couchdb_build, tmp_path, PASSWORD) as url:
+        ours = set(psutil.Process().children(recursive=True)) - others
+        (server,) = [process for process in ours if process.name() == "beam.smp"]
+        with closing(
+            Pool.open(Connection(url=url, pool="p", user=ADMIN, password=PASSWORD))
+        ) as pool:
+            pool.documents.create_database("p", "pool")
+            pool.documents.put("p", {"_id": "kept"})
+            server.send_signal(signal.SIGUSR1)  # Erlang's own way to crash, with exit status 1.
+            wait_until(lambda: not alive(server))
+            assert Patience(seconds=60).retry(pool.documents.get, "p", "kept")
+    assert not any(map(alive, ours))
+
+
+def test_a_server_that_cannot_start_names_its_log(tmp_path):
+    (program := tmp_path / "bin/couchdb").parent.mkdir()
+    program.write_text("#!/bin/sh\necho no such luck; exit 1\n")
+    program.chmod(0o700)
+    with (
+        pytest.raises(StoreError, match=r"couchdb\.log"),
+        couchdb_server(tmp_path, tmp_path, PASSWORD),
+    ):
+        pass
+    assert (tmp_path / "couchdb.log").read_text() == "no such luck\n"
