@@ -60,7 +60,10 @@ class Checkup:
                 Finding("note", "no pool yet. A run starts its own; to join one, give --join."),
             )
         except CloudAgentsError as error:
-            yield name, Finding("FAIL", " ".join(str(error).split()))
+            if isinstance(error, UnavailableError) and connection.private:
+                yield name, Finding("note", "the embedded database is down, as it is between runs.")
+            else:
+                yield name, Finding("FAIL", " ".join(str(error).split()))
 
     def _disk(self) -> Finding:
         places = {
@@ -110,12 +113,7 @@ def _free(path: Path) -> int:
 def _login(pool: Pool, connection: Connection) -> Finding:
     if not isinstance(pool.documents, CouchDocuments):
         return Finding("ok", f"{connection.url}, which needs none")
-    try:
-        role = "an admin" if "_admin" in pool.roles() else "an agent"
-    except UnavailableError:
-        if not connection.private:
-            raise
-        return Finding("note", "the embedded database is down, as it is between runs.")
+    role = "an admin" if "_admin" in pool.roles() else "an agent"
     couchdb = str(pool.documents.server.json("GET")["version"])
     text = f"{connection.user}, {role} of {pool.name} on CouchDB {couchdb} at {connection.url}"
     with suppress(MissingError):  # No run has made the pool yet.

@@ -11,6 +11,7 @@ from cloud_agents.training.inputs import Inputs
 BARE_PROCESS = 500e6  # Python with torch and transformers imported
 ACTIVATIONS_PER_WIDTH = 28  # values that a layer keeps, for each token and unit of width
 LOGIT_COPIES = 3
+ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
 def describe_run(inputs: Inputs) -> Iterator[str]:
@@ -43,13 +44,16 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
 
 
 def _agent_memory(inputs: Inputs, trained: int) -> float:
-    """For a micro-batch of full length, with no saving from its padding or its prompts."""
+    """For a micro-batch of the longest rows, with no saving from its padding or its prompts."""
     config, origin = inputs.config, inputs.origin
     value = 2 if config.precision in ("bf16", "fp16") else 4
     layers = 2 if config.gradient_checkpointing else origin.layers
     per_token = value * ACTIVATIONS_PER_WIDTH * origin.width * layers
     per_token += 4 * LOGIT_COPIES * origin.vocab_size * (1 + origin.recipe.mtp_heads)
-    activations = per_token * config.batch_size * config.max_length
+    rows, longest = inputs.corpus.train, config.max_length
+    if len(rows) <= ROWS_MEASURED:
+        longest = max(len(rows[index].tokens) for index in range(len(rows)))
+    activations = per_token * config.batch_size * longest
     return BARE_PROCESS + 8 * trained + value * origin.frozen_weights + activations
 
 

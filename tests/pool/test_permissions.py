@@ -132,6 +132,8 @@ def test_a_private_pool_is_closed_until_an_invitation_gives_it_its_rules(lab, ca
     lab.add_agent(connection=Connection.from_token(token.out))
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
     assert command("revoke", "ann", f"output_dir={lab.output}").status == 0
+    ended = command("doctor", "--only", "link", f"output_dir={lab.output}")
+    assert (ended.status, "between runs" in ended.out) == (0, True)
 
 
 def test_a_revoked_agent_is_out_at_once_and_the_run_goes_on(lab, calm, invite, command):
