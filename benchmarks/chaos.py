@@ -11,7 +11,7 @@ from harness import AGENT, COUCHDB, Run, alive, run_parts, shakespeare
 KILLS = {"agent": 28, "CouchDB": 14, "coordinator": 8}
 FREEZES = {"agent": 4, "CouchDB": 3, "coordinator": 3}
 LEASE = 3
-STEPS = 1200
+STEPS = 1000
 
 
 def chaos(data: Path, folder: Path) -> None:

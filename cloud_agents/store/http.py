@@ -22,6 +22,7 @@ from cloud_agents.errors import (
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
+MAX_SESSIONS = 5
 MAX_REPLY = 64 * 2**20
 ERRORS: dict[int, type[StoreError]] = {
     # 202 is a cluster's word for a write that may have lost a race.
@@ -82,11 +83,14 @@ class Server:
             raise UnavailableError(f"{self.url} does not answer as CouchDB does") from None
 
     def request(self, method: str, *path: str, **options: Any) -> bytes:
-        session = self._sessions or self._log_in(expired=0)
-        status, body = self._send(method, path, **options)
-        if status == 401:
-            self._log_in(expired=session)
+        expired = 0
+        # A server that restarts forgets its sessions, and may do so again while we renew ours.
+        for _ in range(MAX_SESSIONS if self._login else 1):
+            session = self._log_in(expired) if self._sessions == expired else self._sessions
             status, body = self._send(method, path, **options)
+            if status != 401:
+                break
+            expired = session
         if status in (200, 201) or (status == 202 and len(path) == 1):
             return body
         raise self._error(status, body, f"{method} /{'/'.join(path)}")
