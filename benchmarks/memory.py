@@ -5,7 +5,7 @@ import time
 from pathlib import Path
 
 import psutil
-from harness import AGENT, COUCHDB, Run, llama, median_step, run_parts, shakespeare
+from harness import AGENT, COUCHDB, Run, llama, median_step, run_parts
 
 MB = 1e6
 
@@ -34,7 +34,8 @@ def jobs(data: Path, folder: Path) -> None:
 
 def length(data: Path, folder: Path) -> None:
     """The 100 steps before step 200 beside the 100 before step 2,000, on attachments."""
-    run = Run(shakespeare(data) | {"tensor_store": "couchdb", "max_steps": 2020}, folder)
+    model = llama(data, layers=2, width=64, mlp=172) | {"max_length": 64, "batch_size": 2}
+    run = Run(model | {"tensor_store": "couchdb", "max_steps": 2050}, folder)
     for end in (200, 2000):
         run.wait_for_step(end - 100)
         sizes = []

@@ -1,6 +1,7 @@
 """The tensor seam: chunks that never change, in areas that are dropped whole."""
 
 import errno
+import json
 import secrets
 import shutil
 from collections.abc import Iterator
@@ -53,11 +54,16 @@ class AttachmentChunks:
         return self._documents.databases(prefix)
 
     def put(self, area: str, name: str, data: bytes) -> None:
-        headers = {"Content-Type": "application/octet-stream"}
+        # After a plain upload CouchDB holds its buffers for ten minutes, which adds up to
+        # gigabytes. After a multipart one it does not.
+        boundary = secrets.token_hex(16)
+        stub = {"follows": True, "content_type": "application/octet-stream", "length": len(data)}
+        document = json.dumps({"_attachments": {"chunk": stub}})
+        head = f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{document}\r\n--{boundary}\r\n\r\n"
+        body = b"".join([head.encode(), data, f"\r\n--{boundary}--".encode()])
+        headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
         with suppress(ConflictError):  # An earlier try arrived, and its reply did not.
-            self._documents.server.request(
-                "PUT", area, name, "chunk", content=data, headers=headers
-            )
+            self._documents.server.request("PUT", area, name, content=body, headers=headers)
 
     def get(self, area: str, name: str, limit: int) -> bytes:
         return self._documents.server.request("GET", area, name, "chunk", limit=limit)

@@ -103,3 +103,15 @@ def test_a_broken_transfer_goes_on_from_its_chunk(tensors, chunks, area, monkeyp
     tensors.get(manifest, into := np.empty_like(array))
     assert (into == array).all()
     assert asked == {"a-0": 1, "a-1": 1, "a-2": 2, "a-3": 1}
+
+
+@pytest.mark.parametrize("chunks", ["couchdb"], indirect=True)
+def test_couchdb_keeps_no_process_for_a_finished_upload(chunks, area):
+    def processes():
+        return chunks._documents.server.json("GET", "_node", "_local", "_system")["process_count"]
+
+    before = processes()
+    for index in range(200):
+        chunks.put(area, f"chunk-{index}", b"\r\n--content--\r\n")
+    assert processes() < before + 100
+    assert chunks.get(area, "chunk-0", 99) == b"\r\n--content--\r\n"
