@@ -1,11 +1,13 @@
 """What the processes hold, by the size of a step and by the length of a run."""
 
+import signal
 import statistics
 import time
+from collections import Counter
 from pathlib import Path
 
 import psutil
-from harness import AGENT, COUCHDB, Run, llama, median_step, run_parts
+from harness import AGENT, COUCHDB, Run, llama, median_step, run_parts, tiny
 
 MB = 1e6
 
@@ -19,7 +21,7 @@ def jobs(data: Path, folder: Path) -> None:
     """Peaks with 25M weights, whose gradient is 100 MB, and with a model of next to none."""
     large = llama(data, layers=8, width=512, mlp=1376)
     for name, model, count in [
-        ("tiny", llama(data, 1, 32, 64), 2),
+        ("tiny", tiny(data), 2),
         ("25M", large, 2),
         ("25M", large, 20),
     ]:
@@ -33,16 +35,25 @@ def jobs(data: Path, folder: Path) -> None:
 
 
 def length(data: Path, folder: Path) -> None:
-    """The 100 steps before step 200 beside the 100 before step 2,000, on attachments."""
-    model = llama(data, layers=2, width=64, mlp=172) | {"max_length": 64, "batch_size": 2}
-    run = Run(model | {"tensor_store": "couchdb", "max_steps": 2050}, folder)
-    for end in (200, 2000):
-        run.wait_for_step(end - 100)
-        sizes = []
-        while len(run.steps()) < end:
+    """A run at steps 1,900 to 2,000 beside one at steps 100 to 200, both on attachments.
+
+    They are measured at the same moment, since a shared machine's speed drifts over minutes.
+    """
+    config = tiny(data) | {"tensor_store": "couchdb", "max_steps": 9999}
+    old = Run(config, folder / "old")
+    old.wait_for_step(1880)
+    old.process.send_signal(signal.SIGSTOP)
+    young = Run(config, folder / "young")
+    young.wait_for_step(90)
+    old.process.send_signal(signal.SIGCONT)
+
+    runs, largest = {200: young, 2000: old}, Counter()
+    while any(len(run.steps()) < end for end, run in runs.items()):
+        for end, run in runs.items():
             files = (run.output / "database/data").rglob("*-tensors-*.couch")
-            sizes.append(sum(map(size, files)) / MB)
-            time.sleep(0.5)
+            largest[end] = max(largest[end], sum(map(size, files)) / MB)
+        time.sleep(0.5)
+    for end, run in runs.items():
         family = {"coordinator": [psutil.Process(run.process.pid)]}
         family |= {"agent": run.processes(AGENT), "CouchDB": run.processes(COUCHDB)}
         held = (
@@ -50,12 +61,8 @@ def length(data: Path, folder: Path) -> None:
             for name, processes in family.items()
         )
         step = 1e3 * median_step(run.steps()[end - 100 : end])
-        print(
-            f"step {end}: {step:.0f} ms a step, tensors up to {max(sizes):.0f} MB,",
-            *held,
-            flush=True,
-        )
-    run.finish()
+        print(f"step {end}: {step:.0f} ms a step, tensors up to {largest[end]:.0f} MB,", *held)
+        run.stop()
 
 
 def size(path: Path) -> int:

@@ -59,8 +59,15 @@ class AttachmentChunks:
         boundary = secrets.token_hex(16)
         stub = {"follows": True, "content_type": "application/octet-stream", "length": len(data)}
         document = json.dumps({"_attachments": {"chunk": stub}})
-        head = f"--{boundary}\r\nContent-Type: application/json\r\n\r\n{document}\r\n--{boundary}\r\n\r\n"
-        body = b"".join([head.encode(), data, f"\r\n--{boundary}--".encode()])
+        head = [
+            f"--{boundary}",
+            "Content-Type: application/json",
+            "",
+            document,
+            f"--{boundary}",
+            "",
+        ]
+        body = b"\r\n".join([*map(str.encode, head), data, f"--{boundary}--".encode()])
         headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
         with suppress(ConflictError):  # An earlier try arrived, and its reply did not.
             self._documents.server.request("PUT", area, name, content=body, headers=headers)
