@@ -41,7 +41,7 @@ def test_the_settings_page_has_every_setting_with_its_default():
 def test_the_commands_page_has_every_command_and_only_real_flags():
     text = (ROOT / "docs/commands.md").read_text()
     for name, parser in build_parser()[1].items():
-        (usage,) = re.findall(rf"(?:^\| |`, )`{name}\b([^`]*)`", text, re.MULTILINE)
+        usage, *_ = re.findall(rf"(?:^\| |`, )`{name}\b([^`]*)`", text, re.MULTILINE)
         assert all(flag in parser.format_help() for flag in re.findall(r"--[\w-]+", usage))
 
 

@@ -34,6 +34,9 @@ socket_options = [{{sndbuf, 1048576}}, {{nodelay, true}}]
 [ken]
 batch_channels = 0
 incremental_channels = 0
+; Compact only where half a gigabyte is to be won. By default it is done over and over.
+[smoosh]
+db_channels = slack_dbs
 [log]
 level = error
 [admins]

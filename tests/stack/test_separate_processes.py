@@ -66,5 +66,5 @@ def test_a_standby_takes_over_and_the_old_leader_wakes_to_change_nothing(lab, sp
     before, lab.client = everything(), CouchDBClient(lab.pool, term=lab.client.term)
     leader.process.resume()
     assert leader.process.wait(120) == 0
-    assert "This term is over" in leader.log
+    assert "Another coordinator has finished the run" in leader.log
     assert everything() == before

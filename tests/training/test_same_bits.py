@@ -12,13 +12,14 @@ from cloud_agents.store.connection import Connection
 from tests.support.lab import wait_until
 
 
-def until_all_have_worked(count):
+def until_all_have_worked(count, job_type="evaluation"):
     """Holds each agent's first job until all have one, so that the first up cannot do it all."""
     working = set()
 
     def meddle(job, compute):
-        working.add(job.agent)
-        wait_until(lambda: len(working) == count)
+        if job.job_type == job_type:
+            working.add(job.agent)
+            wait_until(lambda: len(working) == count)
         return compute()
 
     return meddle
@@ -32,13 +33,14 @@ def test_any_number_of_agents_gives_the_same_weights(lab, calm, agents, tensors,
             request.getfixturevalue("bucket") if tensors == "s3" else tensors
         )
     connection = Connection.external(load_settings(lab.settings))
-    lab.add_agents(agents, connection=connection, meddle=until_all_have_worked(agents))
+    meddle = until_all_have_worked(agents, "gradient_computation")
+    lab.add_agents(agents, connection=connection, meddle=meddle)
     summary = lab.train()
     assert lab.client.term.tensor_store == tensors
     assert summary["weights_sha256"] == calm["weights_sha256"]
     assert summary["bit_exact"]
     assert lab.losses() == calm["losses"]
-    assert len(lab.workers()) == agents
+    assert len({job["agent"] for job in gradient_jobs(lab)}) == agents
     assert all(job["result"]["outcome"]["used_dropout"] for job in gradient_jobs(lab))
 
 
