@@ -1,6 +1,7 @@
 """Requests to CouchDB, behind a session cookie, with every failure as one of our errors."""
 
 import ipaddress
+import itertools
 import json
 import ssl
 import threading
@@ -23,6 +24,9 @@ from cloud_agents.errors import (
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
 MAX_SESSIONS = 5
+# CouchDB serves a connection with one Erlang process, in whose mailbox unread messages gather.
+# Every request then searches through them, so connections must not grow old.
+REQUESTS_PER_CONNECTION = 100
 MAX_REPLY = 64 * 2**20
 ERRORS: dict[int, type[StoreError]] = {
     # 202 is a cluster's word for a write that may have lost a race.
@@ -60,6 +64,7 @@ class Server:
         self.url = url.rstrip("/")
         self._login = {"name": user, "password": password or ""} if user else None
         self._sessions = 0
+        self._requests = itertools.count(1)
         self._refusal: LoginError | None = None
         self._lock = threading.Lock()
         try:
@@ -126,6 +131,8 @@ class Server:
     ) -> tuple[int, bytes]:
         url = "/".join([self.url, *(quote(part, safe="") for part in path)])
         timeout = httpx.Timeout(SILENCE_SECONDS + wait, connect=CONNECT_SECONDS)
+        if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
+            options["headers"] = {**options.get("headers", {}), "Connection": "close"}
         parts, size = [], 0
         try:
             with self._http.stream(method, url, timeout=timeout, **options) as reply:
