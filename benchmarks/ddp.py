@@ -2,11 +2,12 @@
 
 It takes each step's rows from our plan, so that both sides train on the same tokens.
 With --tuned it also borrows our allocator settings and matrix kernels.
+With RANK and MASTER_ADDR set, this process is one rank.
 """
 
+import argparse
 import json
 import os
-import sys
 import tempfile
 import time
 from pathlib import Path
@@ -14,6 +15,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from peft import LoraConfig, get_peft_model
+from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -21,9 +23,11 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from cloud_agents import machine
 from cloud_agents.config import load_settings
 from cloud_agents.model import kernels
+from cloud_agents.model.optimizer import Optimizer
 from cloud_agents.training.inputs import Inputs
 
 RANKS = 2
+POWERSGD_RANK = 4
 
 
 def build(inputs: Inputs) -> torch.nn.Module:
@@ -46,32 +50,61 @@ def collate(rows: list) -> dict[str, torch.Tensor]:
     }
 
 
-def train(rank: int, settings: dict, tuned: bool, meeting: str) -> None:
+def add_hook(model: DistributedDataParallel, name: str | None) -> None:
+    if name == "fp16":
+        model.register_comm_hook(None, default_hooks.fp16_compress_hook)
+    elif name == "powersgd":
+        state = powerSGD_hook.PowerSGDState(None, POWERSGD_RANK, start_powerSGD_iter=2)
+        model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+
+
+@torch.no_grad()
+def evaluate(model: torch.nn.Module, rows: list) -> float:
+    return model.eval()(**collate(rows), use_cache=False).loss.item()
+
+
+def train(rank: int, options: argparse.Namespace, meeting: str) -> None:
     torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
-    inputs = Inputs.load(load_settings(settings))
+    dist.init_process_group("gloo", meeting, rank=rank, world_size=RANKS)
+    inputs = Inputs.load(load_settings(options.settings))
+    config, held_out = inputs.config, inputs.corpus.held_out
+    torch.manual_seed(config.seed)
     model = build(inputs).train()
-    if tuned:
+    if options.tuned:
         machine.keep_freed_memory()
         if kernels.favours_onednn():
             kernels.use_onednn(model)
-    model = DistributedDataParallel(model, gradient_as_bucket_view=True)
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    optimizer = torch.optim.AdamW(trained, inputs.config.peak_learning_rate, fused=True)
+    # On gloo, PowerSGD's callbacks deadlock unless all gradients are in one bucket.
+    bucket = {"bucket_cap_mb": 100} if options.hook == "powersgd" else {}
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True, **bucket)
+    add_hook(model, options.hook)
+    trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
+    betas = (config.adam_beta1, config.adam_beta2)
+    optimizer = Optimizer(trained, decay=config.weight_decay, betas=betas, epsilon=1e-8)
     for step in range(1, inputs.plan.steps + 1):
         rows = [inputs.corpus.train[index] for index in inputs.plan.batch(step)]
-        model(**collate(rows[rank::RANKS]), use_cache=False).loss.backward()
-        torch.nn.utils.clip_grad_norm_(trained, 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
+        model(**collate(rows[rank::RANKS] or rows), use_cache=False).loss.backward()
+        torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
+        gradients = {name: each.grad for name, each in trained.items()}
+        optimizer.step(gradients, inputs.course.schedule.rate_at(step))
         if rank == 0:
             tokens = sum(int(row.counted.sum()) for row in rows)
             print(json.dumps({"tokens": tokens, "elapsed": time.monotonic()}), flush=True)
+    if rank == 0 and len(held_out):
+        loss = evaluate(model.module, [held_out[index] for index in range(len(held_out))])
+        print(json.dumps({"eval_loss": loss}))
     dist.destroy_process_group()
 
 
 if __name__ == "__main__":
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    with tempfile.TemporaryDirectory() as folder:
-        settings, tuned = json.loads(sys.argv[1]), "--tuned" in sys.argv
-        torch.multiprocessing.spawn(train, (settings, tuned, Path(folder, "meet")), RANKS)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("settings", type=json.loads)
+    parser.add_argument("--tuned", action="store_true")
+    parser.add_argument("--hook", choices=["fp16", "powersgd"])
+    if "RANK" in os.environ:
+        train(int(os.environ["RANK"]), parser.parse_args(), "env://")
+    else:
+        os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        with tempfile.TemporaryDirectory() as folder:
+            meeting = f"file://{Path(folder, 'meet')}"
+            torch.multiprocessing.spawn(train, (parser.parse_args(), meeting), RANKS)

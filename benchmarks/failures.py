@@ -7,6 +7,7 @@ import time
 from pathlib import Path
 
 from harness import AGENT, COMMAND, Run, median_step, run_parts, scratch, step_seconds
+from sleepy import slowed
 
 from cloud_agents.agent.loop import Agent
 from cloud_agents.agent.options import AgentOptions
@@ -72,11 +73,7 @@ def supervised(data: Path, folder: Path) -> None:
 
 
 class Sleepy(Replica):
-    def compute(self, *arguments, **options):
-        began = time.monotonic()
-        outcome = super().compute(*arguments, **options)
-        time.sleep(9 * (time.monotonic() - began))
-        return outcome
+    compute = slowed(Replica.compute, 10)
 
 
 def straggler(data: Path, folder: Path) -> None:

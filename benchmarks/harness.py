@@ -7,7 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
@@ -22,6 +22,7 @@ Config = dict[str, Any]
 COMMAND = [sys.executable, "-m", "cloud_agents.cli"]
 AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 DATA_HELP = "a folder with tinyshakespeare.txt, gsm8k-train.jsonl and gsm8k-test.jsonl"
+SLEEPY = [sys.executable, str(Path(__file__).with_name("sleepy.py"))]
 
 
 def run_parts(description: str, *parts: Callable[[Path, Path], None]) -> None:
@@ -37,9 +38,13 @@ def run_parts(description: str, *parts: Callable[[Path, Path], None]) -> None:
             named[name](arguments.data, Path(folder))
 
 
+def recipe(name: str, data: Path) -> Config:
+    settings = yaml.safe_load((Path(__file__).parents[1] / f"config/{name}.yaml").read_text())
+    return settings | {"data": str(data / "tinyshakespeare.txt")}
+
+
 def shakespeare(data: Path) -> Config:
-    recipe = yaml.safe_load((Path(__file__).parents[1] / "config/scratch.yaml").read_text())
-    return recipe | {"data": str(data / "tinyshakespeare.txt")}
+    return recipe("scratch", data)
 
 
 def chat(data: Path) -> Config:
@@ -75,15 +80,23 @@ def llama(data: Path, layers: int, width: int, mlp: int) -> Config:
 class Run:
     """`cloud-agents train` in a process of its own, with its output in `log.txt`."""
 
-    def __init__(self, config: Config, folder: Path) -> None:
+    def __init__(self, config: Config, folder: Path, host: Sequence[str] = ()) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         self.output, self.log = folder / "run", folder / "log.txt"
         settings = {"agents": 2, "agent_threads": 1, **config, "output_dir": str(self.output)}
         (folder / "config.yaml").write_text(yaml.safe_dump(settings))
+        self.agents: list[subprocess.Popen] = []
         self.started = time.monotonic()
         with self.log.open("a") as log:
-            command = [*COMMAND, "train", "--config", str(folder / "config.yaml")]
+            command = [*host, *COMMAND, "train", "--config", str(folder / "config.yaml")]
             self.process = subprocess.Popen(command, stdout=log, stderr=log)
+
+    def add_agent(self, *flags: str, command: Sequence[str] = (*COMMAND, "agent")) -> None:
+        """One without Ray, which ends with the run."""
+        self.wait_for((self.output / "database/connection.json").exists)
+        with self.log.with_name("agents.txt").open("a") as log:
+            words = [*command, "--threads", "1", *flags, f"output_dir={self.output}"]
+            self.agents.append(subprocess.Popen(words, stdout=log, stderr=log))
 
     def lines(self) -> list[dict[str, Any]]:
         return list(read_journal(self.output / METRICS))
@@ -107,12 +120,19 @@ class Run:
 
     def stop(self) -> None:
         self.process.terminate()
-        self.process.wait()
+        self._end()
 
     def finish(self) -> dict[str, Any]:
-        if self.process.wait():
+        if self._end():
             raise SystemExit(f"the run failed:\n{self.log.read_text()}")
         return json.loads((self.output / "summary.json").read_text())
+
+    def _end(self) -> int:
+        status = self.process.wait()
+        for agent in self.agents:
+            agent.kill()
+            agent.wait()
+        return status
 
     def processes(self, name: str) -> list[psutil.Process]:
         """Those that this run started, and whose name begins so."""
@@ -121,6 +141,17 @@ class Run:
             with suppress(psutil.NoSuchProcess):
                 found += [process] * (alive(process) and process.name().startswith(name))
         return found
+
+
+def ddp(config: Config, *flags: str, hosts: Sequence[Sequence[str]] = ((),)) -> list[dict]:
+    """The peer's lines. With several `hosts`, each is the start of one rank's command."""
+    command = [sys.executable, str(Path(__file__).with_name("ddp.py")), json.dumps(config), *flags]
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    ranks = [subprocess.Popen([*host, *command], **pipes) for host in hosts]
+    (out, errors), *_ = [rank.communicate() for rank in ranks]
+    if ranks[0].returncode:
+        raise SystemExit(errors)
+    return [json.loads(line) for line in out.splitlines()]
 
 
 def alive(process: psutil.Process) -> bool:

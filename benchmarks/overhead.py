@@ -26,7 +26,7 @@ def median_seconds(function, times: int) -> float:
 def job_seconds(config: Config) -> float:
     """One job's compute. A step's two jobs run side by side."""
     inputs = Inputs.load(load_settings(config))
-    replica, share = inputs.replica(torch.device("cpu"), 1), inputs.plan.jobs_for(1)[0]
+    replica, share = inputs.replica(torch.device("cpu"), 1), inputs.plan.jobs_for(range(1, 2))[0]
     return median_seconds(lambda: replica.compute(share.rows, 2, share.seed, train=True), 200)
 
 

@@ -1,25 +1,14 @@
 """Tokens a second, ours and torch DDP's, on the same cores, rows and precision."""
 
 import argparse
-import json
 import statistics
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
-from harness import DATA_HELP, Config, Run, chat, scratch, step_seconds, tokens_per_second
+from harness import DATA_HELP, Config, Run, chat, ddp, scratch, step_seconds, tokens_per_second
 
 # The workload, its steps, and how many of them are left out as warm-up.
 WORKLOADS = {"chat": (chat, 6, 1), "scratch": (scratch, 35, 5)}
-
-
-def ddp(config: Config, *flags: str) -> list[dict]:
-    command = [sys.executable, str(Path(__file__).with_name("ddp.py")), json.dumps(config), *flags]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(done.stderr)
-    return [json.loads(line) for line in done.stdout.splitlines()]
 
 
 def ours(config: Config) -> list[dict]:

@@ -4,9 +4,14 @@ import queue
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any, Protocol
+
+SIDE_BY_SIDE = 8
+CHECK_SECONDS = 1.0
 
 
 class Inbox(Protocol):
@@ -37,12 +42,48 @@ class Clock:
     def inbox(self) -> Inbox:
         return queue.SimpleQueue()
 
+    def side_by_side(self, functions: Sequence[Callable[[], Any]]) -> list[Any]:
+        """What each returns, or the first one's error. Their round trips overlap."""
+        answers: list[Any] = [None] * len(functions)
+        waiting, ended = deque(enumerate(functions)), self.inbox()
+
+        def work() -> None:
+            try:
+                while True:
+                    try:
+                        index, function = waiting.popleft()
+                    except IndexError:
+                        break
+                    answers[index] = function()
+            except Exception as error:
+                waiting.clear()
+                ended.put(error)
+            else:
+                ended.put(None)
+
+        lanes = max(1, min(len(functions), SIDE_BY_SIDE))
+        for _ in range(lanes - 1):
+            self.spawn("lane", work)
+        work()
+        for error in [wait_for(ended) for _ in range(lanes)]:
+            if error:
+                raise error
+        return answers
+
     def nonce(self) -> str:
         return secrets.token_hex(4)
 
     def chance(self) -> float:
         """A number from 0 up to 1 that nobody can foresee."""
         return secrets.SystemRandom().random()
+
+
+def wait_for(inbox: Inbox, check: Callable[[], None] = lambda: None) -> Any:
+    """The next message. `check` may end the wait with an error."""
+    while True:
+        with suppress(queue.Empty):
+            return inbox.get(timeout=CHECK_SECONDS)
+        check()
 
 
 class Halt:

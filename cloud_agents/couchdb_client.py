@@ -18,6 +18,7 @@ from cloud_agents.jobs import (
     Heartbeat,
     Job,
     Leader,
+    Manifest,
     Params,
     Result,
     Run,
@@ -145,10 +146,8 @@ class CouchDBClient:
         if (job := self.get_job(job_id)) and job.status == "pending":
             self.swap(self.database, job.but(offered_to=agent))
 
-    def claim_job(self, job: Job, agent: str, *, quick: bool = False) -> Job | None:
-        """`quick` is for a job that is offered to this agent alone, and shorter than a write."""
-        claim = job.but(status="running", agent=agent, started_at=self.clock.date())
-        return claim if quick else self.swap(self.database, claim)
+    def claim_job(self, job: Job, agent: str) -> Job | None:
+        return self.swap(self.database, job.taken_by(agent, self.clock.date()))
 
     def finish_job(self, job: Job, result: Result) -> Job | None:
         status = "completed" if result.error is None else "failed"
@@ -163,37 +162,49 @@ class CouchDBClient:
 
     # Tensors
 
-    def store_model_state(
-        self, version: int, weights: "Flat", area: str, *, with_next_jobs: bool = False
-    ) -> Params:
-        """Publish a version of the trained weights, as one `model_update` job for all agents.
-
-        `with_next_jobs` saves a round trip: the document goes with the next `create_job`.
-        """
-        key = f"{VERSION_PREFIX}{version:09}"
-        params = Params(version=version, weights=self.tensors.put(area, key, weights.array()))
-        update = Job(id=key, key=key, job_type="model_update", status="completed", params=params)
-        self._held.append(update)
-        if not with_next_jobs:
-            self.create_job()
+    def store_model_state(self, version: int, weights: "Flat", area: str) -> Params:
+        """Publish a version of the trained weights, as one `model_update` job for all agents."""
+        params = Params(version=version, weights=self.store_weights(version, weights, area))
+        self.announce_version(params)
+        self.create_job()
         return params
+
+    def store_weights(self, version: int, weights: "Flat", area: str) -> Manifest:
+        return self.tensors.put(area, _version_id(version), weights.values.numpy())
+
+    def announce_version(self, params: Params) -> None:
+        """The document goes with the next `create_job`, which saves a round trip."""
+        if self._held:
+            self.create_job()
+        key = _version_id(params.version)
+        job = Job(id=key, key=key, job_type="model_update", status="completed", params=params)
+        self._held.append(job)
+
+    def get_version(self, version: int) -> Params:
+        if job := self.get_job(_version_id(version)):
+            return job.params
+        raise MissingError(f"{self.database} has no version {version}")
 
     def get_latest_model_state(self) -> ModelState | None:
         """The newest published weights. They leave the store when their term ends."""
+        from cloud_agents.transfer.follower import Follower
+
         found = self._retry(self._documents.last, self.database, VERSION_PREFIX)
         if found is None:
             return None
         params, weights = Job.model_validate(found).params, self._buffer()
-        self.tensors.get(params.weights, weights.array())
+        Follower(weights).reach(params, self.tensors, self.get_version)
         return ModelState(params.version, weights.named)
 
     def get_gradients(self, source: Job | str, into: "Flat | None" = None) -> dict[str, "Tensor"]:
         """The summed gradients of a completed job, given the job or its `gradient_id`."""
+        from cloud_agents.transfer.buckets import receive
+
         job = self.get_job(source.rpartition(".")[2]) if isinstance(source, str) else source
         if job is None or job.result is None or job.result.gradient is None:
             raise MissingError(f"{job.id if job else source} has no gradients")
-        into = into or self._buffer()
-        self.tensors.get(job.result.gradient, into.array())
+        into = self._buffer() if into is None else into
+        receive(self.tensors, job.result.gradient, into)
         return into.named
 
     def _buffer(self) -> "Flat":
@@ -228,6 +239,10 @@ class CouchDBClient:
         found = self._retry(self._documents.changes, database, since, timeout, *where)
         parsed = (_parse(kind, document) for document in found.documents)
         return [document for document in parsed if document], found.since
+
+
+def _version_id(version: int) -> str:
+    return f"{VERSION_PREFIX}{version:09}"
 
 
 def _parse(kind: type[D], document: Json) -> D | None:

@@ -16,12 +16,14 @@ Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 AgentState = Literal["idle", "loading", "ready", "unfit", "left"]
 TensorStoreKind = Literal["couchdb", "folder", "s3"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Coding = Literal["none", "fp16", "int8", "int4"]
 
 # These become parts of paths and addresses, so they can hold no separator and no "..".
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]*$", max_length=200)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
+Duration = Annotated[float, Field(ge=0, lt=1e9)]
 Layout = dict[str, tuple[int, ...]]
 
 
@@ -52,6 +54,7 @@ class Manifest(Record):
     dtype: Literal["float32", "int32", "uint8"]
     length: Count
     sha256: Sha256
+    codec: Coding = "none"
 
 
 class Profile(Record):
@@ -67,21 +70,39 @@ class Profile(Record):
         return f"{self.hardware}, {self.precision}, {self.threads} thread(s), {self.libraries}"
 
 
+class Update(Record):
+    """Adding `delta` to the version `base` gives weights that hash to `sha256`."""
+
+    base: Count
+    delta: Manifest
+    sha256: Sha256
+
+
 class Params(Record):
-    """A job is a pure function of these. A `model_update` has only the first two."""
+    """A job is a pure function of these. A `model_update` has only the first three.
+
+    `weights` is the last full state. With compression, updates lead from it to this version.
+    """
 
     version: Count
     weights: Manifest
+    update: Update | None = None
+    step: Count = 0
     batch: Manifest | None = None
     batch_size: Count = 0
     seed: Count = 0
     tokens: Count = 0
+
+    @property
+    def weights_sha256(self) -> str:
+        return self.update.sha256 if self.update else self.weights.sha256
 
 
 class Outcome(Record):
     """What a computation found. Losses are sums over the counted tokens.
 
     `inexact` says why another agent of the same profile may get other bits.
+    A job of local steps also gives the loss and the gradient's norm of each.
     """
 
     loss: float
@@ -90,6 +111,17 @@ class Outcome(Record):
     profile: Profile
     used_dropout: bool = False
     inexact: Text | None = None
+    step_losses: list[float] = Field(default_factory=list)
+    step_norms: list[float] = Field(default_factory=list)
+
+
+class Seconds(Record):
+    """Where a job's time went, by its agent's clock. One job's transfers overlap another's work."""
+
+    fetch: Duration = 0
+    compute: Duration = 0
+    send: Duration = 0
+    round_trip: Duration = 0
 
 
 class Result(Record):
@@ -100,6 +132,7 @@ class Result(Record):
     gradient: Manifest | None = None
     weights_sha256: Sha256 | None = None
     bytes_down: Count = 0
+    seconds: Seconds = Seconds()
 
 
 class Job(Document):
@@ -116,6 +149,9 @@ class Job(Document):
     created_at: Text | None = None
     started_at: Text | None = None
     finished_at: Text | None = None
+
+    def taken_by(self, agent: str, date: str) -> Self:
+        return self.but(status="running", agent=agent, started_at=date)
 
     @property
     def gradient_id(self) -> str:
@@ -180,12 +216,28 @@ class Recipe(Record):
     seed: Count = 0
 
 
+class Inner(Record):
+    """The optimizer that a job of local steps starts afresh, and its learning rates."""
+
+    optimizer: Literal["adamw", "muon", "sgd"]
+    beta1: float
+    beta2: float
+    epsilon: float
+    weight_decay: float
+    max_grad_norm: float
+    rate_factor: float
+    warmup_steps: Count
+    schedule: dict[str, Any]
+
+
 class Run(Document):
     """What an agent needs before a term's first job. `layout` orders the trained tensors."""
 
     recipe: Recipe
     layout: Layout
     frozen_weights: Count = 0
+    codec: Coding = "none"
+    inner: Inner | None = None
 
 
 class BaseFiles(Document):

@@ -3,14 +3,37 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
+from typing import Protocol
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from cloud_agents.jobs import Layout
 
 Named = Mapping[str, Tensor]
+
+
+class GradientSum:
+    def __init__(self) -> None:
+        self.terms = 0
+        self._total: dict[str, Tensor] = {}
+
+    def add(self, gradient: Named) -> None:
+        self.terms += 1
+        for name, tensor in gradient.items():
+            if name not in self._total:
+                self._total[name] = tensor.detach().to(torch.float32, copy=True)
+            elif self._total[name].shape == tensor.shape:
+                self._total[name].add_(tensor.detach())
+            else:
+                raise ValueError(f"the gradients of {name} differ in shape")
+
+    def divided_by(self, count: int) -> dict[str, Tensor]:
+        """This uses the sum up."""
+        if not self.terms:
+            raise ValueError("there are no gradients to average")
+        total, self._total = self._total, {}
+        return {name: tensor.div_(count) for name, tensor in total.items()}
 
 
 class TensorOps:
@@ -20,22 +43,10 @@ class TensorOps:
 
         Only the sum is held, so `grads` may reuse one buffer. A missing name counts as zero.
         """
-        total: dict[str, Tensor] = {}
-        seen = 0
+        total = GradientSum()
         for gradient in grads:
-            seen += 1
-            for name, tensor in gradient.items():
-                if name not in total:
-                    total[name] = tensor.detach().to(torch.float32, copy=True)
-                elif total[name].shape == tensor.shape:
-                    total[name].add_(tensor.detach())
-                else:
-                    raise ValueError(f"the gradients of {name} differ in shape")
-        if not seen:
-            raise ValueError("there are no gradients to average")
-        for tensor in total.values():
-            tensor.div_(seen if count is None else count)
-        return total
+            total.add(gradient)
+        return total.divided_by(total.terms if count is None else count)
 
     @staticmethod
     def gradient_clipping(
@@ -65,6 +76,22 @@ class TensorOps:
         return digest.hexdigest()
 
 
+class Vector(Protocol):
+    """The trained tensors end to end, wherever they are held. Threads may share one."""
+
+    @property
+    def layout(self) -> Layout: ...
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def __len__(self) -> int: ...
+
+    def read(self, span: slice) -> Tensor: ...
+
+    def write(self, span: slice, values: Tensor, *, add: bool = False) -> None: ...
+
+
 class Flat:
     """Named fp32 tensors in one buffer, so that they can be sent and received without a copy."""
 
@@ -75,9 +102,23 @@ class Flat:
         parts = zip(layout.items(), self.values.split(sizes), strict=True)
         self.named = {name: part.view(shape) for (name, shape), part in parts}
 
-    def array(self) -> np.ndarray:
-        """The buffer itself on a CPU, and a copy of it from any other device."""
-        return self.values.cpu().numpy()
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def read(self, span: slice) -> Tensor:
+        return self.values[span]
+
+    def write(self, span: slice, values: Tensor, *, add: bool = False) -> None:
+        (self.values[span].add_ if add else self.values[span].copy_)(values)
+
+    def clone(self) -> "Flat":
+        twin = Flat(self.layout, self.device)
+        twin.values.copy_(self.values)
+        return twin
 
     def fill(self, tensors: Named) -> None:
         for name, view in self.named.items():

@@ -8,7 +8,7 @@ import yaml
 
 from cloud_agents.cli.parser import build_parser
 from cloud_agents.config import Settings, load_settings
-from cloud_agents.config.schema import Columns, Lora, MultiTokenPrediction
+from cloud_agents.config.schema import Columns, Local, Lora, MultiTokenPrediction
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -16,6 +16,7 @@ GROUPS = {
     "": Settings,
     "lora.": Lora,
     "columns.": Columns,
+    "local.": Local,
     "multi_token_prediction.": MultiTokenPrediction,
 }
 
@@ -27,7 +28,7 @@ def test_the_settings_page_has_every_setting_with_its_default():
         prefix + name: field.default
         for prefix, group in GROUPS.items()
         for name, field in group.model_fields.items()
-        if name != "columns"
+        if name not in ("columns", "local")
     }
     assert documented.keys() == defaults.keys()
     for key, default in defaults.items():

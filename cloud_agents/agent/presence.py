@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Any
 
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import ForbiddenError, MissingError
+from cloud_agents.errors import DeposedError, ForbiddenError, MissingError
 from cloud_agents.jobs import BEATS_PER_LEASE, Document, Heartbeat, Leader
 
 IDLE_BEAT_SECONDS = 3.0
@@ -70,6 +70,11 @@ class Presence:
             if self.leader and not (before and before.database == self.leader.database):
                 self._new_lease.put(None)
         return self.leader
+
+    def require_term(self, database: str) -> None:
+        self._client.patience.halt.check()
+        if self.leader is None or self.leader.database != database:
+            raise DeposedError("the term is over")
 
     def _write(self, client: CouchDBClient) -> None:
         """Two threads write. Each try takes the newest state, so neither undoes the other."""

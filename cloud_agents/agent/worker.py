@@ -1,40 +1,104 @@
-"""Doing one job: fetch what it names, compute, and store the gradient."""
+"""The three stages of one job: fetch what it names, compute, and send the gradient."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 
-from cloud_agents.errors import BadResultError
-from cloud_agents.jobs import Job, Result
-from cloud_agents.model.batch import unpack
-from cloud_agents.model.replica import Replica
-from cloud_agents.store.tensors import Progress, Tensors
+from cloud_agents.codecs import CODECS
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import BadResultError, MissingError
+from cloud_agents.jobs import Job, Params, Result, Run, Seconds
+from cloud_agents.model.batch import Task, unpack
+from cloud_agents.model.engine import Engine
+from cloud_agents.store.tensors import Progress
+from cloud_agents.transfer.buckets import Code, Parcel, download, size_of
+from cloud_agents.transfer.follower import Follower, first_need
+
+# The most memory that is spent on moving one job's tensors while another computes.
+OVERLAP_BYTES = 256 * 2**20
+
+
+@dataclass
+class Supplies:
+    """What was downloaded ahead of a job."""
+
+    tokens: np.ndarray | None = None
+    weights: dict[str, Code] = field(default_factory=dict)
+    seconds: float = 0.0
+    round_trip: float = 0.0
 
 
 class Worker:
-    def __init__(self, replica: Replica, progress: Progress) -> None:
-        self.replica = replica
+    """Each stage has a thread of its own, and takes the jobs in the same order."""
+
+    def __init__(self, engine: Engine, progress: Progress) -> None:
+        self.engine = engine
         self._progress = progress
-        self._holds: str | None = None
+        self._follower = Follower(engine.weights, progress)
+        self._expected: Params | None = None
+        self._parcel: Parcel | None = None
 
-    def perform(self, job: Job, tensors: Tensors) -> Result:
-        params, train = job.params, job.job_type == "gradient_computation"
-        if params.batch is None:
-            raise BadResultError(f"{job.id} brings no tokens")
-        packed = np.empty(params.batch.length, np.int32)
-        tensors.get(params.batch, packed, self._progress)
-        received = packed.nbytes
-        if self._holds != params.weights.sha256:
-            self._holds = None
-            self.replica.receive(lambda array: tensors.get(params.weights, array, self._progress))
-            self._holds = params.weights.sha256
-            received += self.replica.weights.values.nbytes
+    def fetch(self, job: Job, client: CouchDBClient) -> Supplies:
+        """Whatever fails here fails again in `compute`, which reports it."""
+        supplies, clock, began = Supplies(), client.clock, client.clock.now()
+        needed, self._expected = first_need(self._expected, job.params), job.params
 
-        outcome = self.replica.compute(
-            unpack(packed), params.batch_size, params.seed, train=train, progress=self._progress
+        def tokens() -> None:
+            supplies.tokens = self._tokens(job, client)
+            supplies.round_trip = clock.now() - began
+
+        downloads = [tokens]
+        if needed and size_of(needed) <= OVERLAP_BYTES:
+            get = partial(download, client.tensors, needed, self._progress)
+            downloads.append(lambda: supplies.weights.update({needed.sha256: get()}))
+        with suppress(BadResultError, MissingError):
+            clock.side_by_side(downloads)
+        supplies.seconds = clock.now() - began
+        return supplies
+
+    def compute(
+        self, job: Job, supplies: Supplies, run: Run, client: CouchDBClient, on_pass: Progress
+    ) -> Callable[[], Result]:
+        """Returns the last stage, which may run while the next job computes."""
+        params, train, now = job.params, job.job_type == "gradient_computation", client.clock.now
+        began = now()
+        tokens = self._tokens(job, client) if supplies.tokens is None else supplies.tokens
+        moved = self._follower.reach(params, client.tensors, client.get_version, supplies.weights)
+        supplies.weights.clear()
+        if self._parcel:
+            self._parcel.detach()
+        ready = now()
+        task = Task(unpack(tokens), params.batch_size, params.seed, train, params.step, run.inner)
+        result = Result(
+            outcome=self.engine.perform(task, on_pass),
+            weights_sha256=params.weights_sha256,
+            bytes_down=tokens.nbytes + moved,
+            seconds=Seconds(
+                fetch=round(supplies.seconds + ready - began, 4),
+                compute=round(now() - ready, 4),
+                round_trip=round(supplies.round_trip, 4),
+            ),
         )
-        result = Result(outcome=outcome, weights_sha256=self._holds, bytes_down=received)
         if not train:
-            return result
-        gradient = tensors.put(
-            params.weights.area, job.gradient_id, self.replica.gradients.array(), self._progress
-        )
-        return result.but(gradient_id=gradient.name, gradient=gradient)
+            return lambda: result
+        self._parcel = parcel = Parcel(self.engine.gradients, CODECS[run.codec])
+        if parcel.size <= OVERLAP_BYTES:
+            return partial(self._send, job, result, parcel, client)
+        sent = self._send(job, result, parcel, client)
+        return lambda: sent
+
+    def _send(self, job: Job, result: Result, parcel: Parcel, client: CouchDBClient) -> Result:
+        began, area = client.clock.now(), job.params.weights.area
+        gradient = parcel.send(client.tensors, area, job.gradient_id, self._progress)
+        seconds = result.seconds.but(send=round(client.clock.now() - began, 4))
+        return result.but(gradient_id=gradient.name, gradient=gradient, seconds=seconds)
+
+    def _tokens(self, job: Job, client: CouchDBClient) -> np.ndarray:
+        if job.params.batch is None:
+            raise BadResultError(f"{job.id} brings no tokens")
+        packed = np.empty(job.params.batch.length, np.int32)
+        client.tensors.get(job.params.batch, packed, self._progress)
+        return packed

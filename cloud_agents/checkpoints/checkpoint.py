@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -33,16 +33,27 @@ def storable(config: Settings) -> dict[str, Any]:
 
 @dataclass
 class Checkpoint:
+    """`published` has the versions that agents start from, where they are not the masters."""
+
     epoch: int
     state: RunState
     course: Course
     config: dict[str, Any]
     weights: dict[str, Tensor]
     optimizer: dict[str, Any]
+    published: dict[str, dict[str, Tensor]] = field(default_factory=dict)
 
     @property
     def size(self) -> int:
-        return sum(tensor.nbytes for tensor in _tensors(self.weights, self.optimizer).values())
+        return sum(tensor.nbytes for tensor in self.tensors().values())
+
+    def tensors(self) -> dict[str, Tensor]:
+        found = dict(self.weights)
+        for index, state in self.optimizer["state"].items():
+            found |= {f"optimizer.{index}.{k}": v for k, v in state.items() if torch.is_tensor(v)}
+        for version, weights in self.published.items():
+            found |= {f"published.{version}.{name}": value for name, value in weights.items()}
+        return found
 
     def settings(self, **changes: Any) -> Settings:
         """The settings that the run had, with some changed."""
@@ -62,8 +73,9 @@ class Checkpoint:
             "step": self.state.step,
             "model_state_dict": self.weights,
             "optimizer_state_dict": self.optimizer,
+            "published_state_dicts": self.published,
             "run": run,
-            "sha256": _sha256(run, self.weights, self.optimizer),
+            "sha256": self._sha256(run),
         }
         try:
             with path.open("wb") as file:
@@ -78,13 +90,19 @@ class Checkpoint:
             contents = torch.load(path, weights_only=True, mmap=True)
             if contents["format"] > FORMAT:
                 raise ConfigError(f"{path} has format {contents['format']}: upgrade cloud-agents")
-            weights, optimizer = contents["model_state_dict"], contents["optimizer_state_dict"]
-            if verify and _sha256(contents["run"], weights, optimizer) != contents["sha256"]:
-                raise ValueError("its hash is wrong")
             run = json.loads(contents["run"])
-            state = RunState.model_validate(run["state"])
-            course = Course.model_validate(run["course"])
-            return cls(contents["epoch"], state, course, run["config"], weights, optimizer)
+            checkpoint = cls(
+                contents["epoch"],
+                RunState.model_validate(run["state"]),
+                Course.model_validate(run["course"]),
+                run["config"],
+                contents["model_state_dict"],
+                contents["optimizer_state_dict"],
+                contents["published_state_dicts"],
+            )
+            if verify and checkpoint._sha256(contents["run"]) != contents["sha256"]:
+                raise ValueError("its hash is wrong")
+            return checkpoint
         except ConfigError:
             raise
         except PermissionError:
@@ -93,16 +111,5 @@ class Checkpoint:
             cause = str(error).partition("\n")[0]
             raise DiskError(f"{path} is damaged, or is no checkpoint ({cause:.100})") from None
 
-
-def _tensors(weights: dict[str, Tensor], optimizer: dict[str, Any]) -> dict[str, Tensor]:
-    return weights | {
-        f"optimizer.{index}.{name}": value
-        for index, state in optimizer["state"].items()
-        for name, value in state.items()
-        if isinstance(value, Tensor)
-    }
-
-
-def _sha256(run: str, weights: dict[str, Tensor], optimizer: dict[str, Any]) -> str:
-    tensors = TensorOps.sha256(_tensors(weights, optimizer))
-    return hashlib.sha256((run + tensors).encode()).hexdigest()
+    def _sha256(self, run: str) -> str:
+        return hashlib.sha256((run + TensorOps.sha256(self.tensors())).encode()).hexdigest()

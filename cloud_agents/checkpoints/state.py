@@ -32,6 +32,13 @@ DECISIVE = {
     "max_grad_norm",
     "seed",
     "precision",
+    "mode",
+    "compression",
+}
+DECISIVE_BY_MODE = {
+    "sync": set(),
+    "local": {"local_steps", "local", "jobs_per_step"},
+    "async": {"jobs_per_step"},
 }
 SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
 
@@ -47,7 +54,8 @@ class Course(BaseModel):
 
     @classmethod
     def of(cls, config: Settings, origin: Origin, data_sha256: str, steps: int) -> "Course":
-        settings = config.model_dump(mode="json", include=DECISIVE) | {
+        decisive = DECISIVE | DECISIVE_BY_MODE[config.mode]
+        settings = config.model_dump(mode="json", include=decisive) | {
             "learning_rate": config.peak_learning_rate,
             "the global batch": config.global_batch,
             "the base model's hash": origin.base and origin.base.sha256,
@@ -81,7 +89,15 @@ class Course(BaseModel):
 
 
 class RunState(BaseModel):
+    """The last round led from `previous_step` to `step`.
+
+    In `mode: async`, the jobs of `dealt` steps have been made, and all but the `unapplied` count.
+    """
+
     step: int = 0
+    previous_step: int = 0
+    dealt: int = 0
+    unapplied: list[tuple[int, int]] = []
     examples: int = 0
     tokens: int = 0
     seconds: float = 0.0
@@ -96,6 +112,10 @@ class RunState(BaseModel):
     coordinator: str | None = None
     profile: Profile | None = None
     inexact: list[str] = []
+
+    def has_passed(self, every: int | None) -> bool:
+        """Whether one of the last round's steps is a multiple."""
+        return every is not None and self.step // every > self.previous_step // every
 
     def end_exactness(self, reason: str) -> None:
         if reason not in self.inexact:

@@ -41,6 +41,18 @@ class MultiTokenPrediction(Group):
     loss_weight: Positive = 0.3
 
 
+class Local(Group):
+    """The two optimizers of `mode: local`. `benchmarks/tuning.py` found the defaults."""
+
+    optimizer: Literal["adamw", "muon", "sgd"] = "muon"
+    rate_factor: Positive = 2.0
+    beta1: Fraction = 0.5
+    warmup_steps: Whole = 2
+    outer_rate: Positive = 0.6
+    outer_momentum: Fraction = 0.3
+    overlap: bool = True
+
+
 class Settings(Group):
     """One run's settings. `load_settings` fills them from the command line, YAML and `.env`."""
 
@@ -109,6 +121,13 @@ class Settings(Group):
     job_timeout: Positive = 300
     audit_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
 
+    # The links
+    mode: Literal["sync", "local", "async"] = "sync"
+    compression: Literal["none", "fp16", "int8", "int4"] = "none"
+    local_steps: Annotated[int, Field(ge=1, le=1000)] = 20
+    local: Local = Local()
+    max_staleness: Whole = 8
+
     # The pool
     tensor_store: str = "auto"
     embedded_database: Literal["auto", "couchdb", "sqlite"] = "auto"
@@ -142,6 +161,14 @@ class Settings(Group):
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps * self.jobs_per_step
+
+    @property
+    def steps_per_round(self) -> int:
+        return self.local_steps if self.mode == "local" else 1
+
+    @property
+    def overlaps_rounds(self) -> bool:
+        return self.mode == "local" and self.local.overlap
 
     @property
     def peak_learning_rate(self) -> float:

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
+
+from cloud_agents.jobs import Inner
 
 Row = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
@@ -14,16 +16,33 @@ Row = tuple[NDArray[np.int32], NDArray[np.bool_]]
 PASS_COST = 24
 
 
-def pack(rows: Sequence[Row]) -> NDArray[np.int32]:
-    """The number of rows, their lengths, then each token doubled, plus one if it counts."""
-    header = [len(rows), *(len(tokens) for tokens, _ in rows)]
-    bodies = [2 * tokens.astype(np.int32) + counted for tokens, counted in rows]
-    return np.concatenate([header, *bodies]).astype(np.int32)
+class Task(NamedTuple):
+    """A job as the model sees it. It has several `steps` only with an `inner` optimizer."""
+
+    steps: Sequence[Sequence[Row]]
+    batch_size: int
+    seed: int
+    train: bool = True
+    first_step: int = 0
+    inner: Inner | None = None
 
 
-def unpack(packed: NDArray[np.int32]) -> list[Row]:
-    lengths, body = np.split(packed[1:], [packed[0]])
-    return [(row >> 1, (row & 1).astype(bool)) for row in np.split(body, lengths.cumsum()[:-1])]
+def pack(steps: Sequence[Sequence[Row]]) -> NDArray[np.int32]:
+    """For each step: how many rows, their lengths, then each token doubled, plus 1 if it counts."""
+    parts: list[ArrayLike] = []
+    for rows in steps:
+        parts.append([len(rows), *(len(tokens) for tokens, _ in rows)])
+        parts += [2 * tokens.astype(np.int32) + counted for tokens, counted in rows]
+    return np.concatenate(parts).astype(np.int32)
+
+
+def unpack(packed: NDArray[np.int32]) -> list[list[Row]]:
+    steps = []
+    while len(packed):
+        lengths, body = np.split(packed[1:], [packed[0]])
+        *rows, packed = np.split(body, lengths.cumsum())
+        steps.append([(row >> 1, (row & 1).astype(bool)) for row in rows])
+    return steps
 
 
 def counted_tokens(rows: Sequence[Row]) -> int:

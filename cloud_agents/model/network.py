@@ -53,6 +53,12 @@ class Network:
         named = [*self.model.named_parameters(), *self.heads.named_parameters(HEADS)]
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
+    def hidden_matrices(self) -> set[str]:
+        """The names of the trained matrices, other than embeddings and the output layer."""
+        tables = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
+        ends = {id(module.weight) for module in (*tables, self.model.get_output_embeddings())}
+        return {name for name, p in self.trained().items() if p.ndim == 2 and id(p) not in ends}
+
     def frozen_weights(self) -> int:
         """How many stored values training leaves alone, buffers included."""
         stored = self.model.state_dict(keep_vars=True).values()

@@ -1,20 +1,22 @@
 """An agent's copy of the model, which turns rows into losses and a gradient."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Outcome, Profile, Recipe
 from cloud_agents.model import devices, kernels
-from cloud_agents.model.batch import Padded, Row, by_length, counted_tokens
+from cloud_agents.model.batch import Padded, Row, Task, by_length, counted_tokens
+from cloud_agents.model.local_steps import descend
 from cloud_agents.model.loss import token_losses
 from cloud_agents.model.network import GENERATOR, Network
-from cloud_agents.tensor_ops import Flat, is_finite, layout_of
+from cloud_agents.tensor_ops import Flat, TensorOps, is_finite, layout_of
 
 # Every job starts from the first, so that its result does not depend on the jobs before it.
 FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
@@ -62,14 +64,20 @@ class Replica:
         """What did not fit in an earlier run says nothing of this one's rows."""
         self._rows_that_fit = None
 
-    def receive(self, fill: Callable[[np.ndarray], None]) -> None:
-        """Take new weights from `fill`, which writes them into the array that it is given."""
-        if self._device.type == "cpu":
-            fill(self.weights.array())
-        else:
-            array = np.empty(len(self.weights.values), np.float32)
-            fill(array)
-            self.weights.values.copy_(torch.from_numpy(array))
+    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
+        if task.train and task.inner:
+            return descend(self, task, task.inner, progress)
+        (rows,) = task.steps
+        return self.compute(rows, task.batch_size, task.seed, train=task.train, progress=progress)
+
+    def held(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        return self.weights.named, self.gradients.named
+
+    def gradient_norm(self) -> float:
+        return TensorOps.norm(self.gradients.named)
+
+    def hidden_matrices(self) -> set[str]:
+        return self._network.hidden_matrices()
 
     def compute(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import yaml
 
+from cloud_agents.codecs import CODECS, for_updates
 from cloud_agents.data import render_example
 from cloud_agents.training.inputs import Inputs
 
@@ -30,11 +31,14 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
     yield f"global batch: {config.global_batch} sequences in {jobs} jobs"
     yield f"weights: {trained:,} trained, {inputs.origin.frozen_weights:,} frozen"
     yield f"memory of an agent: up to about {_size(_agent_memory(inputs, trained))}"
-    per_weight = 20 if config.optimizer == "adamw" else 12
+    per_weight = 20 if config.optimizer == "adamw" or config.mode == "local" else 12
+    per_weight += 4 * (config.compression != "none")
     coordinator = BARE_PROCESS + per_weight * trained
     export = coordinator + 4 * (trained + inputs.origin.frozen_weights)
     yield f"memory of the coordinator: about {_size(coordinator)}, {_size(export)} to export"
-    yield f"bytes a step: {_size(4 * trained * jobs)} up, {_size(4 * trained)} down to each agent"
+    up = jobs * CODECS[config.compression].size(trained) / config.steps_per_round
+    down = for_updates(config.compression).size(trained) / config.steps_per_round
+    yield f"bytes a step: {_size(up)} up, {_size(down)} down to each agent"
 
     yield "\n# The first example\n" + render_example(corpus.train[0], inputs.tokenizer) + "\n"
     yield from (f"note: {note}" for note in corpus.notes)
@@ -54,7 +58,8 @@ def _agent_memory(inputs: Inputs, trained: int) -> float:
     if len(rows) <= ROWS_MEASURED:
         longest = max(len(rows[index].tokens) for index in range(len(rows)))
     activations = per_token * config.batch_size * longest
-    return BARE_PROCESS + 8 * trained + value * origin.frozen_weights + activations
+    per_weight = 20 if config.mode == "local" else 8
+    return BARE_PROCESS + per_weight * trained + value * origin.frozen_weights + activations
 
 
 def _size(size: float) -> str:

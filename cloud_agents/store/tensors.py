@@ -18,6 +18,7 @@ HEADER_BYTES = 4096
 STREAMS = 4
 
 Progress = Callable[[], None]
+Source = Callable[[int], np.ndarray]
 
 
 class Tensors:
@@ -39,52 +40,82 @@ class Tensors:
     def put(
         self, area: str, name: str, array: np.ndarray, progress: Progress | None = None
     ) -> Manifest:
-        def send(index: int, part: np.ndarray) -> None:
-            data = safetensors.numpy.save({"values": part})
-            self._retry(self._chunks.put, area, f"{name}-{index}", data)
-
-        sha256 = _each_chunk(array, send, progress)
+        parts = _parts(array)
+        sha256 = self.put_chunks(area, name, len(parts), parts.__getitem__, progress)
         shape = {"dtype": array.dtype.name, "length": len(array)}
         return Manifest.model_validate({"area": area, "name": name, "sha256": sha256, **shape})
 
     def get(self, manifest: Manifest, into: np.ndarray, progress: Progress | None = None) -> None:
         """Fill `into`. The caller sizes it, so a manifest cannot make us hold more."""
-        if (manifest.dtype, manifest.length) != (into.dtype.name, len(into)):
-            raise BadResultError(
-                f"{manifest.name} has the wrong shape: {manifest.length} {manifest.dtype} values "
-                f"in place of {len(into)} {into.dtype.name}"
-            )
+        require_shape(manifest, into.dtype.name, len(into))
+        parts = _parts(into)
 
-        def receive(index: int, part: np.ndarray) -> None:
-            name = f"{manifest.name}-{index}"
-            data = self._retry(self._chunks.get, manifest.area, name, part.nbytes + HEADER_BYTES)
+        def take(index: int, values: np.ndarray) -> None:
+            parts[index][:] = values
+
+        self.get_chunks(manifest, len(parts), parts.__getitem__, take, progress)
+
+    def put_chunks(
+        self, area: str, name: str, count: int, make: Source, progress: Progress | None = None
+    ) -> str:
+        """Send each chunk as soon as it is made, and return the manifest's hash."""
+
+        def send(index: int) -> np.ndarray:
+            data = safetensors.numpy.save({"values": (values := make(index))})
+            self._retry(self._chunks.put, area, f"{name}-{index}", data)
+            return values
+
+        return hash_chunks(count, send, progress)
+
+    def get_chunks(
+        self,
+        manifest: Manifest,
+        count: int,
+        like: Source,
+        take: Callable[[int, np.ndarray], None],
+        progress: Progress | None = None,
+    ) -> None:
+        """Each chunk must have the shape that `like` gives. Their hash is known only at the end."""
+
+        def receive(index: int) -> np.ndarray:
+            name, wanted = f"{manifest.name}-{index}", like(index)
+            data = self._retry(self._chunks.get, manifest.area, name, wanted.nbytes + HEADER_BYTES)
             try:
                 values = safetensors.numpy.load(data)["values"]
             except (SafetensorError, KeyError, TypeError, ValueError):
                 raise BadResultError(f"the chunk {name} is not readable") from None
-            if (values.dtype, values.shape) != (part.dtype, part.shape):
+            if (values.dtype, values.shape) != (wanted.dtype, wanted.shape):
                 raise BadResultError(f"the chunk {name} has the wrong shape")
-            part[:] = values
+            take(index, values)
+            return values
 
-        if _each_chunk(into, receive, progress) != manifest.sha256:
+        if hash_chunks(count, receive, progress) != manifest.sha256:
             raise BadResultError(f"{manifest.name} has the wrong hash")
 
 
-def _each_chunk(
-    array: np.ndarray, move: Callable[[int, np.ndarray], None], progress: Progress | None
-) -> str:
-    """Move every chunk of the array, and return the SHA-256 of the chunks' SHA-256s."""
-    length = CHUNK_BYTES // array.itemsize
+def require_shape(manifest: Manifest, dtype: str, length: int) -> None:
+    if (manifest.dtype, manifest.length) != (dtype, length):
+        raise BadResultError(
+            f"{manifest.name} has the wrong shape: {manifest.length} {manifest.dtype} values "
+            f"in place of {length} {dtype}"
+        )
+
+
+def hash_chunks(count: int, source: Source, progress: Progress | None = None) -> str:
+    """Draw every chunk, on parallel streams, and return the SHA-256 of the chunks' SHA-256s."""
 
     def one(index: int) -> bytes:
-        part = array[index * length : (index + 1) * length]
-        move(index, part)
+        values = source(index)
         if progress:
             progress()
-        return hashlib.sha256(part.data).digest()
+        return hashlib.sha256(values.data).digest()
 
-    indexes = range(-(-len(array) // length))
-    if len(indexes) <= 1:
-        return hashlib.sha256(b"".join(map(one, indexes))).hexdigest()
+    if count <= 1:
+        return hashlib.sha256(b"".join(map(one, range(count)))).hexdigest()
     with ThreadPoolExecutor(STREAMS, "transfer") as streams:
-        return hashlib.sha256(b"".join(streams.map(one, indexes))).hexdigest()
+        return hashlib.sha256(b"".join(streams.map(one, range(count)))).hexdigest()
+
+
+def _parts(array: np.ndarray) -> list[np.ndarray]:
+    length = CHUNK_BYTES // array.itemsize
+    return [array[start : start + length] for start in range(0, len(array), length)]

@@ -3,6 +3,8 @@
 from contextlib import suppress
 from functools import partial
 
+from cloud_agents.codecs import for_updates
+from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
 
@@ -10,15 +12,23 @@ from cloud_agents.errors import StoreError
 # pages are used again and never reach the disk.
 AREA_BYTES = {"couchdb": 256 * 2**20, "s3": 256 * 2**20, "folder": 16 * 2**20}
 AREA_VERSIONS = 100
+# So a joiner downloads at most three times the weights.
+DELTAS_IN_FULL_STATES = 2
 
 
 class Areas:
     """A version's weights, and the tokens and results of its jobs, all lie in one area."""
 
-    def __init__(self, client: CouchDBClient, bytes_per_version: int) -> None:
+    def __init__(self, client: CouchDBClient, weights: int, config: Settings) -> None:
         self._client = client
-        versions = AREA_BYTES[client.term.tensor_store] // bytes_per_version
-        self._versions_per_area = max(1, min(AREA_VERSIONS, versions))
+        if config.compression == "none":
+            each = 4 * weights * (1 + config.jobs_per_step)
+            versions = min(AREA_VERSIONS, AREA_BYTES[client.term.tensor_store] // each)
+        else:
+            versions = int(DELTAS_IN_FULL_STATES * 32 / for_updates(config.compression).bits)
+        self._versions_per_area = max(1, versions)
+        # The area before has deltas for an agent that lags, and the start of an overlapping round.
+        self._kept = 2 if config.compression != "none" or config.overlaps_rounds else 1
         self._room = self._made = 0
         self._live: list[str] = []
 
@@ -43,7 +53,7 @@ class Areas:
 
     def drop_unused(self, in_use: set[str]) -> None:
         client = self._client
-        for area in self._live[:-1]:
+        for area in self._live[: -self._kept]:
             if area not in in_use:
                 self._live.remove(area)
                 drop = partial(client.tensors.drop_area, area)

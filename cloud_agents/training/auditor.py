@@ -9,6 +9,8 @@ import torch
 
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.clock import Clock
+from cloud_agents.codecs import CODECS
+from cloud_agents.config import Settings
 from cloud_agents.errors import JobFailedError
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.results import Gradient
@@ -24,7 +26,7 @@ MAX_OPINIONS = 5
 log = logging.getLogger(__name__)
 
 
-def agree(one: Gradient, other: Gradient) -> bool:
+def agree(one: Gradient, other: Gradient, config: Settings) -> bool:
     a, b = one.outcome, other.outcome
     if a.profile == b.profile and not (a.inexact or b.inexact):
         return a.loss == b.loss and torch.equal(one.sums.values, other.sums.values)
@@ -32,19 +34,25 @@ def agree(one: Gradient, other: Gradient) -> bool:
     same_generator = a.profile.hardware == b.profile.hardware or (
         a.profile.hardware.startswith("cpu") and b.profile.hardware.startswith("cpu")
     )
-    if a.used_dropout and b.used_dropout and (a.inexact or b.inexact or not same_generator):
-        # They dropped different units, so only the sizes can be compared.
+    other_dropout = (
+        a.used_dropout and b.used_dropout and (a.inexact or b.inexact or not same_generator)
+    )
+    if other_dropout or config.mode == "local":
+        # They dropped different units, or rounding grew over the steps. Only sizes can be compared.
         return max(norms) <= OUTLIER_FACTOR * min(norms)
     fp32 = a.profile.precision == b.profile.precision == "fp32"
     tolerance = FP32_TOLERANCE if fp32 else HALF_TOLERANCE
     distance = float(torch.dist(one.sums.values, other.sums.values))
     losses_agree = abs(a.loss - b.loss) <= tolerance * max(abs(a.loss), abs(b.loss), 1.0)
-    return losses_agree and distance <= tolerance * max(norms)
+    return losses_agree and distance <= (tolerance + 2 * CODECS[config.compression].error) * max(
+        norms
+    )
 
 
 class Auditor:
-    def __init__(self, fraction: float, clock: Clock, roster: Roster, state: RunState) -> None:
-        self._fraction, self._clock, self._roster, self._state = fraction, clock, roster, state
+    def __init__(self, config: Settings, clock: Clock, roster: Roster, state: RunState) -> None:
+        self._config, self._clock, self._roster, self._state = config, clock, roster, state
+        self._fraction = config.audit_fraction
         self._norms: deque[float] = deque(maxlen=NORMS_KEPT)
         self._unaudited: set[str] = set()
 
@@ -61,7 +69,7 @@ class Auditor:
         while len(opinions) < MAX_OPINIONS:
             work.barred.add(opinions[-1].agent)
             latest = another()
-            if backed := [opinion for opinion in opinions if agree(opinion, latest)]:
+            if backed := [opinion for opinion in opinions if agree(opinion, latest, self._config)]:
                 self._judge(work, opinions, backed)
                 self._norms.append(TensorOps.norm(backed[0].sums.named) / first.outcome.tokens)
                 return backed[0]

@@ -78,6 +78,9 @@ class Dispatch:
             if not work.issued:
                 yield Offer(work, None)
             return
+        if work.eager:
+            least = min(self._depth[member.id] for member in candidates)
+            candidates = [member for member in candidates if self._depth[member.id] == least]
         best = min(candidates, key=lambda m: self._busy_for[m.id] + self._seconds(m, work))
         if self._depth[best.id] < DEPTH:
             yield Offer(work, best.id)

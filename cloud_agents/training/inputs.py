@@ -1,7 +1,7 @@
 """What a run starts from: its settings, data and model, read and checked before it starts."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from typing import Any, Self
 
@@ -11,14 +11,18 @@ from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.state import Course, RunState
+from cloud_agents.codecs import CODECS
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus, load_tokenizer, prepare
 from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Inner, Outcome
+from cloud_agents.model.batch import Task
 from cloud_agents.model.network import initial_weights
 from cloud_agents.model.origin import Origin, describe, locate_pretrained
 from cloud_agents.model.replica import Replica
 from cloud_agents.tensor_ops import Flat
-from cloud_agents.training.plan import Plan
+from cloud_agents.training.plan import Plan, Share
+from cloud_agents.transfer.buckets import through
 
 
 def tokenizer_for(config: Settings, commit: str | None) -> Any:
@@ -59,6 +63,27 @@ class Inputs:
     @cached_property
     def course(self) -> Course:
         return Course.of(self.config, self.origin, self.corpus.sha256, self.plan.steps)
+
+    @cached_property
+    def inner(self) -> Inner | None:
+        config = self.config
+        if config.mode != "local":
+            return None
+        return Inner(
+            **config.local.model_dump(include=set(Inner.model_fields)),
+            beta2=config.adam_beta2,
+            epsilon=config.adam_epsilon,
+            weight_decay=config.weight_decay,
+            max_grad_norm=config.max_grad_norm,
+            schedule=asdict(self.course.schedule),
+        )
+
+    def compute(self, replica: Replica, share: Share) -> Outcome:
+        """Do a job here, and leave its gradient as an agent's would arrive."""
+        task = Task(share.hands, self.config.batch_size, share.seed, True, share.step, self.inner)
+        outcome = replica.perform(task)
+        through(CODECS[self.config.compression], replica.gradients)
+        return outcome
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.origin.recipe, self.origin.layout, self.origin.folder)

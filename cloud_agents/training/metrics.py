@@ -1,15 +1,17 @@
 """What a step and a run measured, as `metrics.jsonl` and `summary.json` hold it."""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any
 
-from torch import Tensor
-
+from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.jobs import Outcome
+from cloud_agents.model.batch import counted_tokens
+from cloud_agents.model.local_steps import added
+from cloud_agents.tensor_ops import Flat
 from cloud_agents.training.results import Gradient
 
 SUMMARY_FORMAT = 1
@@ -19,27 +21,37 @@ Summary = dict[str, Any]
 
 @dataclass
 class Tally:
-    """The small parts of a step's results, kept as their gradients go by."""
+    """The small parts of a round's results, kept as their gradients go by."""
 
-    agents: list[str] = field(default_factory=list)
-    outcomes: list[Outcome] = field(default_factory=list)
+    results: list[Gradient] = field(default_factory=list)
 
-    def passing(self, gradients: Iterable[Gradient]) -> Iterator[Mapping[str, Tensor]]:
+    def passing(self, gradients: Iterable[Gradient]) -> Iterator[tuple[Flat, int]]:
         for gradient in gradients:
-            self.agents.append(gradient.agent)
-            self.outcomes.append(gradient.outcome)
-            yield gradient.sums.named
+            self.results.append(gradient._replace(sums=Flat({})))
+            yield gradient.sums, gradient.outcome.tokens
 
     @property
-    def tokens(self) -> int:
-        return sum(outcome.tokens for outcome in self.outcomes)
+    def outcome(self) -> Outcome:
+        return added([result.outcome for result in self.results])
 
-    def losses(self) -> dict[str, float]:
-        sums: Counter[str] = Counter()
-        for outcome in self.outcomes:
-            sums.update({"loss": outcome.loss})
-            sums.update(outcome.extra_losses)
-        return {name: total / self.tokens for name, total in sums.items()}
+    def lines(self, steps: range, norm: float) -> Iterator[Line]:
+        """One for each step. Of local steps, the norm is the mean of the jobs' own."""
+        whole = self.outcome
+        extra = {name: total / whole.tokens for name, total in whole.extra_losses.items()}
+        for index, step in enumerate(steps):
+            at_work = [result for result in self.results if result.share.hands[index]]
+            loss, tokens = whole.loss, whole.tokens
+            if whole.step_losses:
+                loss = sum(result.outcome.step_losses[index] for result in at_work)
+                tokens = sum(counted_tokens(result.share.hands[index]) for result in at_work)
+                norm = fmean(result.outcome.step_norms[index] for result in at_work)
+            yield {
+                "step": step,
+                "loss": loss / tokens,
+                **extra,
+                "grad_norm": norm,
+                "tokens": tokens,
+            }
 
 
 def perplexity(loss: float) -> float:

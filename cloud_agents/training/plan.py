@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Sequence
+from itertools import zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -14,10 +15,16 @@ EVALUATION_JOB_FACTOR = 8  # Without gradients, a job of this many times the row
 
 
 class Share(NamedTuple):
-    """One job's part of a batch."""
+    """One job's part of the batches of a round, which begins at `step`."""
 
-    rows: list[Example]
+    step: int
+    number: int
+    hands: list[list[Example]]
     seed: int
+
+    @property
+    def rows(self) -> list[Example]:
+        return [row for hand in self.hands for row in hand]
 
 
 class Plan:
@@ -40,16 +47,32 @@ class Plan:
         size = self._config.global_batch
         return [int(i) for i in self._order[1][index * size : (index + 1) * size]]
 
-    def jobs_for(self, step: int) -> list[Share]:
-        rows = [self._corpus.train[index] for index in self.batch(step)]
-        hands = deal(rows, self._config.jobs_per_step)
-        return [Share(hand, self._seed(step, index)) for index, hand in enumerate(hands)]
+    def round_after(self, step: int) -> range:
+        """The steps that one update of the weights covers. None reaches into another epoch."""
+        return range(step + 1, min(self._end_of_round(step), self.steps) + 1)
 
-    def evaluation_jobs(self) -> list[Share]:
+    def is_between_rounds(self, step: int) -> bool:
+        return self._end_of_round(step - 1) == step
+
+    def jobs_for(self, steps: range) -> list[Share]:
+        train, jobs = self._corpus.train, self._config.jobs_per_step
+        dealt = [deal([train[index] for index in self.batch(step)], jobs) for step in steps]
+        return [
+            Share(steps.start, number, list(hands), self._seed(steps.start, number))
+            for number, hands in enumerate(zip_longest(*dealt, fillvalue=[]))
+        ]
+
+    def evaluation_jobs(self, step: int) -> list[Share]:
         config, held_out = self._config, self._corpus.held_out
         rounds = math.ceil(len(held_out) / (config.global_batch * EVALUATION_JOB_FACTOR))
         rows = [held_out[index] for index in range(len(held_out))]
-        return [Share(hand, 0) for hand in deal(rows, rounds * config.jobs_per_step)]
+        hands = deal(rows, rounds * config.jobs_per_step)
+        return [Share(step, number, [hand], 0) for number, hand in enumerate(hands)]
+
+    def _end_of_round(self, step: int) -> int:
+        length = self._config.steps_per_round
+        within = step % self.steps_per_epoch
+        return step - within + min((within // length + 1) * length, self.steps_per_epoch)
 
     def _seed(self, step: int, index: int) -> int:
         digest = hashlib.sha256(f"{self._config.seed}:{step}:{index}".encode()).digest()

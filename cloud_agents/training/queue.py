@@ -11,6 +11,7 @@ from cloud_agents.training.dispatch import Dispatch
 from cloud_agents.training.feeds import Answer, Feeds, Look
 from cloud_agents.training.roster import Roster
 from cloud_agents.training.work import Attempt, Work
+from cloud_agents.transfer.buckets import size_of
 
 MAX_ERRORS = 3
 # An event ends the wait at once. This only bounds how late a straggler or a halt is noticed.
@@ -53,8 +54,13 @@ class JobQueue:
                     self._accept(work, job)
                     return job
             elif work.barred and all(m.id in work.barred for m in self.roster.available()):
-                self._withdraw(work)
+                self.withdraw(work)
                 return None
+
+    def answered(self) -> list[Work]:
+        """The work that has a result, checked or not, after a short wait for any."""
+        self._advance(0.0 if any(work.completed for work in self._wanted) else PATROL_SECONDS)
+        return [work for work in self._wanted if work.completed]
 
     def _fail(self, work: Work, agent: str, text: str, *, diverged: bool = False) -> None:
         """Count a real error. A death or a lapse is not one."""
@@ -65,16 +71,16 @@ class JobQueue:
         if work.errors < MAX_ERRORS:
             log.warning("%s runs again. On %s: %s", work.key, agent, text)
         elif diverged:
-            step = work.params.version + (work.job_type == "gradient_computation")
             raise JobFailedError(
-                f"training diverged at step {step}: {text}, on {MAX_ERRORS} tries. "
+                f"training diverged at step {work.params.step}: {text}, on {MAX_ERRORS} tries. "
                 "Start again in another output_dir, with a lower learning_rate."
             )
         else:
             raise JobFailedError(f"{work.key} failed {MAX_ERRORS} times, last on {agent}: {text}")
 
     def areas_in_use(self) -> set[str]:
-        return {attempt.work.params.weights.area for attempt in self._open.values()}
+        works = [*self._wanted, *(attempt.work for attempt in self._open.values())]
+        return {work.params.weights.area for work in works}
 
     def _passes(self, work: Work, job: Job, check: Callable[[Job], object]) -> bool:
         if job.agent in work.barred or not self.roster.trusts(job.agent):
@@ -87,14 +93,14 @@ class JobQueue:
         return True
 
     def _accept(self, work: Work, job: Job) -> None:
-        self._withdraw(work)
+        self.withdraw(work)
         if member := self.roster.members.get(str(job.agent)):
             member.strikes = 0
         for agent in sorted(work.failed_by - {job.agent}):
             self.roster.strike(agent)
         work.failed_by.clear()
 
-    def _withdraw(self, work: Work) -> None:
+    def withdraw(self, work: Work) -> None:
         """A copy that is running may finish. It is harmless, and it tells us its agent's speed."""
         self._wanted.remove(work)
         for attempt in list(work.attempts):
@@ -130,7 +136,7 @@ class JobQueue:
             if seconds > 0:
                 member.paces.append(seconds / work.cost)
             self._state.bytes_down += result.bytes_down
-            self._state.bytes_up += 4 * work.params.weights.length if result.gradient else 0
+            self._state.bytes_up += size_of(result.gradient) if result.gradient else 0
             work.completed.append(job)
         elif work in self._wanted and not work.completed and self.roster.trusts(job.agent):
             self._fail(work, job.agent, result.error or "no reason", diverged=result.diverged)

@@ -1,6 +1,5 @@
 """A term's hold on the output folder: where it resumes, what it logs, and when it saves."""
 
-import copy
 import json
 import logging
 from pathlib import Path
@@ -15,10 +14,10 @@ from cloud_agents.checkpoints.state import RunState
 from cloud_agents.clock import Clock
 from cloud_agents.errors import ConfigError
 from cloud_agents.model import devices
-from cloud_agents.model.masters import Masters
-from cloud_agents.tensor_ops import Flat, TensorOps
+from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.metrics import Summary, summarise
+from cloud_agents.training.model import Model
 
 log = logging.getLogger(__name__)
 
@@ -47,16 +46,6 @@ def finished_summary(inputs: Inputs) -> Summary | None:
     return summary if is_over(inputs, earlier.state) and (root / "model").is_dir() else None
 
 
-def restore(inputs: Inputs, checkpoint: Checkpoint | None) -> Masters:
-    if checkpoint is None:
-        return Masters(inputs.initial_weights(), inputs.config)
-    masters = Masters(Flat(inputs.origin.layout), inputs.config)
-    masters.weights.fill(checkpoint.weights)
-    # A copy lets go of the mapped file, whose space rotation could not otherwise free.
-    masters.restore_optimizer(copy.deepcopy(checkpoint.optimizer))
-    return masters
-
-
 class Records:
     def __init__(self, inputs: Inputs, folder: TermFolder, clock: Clock) -> None:
         self._inputs, self._folder, self._clock = inputs, folder, clock
@@ -66,9 +55,11 @@ class Records:
         if checkpoint:
             inputs.course.require_continues(checkpoint.course, folder.root)
             self.state.note_resume(checkpoint.course, inputs.course, coordinator)
+            if not inputs.plan.is_between_rounds(self.state.step):
+                self.state.end_exactness(f"a round was cut short at step {self.state.step}")
             log.info("Resuming after step %d.", self.state.step)
         self.state.coordinator = coordinator
-        self.masters = restore(inputs, checkpoint)
+        self.model = Model(inputs, checkpoint)
 
         folder.remove(folder.root / SUMMARY)
         self.metrics = Journal(folder, METRICS, self._is_in_checkpoint)
@@ -87,7 +78,7 @@ class Records:
             self._ends_epoch()
             or is_over(self._inputs, self.state)
             or step == self.state.best_step
-            or (config.save_steps is not None and step % config.save_steps == 0)
+            or self.state.has_passed(config.save_steps)
             or self._clock.now() - self._saved_at >= 60 * config.save_minutes
         )
 
@@ -102,8 +93,9 @@ class Records:
             state=self.state,
             course=self._inputs.course,
             config=storable(config),
-            weights=self.masters.weights.named,
-            optimizer=self.masters.optimizer_state(),
+            weights=self.model.weights.named,
+            optimizer=self.model.masters.optimizer.torch.state_dict(),
+            published=self.model.published(),
         )
         self.metrics.sync()
         self.ledger.sync()
@@ -115,7 +107,7 @@ class Records:
 
     def finish(self) -> Summary:
         """Export the model. The summary comes last, since it is what says that the run is over."""
-        inputs, weights = self._inputs, self.masters.weights
+        inputs, weights = self._inputs, self.model.weights
         self.state.seconds = self.elapsed
         inputs.export(weights, self.state, self._folder)
         sha256 = TensorOps.sha256(weights.named)

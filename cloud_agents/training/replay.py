@@ -6,12 +6,12 @@ from typing import NamedTuple
 import torch
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
 from cloud_agents.tensor_ops import Flat, TensorOps
 from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.model import Model
 from cloud_agents.training.plan import Share
-from cloud_agents.training.records import restore
-from cloud_agents.training.trainer import clipped_mean
 
 
 class Replay(NamedTuple):
@@ -30,24 +30,28 @@ def replay(
     device: torch.device,
     on_step: Callable[[int], None],
 ) -> Replay:
-    config, recorded = inputs.config, end.state.profile
+    if inputs.config.mode == "async":
+        raise ConfigError("a run in mode: async depends on timings, so it cannot be replayed")
+    recorded = end.state.profile
     replica = inputs.replica(device, (recorded and recorded.threads) or 1)
-    masters = restore(inputs, start)
-    target = Flat(masters.weights.layout)
+    model, target = Model(inputs, start), Flat(inputs.origin.layout)
     target.fill(end.weights)
-    moved = float(torch.dist(masters.weights.values, target.values))
+    moved = float(torch.dist(model.weights.values, target.values))
+    received = Flat(target.layout)
 
-    def gradient(share: Share) -> dict[str, torch.Tensor]:
-        replica.compute(share.rows, config.batch_size, share.seed, train=True)
-        return {name: tensor.cpu() for name, tensor in replica.gradients.named.items()}
+    def gradient(share: Share) -> tuple[Flat, int]:
+        tokens = inputs.compute(replica, share).tokens
+        received.values.copy_(replica.gradients.values)
+        return received, tokens
 
-    for step in range(start.state.step + 1 if start else 1, end.state.step + 1):
-        replica.weights.values.copy_(masters.weights.values)
-        shares = inputs.plan.jobs_for(step)
-        gradients, _ = clipped_mean(map(gradient, shares), shares, config.max_grad_norm)
-        masters.apply(gradients, end.course.schedule.rate_at(step))
+    step = start.state.step if start else 0
+    while step < end.state.step:
+        steps = inputs.plan.round_after(step)
+        step = steps[-1]
+        replica.weights.values.copy_((model.previous or model.current).values)
+        model.apply(*model.direction(map(gradient, inputs.plan.jobs_for(steps)), step), step)
         on_step(step)
 
-    missed = float(torch.dist(masters.weights.values, target.values))
-    hashes = TensorOps.sha256(end.weights), TensorOps.sha256(masters.weights.named)
+    missed = float(torch.dist(model.weights.values, target.values))
+    hashes = TensorOps.sha256(end.weights), TensorOps.sha256(model.weights.named)
     return Replay(*hashes, missed / (moved or 1.0), replica.profile)

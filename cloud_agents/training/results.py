@@ -4,27 +4,35 @@ from typing import NamedTuple
 
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, DivergedError
-from cloud_agents.jobs import Job, Outcome
+from cloud_agents.jobs import Job, Outcome, Seconds
 from cloud_agents.tensor_ops import Flat, is_finite
+from cloud_agents.training.plan import Share
 from cloud_agents.training.work import Work
 
 
 class Gradient(NamedTuple):
     """A checked result. `sums` may be written over once the next one is fetched."""
 
+    share: Share
     agent: str
     outcome: Outcome
     sums: Flat
+    seconds: Seconds
 
 
 def checked_outcome(work: Work, job: Job) -> Outcome:
     if job.result is None or job.result.outcome is None:
         raise BadResultError("the result is empty")
-    if job.result.weights_sha256 != work.params.weights.sha256:
+    if job.result.weights_sha256 != work.params.weights_sha256:
         raise BadResultError(f"the result is not of version {work.params.version} of the weights")
     if (tokens := job.result.outcome.tokens) != work.params.tokens:
         raise BadResultError(f"the result counts {tokens} tokens in place of {work.params.tokens}")
     return job.result.outcome
+
+
+def require_each_step(work: Work, outcome: Outcome) -> None:
+    if not len(outcome.step_losses) == len(outcome.step_norms) == len(work.share.hands):
+        raise BadResultError("the result does not tell of each local step")
 
 
 def fetch_gradient(client: CouchDBClient, work: Work, job: Job, into: Flat) -> None:

@@ -59,7 +59,7 @@ class Terms:
             client = CouchDBClient(self.pool, term=lease.leader, patience=client.patience)
             self._open(client, lease)
             records = Records(self.inputs, folder, self.clock)
-            with closing(records), records.masters.fitting_threads():
+            with closing(records), records.model.masters.fitting_threads():
                 return Trainer(self.inputs, client, records, self.staffing, self.watcher).run()
         except DeposedError:
             deposed = True
@@ -77,6 +77,8 @@ class Terms:
             recipe=origin.recipe,
             layout=origin.layout,
             frozen_weights=origin.frozen_weights,
+            codec=self.inputs.config.compression,
+            inner=self.inputs.inner,
         )
         client.add(client.database, [run])
         lease.open(client.database)

@@ -1,24 +1,20 @@
-"""The training loop of one term, and its step."""
+"""The training loop of one term, and its round: one step, or several local ones."""
 
 import logging
-import math
-from collections.abc import Iterable, Mapping
 from typing import Protocol
-
-from torch import Tensor
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import CloudAgentsError, DeposedError, JobFailedError
+from cloud_agents.errors import CloudAgentsError, DeposedError
 from cloud_agents.jobs import Params
-from cloud_agents.model.batch import counted_tokens
-from cloud_agents.model.masters import Masters
-from cloud_agents.tensor_ops import TensorOps
+from cloud_agents.model.local_steps import added
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.attendance import Attendance, Staffing
+from cloud_agents.training.flows import AsTheyCome, Flow, InStep
 from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.link_advice import LinkAdvice
 from cloud_agents.training.metrics import Summary, Tally, perplexity
-from cloud_agents.training.plan import Share
+from cloud_agents.training.publisher import Publisher
 from cloud_agents.training.queue import JobQueue
 from cloud_agents.training.records import Records, is_over
 from cloud_agents.training.workshop import Workshop
@@ -29,16 +25,6 @@ log = logging.getLogger(__name__)
 class Watcher(Protocol):
     def __call__(self, line: Line, *, steps: int, agents: int) -> None:
         """Hears each line of `metrics.jsonl` as it is written."""
-
-
-def clipped_mean(
-    sums: Iterable[Mapping[str, Tensor]], shares: list[Share], max_norm: float
-) -> tuple[dict[str, Tensor], float]:
-    """The gradient of the batch's loss per counted token, and its norm before clipping."""
-    tokens = sum(counted_tokens(share.rows) for share in shares)
-    gradients = TensorOps.average_gradients(sums, tokens)
-    norm = TensorOps.norm(gradients)
-    return TensorOps.gradient_clipping(gradients, max_norm, norm=norm, in_place=True), norm
 
 
 class Trainer:
@@ -52,18 +38,19 @@ class Trainer:
     ) -> None:
         self._inputs, self._client, self._records, self._watcher = inputs, client, records, watcher
         self._config, self._plan, self._state = inputs.config, inputs.plan, records.state
-        self._masters: Masters = records.masters
-        weights = self._masters.weights
-        self._areas = Areas(client, weights.values.nbytes * (1 + self._config.jobs_per_step))
+        self._model = records.model
+        self._areas = Areas(client, len(self._model.weights), self._config)
+        self._publisher = Publisher(client, self._model, self._areas)
         attendance = Attendance(client, inputs, self._areas, staffing)
         self._queue = JobQueue(client, self._config.job_timeout, self._state, attendance)
-        self._workshop = Workshop(client, self._queue, inputs, weights, self._state)
+        self._workshop = Workshop(client, self._queue, inputs, self._state)
+        self._advice = LinkAdvice(self._config)
         self._half_applied = False
 
     def run(self) -> Summary:
         try:
             self._areas.drop_earlier_terms()
-            version = self._publish()
+            flow, version = self._begin()
             while True:
                 if self._evaluation_is_due():
                     self._evaluate(version)
@@ -71,7 +58,7 @@ class Trainer:
                     self._records.save()
                 if is_over(self._inputs, self._state):
                     return self._records.finish()
-                self._train_step(self._state.step + 1, version)
+                self._train_round(flow, version)
                 version = self._publish()
         except Exception:
             self._save_in_emergency()
@@ -79,57 +66,76 @@ class Trainer:
         finally:
             self._areas.close()
 
-    def _train_step(self, step: int, version: Params) -> None:
-        shares, tally = self._plan.jobs_for(step), Tally()
-        sums = tally.passing(self._workshop.gradients(shares, version))
-        gradients, norm = clipped_mean(sums, shares, self._config.max_grad_norm)
-        if not math.isfinite(norm):
-            raise JobFailedError(f"training diverged at step {step}: lower learning_rate")
-        rate = self._inputs.course.schedule.rate_at(step)
+    def _train_round(self, flow: Flow, version: Params) -> None:
+        steps, tally = self._plan.round_after(self._state.step), Tally()
+        began = self._records.elapsed
+        sums = tally.passing(flow.results(steps, version))
+        mean, norm = self._model.direction(sums, steps[-1])
 
         self._half_applied = True
-        self._masters.apply(gradients, rate)
-        self._count(step, shares, tally)
-        measured = {"learning_rate": rate, "grad_norm": norm, "tokens": tally.tokens}
-        self._log({"step": step, **tally.losses(), **measured})
+        self._model.apply(mean, norm, steps[-1])
+        flow.note_applied()
+        self._count(steps, tally)
+        self._log_round(list(tally.lines(steps, norm)), began)
         self._half_applied = False
 
+    def _begin(self) -> tuple[Flow, Params]:
+        state, previous = self._state, None
+        if self._model.previous is not None and state.step:
+            previous = self._publisher.in_full(state.previous_step, self._model.previous)
+        version = self._publish()
+        if self._config.mode == "async":
+            return AsTheyCome(self._config, self._plan, self._workshop, self._queue, state), version
+        overlap = (previous or version) if self._config.overlaps_rounds else None
+        return InStep(self._plan, self._workshop, overlap), version
+
     def _publish(self) -> Params:
-        step, last = self._state.step, is_over(self._inputs, self._state)
-        version = self._client.store_model_state(
-            step,
-            self._masters.weights,
-            self._areas.for_version(alone=last),
-            with_next_jobs=not last,
-        )
+        """The last version is the masters themselves, which are also what is exported."""
+        if is_over(self._inputs, self._state):
+            version = self._publisher.in_full(self._state.step, self._model.weights, alone=True)
+            self._client.create_job()
+        else:
+            version = self._publisher.current(self._state.step)
         self._areas.drop_unused(self._queue.areas_in_use())
         return version
 
-    def _count(self, step: int, shares: list[Share], tally: Tally) -> None:
-        state = self._state
-        state.step = step
-        state.examples += sum(len(share.rows) for share in shares)
-        state.tokens += tally.tokens
-        for outcome in tally.outcomes:
-            state.note_profile(outcome.profile)
-            if outcome.inexact:
-                state.end_exactness(outcome.inexact)
-        self._records.ledger.append({"step": step, "agents": tally.agents})
+    def _count(self, steps: range, tally: Tally) -> None:
+        state, results = self._state, tally.results
+        state.previous_step, state.step = state.step, steps[-1]
+        for result in results:
+            state.examples += len(result.share.rows)
+            state.tokens += result.outcome.tokens
+            state.note_profile(result.outcome.profile)
+            if result.outcome.inexact:
+                state.end_exactness(result.outcome.inexact)
+        agents, seconds = [r.agent for r in results], [r.seconds for r in results]
+        times = [each.model_dump(include={"fetch", "compute", "send"}) for each in seconds]
+        self._records.ledger.append({"step": state.step, "agents": agents, "seconds": times})
+        self._advice.hear(seconds)
 
     def _evaluation_is_due(self) -> bool:
-        step, every = self._state.step, self._config.eval_steps
-        if not len(self._inputs.corpus.held_out) or self._state.evaluated_at == step:
+        state = self._state
+        if not len(self._inputs.corpus.held_out) or state.evaluated_at == state.step:
             return False
-        return step in (0, self._plan.steps) or (every is not None and step % every == 0)
+        return state.step in (0, self._plan.steps) or state.has_passed(self._config.eval_steps)
 
     def _evaluate(self, version: Params) -> None:
-        outcomes = self._workshop.evaluations(self._plan.evaluation_jobs(), version)
-        loss = Tally(outcomes=list(outcomes)).losses()["loss"]
-        self._log({"step": self._state.step, "eval_loss": loss, "perplexity": perplexity(loss)})
+        step = self._state.step
+        whole = added(list(self._workshop.evaluations(self._plan.evaluation_jobs(step), version)))
+        loss = whole.loss / whole.tokens
+        line = {"step": step, "eval_loss": loss, "perplexity": perplexity(loss)}
+        self._log(line, self._records.elapsed)
         self._state.note_evaluation(loss, self._config.early_stopping_threshold)
 
-    def _log(self, line: Line) -> None:
-        line["elapsed"] = self._records.elapsed
+    def _log_round(self, lines: list[Line], began: float) -> None:
+        """Local steps are heard of together, so their times are spread over the round."""
+        each = (self._records.elapsed - began) / len(lines)
+        for done, line in enumerate(lines, 1):
+            line["learning_rate"] = self._inputs.course.schedule.rate_at(line["step"])
+            self._log(line, began + done * each)
+
+    def _log(self, line: Line, elapsed: float) -> None:
+        line["elapsed"] = round(elapsed, 3)
         self._records.metrics.append(line)
         self._watcher(line, steps=self._plan.steps, agents=len(self._queue.roster.available()))
 

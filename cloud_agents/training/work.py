@@ -4,16 +4,22 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from cloud_agents.jobs import Job, JobType, Params
+from cloud_agents.training.plan import Share
 
 
 @dataclass(eq=False)
 class Work:
-    """`cost` is in tokens trained on. Agents in `barred` have had their say on it."""
+    """`cost` is in tokens trained on. Agents in `barred` have had their say on it.
+
+    Work that is `eager` goes to any agent with room for it, and waits for no faster one.
+    """
 
     key: str
     job_type: JobType
     params: Params
+    share: Share
     cost: float
+    eager: bool = False
     issued: int = 0
     attempts: list["Attempt"] = field(default_factory=list)
     completed: deque[Job] = field(default_factory=deque)

@@ -1,4 +1,4 @@
-"""From a batch's shares to their checked results, in job order whoever finished first."""
+"""From a round's shares to work for the agents, and from that to checked results."""
 
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
@@ -7,7 +7,7 @@ import torch
 
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.jobs import JobType, Outcome, Params
+from cloud_agents.jobs import Job, JobType, Outcome, Params, Seconds
 from cloud_agents.model.batch import counted_tokens, pack
 from cloud_agents.model.replica import Replica
 from cloud_agents.tensor_ops import Flat
@@ -15,8 +15,14 @@ from cloud_agents.training.auditor import Auditor
 from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.plan import Share
 from cloud_agents.training.queue import JobQueue
-from cloud_agents.training.results import Gradient, checked_outcome, fetch_gradient
+from cloud_agents.training.results import (
+    Gradient,
+    checked_outcome,
+    fetch_gradient,
+    require_each_step,
+)
 from cloud_agents.training.work import Work
+from cloud_agents.transfer.follower import Follower
 
 COORDINATOR = "coordinator"
 EVALUATION_COST = 0.4  # of training on the same tokens
@@ -24,56 +30,64 @@ EVALUATION_COST = 0.4  # of training on the same tokens
 
 class Workshop:
     def __init__(
-        self, client: CouchDBClient, queue: JobQueue, inputs: Inputs, weights: Flat, state: RunState
+        self, client: CouchDBClient, queue: JobQueue, inputs: Inputs, state: RunState
     ) -> None:
-        self._client, self._queue, self._inputs, self._weights = client, queue, inputs, weights
-        self._auditor = Auditor(inputs.config.audit_fraction, client.clock, queue.roster, state)
+        self._client, self._queue, self._inputs = client, queue, inputs
+        self._auditor = Auditor(inputs.config, client.clock, queue.roster, state)
         # Results wait in the store and pass through here one at a time, however many there are.
-        self._buffer = Flat(weights.layout)
+        self._buffer = Flat(inputs.origin.layout)
 
-    def gradients(self, shares: Sequence[Share], version: Params) -> Iterator[Gradient]:
-        works = self._works("gradient_computation", shares, version)
+    def post(
+        self, shares: Sequence[Share], version: Params, job_type: JobType = "gradient_computation"
+    ) -> list[Work]:
+        making = [partial(self._work, share, version, job_type) for share in shares]
+        works: list[Work] = self._client.clock.side_by_side(making)
         self._queue.post(works)
-        for work, share in zip(works, shares, strict=True):
-            first = self._gradient(work, share, self._buffer)
-            yield self._auditor.review(work, first, partial(self._again, work, share))
+        return works
+
+    def collect(self, work: Work) -> Gradient:
+        first = self._gradient(work, self._buffer)
+        return self._auditor.review(work, first, partial(self._again, work))
 
     def evaluations(self, shares: Sequence[Share], version: Params) -> Iterator[Outcome]:
-        works = self._works("evaluation", shares, version)
-        self._queue.post(works)
-        for work in works:
+        for work in self.post(shares, version, "evaluation"):
             if job := self._queue.settle(work, partial(checked_outcome, work)):
                 yield checked_outcome(work, job)
 
-    def _works(self, job_type: JobType, shares: Sequence[Share], version: Params) -> list[Work]:
-        training = job_type == "gradient_computation"
-        step, noun = (version.version + 1, "job") if training else (version.version, "test")
-        works = []
-        for index, (rows, seed) in enumerate(shares):
-            key = f"step-{step:07}-{noun}-{index:04}"
-            params = version.but(
-                batch=self._client.tensors.put(version.weights.area, key, pack(rows)),
-                batch_size=self._inputs.config.batch_size,
-                seed=seed,
-                tokens=counted_tokens(rows),
-            )
-            cost = sum(len(row.tokens) for row in rows) * (1 if training else EVALUATION_COST)
-            works.append(Work(key, job_type, params, cost))
-        return works
+    def _work(self, share: Share, version: Params, job_type: JobType) -> Work:
+        training, rows = job_type == "gradient_computation", share.rows
+        key = f"step-{share.step:07}-{'job' if training else 'test'}-{share.number:04}"
+        params = version.but(
+            step=share.step,
+            batch=self._client.tensors.put(version.weights.area, key, pack(share.hands)),
+            batch_size=self._inputs.config.batch_size,
+            seed=share.seed,
+            tokens=counted_tokens(rows),
+        )
+        cost = sum(len(row.tokens) for row in rows) * (1 if training else EVALUATION_COST)
+        return Work(key, job_type, params, share, cost)
 
-    def _gradient(self, work: Work, share: Share, into: Flat) -> Gradient:
-        if job := self._queue.settle(work, partial(fetch_gradient, self._client, work, into=into)):
-            return Gradient(str(job.agent), checked_outcome(work, job), into)
+    def _gradient(self, work: Work, into: Flat) -> Gradient:
+        def check(job: Job) -> None:
+            if self._inputs.inner:
+                require_each_step(work, checked_outcome(work, job))
+            fetch_gradient(self._client, work, job, into)
+
+        if (job := self._queue.settle(work, check)) and job.result:
+            outcome = checked_outcome(work, job)
+            return Gradient(work.share, str(job.agent), outcome, into, job.result.seconds)
         # An audit has run out of agents to ask.
-        self._referee.weights.values.copy_(self._weights.values)
-        outcome = self._referee.compute(share.rows, work.params.batch_size, share.seed, train=True)
-        into.values.copy_(self._referee.gradients.values)
-        return Gradient(COORDINATOR, outcome, into)
+        referee, follower = self._referee
+        follower.reach(work.params, self._client.tensors, self._client.get_version)
+        outcome = self._inputs.compute(referee, work.share)
+        into.values.copy_(referee.gradients.values)
+        return Gradient(work.share, COORDINATOR, outcome, into, Seconds())
 
-    def _again(self, work: Work, share: Share) -> Gradient:
+    def _again(self, work: Work) -> Gradient:
         self._queue.post([work])
-        return self._gradient(work, share, Flat(self._weights.layout))
+        return self._gradient(work, Flat(self._buffer.layout))
 
     @cached_property
-    def _referee(self) -> Replica:
-        return self._inputs.replica(torch.device("cpu"), self._inputs.config.agent_threads or 1)
+    def _referee(self) -> tuple[Replica, Follower]:
+        replica = self._inputs.replica(torch.device("cpu"), self._inputs.config.agent_threads or 1)
+        return replica, Follower(replica.weights)

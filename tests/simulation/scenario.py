@@ -19,7 +19,7 @@ from greenlet import getcurrent
 
 from cloud_agents.agent.loop import Agent
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.checkpoints import folder
+from cloud_agents.checkpoints import folder, shelf
 from cloud_agents.clock import Halt
 from cloud_agents.store.pool import Pool
 from cloud_agents.training.attendance import Staffing
@@ -32,6 +32,13 @@ from tests.support.lab import metrics
 DEADLINE = 2000
 OPTIONS = AgentOptions(name="agent", machine="simulated", device="cpu", threads=1)
 
+LINKS = {
+    "sync": {},
+    "int8": {"compression": "int8", "num_epochs": 3, "steps_per_epoch": 6, "save_steps": 5},
+    "local": {"mode": "local", "local_steps": 2, "compression": "fp16", "num_epochs": 3},
+    "async": {"mode": "async", "max_staleness": 1},
+}
+
 
 class Ending(NamedTuple):
     result: dict
@@ -40,13 +47,13 @@ class Ending(NamedTuple):
 
 
 class Scenario:
-    def __init__(self, seed, root):
+    def __init__(self, seed, root, link):
         self.world = world = World(seed)
         self.calm = seed is None
         self.weather, self.server = Weather(world, calm=self.calm), Server(world)
         self.root, self.summaries = root, []
         audits = 0 if self.calm else world.random.choice([0, 0, 0, 0.3])
-        self.inputs = ToyInputs.at(root, audit_fraction=audits)
+        self.inputs = ToyInputs.at(root, audit_fraction=audits, **LINKS[link])
         self._leading, self._files, self._coordinators = 0, None, []
         self.server.on_write, self.server.on_drop = self._on_write, self._on_drop
         world.after_each_move = self._after_move
@@ -64,6 +71,10 @@ class Scenario:
         kept = ("weights_sha256", "steps", "examples", "tokens", "eval_loss", "bit_exact")
         assert {each["weights_sha256"] for each in self.summaries} == {summary["weights_sha256"]}
         result = {name: summary[name] for name in kept} | {"metrics": lines}
+        if self.inputs.config.mode == "async":  # Only the counts are promised.
+            last = shelf.peek(self.root).state
+            result = {name: summary[name] for name in ("steps", "examples", "tokens")}
+            result |= {"lines": [line["step"] for line in lines], "unapplied": last.unapplied}
         return Ending(result, +self.world.faults, self.world.now)
 
     def _busy(self):
@@ -134,12 +145,16 @@ class Scenario:
         return {entry.name: (entry.inode(), entry.stat().st_size) for entry in files}
 
 
-def simulate(seed):
+def link_of(seed):
+    return ["sync", "local", "async", "sync", "int8"][seed % 5]
+
+
+def simulate(seed, link=None):
     """A seed of None is the calm run."""
     with ExitStack() as stack:
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         root = stack.enter_context(tempfile.TemporaryDirectory(dir=memory))
-        scenario = Scenario(seed, Path(root))
+        scenario = Scenario(seed, Path(root), link or link_of(seed))
         check = folder.TermFolder.check
 
         def hazard(*_):
@@ -159,14 +174,14 @@ def simulate(seed):
 
 
 @cache
-def calm_result():
-    return simulate(None).result
+def calm_result(link):
+    return simulate(None, link).result
 
 
 def verify(seed):
     try:
-        ending = simulate(seed)
-        assert ending.result == calm_result(), f"{ending.result} is not {calm_result()}"
+        ending, calm = simulate(seed), calm_result(link_of(seed))
+        assert ending.result == calm, f"{ending.result} is not {calm}"
     except Exception as error:
         replay = f"python -m tests.simulation.scenario {seed} 1"
         raise AssertionError(f"seed {seed} fails: {error!r}\nReplay it: {replay}") from error

@@ -6,7 +6,7 @@ from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.queue import JobQueue
 from tests.simulation.faults import RATES
-from tests.simulation.scenario import calm_result, simulate, verify
+from tests.simulation.scenario import LINKS, calm_result, simulate, verify
 
 SEEDS = range(200)
 
@@ -14,7 +14,7 @@ SEEDS = range(200)
 def test_whatever_fails_each_job_counts_once_and_the_run_ends_on_the_calm_weights():
     faults = sum((verify(seed).faults for seed in SEEDS), Counter())
     assert set(faults) == {*RATES, "move of a deposed leader"}
-    assert (calm_result()["steps"], calm_result()["examples"]) == (6, 14)
+    assert (calm_result("sync")["steps"], calm_result("sync")["examples"]) == (6, 14)
 
 
 def test_a_seed_replays_exactly():
@@ -65,7 +65,8 @@ def without_the_one_result_rule(patch):
     [without_the_fence_on_disk, without_the_fence_in_the_database, without_the_one_result_rule],
 )
 def test_the_simulation_catches_a_bug_and_prints_its_seed(bug, monkeypatch):
-    calm_result()
+    for link in LINKS:
+        calm_result(link)
     symptom = bug(monkeypatch)
     with pytest.raises(AssertionError, match=r"seed \d+ fails") as caught:
         for seed in SEEDS:

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 
 from cloud_agents.agent.loop import Agent
 from cloud_agents.agent.options import AgentOptions
+from cloud_agents.agent.worker import Worker
 from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
@@ -36,15 +37,23 @@ def losses(output):
 
 
 class Meddled(Agent):
-    """An agent whose every job goes through `meddle(job, compute)`."""
+    """An agent whose every job goes through `meddle(job, compute)`, which also sends it."""
 
     meddle = None
 
-    def _attempt(self, worker, job, client):
-        def compute(job=job):
-            return Agent._attempt(self, worker, job, client)
+    def _prepare(self, run, client):
+        worker = super()._prepare(run, client)
 
-        return self.meddle(job, compute) if self.meddle else compute()
+        def meddled(job, *arguments):
+            def compute(job=job):
+                return Worker.compute(worker, job, *arguments)()
+
+            result = self.meddle(job, compute)
+            return lambda: result
+
+        if self.meddle:
+            worker.compute = meddled
+        return worker
 
 
 class Lab:
@@ -98,7 +107,7 @@ class Lab:
         """Stop the run as Ctrl-C would, while the step after `step` waits for its first job."""
 
         def stop_there(job, compute):
-            if job.job_type == "gradient_computation" and job.params.version == step:
+            if job.job_type == "gradient_computation" and job.params.step == step + 1:
                 wait_until(lambda: runs)[0].coordinator.stop()
                 wait_until(runs[0].done)
             return compute()

@@ -37,16 +37,28 @@ def plain_loop(model, rows, *, optimizer, rate, batch, epochs, warmup, decay):
     stepper = torch.optim.AdamW(groups, betas=(0.9, 0.95)) if adamw else torch.optim.SGD(groups)
     steps, losses = epochs * math.ceil(len(rows) / batch), []
     for epoch in range(epochs):
-        order = np.random.RandomState([0, epoch]).permutation(len(rows))
-        for start in range(0, len(rows), batch):
+        for taken in batches(rows, batch, epoch):
             done = len(losses)
             falling = (1 + math.cos(math.pi * (done - warmup) / (steps - warmup))) / 2
             for group in stepper.param_groups:
                 group["lr"] = rate * ((done + 1) / warmup if done < warmup else falling)
-            loss = model(**padded([rows[i] for i in order[start : start + batch]])).loss
-            loss.backward()
-            torch.nn.utils.clip_grad_norm_(trained, 1.0)
-            stepper.step()
-            stepper.zero_grad()
-            losses.append(loss.item())
+            losses.append(step(model, stepper, taken))
     return losses
+
+
+def batches(rows, size, epoch=0):
+    order = np.random.RandomState([0, epoch]).permutation(len(rows))
+    return [[rows[i] for i in order[start : start + size]] for start in range(0, len(rows), size)]
+
+
+def step(model, optimizer, rows):
+    loss = model(**padded(rows)).loss
+    loss.backward()
+    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.item()
+
+
+def flat(model):
+    return torch.cat([p.detach().flatten() for _, p in sorted(model.named_parameters())])

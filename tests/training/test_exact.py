@@ -1,7 +1,6 @@
 """The result is that of one process training on the global batch."""
 
 import pytest
-import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
@@ -9,11 +8,8 @@ from cloud_agents.config import load_settings
 from cloud_agents.training.inputs import Inputs
 from tests.support import reference
 from tests.support.lab import metrics
+from tests.support.reference import flat
 from tests.support.samples import ROWS, pretrained
-
-
-def flat(model):
-    return torch.cat([p.detach().flatten() for _, p in sorted(model.named_parameters())])
 
 
 @pytest.mark.parametrize("lora", [None, {"r": 4, "alpha": 8}], ids=["full", "lora"])

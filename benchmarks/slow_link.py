@@ -1,0 +1,109 @@
+"""Times on a home connection: 20 Mbit/s each way, with a round trip of 50 ms."""
+
+import json
+import subprocess
+import time
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from harness import COMMAND, SLEEPY, Config, Run, ddp, recipe, run_parts, shakespeare, step_seconds
+from link import Host, slow_hosts
+
+from cloud_agents.store.connection import Connection
+
+STEPS = 2000
+HOOKS = {"DDP": [], "DDP, fp16": ["--hook", "fp16"], "DDP, PowerSGD": ["--hook", "powersgd"]}
+TIMED_STEPS = {"DDP": 40, "DDP, fp16": 60, "DDP, PowerSGD": 150}
+NO_EVALUATION = {"eval_fraction": 0, "eval_steps": None}
+
+
+def ddp_step(config: Config, flags: list[str], steps: int) -> float:
+    with slow_hosts(1) as (middle, [end]):
+        meeting = [f"MASTER_ADDR={middle.address}", "MASTER_PORT=29500", "GLOO_SOCKET_IFNAME=eth0"]
+        hosts = [
+            [*host.prefix, "env", f"RANK={n}", *meeting] for n, host in enumerate((middle, end))
+        ]
+        lines = ddp(config | NO_EVALUATION | {"max_steps": steps}, *flags, hosts=hosts)
+    return sum(step_seconds(lines[4:])) / (steps - 5)
+
+
+def invite(run: Run, middle: Host) -> str:
+    port = urlsplit(run.wait_for(lambda: Connection.read(run.output)).url).port
+    words = [
+        "invite",
+        "far",
+        "--url",
+        f"http://{middle.address}:{port}",
+        f"output_dir={run.output}",
+    ]
+    return subprocess.check_output([*middle.prefix, *COMMAND, *words], text=True).strip()
+
+
+def on_the_link(
+    config: Config, folder: Path, slowness: list[int], seconds: float = 60
+) -> tuple[float, float]:
+    """The seconds of a step, and the share of their time that the agents compute."""
+    settings = config | NO_EVALUATION | {"agents": 0, "open_to_lan": True, "max_steps": 10**6}
+    with slow_hosts(len(slowness)) as (middle, ends):
+        run = Run(settings, folder, middle.prefix)
+        token = invite(run, middle)
+        for end, factor in zip(ends, slowness, strict=True):
+            run.add_agent("--join", token, command=[*end.prefix, *SLEEPY, str(factor)])
+        run.wait_for(lambda: run.log.read_text().count(" joined ") == len(ends))
+        span = config.get("local_steps", 20) if config.get("mode") == "local" else 1
+        run.wait_for_step(len(run.steps()) + 3 * span)
+        first = run.steps()[-1]
+        time.sleep(seconds)
+        last = run.steps()[-1]
+        run.stop()
+    rounds = map(json.loads, (run.output / "jobs.jsonl").read_text().splitlines())
+    computed = sum(
+        job["compute"]
+        for line in rounds
+        for job in line["seconds"]
+        if first["step"] < line["step"] <= last["step"]
+    )
+    elapsed = last["elapsed"] - first["elapsed"]
+    return elapsed / (last["step"] - first["step"]), computed / elapsed / len(slowness)
+
+
+def race(data: Path, folder: Path) -> None:
+    """To the loss that DDP has after 2,000 steps. Losses are found on the fast local path."""
+    config, goal = shakespeare(data), None
+    for name, flags in HOOKS.items():
+        loss = ddp(config, *flags)[-1]["eval_loss"]
+        goal = goal or loss
+        step = ddp_step(config, flags, TIMED_STEPS[name])
+        print(f"{name}: {step:.3f} s a step, {STEPS * step:.0f} s to a loss of {loss:.4f}")
+    config = recipe("slow-link", data)
+    for steps in (1000, 1500, 2000, 3000, 4000):
+        summary = Run(config | {"max_steps": steps}, folder / str(steps)).finish()
+        print(f"local: a loss of {summary['eval_loss']:.4f} in {steps} steps")
+        if summary["eval_loss"] <= goal:
+            break
+    step, share = on_the_link(config, folder / "link", [1, 1], 90)
+    print(f"local: {step:.3f} s a step, {steps * step:.0f} s in all, agents compute {share:.0%}")
+
+
+def in_step(data: Path, folder: Path) -> None:
+    for compression in ("none", "int8"):
+        config = shakespeare(data) | {"compression": compression}
+        step, share = on_the_link(config, folder / compression, [1, 1])
+        print(f"sync, compression {compression}: {step:.3f} s a step, agents compute {share:.0%}")
+        print(*(line for line in (folder / compression / "log.txt").open() if "link" in line))
+
+
+def unequal(data: Path, folder: Path) -> None:
+    """`mode: async`, with jobs so long that their compute outweighs their transfer."""
+    config = shakespeare(data) | {"mode": "async", "compression": "int8"}
+    config |= {"gradient_accumulation_steps": 24}
+    rates = {}
+    for slowness in ([1], [4], [1, 4]):
+        step, share = on_the_link(config, folder / str(sum(slowness)), slowness, 90)
+        rates[sum(slowness)] = 1 / step
+        print(f"async, slowed {slowness}: {step:.3f} s a step, agents compute {share:.0%}")
+    print(f"together they have {rates[5] / (rates[1] + rates[4]):.0%} of their summed throughput")
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, race, in_step, unequal)

@@ -1,0 +1,74 @@
+"""How fast tensors are coded, and how fast they go to and from CouchDB beside curl."""
+
+import subprocess
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+import torch
+from harness import run_parts
+
+from cloud_agents import machine
+from cloud_agents.codecs import CODECS
+from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
+from cloud_agents.launch.programs import couchdb_home
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.patience import Patience
+from cloud_agents.store.pool import Pool
+from cloud_agents.store.tensors import CHUNK_BYTES, STREAMS, Tensors
+from cloud_agents.tensor_ops import Flat
+from cloud_agents.transfer.buckets import through
+
+CHUNKS, REPEATS, PASSWORD = 32, 7, "benchmark"
+
+
+def rate(function: Callable[..., object], *arguments: object) -> float:
+    began = time.perf_counter()
+    function(*arguments)
+    return CHUNKS * CHUNK_BYTES / 1e6 / (time.perf_counter() - began)
+
+
+def coding(data: Path, folder: Path) -> None:
+    machine.keep_freed_memory()
+    torch.set_num_threads(1)
+    flat = Flat({"values": (CHUNKS * CHUNK_BYTES // 4,)})
+    flat.values.normal_()
+    for name in ("fp16", "int8", "int4"):
+        found = median(rate(through, CODECS[name], flat) for _ in range(REPEATS))
+        print(f"{name}: {found:.0f} MB/s of fp32, coded and decoded")
+
+
+def attachments(data: Path, folder: Path) -> None:
+    """The two take turns, with the same chunk size and number of streams."""
+    machine.keep_freed_memory()
+    values = np.random.default_rng(0).random(CHUNKS * CHUNK_BYTES // 4, np.float32)
+    (chunk := folder / "chunk").write_bytes(values[: CHUNK_BYTES // 4].tobytes())
+    with couchdb_server(couchdb_home(), folder, PASSWORD) as url:
+        login = Connection(url=url, pool="pool", user=ADMIN, password=PASSWORD)
+        with closing(Pool.open(login)) as pool:
+            tensors, rates = Tensors(pool.chunks("couchdb"), Patience()), []
+
+            def curl(area: str, *flags: str) -> None:
+                quiet = ["--silent", "--fail", "--noproxy", "*", "--user", f"{ADMIN}:{PASSWORD}"]
+                parallel = ["--parallel", "--parallel-immediate", "--parallel-max", str(STREAMS)]
+                place = [f"{url}/{area}/curl-[1-{CHUNKS}]/chunk"]
+                command = ["curl", *quiet, *parallel, *flags, *place]
+                subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
+
+            upload = ["-H", "Content-Type: application/octet-stream", "-H", "Expect:", "-T", chunk]
+            for area in (f"area-{number}" for number in range(REPEATS)):
+                tensors.create_area(area)
+                manifest = tensors.put(area, "warm", values)
+                ours = rate(tensors.put, area, "ours", values), rate(tensors.get, manifest, values)
+                rates.append((*ours, rate(curl, area, *upload), rate(curl, area)))
+                tensors.drop_area(area)
+    up, down, curl_up, curl_down = map(median, zip(*rates, strict=True))
+    print(f"up: {up:.0f} MB/s, {up / curl_up:.0%} of curl's {curl_up:.0f}")
+    print(f"down: {down:.0f} MB/s, {down / curl_down:.0%} of curl's {curl_down:.0f}")
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, coding, attachments)

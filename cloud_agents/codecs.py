@@ -1,0 +1,101 @@
+"""Codes for flat fp32 buckets. Each block of values shares a scale, and no code has any state."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from cloud_agents.jobs import Coding
+
+# Far above the subnormal numbers, which some devices take for zero.
+SMALLEST_SCALE = 2.0**-100
+
+
+@dataclass(frozen=True)
+class Codec:
+    """The code that changes nothing. `error` is the budget, as a share of a gradient's norm."""
+
+    name: Coding = "none"
+    bits: float = 32
+    error: float = 0.0
+
+    def empty(self, length: int) -> np.ndarray:
+        """An array such as `encode` gives for so many values."""
+        return np.empty(length, np.float32)
+
+    def size(self, length: int) -> int:
+        return 4 * length
+
+    def encode(self, values: Tensor) -> np.ndarray:
+        return values.to("cpu", copy=True).numpy()
+
+    def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
+        return torch.from_numpy(code).to(device)
+
+
+@dataclass(frozen=True)
+class BlockCodec(Codec):
+    """The scales as bfloat16, then the values as multiples of them.
+
+    A scale times a multiple is exact in fp32, so every device decodes the same bits.
+    """
+
+    block: int = 256
+    width: int = 8
+    largest: int = 127
+
+    def empty(self, length: int) -> np.ndarray:
+        return np.empty(self.size(length), np.uint8)
+
+    def size(self, length: int) -> int:
+        return -(-length // self.block) * (2 + self.block * self.width // 8)
+
+    def encode(self, values: Tensor) -> np.ndarray:
+        if spare := -len(values) % self.block:
+            values = functional.pad(values, (0, spare))
+        blocks = values.view(-1, self.block)
+        work = blocks.abs()
+        peaks = work.amax(1, keepdim=True).mul_(1 / self.largest)
+        scales = peaks.clamp_min_(SMALLEST_SCALE).bfloat16()
+        multiples = self._narrow(torch.div(blocks, scales.float(), out=work))
+        parts = [part.view(-1).view(torch.uint8) for part in (scales, multiples)]
+        return torch.cat(parts).cpu().numpy()
+
+    def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
+        blocks = -(-length // self.block)
+        scales, multiples = torch.from_numpy(code).to(device).tensor_split([2 * blocks])
+        values = self._widen(multiples.view(blocks, -1))
+        return values.mul_(scales.view(torch.bfloat16).float()[:, None]).view(-1)[:length]
+
+    def _narrow(self, multiples: Tensor) -> Tensor:
+        if self.width == 16:
+            return multiples.half()
+        whole = multiples.round_().clamp_(-self.largest, self.largest).to(torch.int8)
+        if self.width == 8:
+            return whole
+        low, high = whole.add_(8).view(torch.uint8).chunk(2, dim=1)
+        return low.add(high, alpha=16)
+
+    def _widen(self, code: Tensor) -> Tensor:
+        if self.width == 4:
+            return torch.cat([code & 15, code >> 4], dim=1).float().sub_(8)
+        return code.view(torch.float16 if self.width == 16 else torch.int8).float()
+
+
+def _blocks(name: Coding, block: int, width: int, largest: int, error: float) -> BlockCodec:
+    return BlockCodec(name, width + 16 / block, error, block, width, largest)
+
+
+CODECS: dict[Coding, Codec] = {
+    "none": Codec(),
+    "fp16": _blocks("fp16", block=256, width=16, largest=2**14, error=3e-4),
+    "int8": _blocks("int8", block=256, width=8, largest=127, error=0.02),
+    "int4": _blocks("int4", block=64, width=4, largest=7, error=0.2),
+}
+
+
+def for_updates(compression: Coding) -> Codec:
+    """Updates bear fewer bits than gradients, since the next makes up for what one leaves out."""
+    return CODECS["int4" if compression == "int8" else compression]

@@ -1,0 +1,40 @@
+"""AdamW or SGD over named tensors, whose gradients and learning rate come with each step."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+
+class Optimizer:
+    """With `betas` it is AdamW, and otherwise SGD with Nesterov's `momentum`, if any."""
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        *,
+        decay: float = 0.0,
+        betas: tuple[float, float] | None = None,
+        epsilon: float = 0.0,
+        momentum: float = 0.0,
+    ) -> None:
+        self._tensors = tensors
+        groups: list[dict[str, Any]] = [
+            {"params": [t for t in tensors.values() if t.ndim > 1], "weight_decay": decay},
+            # Norms and biases have one dimension, and do not decay.
+            {"params": [t for t in tensors.values() if t.ndim <= 1], "weight_decay": 0.0},
+        ]
+        self.torch: torch.optim.Optimizer
+        if betas:
+            self.torch = torch.optim.AdamW(groups, betas=betas, eps=epsilon, fused=True)
+        else:
+            self.torch = torch.optim.SGD(groups, momentum=momentum, nesterov=momentum > 0)
+
+    def step(self, gradients: Mapping[str, Tensor], rate: float) -> None:
+        for name, tensor in self._tensors.items():
+            tensor.grad = gradients[name]
+        for group in self.torch.param_groups:
+            group["lr"] = rate
+        self.torch.step()
+        self.torch.zero_grad()

@@ -1,0 +1,38 @@
+"""Putting each version of the weights where agents find it, in full or as a delta."""
+
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.jobs import Params, Update
+from cloud_agents.tensor_ops import Flat
+from cloud_agents.training.areas import Areas
+from cloud_agents.training.model import Model
+from cloud_agents.transfer.buckets import Parcel, sha256_of
+
+
+class Publisher:
+    """Each area begins with a full state, so that a job needs nothing from outside its own."""
+
+    def __init__(self, client: CouchDBClient, model: Model, areas: Areas) -> None:
+        self._client, self._model, self._areas = client, model, areas
+        self._last: Params | None = None
+
+    def in_full(self, version: int, weights: Flat, *, alone: bool = False) -> Params:
+        area = self._areas.for_version(alone=alone)
+        manifest = self._client.store_weights(version, weights, area)
+        return self._announce(Params(version=version, weights=manifest))
+
+    def current(self, version: int) -> Params:
+        model, last = self._model, self._last
+        if last is None or model.delta is None:
+            return self.in_full(version, model.current)
+        area, full = self._areas.for_version(), last.weights
+        parcel, model.delta = Parcel(model.current, model.codec, model.delta), None
+        delta = parcel.send(self._client.tensors, area, f"delta-{version:09}")
+        if area != full.area:
+            full = self._client.store_weights(version, model.current, area)
+        update = Update(base=last.version, delta=delta, sha256=sha256_of(model.current))
+        return self._announce(Params(version=version, weights=full, update=update))
+
+    def _announce(self, params: Params) -> Params:
+        self._client.announce_version(params)
+        self._last = params
+        return params

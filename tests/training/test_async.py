@@ -1,0 +1,67 @@
+"""Without a barrier the bits vary, and every example still counts once."""
+
+from collections import Counter
+
+import pytest
+
+from cloud_agents.errors import StoppedError
+from cloud_agents.training.workshop import Workshop
+from tests.support.lab import wait_until
+
+COUNTS = ("steps", "examples", "tokens")
+
+
+@pytest.fixture
+def counted(lab, monkeypatch):
+    """The key of each piece of work that counts, and by how many versions it is stale."""
+    collect, found = Workshop.collect, []
+
+    def noting(workshop, work):
+        found.append((work.key, len(lab.losses()) - work.params.version))
+        return collect(workshop, work)
+
+    monkeypatch.setattr(Workshop, "collect", noting)
+    return found
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_it_learns_as_sync_does_and_says_that_it_is_not_bit_exact(lab, calm, compression):
+    lab.add_agents(2)
+    summary = lab.train(mode="async", compression=compression)
+    assert [summary[name] for name in COUNTS] == [calm[name] for name in COUNTS]
+    assert summary["eval_loss"] == pytest.approx(calm["eval_loss"], rel=0.03)
+    assert not summary["bit_exact"]
+    assert "mode: async" in summary["bit_exact_reason"]
+
+
+def test_steps_pass_a_slow_job_whose_stale_result_is_refused_and_run_again(lab, counted):
+    held = []
+
+    def hold_one(job, compute):
+        if job.job_type == "gradient_computation" and not held:
+            held.append(job)
+            wait_until(lambda: len(lab.losses()) > job.params.version + 2)
+        return compute()
+
+    lab.add_agents(2, meddle=hold_one)
+    summary = lab.train(mode="async", max_staleness=2, num_epochs=4)
+    assert max(staleness for _, staleness in counted) <= 2
+    assert set(Counter(key for key, _ in counted).values()) == {1}
+    assert summary["examples"] == 4 * 27
+    versions = {job["params"]["version"] for job in lab.jobs() if job["key"] == held[0].key}
+    assert len(versions) > 1
+
+
+def test_a_resumed_run_takes_up_the_batches_that_were_in_flight(lab, calm):
+    assert isinstance(lab.train_until(3, mode="async"), StoppedError)
+    lab.add_agents(2)
+    summary = lab.train(mode="async")
+    assert [summary[name] for name in COUNTS] == [calm[name] for name in COUNTS]
+    assert [step for step, _ in lab.losses()] == list(range(1, 9))
+
+
+def test_an_audit_says_that_it_cannot_replay_it(lab, command):
+    lab.add_agent()
+    lab.train(mode="async", max_steps=2)
+    ended = command("audit", *lab.command_line(mode="async"))
+    assert (ended.status, "cannot be replayed" in ended.err) == (2, True)

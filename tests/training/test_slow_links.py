@@ -1,0 +1,184 @@
+"""Compression and local steps keep the same-bits promise."""
+
+import copy
+import threading
+from contextlib import closing
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from cloud_agents.checkpoints import shelf
+from cloud_agents.errors import ConfigError, StoppedError
+from cloud_agents.model.replica import Replica
+from cloud_agents.store.chunks import FolderChunks
+from tests.support import reference, samples
+from tests.support.lab import Lab, metrics, wait_until
+
+LOCAL = {"mode": "local", "local_steps": 3, "num_epochs": 3}
+WAYS = {
+    "fp16": {"compression": "fp16"},
+    "int8": {"compression": "int8"},
+    "int4": {"compression": "int4"},
+    "local": LOCAL,
+    "local-int4": LOCAL | {"compression": "int4"},
+}
+
+
+@pytest.fixture(scope="module", params=WAYS)
+def way(request, couchdb_url, rows, tmp_path_factory):
+    """The settings, and what one agent makes of them when nothing happens."""
+    settings = WAYS[request.param]
+    with closing(Lab(couchdb_url, tmp_path_factory.mktemp("way"), samples.tiny_run(rows))) as lab:
+        lab.add_agent()
+        return settings, lab.train(**settings) | {"losses": lab.losses()}
+
+
+def assert_same(lab, summary, alone):
+    assert summary["weights_sha256"] == alone["weights_sha256"]
+    assert summary["bit_exact"]
+    assert lab.losses() == alone["losses"]
+
+
+def test_three_agents_of_which_one_dies_end_on_the_hash_of_one(lab, way):
+    died = []
+
+    def die_once(job, compute):
+        if job.params.step >= 4 and not died:
+            died.append(next(agent for agent in agents if agent.id == job.agent))
+            died[0].halt.request(StoppedError())
+        return compute()
+
+    agents = lab.add_agents(3, meddle=die_once)
+    summary = lab.train(lease_seconds=2, **way[0])
+    assert summary["jobs_reissued"] >= len(died) == 1
+    assert_same(lab, summary, way[1])
+
+
+def test_a_resumed_run_ends_on_the_same_hash_and_its_audit_agrees(lab, way, command):
+    assert isinstance(lab.train_until(4, **way[0]), StoppedError)
+    assert 0 < shelf.peek(lab.output).state.step <= 4
+    lab.add_agents(2)
+    assert_same(lab, lab.train(**way[0]), way[1])
+    assert "The hashes agree" in command("audit", *lab.command_line(**way[0])).out
+
+
+def test_int8_moves_a_fifth_of_the_bytes_for_the_same_loss(lab, calm):
+    lab.add_agent()
+    summary = lab.train(compression="int8")
+    assert summary["bytes_up"] == pytest.approx(calm["bytes_up"] / 4, rel=0.02)
+    # Its first version and its last come in full.
+    assert summary["bytes_down"] < 0.35 * calm["bytes_down"]
+    assert summary["eval_loss"] == pytest.approx(calm["eval_loss"], rel=0.005)
+    assert summary["weights_sha256"] != calm["weights_sha256"]
+
+
+def test_what_agents_hold_stays_close_to_the_masters_however_long_the_run(lab):
+    lab.add_agent()
+    lab.train(compression="int4", max_steps=40, jobs_per_step=1, lr_scheduler="constant")
+    last = shelf.peek(lab.output)
+    gaps = [(last.published["current"][name] - w).abs().max() for name, w in last.weights.items()]
+    # One step's rounding is at most a fourteenth of its largest move. Forty would add up to more.
+    assert 0 < max(gaps) < 3e-3 / 14
+
+
+def test_a_joiner_whose_download_outlasts_many_steps_catches_up(lab, monkeypatch):
+    get, fetched, joiner = FolderChunks.get, [], {}
+
+    def slow_first_download(chunks, area, name, limit):
+        if chunks is joiner.get("chunks"):
+            if name.startswith("version") and not fetched:
+                step = len(lab.losses())
+                wait_until(lambda: len(lab.losses()) > step + 3)
+            fetched.extend([name.partition("-")[0]] * name.startswith(("version", "delta")))
+        return get(chunks, area, name, limit)
+
+    def join_late(job, compute):
+        if job.params.step == 4 and not joiner:
+            agent = lab.add_agent("joiner")
+            joiner["chunks"] = agent._client.pool.chunks("folder")
+        return compute()
+
+    monkeypatch.setattr(FolderChunks, "get", slow_first_download)
+    lab.add_agent("first", meddle=join_late)
+    run = lab.start(compression="int8", max_steps=10**6)
+    wait_until(lambda: lab.losses() and "joiner" in lab.workers())
+    run.coordinator.stop()
+    assert fetched[:2] == ["version", "delta"]
+    assert not [job for job in lab.jobs() if job["status"] == "failed"]
+
+
+def test_a_result_goes_up_while_the_next_job_computes(lab, calm, monkeypatch):
+    put, second_done = FolderChunks.put, threading.Event()
+
+    class Watched(Replica):
+        trained = 0
+
+        def compute(self, *arguments, train, **options):
+            outcome = super().compute(*arguments, train=train, **options)
+            self.trained += train
+            if self.trained == 2:
+                second_done.set()
+            return outcome
+
+    def hold_the_first_result(chunks, area, name, data):
+        if ".step-0000001-job-0000" in name:
+            assert second_done.wait(60)
+        put(chunks, area, name, data)
+
+    monkeypatch.setattr(FolderChunks, "put", hold_the_first_result)
+    lab.add_agent(build=Watched.build)
+    summary = lab.train()
+    assert (summary["weights_sha256"], summary["jobs_reissued"]) == (calm["weights_sha256"], 0)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_local_steps_match_a_plain_diloco_loop(lab, rows, base_model, overlap):
+    local = {"optimizer": "adamw", "rate_factor": 1, "beta1": 0.9, "warmup_steps": 0}
+    local |= {"outer_rate": 0.7, "outer_momentum": 0.5, "overlap": overlap}
+    settings = samples.pretrained(base_model, mode="local", local_steps=2, local=local)
+    settings |= {"jobs_per_step": 1, "batch_size": 5, "gradient_accumulation_steps": 1}
+    settings |= {"eval_fraction": 0, "num_epochs": 1, "lr_scheduler": "constant"}
+    lab.add_agents(2)
+    lab.train(learning_rate=1e-3, **settings)
+
+    outer_model = AutoModelForCausalLM.from_pretrained(base_model)
+    outer = torch.optim.SGD(outer_model.parameters(), 0.7, momentum=0.5, nesterov=True)
+    batches, expected = reference.batches(reference.byte_rows(rows), 5), []
+    versions = [copy.deepcopy(outer_model)] * 2
+    for first in (0, 2, 4):
+        start = versions[-2 if overlap else -1]
+        model = copy.deepcopy(start)
+        inner = torch.optim.AdamW(model.parameters(), 1e-3, (0.9, 0.95), weight_decay=0)
+        expected += [reference.step(model, inner, batch) for batch in batches[first : first + 2]]
+        for own, was, now in zip(
+            *(m.parameters() for m in (outer_model, start, model)), strict=True
+        ):
+            own.grad = (was - now).detach()
+        outer.step()
+        versions.append(copy.deepcopy(outer_model))
+
+    assert [loss for _, loss in lab.losses()] == pytest.approx(expected, rel=1e-4)
+    ours = reference.flat(AutoModelForCausalLM.from_pretrained(lab.output / "model"))
+    theirs = reference.flat(outer_model)
+    assert (ours - theirs).norm() < 1e-3 * (theirs - reference.flat(versions[0])).norm()
+
+
+def test_local_steps_count_and_log_as_steps_do(lab, calm):
+    lab.add_agent()
+    summary = lab.train(mode="local", local_steps=3, eval_steps=2)
+    assert [summary[k] for k in ("steps", "examples", "tokens")] == [8, 54, calm["tokens"]]
+    assert [step for step, _ in lab.losses()] == list(range(1, 9))
+    assert [line["step"] for line in metrics(lab.output) if "eval_loss" in line] == [0, 3, 4, 7, 8]
+    assert list(shelf.by_step(lab.output))[-1] == 8
+
+
+def test_an_audit_has_the_coordinator_recompute_a_coded_round(lab, way):
+    lab.add_agent()
+    assert_same(lab, lab.train(audit_fraction=0.2, **way[0]), way[1])
+
+
+def test_resuming_with_another_compression_is_refused(lab):
+    lab.train_until(2)
+    with pytest.raises(ConfigError, match="compression was none and is now int8"):
+        lab.train(compression="int8")
