@@ -24,6 +24,7 @@ from cloud_agents.config import Settings, load_settings
 from cloud_agents.errors import CloudAgentsError, StoppedError
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
+from cloud_agents.parallel.options import GroupOptions
 from cloud_agents.reporting.console import Display, display
 from cloud_agents.store.connection import Connection
 from cloud_agents.store.pool import Pool
@@ -104,6 +105,7 @@ class Coordinator:
                 trust_remote_code=config.trust_remote_code,
                 model_folder=inputs.origin.folder,
                 launcher=launcher,
+                group=GroupOptions(config.agent_devices, config.agent_parallel),
             )
             agents.serve(connection, options)
 
@@ -117,7 +119,9 @@ class Coordinator:
         count = None if config.agents == "auto" else config.agents
         if count == 0 or (count is None and config.couchdb_url and not config.ray_address):
             return None
-        agents = RayAgents(count, config.agent_threads or 1, config.ray_address, self._halt)
+        agents = RayAgents(
+            count, config.agent_threads or 1, config.ray_address, self._halt, config.agent_devices
+        )
         return stack.enter_context(closing(agents))
 
 

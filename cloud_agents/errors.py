@@ -57,6 +57,10 @@ class DivergedError(BadResultError):
     """A loss or a gradient is not a finite number."""
 
 
+class RankLostError(CloudAgentsError):
+    """One process of a multi-device agent is gone, and with it the group's model."""
+
+
 class ProtocolError(CloudAgentsError):
     """The pool and this installation speak different versions of the protocol."""
 

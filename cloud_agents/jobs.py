@@ -65,9 +65,13 @@ class Profile(Record):
     precision: Precision
     threads: Count
     devices: Count = 1
+    parallel: Text | None = None
 
     def __str__(self) -> str:
-        return f"{self.hardware}, {self.precision}, {self.threads} thread(s), {self.libraries}"
+        group = f"{self.devices} devices as {self.parallel}, " if self.parallel else ""
+        return (
+            f"{self.hardware}, {group}{self.precision}, {self.threads} thread(s), {self.libraries}"
+        )
 
 
 class Update(Record):
@@ -159,6 +163,13 @@ class Job(Document):
         return f"{self.agent}.{self.id}"
 
 
+class Memory(Record):
+    """One device's bytes in use."""
+
+    current: Count
+    peak: Count
+
+
 class Heartbeat(Document):
     """An agent's sign of life. Its id is the agent's, and begins with the agent's login."""
 
@@ -171,6 +182,8 @@ class Heartbeat(Document):
     serves: Name | None = None
     reason: Text | None = None
     needs_base: bool = False
+    memory: list[Memory] = Field(default_factory=list)
+    advice: Text | None = None
     progress: Count = 0
     beat: Count = 0
     updated_at: Text | None = None

@@ -5,11 +5,13 @@ import math
 import os
 import platform
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
 
 CGROUP = Path("/sys/fs/cgroup")
+STATUS = Path("/proc/self/status")
 LOCAL_CPU_AGENTS = 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
@@ -31,6 +33,15 @@ def memory(cgroup: Path = CGROUP) -> int:
     """The bytes of memory that this process may use."""
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
+
+
+def resident() -> tuple[int, int]:
+    """The bytes that this process has in memory, and the most that it has had."""
+    with suppress(OSError, KeyError):
+        lines = dict(line.split(":", 1) for line in STATUS.read_text().splitlines())
+        return 1024 * int(lines["VmRSS"].split()[0]), 1024 * int(lines["VmHWM"].split()[0])
+    info = psutil.Process().memory_info()
+    return info.rss, getattr(info, "peak_wset", info.rss)
 
 
 def agent_threads() -> int:

@@ -3,7 +3,9 @@
 import logging
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -25,6 +27,7 @@ from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Recipe, R
 from cloud_agents.model import devices
 from cloud_agents.model.engine import Engine
 from cloud_agents.model.replica import Replica
+from cloud_agents.parallel.group import Groups
 from cloud_agents.store.documents import BEGINNING
 from cloud_agents.store.patience import Patience
 from cloud_agents.store.pool import Pool
@@ -49,17 +52,19 @@ class Agent:
         self._options = options
         self._device = devices.choose_device(options.device)
         self._build = build
+        group = options.group
+        self._groups = Groups(group, self._device, options.threads) if group.is_group else None
         self._client = CouchDBClient(pool, patience=Patience(self._clock, self.halt))
         self.id = id or agent_id(pool.login, options.name, self._clock.nonce())
         heartbeat = Heartbeat(
             id=self.id,
             name=options.name[:MAX_TEXT],
             machine=options.machine[:MAX_TEXT],
-            device=devices.hardware(self._device),
+            device=f"{group.devices} x " * (group.devices > 1) + devices.hardware(self._device),
             launcher=options.launcher,
         )
-        self._presence = Presence(self._client, heartbeat)
-        self._kept: tuple[Recipe, Worker] | None = None
+        self._presence = Presence(self._client, heartbeat, self._vitals)
+        self._kept: tuple[object, Worker] | None = None
 
     def start(self) -> None:
         """Work in the background. Whatever ends the agent is left in `halt`."""
@@ -71,6 +76,8 @@ class Agent:
         self.halt.request(StoppedError())
         with suppress(CloudAgentsError):
             self._presence.leave()
+        if self._groups:
+            self._groups.close()
 
     def _follow(self) -> None:
         pause = FIRST_WAIT_SECONDS
@@ -105,23 +112,35 @@ class Agent:
         Shift(self._presence, worker, run, client).work()
 
     def _prepare(self, run: Run, client: CouchDBClient) -> Worker:
-        tensors, advance = client.tensors, self._presence.advance
-        if self._kept and self._kept[0] == run.recipe:
+        if self._groups:
+            needs: object = run.recipe, self._groups.choose(run)
+        else:
+            needs = run.recipe
+            devices.require_room(devices.memory_needed(run, self._device), self._device)
+        if self._kept and self._kept[0] == needs:
             self._kept[1].engine.begin_run()
             return self._kept[1]
         self._kept = None  # Two models may not fit.
-        devices.require_room(run, self._device)
-        base = obtain_base(
-            run.recipe, self._options, lambda: self._ask_for_base(client), tensors, advance
-        )
-        engine = self._build(run.recipe, base, self._device, self._options.threads)
-        if list(engine.weights.layout.items()) != list(run.layout.items()):
+        advance, ask = self._presence.advance, partial(self._ask_for_base, client)
+        base = obtain_base(run.recipe, self._options, ask, client.tensors, advance)
+        worker = Worker(partial(self._engine, run, base), advance)
+        if list(worker.engine.weights.layout.items()) != list(run.layout.items()):
             raise ProtocolError(
-                f"with {engine.profile.libraries} the model has other tensors than the "
+                f"with {worker.engine.profile.libraries} the model has other tensors than the "
                 "coordinator's. Install the versions that it has."
             )
-        self._kept = run.recipe, Worker(engine, advance)
-        return self._kept[1]
+        self._kept = needs, worker
+        return worker
+
+    def _engine(self, run: Run, base: Path | None) -> Engine:
+        if self._groups:
+            return self._groups.build(run, base)
+        return self._build(run.recipe, base, self._device, self._options.threads)
+
+    def _vitals(self) -> dict[str, Any]:
+        """What each heartbeat reads anew."""
+        engine = self._kept[1].engine if self._kept else None
+        return {"memory": engine.memory(), "advice": engine.advice} if engine else {}
 
     def _ask_for_base(self, client: CouchDBClient) -> BaseFiles:
         self._presence.announce(needs_base=True)

@@ -3,8 +3,12 @@
 import socket
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
 
 from cloud_agents.machine import agent_threads
+from cloud_agents.parallel.options import GroupOptions
 
 
 @dataclass(frozen=True)
@@ -16,3 +20,13 @@ class AgentOptions:
     trust_remote_code: bool = False
     model_folder: Path | None = None
     launcher: str | None = None
+    group: GroupOptions = field(default_factory=GroupOptions)
+    shard_dir: Path | None = None
+    shard_bytes: int | None = None
+
+    def as_json(self) -> dict[str, Any]:
+        return dict(TypeAdapter(AgentOptions).dump_python(self, mode="json"))
+
+    @staticmethod
+    def from_json(values: dict[str, Any]) -> "AgentOptions":
+        return TypeAdapter(AgentOptions).validate_python(values)

@@ -2,6 +2,7 @@
 
 import queue
 import re
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -24,7 +25,10 @@ def agent_id(login: str, name: str, nonce: str) -> str:
 class Presence:
     """`beat` has a thread of its own, so a job may take far longer than the lease."""
 
-    def __init__(self, client: CouchDBClient, heartbeat: Heartbeat) -> None:
+    def __init__(
+        self, client: CouchDBClient, heartbeat: Heartbeat, vitals: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._vitals = vitals
         self.heartbeat = heartbeat
         self.leader: Leader | None = None
         self._new_lease = client.clock.inbox()
@@ -82,7 +86,9 @@ class Presence:
             while True:
                 self._beats += 1
                 now = {"beat": self._beats, "progress": self._progress, "rev": self._rev}
-                heartbeat = self.heartbeat.but(**now, updated_at=client.clock.date())
+                heartbeat = self.heartbeat.but(
+                    **now, **self._vitals(), updated_at=client.clock.date()
+                )
                 if written := client.swap(client.pool.name, heartbeat):
                     self._rev = written.rev
                     return

@@ -1,5 +1,6 @@
 """The three stages of one job: fetch what it names, compute, and send the gradient."""
 
+import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -9,7 +10,7 @@ import numpy as np
 
 from cloud_agents.codecs import CODECS
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import BadResultError, MissingError
+from cloud_agents.errors import BadResultError, MissingError, RankLostError
 from cloud_agents.jobs import Job, Params, Result, Run, Seconds
 from cloud_agents.model.batch import Task, unpack
 from cloud_agents.model.engine import Engine
@@ -19,6 +20,9 @@ from cloud_agents.transfer.follower import Follower, first_need
 
 # The most memory that is spent on moving one job's tensors while another computes.
 OVERLAP_BYTES = 256 * 2**20
+MAX_RESTARTS = 4
+
+log = logging.getLogger(__name__)
 
 
 @dataclass
@@ -34,11 +38,14 @@ class Supplies:
 class Worker:
     """Each stage has a thread of its own, and takes the jobs in the same order."""
 
-    def __init__(self, engine: Engine, progress: Progress) -> None:
-        self.engine = engine
-        self._progress = progress
-        self._follower = Follower(engine.weights, progress)
+    def __init__(self, build: Callable[[], Engine], progress: Progress) -> None:
+        self._build, self._progress = build, progress
         self._expected: Params | None = None
+        self._start_engine()
+
+    def _start_engine(self) -> None:
+        self.engine = self._build()
+        self._follower = Follower(self.engine.weights, self._progress)
         self._parcel: Parcel | None = None
 
     def fetch(self, job: Job, client: CouchDBClient) -> Supplies:
@@ -63,6 +70,18 @@ class Worker:
         self, job: Job, supplies: Supplies, run: Run, client: CouchDBClient, on_pass: Progress
     ) -> Callable[[], Result]:
         """Returns the last stage, which may run while the next job computes."""
+        for _ in range(MAX_RESTARTS):
+            try:
+                return self._compute(job, supplies, run, client, on_pass)
+            except RankLostError as error:
+                on_pass()  # The agent may have ended the group itself, as it left.
+                log.warning("%s runs again: %s.", job.id, error)
+                self._start_engine()
+        return self._compute(job, supplies, run, client, on_pass)
+
+    def _compute(
+        self, job: Job, supplies: Supplies, run: Run, client: CouchDBClient, on_pass: Progress
+    ) -> Callable[[], Result]:
         params, train, now = job.params, job.job_type == "gradient_computation", client.clock.now
         began = now()
         tokens = self._tokens(job, client) if supplies.tokens is None else supplies.tokens

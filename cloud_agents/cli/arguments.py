@@ -7,6 +7,7 @@ from pathlib import Path
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.errors import ConfigError
+from cloud_agents.parallel.options import GroupOptions
 from cloud_agents.store.connection import MAX_TOKEN, TOKEN_PREFIX, Connection, tensor_location
 from cloud_agents.text import decode
 
@@ -31,7 +32,23 @@ def agent_options(arguments: Namespace) -> AgentOptions:
     given = {name: getattr(arguments, name, None) for name in ("name", "machine", "device")}
     given["threads"] = arguments.threads or config.agent_threads
     given["trust_remote_code"] = arguments.trust_remote_code or config.trust_remote_code
+    given["group"] = _group_options(arguments, config)
+    if folder := getattr(arguments, "shard_dir", None):
+        given["shard_dir"] = Path(folder).expanduser()
+        given["shard_bytes"] = arguments.shard_gb and round(arguments.shard_gb * 1e9)
+    elif getattr(arguments, "shard_gb", None):
+        raise ConfigError("--shard-gb limits --shard-dir. Give that too.")
     return AgentOptions(**{name: value for name, value in given.items() if value})
+
+
+def _group_options(arguments: Namespace, config: Settings) -> GroupOptions:
+    parallel = arguments.parallel or config.agent_parallel
+    flags = {"reduce_fp16": "ddp", "offload": "fsdp", "micro_batches": "pipeline"}
+    for flag, strategy in flags.items():
+        if getattr(arguments, flag) and parallel != strategy:
+            raise ConfigError(f"--{flag.replace('_', '-')} needs --parallel {strategy}")
+    more = {flag: getattr(arguments, flag) for flag in flags}
+    return GroupOptions(arguments.devices or config.agent_devices, parallel, **more)
 
 
 def _joined(token: str) -> Connection:

@@ -1,12 +1,20 @@
 """The commands and their flags. Nothing slow is imported here, so `--help` answers at once."""
 
 from argparse import ArgumentParser, ArgumentTypeError
+from contextlib import suppress
 
 
 def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:
         raise ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _amount(text: str) -> float:
+    with suppress(ValueError):
+        if 0 < float(text) < 1e6:
+            return float(text)
+    raise ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
 def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
@@ -32,6 +40,8 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     _agent_flags(agent)
     agent.add_argument("--machine", help="the machine's name (default: the host's)")
     agent.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+    agent.add_argument("--shard-dir", metavar="DIR", help="hold shards of checkpoints there")
+    agent.add_argument("--shard-gb", type=_amount, metavar="GB", help="default: all that is free")
 
     launch = command("launch", "run supervised agents on Ray, until stopped")
     _agent_flags(launch)
@@ -81,6 +91,19 @@ def _agent_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--threads", type=_count, metavar="N", help="default: half the cores")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run models that bring their own code"
+    )
+    group = parser.add_argument_group("an agent of several devices")
+    group.add_argument("--devices", type=_count, metavar="N", help="GPUs, or processes on a CPU")
+    group.add_argument("--parallel", choices=["auto", "ddp", "fsdp", "pipeline"])
+    group.add_argument("--reduce-fp16", action="store_true", help="ddp: add gradients in fp16")
+    group.add_argument(
+        "--offload", action="store_true", help="fsdp: keep shards in the CPU's memory"
+    )
+    group.add_argument(
+        "--micro-batches",
+        type=lambda text: text if text == "auto" else _count(text),
+        metavar="N",
+        help="pipeline: how many a job is cut into; auto follows the timings and ends bit_exact",
     )
 
 

@@ -116,10 +116,13 @@ class Settings(Group):
     # The agents
     agents: Whole | Literal["auto"] = "auto"
     agent_threads: Count | None = None
+    agent_devices: Count = 1
+    agent_parallel: Literal["auto", "ddp", "fsdp", "pipeline"] = "auto"
     ray_address: str | None = None
     lease_seconds: Annotated[float, Field(ge=1)] = 15
     job_timeout: Positive = 300
     audit_fraction: Annotated[float, Field(ge=0, le=1)] = 0.0
+    checkpoint_replicas: Annotated[int, Field(ge=0, le=16)] = 0
 
     # The links
     mode: Literal["sync", "local", "async"] = "sync"

@@ -3,7 +3,6 @@
 import importlib
 import os
 import socket
-from pathlib import Path
 from typing import Any
 
 from cloud_agents.agent.options import AgentOptions
@@ -27,10 +26,9 @@ class AgentActor:
         """Returns only with an error that a restart would not mend."""
         from cloud_agents.agent.process import serve
 
-        folder = options["model_folder"] and Path(options["model_folder"])
-        here: dict[str, Any] = {"model_folder": folder, "machine": socket.gethostname()}
+        here = AgentOptions.from_json(options | {"machine": socket.gethostname()})
         try:
-            serve(Connection(**connection), AgentOptions(**options | here), id)
+            serve(Connection(**connection), here, id)
         except StoppedError:
             os._exit(0)  # Ray restarts an actor only when its process is gone.
         except CloudAgentsError as error:

@@ -9,7 +9,6 @@ import tempfile
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict
 from pathlib import Path
 
 from cloud_agents import machine
@@ -63,7 +62,9 @@ class RayAgents:
     With a `count` of None there is one agent for each GPU, or else a few on the CPU.
     """
 
-    def __init__(self, count: int | None, threads: int, address: str | None, halt: Halt) -> None:
+    def __init__(
+        self, count: int | None, threads: int, address: str | None, halt: Halt, devices: int = 1
+    ) -> None:
         self._halt = halt
         self._stopping = False
         self._address = address
@@ -77,16 +78,14 @@ class RayAgents:
             env.pop("RAY_ADDRESS", None)
         with (self._home / "driver.log").open("wb") as errors:
             self._driver = Child("cloud_agents.launch.ray_driver", env=env, log=errors)
-        order = {"count": count, "threads": threads, "address": address}
+        order = {"count": count, "threads": threads, "address": address, "devices": devices}
         self._driver.send({**order, "home": str(self._home)})
         threading.Thread(target=halt.guard(self._listen), name="ray", daemon=True).start()
 
     def serve(self, connection: Connection, options: AgentOptions) -> None:
         if self._address:
             connection = self._cleanup.enter_context(_login_for_a_cluster(connection))
-        folder = options.model_folder and str(options.model_folder)
-        plain = {**asdict(options), "model_folder": folder}
-        self._driver.send({"connection": connection.model_dump(), "options": plain})
+        self._driver.send({"connection": connection.model_dump(), "options": options.as_json()})
 
     def close(self) -> None:
         self._stopping = True

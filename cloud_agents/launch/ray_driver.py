@@ -14,6 +14,8 @@ from typing import IO, Any, NoReturn
 
 import ray
 from ray.exceptions import RayActorError
+from ray.util import placement_group, remove_placement_group
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cloud_agents import machine
 from cloud_agents.agent.presence import agent_id
@@ -35,6 +37,7 @@ class Supervisor:
     def __init__(self, order: dict[str, Any], parent: IO[str]) -> None:
         self._order, self._parent = order, parent
         self._actors: list[Any] = []
+        self._groups: list[Any] = []
         self._serving: dict[Any, tuple[int, str]] = {}
         self._client: CouchDBClient | None = None
         self._on_gpus = False
@@ -74,7 +77,8 @@ class Supervisor:
                 address="local",
                 include_dashboard=False,
                 log_to_driver=False,
-                num_cpus=self._order["count"] or min(machine.cores(), machine.LOCAL_CPU_AGENTS),
+                num_cpus=(self._order["count"] or 0) * self._order["devices"]
+                or min(machine.cores(), machine.LOCAL_CPU_AGENTS),
                 object_store_memory=OBJECT_STORE_BYTES,
                 _temp_dir=self._order["home"],
             )
@@ -93,22 +97,39 @@ class Supervisor:
         if gpus and not self._on_gpus:
             self._on_gpus = True
             self._retire_all()
+        devices = self._order["devices"]
         if self._on_gpus:
-            wanted = count or gpus
-            share = {"num_cpus": 0, "num_gpus": 1 if on_cluster else 1 / math.ceil(wanted / gpus)}
+            if devices > gpus and not on_cluster:
+                raise ConfigError(
+                    f"an agent of {devices} devices needs more GPUs than these {gpus}"
+                )
+            wanted = count or max(1, gpus // devices)
+            whole = on_cluster or devices > 1
+            share = {"CPU": 0, "GPU": devices if whole else 1 / math.ceil(wanted / gpus)}
         else:
             # A node with fewer cores than an agent has threads still gets one agent.
-            largest = max(node["Resources"].get("CPU", 0) for node in ray.nodes())
-            cpus = max(1, min(self._order["threads"], int(largest))) if on_cluster else 1
-            wanted, share = count or int(resources.get("CPU", 0)) // cpus, {"num_cpus": cpus}
+            largest = int(max(node["Resources"].get("CPU", 0) for node in ray.nodes()))
+            cpus = max(1, min(devices * (self._order["threads"] if on_cluster else 1), largest))
+            wanted, share = count or int(resources.get("CPU", 0)) // cpus, {"CPU": cpus, "GPU": 0}
         while len(self._actors) < wanted:
-            kind: Any = ray.remote(AgentActor)
-            self._actors.append(kind.options(max_restarts=-1, **share).remote())
+            self._actors.append(self._actor(share))
+
+    def _actor(self, share: dict[str, float]) -> Any:
+        options: dict[str, Any] = {"num_cpus": share["CPU"], "num_gpus": share["GPU"]}
+        if self._order["devices"] > 1:
+            # The group keeps its devices, all on one node, while its actor is restarted.
+            group = placement_group([{name: n for name, n in share.items() if n}], "STRICT_PACK")
+            self._groups.append(group)
+            options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group)
+        kind: Any = ray.remote(AgentActor)
+        return kind.options(max_restarts=-1, **options).remote()
 
     def _retire_all(self) -> None:
         """Beside a GPU, an agent on a CPU would add little and end bit equality."""
         while self._actors:
             ray.kill(self._actors.pop())
+        while self._groups:
+            remove_placement_group(self._groups.pop())
         self.farewell()
         self._serving.clear()
 

@@ -11,7 +11,7 @@ import torch
 
 from cloud_agents import machine
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Precision, Run
+from cloud_agents.jobs import Memory, Precision, Recipe, Run
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -35,6 +35,11 @@ def choose_precision(wanted: Precision | Literal["auto"], device: torch.device) 
     return "fp16" if device.type == "mps" else "fp32"
 
 
+def stored_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
+    """Of the model as it is loaded. Only a frozen base is held in half precision."""
+    return DTYPES[choose_precision(recipe.precision, device) if recipe.lora else "fp32"]
+
+
 @cache
 def hardware(device: torch.device) -> str:
     """The device's type, then its class: devices of one class run the same kernels."""
@@ -53,11 +58,24 @@ def memory(device: torch.device) -> int:
     return machine.memory()
 
 
-def require_room(run: Run, device: torch.device) -> None:
-    """Say so beforehand: Linux kills a process that asks for too much, and tells nobody why."""
-    precision = choose_precision(run.recipe.precision, device) if run.recipe.lora else "fp32"
+def memory_in_use(device: torch.device) -> Memory:
+    if device.type == "cuda":
+        peak = torch.cuda.max_memory_allocated(device)
+        return Memory(current=torch.cuda.memory_allocated(device), peak=peak)
+    current, peak = machine.resident()
+    return Memory(current=current, peak=peak)
+
+
+def memory_needed(run: Run, device: torch.device) -> int:
+    """For the weights, the gradients and an inner optimizer. Activations come on top."""
     trained = sum(map(math.prod, run.layout.values()))
-    needed = 8 * trained + DTYPES[precision].itemsize * run.frozen_weights
+    return (20 if run.inner else 8) * trained + stored_dtype(
+        run.recipe, device
+    ).itemsize * run.frozen_weights
+
+
+def require_room(needed: int, device: torch.device) -> None:
+    """Say so beforehand: Linux kills a process that asks for too much, and tells nobody why."""
     if needed > memory(device):
         raise ConfigError(
             f"the weights and gradients need {needed / 1e9:.3g} GB, "
@@ -75,6 +93,10 @@ def random_state(device: torch.device) -> torch.Tensor:
         return torch.get_rng_state()
     state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+def lacks_deterministic_kernel(error: BaseException) -> bool:
+    return "deterministic implementation" in str(error)
 
 
 def is_out_of_memory(error: BaseException) -> bool:

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from cloud_agents.jobs import Outcome, Profile
+from cloud_agents.jobs import Memory, Outcome, Profile
 from cloud_agents.model.batch import Task
 from cloud_agents.tensor_ops import Vector
 
@@ -17,6 +17,12 @@ class Engine(Protocol):
 
     @property
     def gradients(self) -> Vector: ...
+
+    @property
+    def advice(self) -> str | None:
+        """A better setting for this agent, if it knows of one."""
+
+    def memory(self) -> list[Memory]: ...
 
     def begin_run(self) -> None: ...
 

@@ -11,12 +11,13 @@ from cloud_agents.model.network import Network
 
 
 def token_losses(
-    network: Network, batch: Padded, *, with_heads: bool, with_router: bool
+    network: Network, batch: Padded, embedded: Tensor | None, *, with_heads: bool, with_router: bool
 ) -> dict[str, Tensor]:
     """Logits are made only where a token counts.
 
     The positions are picked on their way into the output layer, so that whatever the model
     does after it, such as capping or scaling the logits, still happens.
+    A later stage of a pipeline has no embeddings, and gives something `embedded` in their place.
     """
     heads = list(network.heads) if with_heads else []
     ahead = range(1, len(heads) + 2)
@@ -33,11 +34,10 @@ def token_losses(
         further = [h + functional.silu(head(h)) for head, h in zip(heads, further, strict=True)]
         return torch.cat([own, *further])[None]
 
-    options = {"output_router_logits": True} if with_router else {}
+    options: dict[str, Any] = {"output_router_logits": True} if with_router else {}
+    options |= {"input_ids": batch.tokens} if embedded is None else {"inputs_embeds": embedded}
     with network.model.get_output_embeddings().register_forward_pre_hook(pick):
-        output = network.model(
-            input_ids=batch.tokens, attention_mask=batch.attention, use_cache=False, **options
-        )
+        output = network.model(attention_mask=batch.attention, use_cache=False, **options)
     if heads and not picked:
         raise ValueError("this model's output layer cannot take multi_token_prediction")
     logits = output.logits.squeeze(0) if picked else at_counted(output.logits, 1)

@@ -5,7 +5,7 @@ import math
 import threading
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class Network:
         folder: Path | None,
         *,
         pretrained: bool = True,
-        dtype: torch.dtype = torch.float32,
+        dtype: torch.dtype | Literal["auto"] = torch.float32,
     ) -> Self:
         with GENERATOR:
             torch.manual_seed(recipe.seed)
@@ -85,7 +85,7 @@ def _draw(tensor: Tensor, key: str) -> None:
 
 
 def _language_model(
-    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: torch.dtype
+    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: torch.dtype | str
 ) -> Any:
     # These imports take seconds, which a caller with a module of its own need not spend.
     from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM

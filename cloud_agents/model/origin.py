@@ -14,6 +14,7 @@ from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Layout, Recipe
 from cloud_agents.model import files
+from cloud_agents.model.layers import layer_of_each
 from cloud_agents.model.network import Network
 from cloud_agents.tensor_ops import layout_of
 
@@ -25,6 +26,7 @@ class Origin(BaseModel):
 
     recipe: Recipe
     layout: Layout
+    layer_of: dict[str, int] = {}
     base: Base | None = None
     folder: Path | None = None
     vocab_size: int
@@ -78,6 +80,7 @@ def describe(config: Settings, tokenizer: Any, pretrained: Pretrained | None) ->
     return Origin(
         recipe=recipe if frozen or recipe.remote_code else recipe.but(base=None),
         layout=layout_of(trained),
+        layer_of=layer_of_each(network),
         base=base,
         folder=folder,
         vocab_size=text.vocab_size,

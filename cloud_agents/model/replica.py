@@ -7,10 +7,10 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from cloud_agents.errors import DivergedError
-from cloud_agents.jobs import Outcome, Profile, Recipe
+from cloud_agents.jobs import Layout, Memory, Outcome, Profile, Recipe
 from cloud_agents.model import devices, kernels
 from cloud_agents.model.batch import Padded, Row, Task, by_length, counted_tokens
 from cloud_agents.model.local_steps import descend
@@ -23,6 +23,10 @@ FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
 
 
 class Replica:
+    """The whole model on one device. The ranks of a group are subclasses."""
+
+    advice: str | None = None
+
     def __init__(self, network: Network, recipe: Recipe, device: torch.device, threads: int):
         self.profile = Profile(
             hardware=devices.hardware(device),
@@ -43,22 +47,31 @@ class Replica:
         self._rows_that_fit: int | None = None
         self._deterministic = True
 
-        network.model.to(device)
         if (device.type, self.profile.precision) == ("cpu", "fp32") and kernels.favours_onednn():
             kernels.use_onednn(network.model)
-        trained = network.trained()
-        self.weights = Flat(layout_of(trained), device)
+        self._place()
+
+    def _place(self) -> None:
+        self._network.model.to(self._device)
+        trained = self._network.trained()
+        self._adopt(trained, layout_of(trained))
+
+    def _adopt(self, trained: Mapping[str, nn.Parameter], layout: Layout) -> None:
+        """Make these parameters, and their gradients, views of two flat buffers."""
+        self.weights = Flat(layout, self._device)
         for name, parameter in trained.items():
             parameter.data = self.weights.named[name]
-        self.gradients = Flat(self.weights.layout, device)
+        self.gradients = Flat(layout, self._device)
         for name, parameter in trained.items():
             parameter.grad = self.gradients.named[name]
 
     @classmethod
     def build(cls, recipe: Recipe, base: Path | None, device: torch.device, threads: int) -> Self:
-        precision = devices.choose_precision(recipe.precision, device)
-        dtype = devices.DTYPES[precision if recipe.lora else "fp32"]
-        return cls(Network.build(recipe, base, dtype=dtype), recipe, device, threads)
+        network = Network.build(recipe, base, dtype=devices.stored_dtype(recipe, device))
+        return cls(network, recipe, device, threads)
+
+    def memory(self) -> list[Memory]:
+        return [devices.memory_in_use(self._device)]
 
     def begin_run(self) -> None:
         """What did not fit in an earlier run says nothing of this one's rows."""
@@ -124,20 +137,32 @@ class Replica:
             try:
                 losses = self._accumulate(batches, scales[0], train, progress)
             except (RuntimeError, MemoryError) as error:
-                largest = self._rows_that_fit or len(batches[0])
-                if devices.is_out_of_memory(error) and largest > 1:
-                    self._rows_that_fit = largest // 2
-                elif "deterministic implementation" in str(error) and self._deterministic:
-                    self._deterministic = False
-                else:
+                if not self._adapt(error, len(batches[0])):
                     raise
                 continue
             if not np.isfinite(list(losses.values())).all():
                 raise DivergedError("the loss is not finite")
-            if not train or is_finite(self.gradients.values):
+            if not train or self._gradient_is_finite():
                 return losses
             del scales[0]
         raise DivergedError("the gradient is not finite")
+
+    def _adapt(self, error: Exception, rows: int) -> bool:
+        largest = self._rows_that_fit or rows
+        if devices.is_out_of_memory(error) and largest > 1:
+            self._rows_that_fit = largest // 2
+        elif devices.lacks_deterministic_kernel(error) and self._deterministic:
+            self._deterministic = False
+        else:
+            return False
+        return True
+
+    def _gradient_is_finite(self) -> bool:
+        return is_finite(self.gradients.values)
+
+    def _buffers(self) -> list[Tensor]:
+        """All the memory that gradients lie in."""
+        return [self.gradients.values]
 
     def _accumulate(
         self, batches: list[Sequence[Row]], scale: float, train: bool, progress: Callable[[], None]
@@ -145,30 +170,55 @@ class Replica:
         if self._training != train:
             self._network.model.train(train)
             self._training = train
-        if train:
-            self.gradients.values.zero_()
-        with_router = train and self._loss_weights["aux_loss"] > 0
-        precision = self.profile.precision
-        totals: Counter[str] = Counter()
-        for rows in self._passes(batches, with_router):
-            half = None if precision == "fp32" else devices.DTYPES[precision]
-            with torch.set_grad_enabled(train), torch.autocast(self._device.type, half, bool(half)):
-                batch = Padded.of(rows, self._device)
-                losses = token_losses(
-                    self._network, batch, with_heads=train, with_router=with_router
-                )
-            if train:
-                weighted = [scale * self._loss_weights[name] * losses[name] for name in losses]
-                torch.stack(weighted).sum().backward()
-            totals.update({name: loss.item() for name, loss in losses.items()})
-            progress()
-        if scale != 1:
-            self.gradients.values.div_(scale)
+        for buffer in self._buffers() if train else ():
+            buffer.zero_()
+        with torch.set_grad_enabled(train):
+            totals = self._run(batches, scale, progress)
+        for buffer in self._buffers() if scale != 1 else ():
+            buffer.div_(scale)
         return dict(totals)
 
-    def _passes(self, batches: list[Sequence[Row]], with_router: bool) -> Iterator[Sequence[Row]]:
+    def _run(
+        self, batches: list[Sequence[Row]], scale: float, progress: Callable[[], None]
+    ) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for rows in self._passes(batches):
+            totals.update(self._one_pass(rows, scale))
+            progress()
+        return totals
+
+    def _one_pass(self, rows: Sequence[Row], scale: float) -> dict[str, float]:
+        losses = self._losses(Padded.of(rows, self._device))
+        if self._training:
+            self._objective(losses, scale).backward()
+        return {name: loss.item() for name, loss in losses.items()}
+
+    def _losses(self, batch: Padded, embedded: Tensor | None = None) -> dict[str, Tensor]:
+        with self._autocast():
+            return token_losses(
+                self._network,
+                batch,
+                embedded,
+                with_heads=bool(self._training),
+                with_router=self._with_router,
+            )
+
+    def _objective(self, losses: Mapping[str, Tensor], scale: float) -> Tensor:
+        return torch.stack([scale * self._loss_weights[n] * losses[n] for n in losses]).sum()
+
+    def _autocast(self) -> torch.autocast:
+        precision = self.profile.precision
+        half = None if precision == "fp32" else devices.DTYPES[precision]
+        return torch.autocast(self._device.type, half, bool(half))
+
+    @property
+    def _with_router(self) -> bool:
+        return bool(self._training) and self._loss_weights["aux_loss"] > 0
+
+    def _passes(self, batches: list[Sequence[Row]]) -> Iterator[Sequence[Row]]:
         """A CPU gains nothing from padding. The router's loss needs its micro-batch whole."""
+        whole = self._with_router or self._device.type != "cpu"
         for batch in batches:
-            for rows in [batch] if with_router or self._device.type != "cpu" else by_length(batch):
+            for rows in [batch] if whole else by_length(batch):
                 size = self._rows_that_fit or len(rows)
                 yield from (rows[i : i + size] for i in range(0, len(rows), size))

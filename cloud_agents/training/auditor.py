@@ -34,13 +34,19 @@ def agree(one: Gradient, other: Gradient, config: Settings) -> bool:
     same_generator = a.profile.hardware == b.profile.hardware or (
         a.profile.hardware.startswith("cpu") and b.profile.hardware.startswith("cpu")
     )
+    same_generator &= (a.profile.devices, a.profile.parallel) == (
+        b.profile.devices,
+        b.profile.parallel,
+    )
     other_dropout = (
         a.used_dropout and b.used_dropout and (a.inexact or b.inexact or not same_generator)
     )
     if other_dropout or config.mode == "local":
         # They dropped different units, or rounding grew over the steps. Only sizes can be compared.
         return max(norms) <= OUTLIER_FACTOR * min(norms)
-    fp32 = a.profile.precision == b.profile.precision == "fp32"
+    fp32 = all(
+        p.precision == "fp32" and "fp16" not in (p.parallel or "") for p in (a.profile, b.profile)
+    )
     tolerance = FP32_TOLERANCE if fp32 else HALF_TOLERANCE
     distance = float(torch.dist(one.sums.values, other.sums.values))
     losses_agree = abs(a.loss - b.loss) <= tolerance * max(abs(a.loss), abs(b.loss), 1.0)

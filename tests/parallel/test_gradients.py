@@ -1,0 +1,153 @@
+"""However a group splits the work, its gradient is one device's."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+from cloud_agents.config import load_settings
+from cloud_agents.errors import ConfigError, DivergedError
+from cloud_agents.jobs import Run
+from cloud_agents.model.batch import Task
+from cloud_agents.training.inputs import Inputs
+from tests.support.families import saved
+from tests.support.samples import examples, pretrained
+
+STRATEGIES = ["ddp", "fsdp", "pipeline"]
+UNEVEN, ONE_ROW = examples([60, 41, 12, 9, 3]), examples([17])
+LORA = {"r": 3, "alpha": 8}
+
+
+class Pair:
+    """A group and a single device, with the same weights."""
+
+    def __init__(self, groups, folder, rows, family, options, model=None, **settings):
+        saved(folder, family, **model or {})
+        settings = {"data": rows, "max_length": 96, "precision": "fp32", **settings}
+        self.inputs = inputs = Inputs.load(load_settings(pretrained(folder, **settings)))
+        origin, plain = inputs.origin, groups.options
+        run = Run(id="run", recipe=origin.recipe, layout=origin.layout, inner=inputs.inner)
+        groups.options = replace(plain, **options)
+        try:
+            self.group = groups.build(run, origin.folder if origin.recipe.base else None)
+        finally:
+            groups.options = plain
+        self.single = inputs.replica(torch.device("cpu"), 1)
+        self.whole = slice(0, len(self.single.weights))
+        self.single.weights.values.copy_(inputs.initial_weights().values)
+        self.group.weights.write(self.whole, self.single.weights.values)
+        self.update()  # An adapter starts at zero, which would hide half of its gradient.
+
+    def update(self):
+        delta = 0.01 * torch.randn(self.whole.stop, generator=torch.Generator().manual_seed(0))
+        for engine in (self.single, self.group):
+            engine.weights.write(self.whole, delta, add=True)
+
+    def assert_agree(self, task, tolerance=1e-5):
+        ours, expected = self.group.perform(task), self.single.perform(task)
+        assert ours.tokens == expected.tokens
+        assert ours.loss == pytest.approx(expected.loss, rel=tolerance)
+        assert ours.extra_losses == pytest.approx(expected.extra_losses, rel=tolerance)
+        assert torch.equal(self.group.weights.read(self.whole), self.single.weights.values)
+        if task.train:
+            gradient = self.single.gradients.values
+            error = self.group.gradients.read(self.whole) - gradient
+            assert error.norm() <= tolerance * gradient.norm()
+        return ours
+
+
+@pytest.fixture
+def pair(groups, tmp_path, rows):
+    def pair(family, parallel, options=None, **settings):
+        options = {"parallel": parallel, **(options or {})}
+        return Pair(groups, tmp_path / "base", rows, family, options, **settings)
+
+    return pair
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("family", ["gpt2", "llama"])
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_the_gradient_is_one_devices(pair, strategy, family, lora):
+    both = pair(family, strategy, lora=lora, model={"tie_word_embeddings": True, "vocab_size": 257})
+    both.assert_agree(Task([UNEVEN], 4, 0))
+    both.assert_agree(Task([UNEVEN], 2, 0, train=False))
+    both.update()
+    outcome = both.assert_agree(Task([ONE_ROW], 4, 0))
+    assert outcome.profile.parallel == strategy
+    assert all(0 < each.current <= each.peak for each in both.group.memory())
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+@pytest.mark.parametrize("family", ["gpt_neox", "qwen3", "gemma2", "bloom"])
+def test_other_families_are_split_by_their_structure(pair, strategy, family):
+    pair(family, strategy, lora=LORA).assert_agree(Task([UNEVEN], 4, 0))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_checkpointing_and_extra_heads_are_split_too(pair, strategy):
+    both = pair("llama", strategy, gradient_checkpointing=True, multi_token_prediction=True)
+    both.assert_agree(Task([UNEVEN], 4, 0))
+
+
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_routers_loss_is_that_of_whole_micro_batches(pair, strategy):
+    both = pair("mixtral", strategy, lora=LORA | {"target_modules": ["q_proj"]})
+    assert both.assert_agree(Task([UNEVEN], 2, 0)).extra_losses["aux_loss"] > 0
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_local_steps_lead_to_the_same_place(pair, strategy):
+    local = {"optimizer": "adamw" if strategy == "fsdp" else "muon"}
+    both = pair("llama", strategy, mode="local", local=local, learning_rate=1e-3, adam_epsilon=1e-3)
+    both.assert_agree(Task([UNEVEN, ONE_ROW, UNEVEN], 4, 0, True, 1, both.inputs.inner), 1e-3)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_job_with_dropout_repeats_bit_for_bit(pair, strategy):
+    both, found = pair("gpt2", strategy, model={"resid_pdrop": 0.2}), []
+    for rows in (UNEVEN, ONE_ROW, UNEVEN):
+        assert both.group.perform(Task([rows], 4, 7)).used_dropout
+        found.append(both.group.gradients.read(both.whole))
+    assert torch.equal(found[0], found[2])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_half_precision_agrees_to_its_rounding(pair, strategy, precision):
+    pair("llama", strategy, lora=LORA, precision=precision).assert_agree(Task([UNEVEN], 4, 0), 0.03)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "options", "tolerance"),
+    [("ddp", {"reduce_fp16": True}, 1e-3), ("fsdp", {"offload": True}, 1e-5)],
+)
+def test_the_options_of_a_strategy_keep_the_gradient(pair, strategy, options, tolerance):
+    both = pair("llama", strategy, options)
+    both.assert_agree(Task([UNEVEN], 2, 0), tolerance)
+    both.update()
+    assert both.assert_agree(Task([UNEVEN], 2, 0), tolerance).profile.parallel != strategy
+
+
+def test_a_pipeline_advises_and_follows_its_advice_only_on_request(pair, groups):
+    task = Task([examples([20] * 24)], 24, 0)
+    both = pair("llama", "pipeline", {"micro_batches": 24})
+    assert both.assert_agree(task).inexact is None
+    assert "in place of 24" in both.group.advice
+    both = pair("llama", "pipeline", {"micro_batches": "auto"})
+    assert "timings" in [both.assert_agree(task) for _ in range(2)][-1].inexact
+
+
+def test_divergence_is_reported_and_the_group_lives_on(pair, groups):
+    both = pair("llama", "fsdp")
+    both.group.weights.write(slice(0, 20000), torch.full([20000], torch.nan))
+    with pytest.raises(DivergedError):
+        both.group.perform(Task([UNEVEN], 4, 0))
+    assert not groups.processes.closed
+
+
+def test_a_strategy_that_cannot_serve_the_run_names_one_that_can(pair):
+    with pytest.raises(ConfigError, match="--parallel pipeline"):
+        pair("llama", "fsdp", mode="local", local={"optimizer": "muon"})
+    with pytest.raises(ConfigError, match="--parallel fsdp"):
+        pair("mixtral", "pipeline")
