@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
-from cloud_agents.checkpoints.journal import METRICS, read_journal
+from cloud_agents.checkpoints.journal import LEDGER, METRICS, read_journal
 
 Config = dict[str, Any]
 COMMAND = [sys.executable, "-m", "cloud_agents.cli"]
@@ -101,6 +101,9 @@ class Run:
     def lines(self) -> list[dict[str, Any]]:
         return list(read_journal(self.output / METRICS))
 
+    def ledger(self) -> list[dict[str, Any]]:
+        return list(read_journal(self.output / LEDGER))
+
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines() if "loss" in line]
 
@@ -120,6 +123,10 @@ class Run:
 
     def stop(self) -> None:
         self.process.terminate()
+        self._end()
+
+    def kill(self) -> None:
+        self.process.kill()
         self._end()
 
     def finish(self) -> dict[str, Any]:

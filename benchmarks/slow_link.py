@@ -1,6 +1,5 @@
 """Times on a home connection: 20 Mbit/s each way, with a round trip of 50 ms."""
 
-import json
 import subprocess
 import time
 from pathlib import Path
@@ -56,10 +55,9 @@ def on_the_link(
         time.sleep(seconds)
         last = run.steps()[-1]
         run.stop()
-    rounds = map(json.loads, (run.output / "jobs.jsonl").read_text().splitlines())
     computed = sum(
         job["compute"]
-        for line in rounds
+        for line in run.ledger()
         for job in line["seconds"]
         if first["step"] < line["step"] <= last["step"]
     )

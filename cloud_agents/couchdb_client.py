@@ -37,6 +37,7 @@ if TYPE_CHECKING:
 D = TypeVar("D", bound=Document)
 VERSION_PREFIX = "version-"
 PRESENT: Where = {"state": ["idle", "loading", "ready", "unfit"]}
+ANY_AGENT: Where = {"state": [*PRESENT["state"], "left"]}
 log = logging.getLogger(__name__)
 
 
@@ -232,6 +233,13 @@ class CouchDBClient:
         if stored and stored == {**body, "_rev": stored["_rev"]}:
             return document.but(rev=stored["_rev"])
         return None
+
+    def overwrite(self, database: str, document: D) -> D:
+        """For a document that has one writer, who may have lost track of its revision."""
+        while not (written := self.swap(database, document)):
+            stored = self.read(Document, database, document.id)
+            document = document.but(rev=stored and stored.rev)
+        return written
 
     def changes(
         self, kind: type[D], database: str, since: str, timeout: float, *where: Where

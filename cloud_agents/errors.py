@@ -73,6 +73,10 @@ class DeposedError(CloudAgentsError):
     """This coordinator's term is over: another holds the pool or the output folder."""
 
 
+class ShardError(CloudAgentsError):
+    """The holders know of a run, and cannot give all of its checkpoint."""
+
+
 class DiskError(CloudAgentsError):
     """The output folder has no room, or cannot be written."""
 

@@ -1,5 +1,6 @@
 """The documents that a coordinator and its agents exchange. Together they are the protocol."""
 
+import hashlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -8,6 +9,8 @@ PROTOCOL = 1
 LEADER_ID = "leader"
 RUN_ID = "run"
 BASE_ID = "base"
+SHARDS_ID = "shards"
+SHARD_FORMAT = 1
 BEATS_PER_LEASE = 5
 MAX_TEXT = 2000
 
@@ -170,6 +173,59 @@ class Memory(Record):
     peak: Count
 
 
+class Shard(Record):
+    """Layer 0 is the embeddings, and the last one is the head. The hash is of all its bytes."""
+
+    first_layer: Count
+    last_layer: Count
+    size: Count
+    sha256: Sha256
+
+
+class ShardSet(Record):
+    """One checkpoint's manifest. `run` is a hash of the run's name, settings and data."""
+
+    format: int = SHARD_FORMAT
+    run: Sha256
+    run_name: Text
+    version: Count
+    shards: Annotated[list[Shard], Field(min_length=1)]
+
+    @property
+    def id(self) -> str:
+        return hashlib.sha256("".join(s.sha256 for s in self.shards).encode()).hexdigest()
+
+
+class Holding(Record):
+    """What a holder announces. `sent` answers requests: None is for a shard that proved bad."""
+
+    capacity: Count
+    used: Count = 0
+    load: Count = 0
+    moved: Count = 0
+    sets: list[ShardSet] = Field(default_factory=list)
+    held: list[Sha256] = Field(default_factory=list)
+    sent: dict[Name, Manifest | None] = Field(default_factory=dict)
+
+
+class ShardRequest(Record):
+    id: Name
+    agent: Name
+    sha256: Sha256
+    area: Name
+
+
+class ShardOrders(Document):
+    """All that the coordinator wants of the holders. They compare it with what they have."""
+
+    replicas: Count
+    sets: list[ShardSet] = Field(default_factory=list)
+    wanted: dict[Name, list[Sha256]] = Field(default_factory=dict)
+    sources: dict[Sha256, Manifest] = Field(default_factory=dict)
+    drop: list[Sha256] = Field(default_factory=list)
+    request: ShardRequest | None = None
+
+
 class Heartbeat(Document):
     """An agent's sign of life. Its id is the agent's, and begins with the agent's login."""
 
@@ -184,6 +240,7 @@ class Heartbeat(Document):
     needs_base: bool = False
     memory: list[Memory] = Field(default_factory=list)
     advice: Text | None = None
+    holding: Holding | None = None
     progress: Count = 0
     beat: Count = 0
     updated_at: Text | None = None

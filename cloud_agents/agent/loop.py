@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from cloud_agents.agent.base_model import obtain_base
+from cloud_agents.agent.holder import Holder
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.presence import Presence, agent_id
 from cloud_agents.agent.shift import NOT_THE_JOBS_FAULT, WAIT_SECONDS, Shift, describe
@@ -28,6 +29,7 @@ from cloud_agents.model import devices
 from cloud_agents.model.engine import Engine
 from cloud_agents.model.replica import Replica
 from cloud_agents.parallel.group import Groups
+from cloud_agents.shards.disk import ShardDisk
 from cloud_agents.store.documents import BEGINNING
 from cloud_agents.store.patience import Patience
 from cloud_agents.store.pool import Pool
@@ -65,11 +67,17 @@ class Agent:
         )
         self._presence = Presence(self._client, heartbeat, self._vitals)
         self._kept: tuple[object, Worker] | None = None
+        self._holder = None
+        if options.shard_dir:
+            disk = ShardDisk(options.shard_dir, options.shard_bytes)
+            self._holder = Holder(disk, self._client, self._presence)
 
     def start(self) -> None:
         """Work in the background. Whatever ends the agent is left in `halt`."""
         self._clock.spawn("heartbeat", self.halt.guard(self._presence.beat))
         self._clock.spawn("agent", self.halt.guard(self._follow))
+        if self._holder:
+            self._clock.spawn("holder", self.halt.guard(self._holder.hold))
 
     def leave(self) -> None:
         """Stop, and hand back any job at once."""

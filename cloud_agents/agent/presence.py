@@ -2,6 +2,7 @@
 
 import queue
 import re
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -28,7 +29,7 @@ class Presence:
     def __init__(
         self, client: CouchDBClient, heartbeat: Heartbeat, vitals: Callable[[], dict[str, Any]]
     ) -> None:
-        self._vitals = vitals
+        self._vitals, self._lock = vitals, threading.Lock()
         self.heartbeat = heartbeat
         self.leader: Leader | None = None
         self._new_lease = client.clock.inbox()
@@ -40,13 +41,18 @@ class Presence:
     def advance(self) -> None:
         self._progress += 1
 
+    def note(self, **changes: Any) -> None:
+        """For the next beat to tell."""
+        with self._lock:
+            self.heartbeat = self.heartbeat.but(**changes)
+
     def announce(self, **changes: Any) -> None:
-        self.heartbeat = self.heartbeat.but(**changes)
+        self.note(**changes)
         self._write(self._client)
 
     def leave(self) -> None:
         """Say so in one try, since an agent that is told to stop cannot wait for the database."""
-        self.heartbeat = self.heartbeat.but(state="left")
+        self.note(state="left")
         self._write(self._client.impatient())
 
     def beat(self) -> None:
@@ -81,7 +87,7 @@ class Presence:
             raise DeposedError("the term is over")
 
     def _write(self, client: CouchDBClient) -> None:
-        """Two threads write. Each try takes the newest state, so neither undoes the other."""
+        """Several threads write. Each try takes the newest state, so none undoes another."""
         with suppress(ForbiddenError, MissingError):  # `look` judges these.
             while True:
                 self._beats += 1

@@ -122,6 +122,16 @@ class TermFolder:
             finally:
                 _delete(partial)
 
+    @contextmanager
+    def scratch(self) -> Iterator[Path]:
+        """A folder on the same disk, for files that go when the block ends."""
+        with self._translated():
+            (path := self._own / "scratch").mkdir(exist_ok=True)
+            try:
+                yield path
+            finally:
+                _delete(path)
+
     def remove(self, path: Path) -> None:
         with self._translated():
             if path.exists():

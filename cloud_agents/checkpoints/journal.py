@@ -11,6 +11,7 @@ from cloud_agents.errors import DiskError
 
 METRICS = "metrics.jsonl"
 LEDGER = "jobs.jsonl"
+JOURNALS = (METRICS, LEDGER)
 
 Line = dict[str, Any]
 

@@ -7,6 +7,11 @@ import torch
 from torch import Tensor
 
 
+def in_optimizer_order(tensors: Mapping[str, Tensor]) -> list[str]:
+    """The names, in the order by which an optimizer's state numbers them."""
+    return sorted(tensors, key=lambda name: tensors[name].ndim <= 1)
+
+
 class Optimizer:
     """With `betas` it is AdamW, and otherwise SGD with Nesterov's `momentum`, if any."""
 

@@ -5,12 +5,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import NamedTuple
 
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.jobs import Heartbeat, Job
 from cloud_agents.store.documents import BEGINNING, Where
 from cloud_agents.training.roster import LOOKS_PER_LEASE
 
-AGENTS: Where = {"state": ["idle", "loading", "ready", "unfit", "left"]}
 ANSWERS: Where = {
     "status": ["running", "completed", "failed"],
     "job_type": ["gradient_computation", "evaluation"],
@@ -49,7 +48,7 @@ class Feeds:
         client, since = self._client, BEGINNING
         wait = client.term.lease_seconds / LOOKS_PER_LEASE
         while not self._halt.reason:
-            heartbeats, since = client.changes(Heartbeat, client.pool.name, since, wait, AGENTS)
+            heartbeats, since = client.changes(Heartbeat, client.pool.name, since, wait, ANY_AGENT)
             self._inbox.put(Look(client.clock.now(), heartbeats))
 
     def _watch_jobs(self) -> None:

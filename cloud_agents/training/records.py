@@ -14,6 +14,7 @@ from cloud_agents.checkpoints.state import RunState
 from cloud_agents.clock import Clock
 from cloud_agents.errors import ConfigError
 from cloud_agents.model import devices
+from cloud_agents.shards.keeper import Keeper
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.metrics import Summary, summarise
@@ -47,7 +48,10 @@ def finished_summary(inputs: Inputs) -> Summary | None:
 
 
 class Records:
-    def __init__(self, inputs: Inputs, folder: TermFolder, clock: Clock) -> None:
+    def __init__(
+        self, inputs: Inputs, folder: TermFolder, clock: Clock, keeper: Keeper | None
+    ) -> None:
+        self._keeper = keeper
         self._inputs, self._folder, self._clock = inputs, folder, clock
         coordinator = f"{devices.hardware(torch.device('cpu'))}, {devices.libraries()}"
         checkpoint = shelf.newest(folder)
@@ -67,6 +71,8 @@ class Records:
         self._saved = self._position
         self._saved_at = clock.now()
         self._began = clock.now() - self.state.seconds
+        if keeper and checkpoint:
+            keeper.offer(shelf.by_step(folder.root)[self.state.step])
 
     @property
     def elapsed(self) -> float:
@@ -103,6 +109,8 @@ class Records:
             self._folder, checkpoint, ends_epoch=self._ends_epoch(), limit=config.save_total_limit
         )
         self._saved, self._saved_at = self._position, self._clock.now()
+        if self._keeper:
+            self._keeper.offer(path)
         return path
 
     def finish(self) -> Summary:
@@ -110,6 +118,8 @@ class Records:
         inputs, weights = self._inputs, self.model.weights
         self.state.seconds = self.elapsed
         inputs.export(weights, self.state, self._folder)
+        if self._keeper:
+            self._keeper.wait()
         sha256 = TensorOps.sha256(weights.named)
         summary = summarise(self.state, inputs.corpus.sha256, sha256, inputs.plan.steps)
         with self._folder.writing(SUMMARY) as partial:

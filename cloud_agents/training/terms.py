@@ -5,11 +5,15 @@ import socket
 from contextlib import closing
 from dataclasses import dataclass
 
+from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.folder import TermFolder, last_term
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import LEADER_ID, RUN_ID, Leader, Run
+from cloud_agents.shards.files import run_key
+from cloud_agents.shards.keeper import Keeper
+from cloud_agents.shards.restore import Restorer
 from cloud_agents.store.patience import Patience
 from cloud_agents.store.pool import Pool
 from cloud_agents.training.attendance import Staffing
@@ -58,7 +62,7 @@ class Terms:
             folder = TermFolder(root, lease.leader.term)
             client = CouchDBClient(self.pool, term=lease.leader, patience=client.patience)
             self._open(client, lease)
-            records = Records(self.inputs, folder, self.clock)
+            records = Records(self.inputs, folder, self.clock, self._keeper(client, folder))
             with closing(records), records.model.masters.fitting_threads():
                 return Trainer(self.inputs, client, records, self.staffing, self.watcher).run()
         except DeposedError:
@@ -82,6 +86,15 @@ class Terms:
         )
         client.add(client.database, [run])
         lease.open(client.database)
+
+    def _keeper(self, client: CouchDBClient, folder: TermFolder) -> Keeper | None:
+        """A folder without a checkpoint first gets the holders' newest, if they have one."""
+        config, course = self.inputs.config, self.inputs.course
+        if not config.checkpoint_replicas:
+            return None
+        if not shelf.newest(folder):
+            Restorer(client, config, course, folder).restore()
+        return Keeper(client, config, run_key(config.name, course))
 
     def _claim(self) -> Leader:
         return Leader(

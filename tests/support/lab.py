@@ -26,6 +26,19 @@ def wait_until(condition, seconds=120):
     return value
 
 
+def until_all_have_worked(count, job_type="evaluation"):
+    """Holds each agent's first job until all have one, so that the first up cannot do it all."""
+    working = set()
+
+    def meddle(job, compute):
+        if job.job_type == job_type:
+            working.add(job.agent)
+            wait_until(lambda: len(working) == count)
+        return compute()
+
+    return meddle
+
+
 def metrics(output):
     path = output / "metrics.jsonl"
     whole_lines = path.read_text().split("\n")[:-1] if path.exists() else []

@@ -9,20 +9,7 @@ from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.model.replica import Replica
 from cloud_agents.store.connection import Connection
-from tests.support.lab import wait_until
-
-
-def until_all_have_worked(count, job_type="evaluation"):
-    """Holds each agent's first job until all have one, so that the first up cannot do it all."""
-    working = set()
-
-    def meddle(job, compute):
-        if job.job_type == job_type:
-            working.add(job.agent)
-            wait_until(lambda: len(working) == count)
-        return compute()
-
-    return meddle
+from tests.support.lab import until_all_have_worked, wait_until
 
 
 @pytest.mark.parametrize("agents", [1, 2, 3])

@@ -1,0 +1,72 @@
+"""A model of 308M weights: the memory of each role, and the speed of each strategy."""
+
+from pathlib import Path
+
+import psutil
+import torch
+from harness import Config, Run, llama, run_parts
+from memory import peak
+
+from cloud_agents.config import load_settings
+from cloud_agents.data import load_tokenizer
+from cloud_agents.model.network import Network
+from cloud_agents.training.inputs import Inputs
+
+STEPS = 3
+JOB = {"max_length": 32, "batch_size": 4, "jobs_per_step": 1, "max_steps": 999, "agents": 0}
+STRATEGIES = ("single", "ddp", "fsdp", "pipeline")
+
+
+def measure(config: Config, strategy: str, folder: Path) -> tuple[float, float, float, float]:
+    """Peak MB of the largest rank, of a group's own process and of the coordinator, and tokens/s."""
+    run = Run(config | JOB, folder)
+    run.add_agent(*([] if strategy == "single" else ["--devices", "2", "--parallel", strategy]))
+    run.wait_for_step(STEPS)
+    agent = psutil.Process(run.agents[0].pid)
+    peaks = max(peak(p.pid) for p in agent.children() or [agent]), peak(agent.pid)
+    coordinator, computed = peak(run.process.pid), run.ledger()[1:]
+    run.kill()
+    seconds = sum(job["compute"] for line in computed for job in line["seconds"])
+    return *peaks, coordinator, len(computed) * run.steps()[0]["tokens"] / seconds
+
+
+def compare(large: Config, small: Config, folder: Path, strategies=STRATEGIES) -> None:
+    """The bare process is the same one with a model of next to no weights."""
+    origin = Inputs.load(load_settings(large | JOB)).origin
+    trained = sum(torch.Size(shape).numel() for shape in origin.layout.values())
+    print(f"{trained:,} trained and {origin.frozen_weights:,} frozen weights")
+    single = None
+    for strategy in strategies:
+        bare = measure(small, strategy, folder / f"bare-{strategy}")
+        *peaks, speed = measure(large, strategy, folder / strategy)
+        rank, agent, coordinator = (a - b for a, b in zip(peaks, bare, strict=False))
+        single = single or rank
+        print(
+            f"{strategy}: a rank has {rank:.0f} MB above {bare[0]:.0f} ({rank / single:.2f}), "
+            f"the agent {agent:.0f} MB, {speed:.1f} tokens/s of compute; the coordinator has "
+            f"{coordinator:.0f} MB above {bare[2]:.0f}, {1e6 * coordinator / trained:.1f} bytes a weight"
+        )
+
+
+def models(data: Path) -> tuple[Config, Config]:
+    return llama(data, layers=24, width=1024, mlp=2816), llama(data, layers=2, width=32, mlp=64)
+
+
+def full(data: Path, folder: Path) -> None:
+    compare(*models(data), folder)
+
+
+def lora(data: Path, folder: Path) -> None:
+    def saved(config: Config, path: Path) -> Config:
+        recipe = Inputs.load(load_settings(config | JOB)).origin.recipe
+        Network.build(recipe, None).model.save_pretrained(path)
+        load_tokenizer("bytes").save_pretrained(path)
+        return config | {"architecture": None, "model_id": str(path), "lora": True}
+
+    large, small = models(data)
+    large, small = saved(large, folder / "large"), saved(small, folder / "small")
+    compare(large, small, folder, ("single", "fsdp", "pipeline"))
+
+
+if __name__ == "__main__":
+    run_parts(__doc__, full, lora)

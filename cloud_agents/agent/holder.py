@@ -1,0 +1,121 @@
+"""An agent's thread that holds shards. It takes and sends them through the tensor store."""
+
+import logging
+import math
+from contextlib import closing, suppress
+
+import numpy as np
+
+from cloud_agents.agent.presence import Presence
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import BadResultError, ConfigError, DiskError, ForbiddenError, MissingError
+from cloud_agents.jobs import SHARDS_ID, Holding, Manifest, ShardOrders, ShardRequest
+from cloud_agents.shards.disk import ShardDisk, download
+
+LOOK_SECONDS = 0.5
+SCRUB_SECONDS = 3600
+REST_SECONDS = 60  # After a fault of its disk, a holder offers no room for this long.
+MAX_ANNOUNCED = 6
+
+log = logging.getLogger(__name__)
+
+
+class Holder:
+    """Each heartbeat carries all that it holds, so a database that lost it learns it again."""
+
+    def __init__(self, disk: ShardDisk, client: CouchDBClient, presence: Presence) -> None:
+        self._disk, self._client, self._presence = disk, client, presence
+        self._clock = client.clock
+        self._sent: dict[str, Manifest | None] = {}
+        self._moved = 0
+        self._scrubbed, self._failed = self._clock.now(), -math.inf
+
+    def hold(self) -> None:
+        with closing(self._disk):
+            while not self._client.patience.halt.reason:
+                thorough = self._clock.now() - self._scrubbed > SCRUB_SECONDS
+                self._disk.scrub(thorough=thorough)
+                self._scrubbed = self._clock.now() if thorough else self._scrubbed
+                try:
+                    self._obey()
+                except (OSError, ConfigError, DiskError) as error:
+                    log.warning("Cannot hold shards: %s", error)
+                    self._failed = self._clock.now()
+                self._announce(load=0)
+                self._clock.sleep(LOOK_SECONDS)
+
+    def _obey(self) -> None:
+        if not (leader := self._presence.leader):
+            return
+        client = CouchDBClient(self._client.pool, term=leader, patience=self._client.patience)
+        # The orders may have changed while we followed them. The next look will tell.
+        with suppress(BadResultError, ForbiddenError, MissingError):
+            if not (orders := client.read(ShardOrders, client.database, SHARDS_ID)):
+                return
+            for id in orders.drop:
+                self._disk.drop(id)
+            request = orders.request
+            if request and request.agent == self._id and request.id not in self._sent:
+                self._send(request, client)
+            if not self._is_resting:
+                self._take(orders, client)
+
+    def _take(self, orders: ShardOrders, client: CouchDBClient) -> None:
+        wanted = orders.wanted.get(self._id, [])
+        for manifest in orders.sets:
+            for shard in manifest.shards:
+                held, source = self._disk.held, orders.sources.get(shard.sha256)
+                if shard.sha256 in held:
+                    self._disk.add(manifest)  # Two versions may share a shard.
+                elif shard.sha256 in wanted and source:
+                    if sum(held.values()) + shard.size > self._disk.capacity():
+                        raise DiskError(f"there is no room for {shard.size / 1e6:,.0f} MB more")
+                    self._announce(load=1)
+                    self._disk.add(manifest)
+                    path = self._disk.path(shard.sha256)
+                    download(client.tensors, source, shard, path, self._advance)
+                    self._disk.check(shard.sha256, thorough=False)
+
+    def _send(self, request: ShardRequest, client: CouchDBClient) -> None:
+        self._announce(load=1)
+        sent = None
+        if request.sha256 in self._disk.held:
+            content = np.memmap(self._disk.path(request.sha256), mode="r")
+            name = f"{self._id}.{request.id}"
+            sent = client.tensors.put(request.area, name, content, self._advance)
+        self._sent = {request.id: sent}
+        self._announce(load=0)
+        self._disk.check(request.sha256, thorough=True)
+
+    def _announce(self, load: int) -> None:
+        disk, leader, held = self._disk, self._presence.leader, self._disk.held
+        name = leader and leader.run_name
+        sets = sorted(disk.sets.values(), key=lambda each: each.run_name == name)[-MAX_ANNOUNCED:]
+        before = self._presence.heartbeat.holding
+        holding = Holding(
+            capacity=0,
+            used=sum(held.values()),
+            load=load,
+            moved=self._moved,
+            sets=sets,
+            held=sorted(held.keys() & {shard.sha256 for each in sets for shard in each.shards}),
+            sent=self._sent,
+        )
+        with suppress(OSError):
+            holding = holding.but(capacity=0 if self._is_resting else disk.capacity())
+        self._presence.note(holding=holding)
+        if not before or (before.held, before.sent) != (holding.held, holding.sent):
+            self._presence.announce()
+
+    def _advance(self) -> None:
+        self._moved += 1
+        if holding := self._presence.heartbeat.holding:
+            self._presence.note(holding=holding.but(moved=self._moved))
+
+    @property
+    def _id(self) -> str:
+        return self._presence.heartbeat.id
+
+    @property
+    def _is_resting(self) -> bool:
+        return self._clock.now() - self._failed < REST_SECONDS

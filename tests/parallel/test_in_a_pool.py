@@ -1,0 +1,69 @@
+"""To the pool, a group is one agent."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Recipe, Run
+from cloud_agents.parallel.choice import choose
+from cloud_agents.parallel.options import GroupOptions
+from tests.support import reference
+from tests.support.lab import until_all_have_worked, wait_until
+from tests.support.reference import flat
+from tests.support.samples import pretrained
+
+
+def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
+    lab, rows, base_model
+):
+    together, killed = until_all_have_worked(4, "gradient_computation"), []
+
+    def meddle(job, compute):
+        if job.agent == agents["fsdp"].id and not killed:
+            killed.extend(agents["fsdp"]._groups.processes.running)
+            killed[1].kill()
+        return together(job, compute)
+
+    agents = {"plain": lab.add_agent("plain", meddle=meddle)}
+    for name in ("ddp", "fsdp", "pipeline"):
+        agents[name] = lab.add_agent(name, meddle=meddle, options={"group": GroupOptions(2, name)})
+    settings = pretrained(base_model, optimizer="sgd", learning_rate=0.3, warmup_steps=2)
+    settings |= {"eval_fraction": 0, "batch_size": 3, "gradient_accumulation_steps": 1}
+    # No job is copied, so each agent's first one counts.
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("cloud_agents.training.dispatch.WORTH_A_COPY", 1e9)
+        summary = lab.start(**settings).result(280)
+
+    model = AutoModelForCausalLM.from_pretrained(base_model)
+    before, data = flat(model), reference.byte_rows(rows)
+    expected = reference.plain_loop(
+        model, data, optimizer="sgd", rate=0.3, batch=12, epochs=2, warmup=2, decay=0
+    )
+    assert [loss for _, loss in lab.losses()] == pytest.approx(expected, rel=1e-4)
+    ours = flat(AutoModelForCausalLM.from_pretrained(lab.output / "model"))
+    assert (ours - flat(model)).norm() < 1e-4 * (flat(model) - before).norm()
+    assert lab.workers() == set(agents)
+    assert not summary["bit_exact"]
+    assert [process.poll() is not None for process in killed] == [True, True]
+    assert not [job for job in lab.jobs() if job["status"] == "failed"]
+    wait_until(lambda: sorted(len(a.memory) for a in lab.client.get_agents()[0]) == [1, 2, 2, 2])
+
+
+@pytest.mark.parametrize(
+    ("weights", "chosen"), [(1e9, "ddp"), (8e9, "fsdp"), (20e9, "fsdp with offload")]
+)
+def test_auto_chooses_by_the_model_and_the_memory(monkeypatch, weights, chosen):
+    sizes = {"cuda": 40e9, "cpu": 200e9}
+    monkeypatch.setattr("cloud_agents.model.devices.memory", lambda device: sizes[device.type])
+    run = Run(
+        id="run", recipe=Recipe(architecture={}, precision="fp32"), layout={"w": (int(weights),)}
+    )
+    assert str(choose(GroupOptions(4), run, torch.device("cuda:0"))) == chosen
+    with pytest.raises(ConfigError, match="need 800 GB"):
+        choose(GroupOptions(4), run.but(layout={"w": (10**11,)}), torch.device("cuda:0"))
+
+
+def test_a_flag_of_another_strategy_is_refused(lab, command):
+    ended = command("agent", "--devices", 2, "--offload", *lab.command_line())
+    assert (ended.status, ended.err) == (2, "error: --offload needs --parallel fsdp\n")

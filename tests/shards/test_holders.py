@@ -1,0 +1,155 @@
+"""A run outlives its coordinator's disk and its database."""
+
+import os
+import shutil
+
+import pytest
+
+from cloud_agents.errors import ConfigError, ShardError, StoppedError
+from cloud_agents.shards.census import Census
+from tests.support.lab import wait_until
+
+REPLICATED = {"checkpoint_replicas": 3, "lease_seconds": 2, "save_steps": 2}
+CHECKPOINT = 900_000  # About this many bytes.
+
+
+class Holders:
+    def __init__(self, lab, folder):
+        self._lab, self._folder, self.agents, self.hold_at = lab, folder, {}, None
+
+    def add(self, names, capacity=None, machine=None):
+        for name in names:
+            options = {"shard_dir": self._folder / name, "shard_bytes": capacity}
+            options["machine"] = machine or name
+            self.agents[name] = self._lab.add_agent(name, options=options, meddle=self._meddle)
+
+    def kill(self, name):
+        self.agents.pop(name).halt.request(StoppedError())
+
+    def census(self):
+        living = {agent.id for agent in self.agents.values()}
+        return Census(beat for beat in self._lab.client.get_agents()[0] if beat.id in living)
+
+    def replicated(self, step, copies=3):
+        """Waits until that version, and no other, is held in full."""
+
+        def found():
+            census = self.census()
+            sets = [(each.version, census.least_copies(each)) for each in census.sets()]
+            return census.sets()[0] if sets == [(step, copies)] else None
+
+        return wait_until(found)
+
+    def files(self, shard):
+        paths = (self._folder / name / f"{shard.sha256}.safetensors" for name in self.agents)
+        return [path for path in paths if path.exists()]
+
+    def _meddle(self, job, compute):
+        wait_until(lambda: job.params.version != self.hold_at)
+        return compute()
+
+
+@pytest.fixture
+def holders(lab, tmp_path):
+    return Holders(lab, tmp_path)
+
+
+def burn_down(lab, run):
+    run.coordinator.stop()
+    run.exception(60)
+    shutil.rmtree(lab.output)
+    for database in lab.pool.documents.databases(lab.pool.name):
+        lab.pool.documents.drop_database(database)
+
+
+def flip_a_bit(path, *, unseen=False):
+    before, content = path.stat(), bytearray(path.read_bytes())
+    content[-1] ^= 1
+    with path.open("r+b") as file:
+        file.write(content)
+    if unseen:
+        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+    return bytes(content)
+
+
+def test_small_holders_share_the_shards_repair_them_and_give_the_run_back(
+    lab, holders, calm, command
+):
+    holders.hold_at = 4
+    holders.add("abcde", capacity=int(2.2 * CHECKPOINT))
+    run = lab.start(**REPLICATED)
+    manifest = holders.replicated(4)
+    assert len(manifest.shards) > 1
+    assert "3 copies, redundant" in command("status", *lab.command_line()).out
+
+    path = holders.files(manifest.shards[0])[0]
+    spoiled = flip_a_bit(path)
+    wait_until(lambda: not path.exists() or path.read_bytes() != spoiled)
+    holders.kill(holders.files(manifest.shards[-1])[0].parent.name)
+    wait_until(lambda: all(len(holders.files(shard)) == 3 for shard in manifest.shards))
+
+    burn_down(lab, run)
+    holders.hold_at = None
+    for path in holders.files(manifest.shards[0])[:2]:
+        holders.kill(path.parent.name)
+    summary = lab.train(**REPLICATED)
+    assert min(job["params"]["version"] for job in lab.jobs()) == 4
+    assert (summary["weights_sha256"], summary["bit_exact"]) == (calm["weights_sha256"], True)
+    assert lab.losses() == calm["losses"]
+
+
+def test_a_fetch_passes_over_bad_copies_and_names_a_shard_that_has_no_good_one(
+    lab, holders, caplog
+):
+    holders.add("abc")
+    run = lab.start(max_steps=2, **REPLICATED)
+    run.result(120)
+    (shard,) = holders.replicated(2).shards
+    burn_down(lab, run)
+    for path in holders.files(shard):
+        flip_a_bit(path, unseen=True)
+    with pytest.raises(
+        ShardError, match=r"no holder has a good copy of shard 1 of 1 \(layers 0 to 2"
+    ):
+        lab.train(max_steps=2, **REPLICATED)
+    assert caplog.text.count("did not send a good") + len(holders.files(shard)) >= 1
+    wait_until(lambda: not holders.files(shard))
+
+
+def test_a_run_of_other_settings_starts_anew_and_leaves_the_shards_alone(lab, holders):
+    holders.add("a")
+    run = lab.start(max_steps=2, **REPLICATED)
+    first = run.result(120)
+    burn_down(lab, run)
+    assert lab.train(max_steps=2, seed=1, **REPLICATED)["weights_sha256"] != first["weights_sha256"]
+    assert [each.version for each in holders.census().sets()] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("options", "warning"),
+    [({"capacity": 1000}, "too little room: shard"), ({"machine": "one"}, "on 1 machine(s)")],
+)
+def test_too_little_capacity_is_a_warning_and_training_goes_on(
+    lab, holders, calm, caplog, options, warning
+):
+    holders.add("abc", **options)
+    assert lab.train(**REPLICATED)["weights_sha256"] == calm["weights_sha256"]
+    assert warning in caplog.text
+    assert sum(bool(holding.held) for holding in holders.census().holdings.values()) <= 1
+
+
+def test_the_last_complete_version_stays_while_the_next_has_no_room(lab, holders, caplog):
+    holders.hold_at = 2
+    holders.add("abc", capacity=2 * CHECKPOINT)
+    run = lab.start(**REPLICATED)
+    complete = holders.replicated(2)
+    holders.hold_at = None
+    assert run.result(120)["steps"] == 8
+    assert "too little room" in caplog.text
+    assert holders.census().least_copies(complete) == 3
+
+
+def test_two_agents_cannot_share_a_folder(holders):
+    holders.add("a")
+    with pytest.raises(ConfigError, match="another agent is using"):
+        holders.add("a")
