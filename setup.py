@@ -3,6 +3,7 @@ from setuptools import find_packages, setup
 EXTRAS = {
     "s3": ["obstore>=0.12,<1"],
     "datasets": ["datasets>=5,<6"],
+    "tensorboard": ["tensorboard>=2.18,<3"],
 }
 DEVELOPMENT = [
     "greenlet",
@@ -13,6 +14,7 @@ DEVELOPMENT = [
     "pytest",
     "pytest-timeout",
     "ruff",
+    "selenium",
     "trustme",
     "types-psutil",
     "types-PyYAML",
@@ -24,12 +26,20 @@ setup(
     description="Train language models on machines that come and go, and get the same model",
     python_requires=">=3.11",
     packages=find_packages(include=["cloud_agents*"]),
-    package_data={"cloud_agents": ["py.typed", "store/validators/*.js"]},
+    package_data={
+        "cloud_agents": [
+            "py.typed",
+            "cli/starter.yaml",
+            "reporting/report.css",
+            "store/validators/*.js",
+        ]
+    },
     install_requires=[
         "couchdb>=1.2,<2",
         "filelock>=3.16,<5",
         "httpx>=0.28,<1",
         "huggingface_hub>=2,<3",
+        "matplotlib>=3.9,<4",
         "numpy>=2,<3",
         "openpyxl>=3.1,<4",
         "packaging>=24",

@@ -16,7 +16,7 @@ from typing import Any
 import psutil
 import yaml
 
-from cloud_agents.checkpoints.journal import LEDGER, METRICS, read_journal
+from cloud_agents.checkpoints.journal import EVENTS, METRICS, read_journal
 
 Config = dict[str, Any]
 COMMAND = [sys.executable, "-m", "cloud_agents.cli"]
@@ -101,8 +101,8 @@ class Run:
     def lines(self) -> list[dict[str, Any]]:
         return list(read_journal(self.output / METRICS))
 
-    def ledger(self) -> list[dict[str, Any]]:
-        return list(read_journal(self.output / LEDGER))
+    def jobs(self) -> list[dict[str, Any]]:
+        return [line for line in read_journal(self.output / EVENTS) if line["event"] == "job"]
 
     def steps(self) -> list[dict[str, Any]]:
         return [line for line in self.lines() if "loss" in line]

@@ -18,15 +18,15 @@ STRATEGIES = ("single", "ddp", "fsdp", "pipeline")
 
 
 def measure(config: Config, strategy: str, folder: Path) -> tuple[float, float, float, float]:
-    """Peak MB of the largest rank, of a group's own process and of the coordinator, and tokens/s."""
+    """Peak MB of the largest rank, of the agent and of the coordinator, and tokens a second."""
     run = Run(config | JOB, folder)
     run.add_agent(*([] if strategy == "single" else ["--devices", "2", "--parallel", strategy]))
     run.wait_for_step(STEPS)
     agent = psutil.Process(run.agents[0].pid)
     peaks = max(peak(p.pid) for p in agent.children() or [agent]), peak(agent.pid)
-    coordinator, computed = peak(run.process.pid), run.ledger()[1:]
+    coordinator, computed = peak(run.process.pid), run.jobs()[1:]
     run.kill()
-    seconds = sum(job["compute"] for line in computed for job in line["seconds"])
+    seconds = sum(job["compute"] for job in computed)
     return *peaks, coordinator, len(computed) * run.steps()[0]["tokens"] / seconds
 
 
@@ -44,7 +44,8 @@ def compare(large: Config, small: Config, folder: Path, strategies=STRATEGIES) -
         print(
             f"{strategy}: a rank has {rank:.0f} MB above {bare[0]:.0f} ({rank / single:.2f}), "
             f"the agent {agent:.0f} MB, {speed:.1f} tokens/s of compute; the coordinator has "
-            f"{coordinator:.0f} MB above {bare[2]:.0f}, {1e6 * coordinator / trained:.1f} bytes a weight"
+            f"{coordinator:.0f} MB above {bare[2]:.0f}, "
+            f"{1e6 * coordinator / trained:.1f} bytes a weight"
         )
 
 

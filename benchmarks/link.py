@@ -54,7 +54,11 @@ def _join(middle: Host, end: Host, number: int, folder: Path, stack: ExitStack) 
     """wirefilter delays the packets between two taps, and the kernel limits the rate into each."""
 
     def start(*words: str) -> None:
-        quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+        quiet = {
+            "stdin": subprocess.PIPE,
+            "stdout": subprocess.DEVNULL,
+            "stderr": subprocess.STDOUT,
+        }
         process = stack.enter_context(subprocess.Popen([*middle.prefix, *words], **quiet))
         stack.callback(process.kill)
 

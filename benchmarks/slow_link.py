@@ -56,10 +56,7 @@ def on_the_link(
         last = run.steps()[-1]
         run.stop()
     computed = sum(
-        job["compute"]
-        for line in run.ledger()
-        for job in line["seconds"]
-        if first["step"] < line["step"] <= last["step"]
+        j["compute"] for j in run.jobs() if first["elapsed"] < j["at"] <= last["elapsed"]
     )
     elapsed = last["elapsed"] - first["elapsed"]
     return elapsed / (last["step"] - first["step"]), computed / elapsed / len(slowness)

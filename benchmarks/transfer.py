@@ -52,7 +52,14 @@ def attachments(data: Path, folder: Path) -> None:
             tensors, rates = Tensors(pool.chunks("couchdb"), Patience()), []
 
             def curl(area: str, *flags: str) -> None:
-                quiet = ["--silent", "--fail", "--noproxy", "*", "--user", f"{ADMIN}:{PASSWORD}"]
+                quiet = [
+                    "--no-progress-meter",
+                    "--fail",
+                    "--noproxy",
+                    "*",
+                    "--user",
+                    f"{ADMIN}:{PASSWORD}",
+                ]
                 parallel = ["--parallel", "--parallel-immediate", "--parallel-max", str(STREAMS)]
                 place = [f"{url}/{area}/curl-[1-{CHUNKS}]/chunk"]
                 command = ["curl", *quiet, *parallel, *flags, *place]
@@ -62,12 +69,13 @@ def attachments(data: Path, folder: Path) -> None:
             for area in (f"area-{number}" for number in range(REPEATS)):
                 tensors.create_area(area)
                 manifest = tensors.put(area, "warm", values)
-                ours = rate(tensors.put, area, "ours", values), rate(tensors.get, manifest, values)
-                rates.append((*ours, rate(curl, area, *upload), rate(curl, area)))
+                up, curl_up = rate(tensors.put, area, "ours", values), rate(curl, area, *upload)
+                rates.append((up, rate(tensors.get, manifest, values), curl_up, rate(curl, area)))
                 tensors.drop_area(area)
     up, down, curl_up, curl_down = map(median, zip(*rates, strict=True))
-    print(f"up: {up:.0f} MB/s, {up / curl_up:.0%} of curl's {curl_up:.0f}")
-    print(f"down: {down:.0f} MB/s, {down / curl_down:.0%} of curl's {curl_down:.0f}")
+    shares = [median(each[n] / each[n + 2] for each in rates) for n in (0, 1)]
+    print(f"up: {up:.0f} MB/s and curl {curl_up:.0f}; turn by turn, {shares[0]:.0%} of it")
+    print(f"down: {down:.0f} MB/s and curl {curl_down:.0f}; turn by turn, {shares[1]:.0%} of it")
 
 
 if __name__ == "__main__":

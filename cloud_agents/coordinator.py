@@ -13,6 +13,7 @@ import shlex
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -81,6 +82,7 @@ class Coordinator:
         # The agents import torch while we do, unless the run looks finished.
         agents = None if (root / SUMMARY).exists() else self._launch(config, stack)
 
+        from cloud_agents.reporting.painter import painting
         from cloud_agents.training.attendance import Staffing
         from cloud_agents.training.inputs import Inputs
         from cloud_agents.training.records import finished_summary
@@ -111,8 +113,11 @@ class Coordinator:
 
         place = [] if external else [shlex.quote(f"output_dir={root}")]
         staffing = Staffing(launcher, " ".join(["cloud-agents agent", *place]))
+        painter = partial(painting, name=config.name, steps=inputs.plan.steps)
         self.inputs = inputs
-        terms = Terms(inputs, identity.run_id, pool, clock, self._halt, shown.training, staffing)
+        terms = Terms(
+            inputs, identity.run_id, pool, clock, self._halt, shown.training, staffing, painter
+        )
         return terms.run(alone=external is None)
 
     def _launch(self, config: Settings, stack: ExitStack) -> RayAgents | None:

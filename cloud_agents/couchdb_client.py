@@ -11,6 +11,7 @@ from cloud_agents.config import Settings, load_settings
 from cloud_agents.errors import ConflictError, MissingError, ProtocolError
 from cloud_agents.jobs import (
     BEATS_PER_LEASE,
+    DIED,
     LEADER_ID,
     PROTOCOL,
     RUN_ID,
@@ -86,16 +87,14 @@ class CouchDBClient:
 
     def get_agents(self) -> tuple[list[Heartbeat], str]:
         """All that have not said that they left, and the place in the feed where they end."""
-        found: list[Heartbeat] = []
-        since = BEGINNING
-        while (page := self.changes(Heartbeat, self.pool.name, since, 0, PRESENT))[0]:
-            found, since = found + page[0], page[1]
-        return found, since
+        return self.all_changes(Heartbeat, self.pool.name, BEGINNING, PRESENT)
 
     def mark_left(self, agent: str) -> bool:
         """Speak for an agent that is gone, so that its job need not wait for the lease to lapse."""
         heartbeat = self.read(Heartbeat, self.pool.name, agent)
-        return bool(heartbeat and self.swap(self.pool.name, heartbeat.but(state="left")))
+        return bool(
+            heartbeat and self.swap(self.pool.name, heartbeat.but(state="left", reason=DIED))
+        )
 
     def get_active_agents(self) -> list[Heartbeat]:
         """The agents that beat while we watch. Clocks differ, so a date would prove nothing."""
@@ -240,6 +239,15 @@ class CouchDBClient:
             stored = self.read(Document, database, document.id)
             document = document.but(rev=stored and stored.rev)
         return written
+
+    def all_changes(
+        self, kind: type[D], database: str, since: str, where: Where
+    ) -> tuple[list[D], str]:
+        """Page after page, without waiting."""
+        found: list[D] = []
+        while (page := self.changes(kind, database, since, 0, where))[0]:
+            found, since = found + page[0], page[1]
+        return found, page[1]
 
     def changes(
         self, kind: type[D], database: str, since: str, timeout: float, *where: Where

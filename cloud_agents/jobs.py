@@ -13,6 +13,7 @@ SHARDS_ID = "shards"
 SHARD_FORMAT = 1
 BEATS_PER_LEASE = 5
 MAX_TEXT = 2000
+DIED = "its process died"
 
 JobType = Literal["gradient_computation", "model_update", "evaluation"]
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
@@ -173,6 +174,12 @@ class Memory(Record):
     peak: Count
 
 
+class Download(Record):
+    what: Text
+    size: Count
+    done: Count = 0
+
+
 class Shard(Record):
     """Layer 0 is the embeddings, and the last one is the head. The hash is of all its bytes."""
 
@@ -239,6 +246,7 @@ class Heartbeat(Document):
     reason: Text | None = None
     needs_base: bool = False
     memory: list[Memory] = Field(default_factory=list)
+    download: Download | None = None
     advice: Text | None = None
     holding: Holding | None = None
     progress: Count = 0

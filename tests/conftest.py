@@ -11,6 +11,7 @@ from cloud_agents.errors import StoreError
 from cloud_agents.launch.couchdb_server import couchdb_server
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.libraries import quieten
+from cloud_agents.reporting.painter import Painter
 
 quieten()
 
@@ -18,6 +19,8 @@ from tests.support import samples  # noqa: E402
 from tests.support.lab import PASSWORD, Lab  # noqa: E402
 from tests.support.programs import BUCKET, seaweedfs  # noqa: E402
 from tests.support.stack import COMMAND, Launched  # noqa: E402
+
+PICTURES = {name: getattr(Painter, name) for name in ("_draw", "_write_board")}
 
 
 @pytest.fixture(scope="session")
@@ -40,6 +43,21 @@ def _own_cache(tmp_path_factory):
         for name in [*Environment.model_fields, "cloud_agents_join"]:
             patch.delenv(name.upper(), raising=False)
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_pictures():
+    """They take a second a run. Tests that look at them ask for `pictures`."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in PICTURES:
+            patch.setattr(Painter, name, lambda _: None)
+        yield
+
+
+@pytest.fixture
+def pictures(monkeypatch):
+    for name, method in PICTURES.items():
+        monkeypatch.setattr(Painter, name, method)
 
 
 @pytest.fixture(autouse=True)

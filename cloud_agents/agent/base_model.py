@@ -1,6 +1,7 @@
 """Getting the frozen base model: from this machine, from the Hub, or through the pool."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -9,10 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from cloud_agents.agent.options import AgentOptions
+from cloud_agents.agent.pulse import Pulse
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
 from cloud_agents.model import files
-from cloud_agents.store.tensors import Progress, Tensors
+from cloud_agents.store.tensors import CHUNK_BYTES, Tensors
 
 log = logging.getLogger(__name__)
 
@@ -22,7 +24,7 @@ def obtain_base(
     options: AgentOptions,
     ask_pool: Callable[[], BaseFiles],
     tensors: Tensors,
-    progress: Progress,
+    pulse: Pulse,
 ) -> Path | None:
     """The folder of the base model, checked against the recipe's hash."""
     if recipe.remote_code and not options.trust_remote_code:
@@ -33,7 +35,7 @@ def obtain_base(
     if recipe.base is None:
         return None
     base, with_code = recipe.base, recipe.remote_code
-    for folder in _places(base, options, with_code):
+    for folder in _places(base, options, with_code, pulse):
         if folder.is_dir() and files.folder_sha256(folder, with_code) == base.sha256:
             return folder
 
@@ -47,17 +49,21 @@ def obtain_base(
             (partial / name).touch()
             if manifest.length:
                 content = np.memmap(partial / name, np.uint8, "w+", shape=manifest.length)
-                tensors.get(manifest, content, progress)
+                chunks = math.ceil(manifest.length / CHUNK_BYTES)
+                with pulse.downloading("the base model", manifest.length, chunks) as progress:
+                    tensors.get(manifest, content, progress)
                 content.flush()
         if files.folder_sha256(partial, with_code) != base.sha256:
             raise BadResultError("the base model from the pool has the wrong hash")
     return folder
 
 
-def _places(base: Base, options: AgentOptions, with_code: bool) -> Iterator[Path]:
+def _places(base: Base, options: AgentOptions, with_code: bool, pulse: Pulse) -> Iterator[Path]:
     if options.model_folder:
         yield options.model_folder
     yield files.cached_folder(base.sha256)
     if base.hub_id:
         with suppress(ConfigError):
-            yield files.download(base.hub_id, base.commit, with_code)
+            with pulse.downloading("the base model from the Hub"):
+                folder = files.download(base.hub_id, base.commit, with_code)
+            yield folder

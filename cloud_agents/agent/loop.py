@@ -13,6 +13,7 @@ from cloud_agents.agent.base_model import obtain_base
 from cloud_agents.agent.holder import Holder
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.presence import Presence, agent_id
+from cloud_agents.agent.pulse import Pulse
 from cloud_agents.agent.shift import NOT_THE_JOBS_FAULT, WAIT_SECONDS, Shift, describe
 from cloud_agents.agent.worker import Worker
 from cloud_agents.clock import Clock, Halt
@@ -53,7 +54,7 @@ class Agent:
         self._clock = clock or Clock()
         self._options = options
         self._device = devices.choose_device(options.device)
-        self._build = build
+        self._build, self._pulse = build, Pulse()
         group = options.group
         self._groups = Groups(group, self._device, options.threads) if group.is_group else None
         self._client = CouchDBClient(pool, patience=Patience(self._clock, self.halt))
@@ -129,9 +130,9 @@ class Agent:
             self._kept[1].engine.begin_run()
             return self._kept[1]
         self._kept = None  # Two models may not fit.
-        advance, ask = self._presence.advance, partial(self._ask_for_base, client)
-        base = obtain_base(run.recipe, self._options, ask, client.tensors, advance)
-        worker = Worker(partial(self._engine, run, base), advance)
+        ask = partial(self._ask_for_base, client)
+        base = obtain_base(run.recipe, self._options, ask, client.tensors, self._pulse)
+        worker = Worker(partial(self._engine, run, base), self._pulse)
         if list(worker.engine.weights.layout.items()) != list(run.layout.items()):
             raise ProtocolError(
                 f"with {worker.engine.profile.libraries} the model has other tensors than the "
@@ -147,8 +148,10 @@ class Agent:
 
     def _vitals(self) -> dict[str, Any]:
         """What each heartbeat reads anew."""
-        engine = self._kept[1].engine if self._kept else None
-        return {"memory": engine.memory(), "advice": engine.advice} if engine else {}
+        vitals: dict[str, Any] = {"progress": self._pulse.count, "download": self._pulse.download}
+        if kept := self._kept:
+            vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}
+        return vitals
 
     def _ask_for_base(self, client: CouchDBClient) -> BaseFiles:
         self._presence.announce(needs_base=True)

@@ -36,10 +36,6 @@ class Presence:
         self._client = client
         self._rev: str | None = None
         self._beats = self._looks = self._newest_look = self._refusals = 0
-        self._progress = 0
-
-    def advance(self) -> None:
-        self._progress += 1
 
     def note(self, **changes: Any) -> None:
         """For the next beat to tell."""
@@ -91,7 +87,7 @@ class Presence:
         with suppress(ForbiddenError, MissingError):  # `look` judges these.
             while True:
                 self._beats += 1
-                now = {"beat": self._beats, "progress": self._progress, "rev": self._rev}
+                now = {"beat": self._beats, "rev": self._rev}
                 heartbeat = self.heartbeat.but(
                     **now, **self._vitals(), updated_at=client.clock.date()
                 )

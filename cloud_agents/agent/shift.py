@@ -96,7 +96,7 @@ class Shift:
 
     def _compute(self, ticket: Ticket, *, quick: bool) -> None:
         def on_pass() -> None:
-            self._presence.advance()
+            self._worker.pulse.advance()
             self._halt.check()
             if ticket.cancelled:
                 raise _CancelledError

@@ -2,20 +2,21 @@
 
 import logging
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import numpy as np
 
+from cloud_agents.agent.pulse import Pulse
 from cloud_agents.codecs import CODECS
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, MissingError, RankLostError
-from cloud_agents.jobs import Job, Params, Result, Run, Seconds
+from cloud_agents.jobs import Job, Manifest, Params, Result, Run, Seconds
 from cloud_agents.model.batch import Task, unpack
 from cloud_agents.model.engine import Engine
 from cloud_agents.store.tensors import Progress
-from cloud_agents.transfer.buckets import Code, Parcel, download, size_of
+from cloud_agents.transfer.buckets import Code, Parcel, download, size_of, spans
 from cloud_agents.transfer.follower import Follower, first_need
 
 # The most memory that is spent on moving one job's tensors while another computes.
@@ -38,14 +39,14 @@ class Supplies:
 class Worker:
     """Each stage has a thread of its own, and takes the jobs in the same order."""
 
-    def __init__(self, build: Callable[[], Engine], progress: Progress) -> None:
-        self._build, self._progress = build, progress
+    def __init__(self, build: Callable[[], Engine], pulse: Pulse) -> None:
+        self._build, self.pulse, self._progress = build, pulse, pulse.advance
         self._expected: Params | None = None
         self._start_engine()
 
     def _start_engine(self) -> None:
         self.engine = self._build()
-        self._follower = Follower(self.engine.weights, self._progress)
+        self._follower = Follower(self.engine.weights, self._downloading)
         self._parcel: Parcel | None = None
 
     def fetch(self, job: Job, client: CouchDBClient) -> Supplies:
@@ -57,10 +58,13 @@ class Worker:
             supplies.tokens = self._tokens(job, client)
             supplies.round_trip = clock.now() - began
 
-        downloads = [tokens]
+        def weights(manifest: Manifest) -> None:
+            with self._downloading(manifest) as progress:
+                supplies.weights[manifest.sha256] = download(client.tensors, manifest, progress)
+
+        downloads: list[Callable[[], None]] = [tokens]
         if needed and size_of(needed) <= OVERLAP_BYTES:
-            get = partial(download, client.tensors, needed, self._progress)
-            downloads.append(lambda: supplies.weights.update({needed.sha256: get()}))
+            downloads.append(partial(weights, needed))
         with suppress(BadResultError, MissingError):
             clock.side_by_side(downloads)
         supplies.seconds = clock.now() - began
@@ -114,6 +118,9 @@ class Worker:
         gradient = parcel.send(client.tensors, area, job.gradient_id, self._progress)
         seconds = result.seconds.but(send=round(client.clock.now() - began, 4))
         return result.but(gradient_id=gradient.name, gradient=gradient, seconds=seconds)
+
+    def _downloading(self, weights: Manifest) -> AbstractContextManager[Progress]:
+        return self.pulse.downloading("the weights", size_of(weights), len(spans(weights.length)))
 
     def _tokens(self, job: Job, client: CouchDBClient) -> np.ndarray:
         if job.params.batch is None:

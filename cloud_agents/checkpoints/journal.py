@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Callable, Iterator
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,34 @@ from cloud_agents.errors import DiskError
 
 METRICS = "metrics.jsonl"
 LEDGER = "jobs.jsonl"
-JOURNALS = (METRICS, LEDGER)
+EVENTS = "events.jsonl"
+JOURNALS = (METRICS, LEDGER)  # Those that travel with a checkpoint.
 
 Line = dict[str, Any]
 
 
 def read_journal(path: Path) -> Iterator[Line]:
     """Its whole lines. A crash may have left half of one."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        for text in file:
-            try:
-                line = json.loads(text)
-            except ValueError:
-                continue
-            if isinstance(line, dict) and isinstance(line.get("step"), int):
-                yield line
+    return Tail(path).new_lines()
+
+
+class Tail:
+    """Reads a journal as it grows."""
+
+    def __init__(self, path: Path) -> None:
+        self._path, self._offset = path, 0
+
+    def new_lines(self) -> Iterator[Line]:
+        with suppress(FileNotFoundError), self._path.open("rb") as file:
+            file.seek(self._offset)
+            for text in takewhile(lambda text: text.endswith(b"\n"), file):
+                self._offset += len(text)
+                try:
+                    line = json.loads(text)
+                except ValueError:
+                    continue
+                if isinstance(line, dict) and isinstance(line.get("step"), int):
+                    yield line
 
 
 class Journal:

@@ -33,6 +33,9 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         sub.add_argument("overrides", nargs="*", metavar="key=value", help="beats the file")
         return sub
 
+    init = commands.add_parser("init", help="write a commented train.yaml and example data")
+    init.add_argument("folder", nargs="?", default=".", help="default: this one")
+
     train = command("train", "train, or resume a run")
     train.add_argument("--dry-run", action="store_true", help="print the plan and start nothing")
 
@@ -54,6 +57,15 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     invite.add_argument("--to", metavar="FILE", help="write it there, unless a good one is there")
 
     command("revoke", "withdraw a join token", ("name", "the name that it was invited by"))
+
+    status = command("status", "show the run, its agents, and what it is waiting for")
+    _join_flags(status)
+    status.add_argument("--watch", action="store_true", help="keep it current until stopped")
+    status.add_argument(
+        "--json", action="store_true", help="for programs; with --watch, a line each"
+    )
+
+    command("db", "open a finished run's database again, to look at it in Fauxton")
 
     doctor = command("doctor", "check this machine and its link to the pool")
     _join_flags(doctor)

@@ -33,8 +33,9 @@ def embedded_pool(config: Settings) -> Iterator[Connection]:
             stack.enter_context(FileLock(folder / "coordinator.lock", timeout=0))
         except Timeout:
             raise InUseError(
-                f"another coordinator is using {config.output_dir}. Wait for it, or choose another "
-                "output_dir. A standby needs a database of its own: set COUCHDB_URL."
+                f"another coordinator is using {config.output_dir}, or `cloud-agents db` is. "
+                "Wait for it, or choose another output_dir. "
+                "A standby needs a database of its own: set COUCHDB_URL."
             ) from None
         connection = _start(config, stack)
         tensors = tensor_location(config.tensor_store)

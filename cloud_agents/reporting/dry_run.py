@@ -7,6 +7,7 @@ import yaml
 
 from cloud_agents.codecs import CODECS, for_updates
 from cloud_agents.data import render_example
+from cloud_agents.reporting.units import size
 from cloud_agents.training.inputs import Inputs
 
 BARE_PROCESS = 500e6  # Python with torch and transformers imported
@@ -30,15 +31,15 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
     yield f"global batch: {config.global_batch} sequences in {jobs} jobs"
     yield f"weights: {trained:,} trained, {inputs.origin.frozen_weights:,} frozen"
-    yield f"memory of an agent: up to about {_size(_agent_memory(inputs, trained))}"
+    yield f"memory of an agent: up to about {size(_agent_memory(inputs, trained))}"
     per_weight = 20 if config.optimizer == "adamw" or config.mode == "local" else 12
     per_weight += 4 * (config.compression != "none")
     coordinator = BARE_PROCESS + per_weight * trained
     export = coordinator + 4 * (trained + inputs.origin.frozen_weights)
-    yield f"memory of the coordinator: about {_size(coordinator)}, {_size(export)} to export"
+    yield f"memory of the coordinator: about {size(coordinator)}, {size(export)} to export"
     up = jobs * CODECS[config.compression].size(trained) / config.steps_per_round
     down = for_updates(config.compression).size(trained) / config.steps_per_round
-    yield f"bytes a step: {_size(up)} up, {_size(down)} down to each agent"
+    yield f"bytes a step: {size(up)} up, {size(down)} down to each agent"
 
     yield "\n# The first example\n" + render_example(corpus.train[0], inputs.tokenizer) + "\n"
     yield from (f"note: {note}" for note in corpus.notes)
@@ -60,7 +61,3 @@ def _agent_memory(inputs: Inputs, trained: int) -> float:
     activations = per_token * config.batch_size * longest
     per_weight = 20 if config.mode == "local" else 8
     return BARE_PROCESS + per_weight * trained + value * origin.frozen_weights + activations
-
-
-def _size(size: float) -> str:
-    return f"{size / 1e9:.1f} GB" if size >= 1e9 else f"{size / 1e6:.3g} MB"

@@ -54,9 +54,7 @@ class Lookout:
         client = self._client
         client.clock.sleep(min(0.5, self._lease / LOOKS_PER_LEASE))
         client.patience.halt.check()
-        beats: list[Heartbeat] = []
-        while (page := client.changes(Heartbeat, client.pool.name, self._since, 0, ANY_AGENT))[0]:
-            beats, self._since = beats + page[0], page[1]
+        beats, self._since = client.all_changes(Heartbeat, client.pool.name, self._since, ANY_AGENT)
         now = client.clock.now()
         if now - self._looked > self._lease / 2:  # After a gap of ours, silence proves nothing.
             self.heard = dict.fromkeys(self.heard, now)

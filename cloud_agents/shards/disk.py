@@ -1,4 +1,4 @@
-"""A holder's folder. Shards are named by their hashes, and each set has its manifest beside them."""
+"""A holder's folder. Shards are named by their hashes, and have their manifests beside them."""
 
 import hashlib
 import logging

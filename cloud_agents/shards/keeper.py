@@ -1,4 +1,4 @@
-"""The coordinator's thread that keeps the last checkpoint replicated. Training never waits for it."""
+"""The coordinator's thread that keeps the last checkpoint replicated, while training goes on."""
 
 import logging
 import math
@@ -139,7 +139,7 @@ class Keeper:
         return holder in self._stalled
 
     def _promote(self, census: Census) -> None:
-        """A version replaces the last when it is fully replicated, or no worse than any before it."""
+        """It replaces the last once it is fully replicated, or no worse than any before it."""
         if (pending := self._pending) and not pending.is_moving:
             older = [s for s in census.sets(self._run) if s.version <= pending.manifest.version]
             best = max(map(census.least_copies, older), default=0)

@@ -50,7 +50,7 @@ class Restorer:
                 log.warning("Cannot restore %s.", faults[-1])
         if faults:
             raise ShardError(
-                f"the holders have parts of this run, but no whole checkpoint ({'; '.join(faults)})."
+                f"the holders have no whole checkpoint of this run ({'; '.join(faults)})."
                 "\nStart the missing holders and try again, or set another run_name to start anew."
             )
 

@@ -8,6 +8,7 @@ from importlib.resources import files
 from cloud_agents.errors import ConflictError, MissingError, StoreError, UnavailableError
 from cloud_agents.store.documents import PAGE, Changes, Json, Rules, Where
 from cloud_agents.store.http import Server
+from cloud_agents.store.views import VIEWS
 
 RULES_ID = "_design/rules"
 LAST_CHARACTER = "\ufff0"
@@ -31,6 +32,8 @@ class CouchDocuments:
         # With one copy a revision check is a true compare-and-swap, even on a cluster.
         with suppress(ConflictError):
             self.server.request("PUT", name, params={"q": 1, "n": 1})
+        if rules in VIEWS:
+            self.add(name, [VIEWS[rules]])
         if not self._private or self.get(self._pool, RULES_ID):
             self.admit_agents(name, rules)
 

@@ -75,6 +75,12 @@ class Pool:
                 "this needs an admin's login to CouchDB. Set COUCHDB_USER and COUCHDB_PASSWORD."
             )
 
+    def link_to_jobs(self, database: str) -> str | None:
+        """Their page in Fauxton."""
+        if not isinstance(self.documents, CouchDocuments):
+            return None
+        return f"{self.documents.server.url}/_utils/#database/{database}/_design/jobs/_view/by_step"
+
     def close(self) -> None:
         self.documents.close()
 

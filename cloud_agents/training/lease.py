@@ -1,13 +1,15 @@
 """The leader's lease on a pool: waiting for it, keeping it, and giving it back."""
 
 import logging
+import math
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Self
 
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import DeposedError, StoreError
 from cloud_agents.jobs import BEATS_PER_LEASE, Leader
+from cloud_agents.progress import QUEUED_BEAT_SECONDS, QUEUED_PREFIX, Queued
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +24,19 @@ class Lease:
         cls, client: CouchDBClient, claim: Leader, last_term: Callable[[], int], *, alone: bool
     ) -> Self:
         """Wait until the pool is free. `alone` means that a lock rules out any other leader."""
-        clock, pool = client.clock, client.pool
-        client.patience.retry(pool.documents.create_database, pool.name, "pool")
-        seen = announced = None
+        client.patience.retry(client.pool.documents.create_database, client.pool.name, "pool")
+        with closing(_Queue(client, claim)) as queue:
+            return cls(client, cls._await_turn(client, claim, last_term, alone, queue))
+
+    @staticmethod
+    def _await_turn(
+        client: CouchDBClient,
+        claim: Leader,
+        last_term: Callable[[], int],
+        alone: bool,
+        queue: "_Queue",
+    ) -> Leader:
+        clock, pool, seen = client.clock, client.pool, None
         changed = looked = clock.now()
         while True:
             client.patience.halt.check()
@@ -37,12 +49,9 @@ class Lease:
             if alone or holder is None or holder.released or now - changed > lease:
                 term = max(holder.term if holder else 0, last_term()) + 1
                 if won := client.swap(pool.name, claim.but(term=term, rev=holder and holder.rev)):
-                    return cls(client, won)
+                    return won
                 continue
-            if announced != holder.holder:
-                announced = holder.holder
-                role = "Standing by" if holder.run_id == claim.run_id else "Waiting for the pool"
-                log.info("%s: %s leads it from %s.", role, holder.run_name, holder.machine)
+            queue.behind(holder)
             clock.sleep(min(0.5, lease / BEATS_PER_LEASE))
 
     def open(self, database: str) -> None:
@@ -71,3 +80,32 @@ class Lease:
         if not (renewed := self._client.swap(self._client.pool.name, renewal)):
             raise DeposedError("another coordinator has taken the pool")
         self.leader = renewed
+
+
+class _Queue:
+    """Tells the user, and `status` on any machine, for whom this coordinator waits."""
+
+    def __init__(self, client: CouchDBClient, claim: Leader) -> None:
+        who = claim.model_dump(include={"run_id", "run_name", "machine"})
+        self._client, self._entry = client, Queued(id=QUEUED_PREFIX + claim.run_id, **who)
+        self._ahead: str | None = None
+        self._written = -math.inf
+
+    def behind(self, leader: Leader) -> None:
+        client, entry = self._client, self._entry
+        if self._ahead != leader.holder:
+            self._ahead = leader.holder
+            role = "Standing by" if leader.run_id == entry.run_id else "Waiting for the pool"
+            log.info("%s: %s leads it from %s.", role, leader.run_name, leader.machine)
+        if client.clock.now() - self._written >= QUEUED_BEAT_SECONDS:
+            self._written = client.clock.now()
+            self._entry = client.overwrite(
+                client.pool.name, entry.but(updated_at=client.clock.date())
+            )
+
+    def close(self) -> None:
+        if self._entry.rev:
+            with suppress(StoreError):
+                self._client.impatient().swap(
+                    self._client.pool.name, self._entry.but(queued="done")
+                )

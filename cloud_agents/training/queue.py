@@ -9,13 +9,14 @@ from cloud_agents.errors import BadResultError, DivergedError, JobFailedError, M
 from cloud_agents.jobs import Job, Result
 from cloud_agents.training.dispatch import Dispatch
 from cloud_agents.training.feeds import Answer, Feeds, Look
-from cloud_agents.training.roster import Roster
+from cloud_agents.training.roster import Note, Roster
 from cloud_agents.training.work import Attempt, Work
 from cloud_agents.transfer.buckets import size_of
 
 MAX_ERRORS = 3
 # An event ends the wait at once. This only bounds how late a straggler or a halt is noticed.
 PATROL_SECONDS = 0.25
+STAGES = {"fetch", "compute", "send"}
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,10 @@ class JobQueue:
         job_timeout: float,
         state: RunState,
         on_round: Callable[[Roster], None],
+        note: Note,
     ) -> None:
-        self.roster = Roster(client.database, client.term.lease_seconds)
+        self.roster = Roster(client.database, client.term.lease_seconds, note)
+        self._note = note
         self._state = state
         self._client = client
         self._job_timeout = job_timeout
@@ -65,6 +68,7 @@ class JobQueue:
     def _fail(self, work: Work, agent: str, text: str, *, diverged: bool = False) -> None:
         """Count a real error. A death or a lapse is not one."""
         self._require_inputs(work)
+        self._note("failed", agent=agent, job=work.key, text=text)
         work.errors += 1
         work.failed_at = self._client.clock.now()
         work.failed_by.add(agent)
@@ -77,6 +81,10 @@ class JobQueue:
             )
         else:
             raise JobFailedError(f"{work.key} failed {MAX_ERRORS} times, last on {agent}: {text}")
+
+    def unanswered(self) -> list[Work]:
+        """Safe to ask from any thread."""
+        return [work for work in list(self._wanted) if not work.completed]
 
     def areas_in_use(self) -> set[str]:
         works = [*self._wanted, *(attempt.work for attempt in self._open.values())]
@@ -96,6 +104,7 @@ class JobQueue:
         self.withdraw(work)
         if member := self.roster.members.get(str(job.agent)):
             member.strikes = 0
+            member.tokens += work.params.tokens
         for agent in sorted(work.failed_by - {job.agent}):
             self.roster.strike(agent)
         work.failed_by.clear()
@@ -138,6 +147,7 @@ class JobQueue:
             self._state.bytes_down += result.bytes_down
             self._state.bytes_up += size_of(result.gradient) if result.gradient else 0
             work.completed.append(job)
+            self._note("job", agent=job.agent, **result.seconds.model_dump(include=STAGES))
         elif work in self._wanted and not work.completed and self.roster.trusts(job.agent):
             self._fail(work, job.agent, result.error or "no reason", diverged=result.diverged)
 
@@ -178,9 +188,9 @@ class JobQueue:
                 unoffered.agent = agent
                 self._client.offer_job(unoffered.id, agent)
             else:
-                self._state.jobs_reissued += bool(
-                    work.issued and not work.barred and not offer.only_to_time
-                )
+                if work.issued and not work.barred and not offer.only_to_time:
+                    self._state.jobs_reissued += 1
+                    self._note("reissued", agent=agent, job=work.key)
                 jobs.append(job := work.next_job(agent))
                 work.attempts.append(attempt := Attempt(job.id, work, agent))
                 self._open[job.id] = attempt

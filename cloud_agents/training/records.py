@@ -9,7 +9,7 @@ import torch
 from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
 from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
-from cloud_agents.checkpoints.journal import LEDGER, METRICS, Journal, Line
+from cloud_agents.checkpoints.journal import EVENTS, LEDGER, METRICS, Journal, Line
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.clock import Clock
 from cloud_agents.errors import ConfigError
@@ -68,15 +68,21 @@ class Records:
         folder.remove(folder.root / SUMMARY)
         self.metrics = Journal(folder, METRICS, self._is_in_checkpoint)
         self.ledger = Journal(folder, LEDGER, self._is_in_checkpoint)
+        self._events = Journal(folder, EVENTS, self._happened_before_checkpoint)
         self._saved = self._position
         self._saved_at = clock.now()
         self._began = clock.now() - self.state.seconds
+        if checkpoint:
+            self.note("resumed")
         if keeper and checkpoint:
             keeper.offer(shelf.by_step(folder.root)[self.state.step])
 
     @property
     def elapsed(self) -> float:
         return round(self._clock.now() - self._began, 3)
+
+    def note(self, event: str, **facts: object) -> None:
+        self._events.append({"step": self.state.step, "at": self.elapsed, "event": event, **facts})
 
     def save_is_due(self) -> bool:
         config, step = self._inputs.config, self.state.step
@@ -129,6 +135,7 @@ class Records:
     def close(self) -> None:
         self.metrics.close()
         self.ledger.close()
+        self._events.close()
 
     @property
     def _position(self) -> tuple[int, int | None]:
@@ -140,3 +147,6 @@ class Records:
     def _is_in_checkpoint(self, line: Line) -> bool:
         last = self.state.evaluated_at if "eval_loss" in line else self.state.step
         return last is not None and line["step"] <= last
+
+    def _happened_before_checkpoint(self, line: Line) -> bool:
+        return bool(line["at"] <= self.state.seconds)

@@ -5,8 +5,9 @@ import statistics
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
-from cloud_agents.jobs import PROTOCOL, Heartbeat
+from cloud_agents.jobs import DIED, PROTOCOL, Heartbeat
 
 LOOKS_PER_LEASE = 15
 STRIKES = 3
@@ -14,6 +15,11 @@ SAMPLES = 3
 FORGET_AFTER_LEASES = 100
 
 log = logging.getLogger(__name__)
+
+
+class Note(Protocol):
+    def __call__(self, event: str, **facts: object) -> None:
+        """Writes a line of `events.jsonl`."""
 
 
 @dataclass(eq=False)
@@ -30,6 +36,7 @@ class Member:
     stalled: bool = False
     ready: bool = False
     strikes: int = 0
+    tokens: int = 0
 
     @property
     def pace(self) -> float | None:
@@ -42,7 +49,8 @@ class Member:
 
 
 class Roster:
-    def __init__(self, database: str, lease: float) -> None:
+    def __init__(self, database: str, lease: float, note: Note) -> None:
+        self._note = note
         self.members: dict[str, Member] = {}
         self.watched: float | None = None
         self._database = database
@@ -69,6 +77,7 @@ class Roster:
             elif silence > self._lease * (1 - 1 / LOOKS_PER_LEASE) and not member.lapsed:
                 if member.ready:
                     log.info("Agent %s has gone silent.", member.id)
+                    self._note("died", agent=member.id)
                 member.lapsed, member.ready = True, False
 
     def _hear(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
@@ -84,11 +93,18 @@ class Roster:
         member.ready = heartbeat.state == "ready"
         if member.ready and not was_ready:
             log.info("Agent %s joined (%s).", member.id, heartbeat.device)
+            self._note("joined", agent=member.id, name=heartbeat.name)
         elif was_ready and not member.ready:
             log.info("Agent %s left.", member.id)
+            self._note("died" if heartbeat.reason == DIED else "left", agent=member.id)
 
     def available(self) -> list[Member]:
         return [m for m in self.members.values() if m.ready and not m.stalled and self.trusts(m.id)]
+
+    def most_memory(self) -> int:
+        """The highest peak of any device."""
+        beats = (member.heartbeat for member in self.available() if member.heartbeat)
+        return max((device.peak for beat in beats for device in beat.memory), default=0)
 
     def in_state(self, state: str) -> list[Member]:
         return [m for m in self.members.values() if m.state == state and self.trusts(m.id)]

@@ -2,7 +2,8 @@
 
 import logging
 import socket
-from contextlib import closing
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 
 from cloud_agents.checkpoints import shelf
@@ -37,6 +38,7 @@ class Terms:
     halt: Halt
     watcher: Watcher
     staffing: Staffing
+    painter: Callable[[TermFolder], AbstractContextManager[object]] = nullcontext
     _disputes: int = 0
 
     def run(self, *, alone: bool) -> Summary:
@@ -63,7 +65,7 @@ class Terms:
             client = CouchDBClient(self.pool, term=lease.leader, patience=client.patience)
             self._open(client, lease)
             records = Records(self.inputs, folder, self.clock, self._keeper(client, folder))
-            with closing(records), records.model.masters.fitting_threads():
+            with closing(records), self.painter(folder), records.model.masters.fitting_threads():
                 return Trainer(self.inputs, client, records, self.staffing, self.watcher).run()
         except DeposedError:
             deposed = True
@@ -86,6 +88,8 @@ class Terms:
         )
         client.add(client.database, [run])
         lease.open(client.database)
+        if link := self.pool.link_to_jobs(client.database):
+            log.info("The jobs are at %s", link)
 
     def _keeper(self, client: CouchDBClient, folder: TermFolder) -> Keeper | None:
         """A folder without a checkpoint first gets the holders' newest, if they have one."""

@@ -3,6 +3,7 @@
 import logging
 from typing import Protocol
 
+from cloud_agents import machine
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, DeposedError
@@ -10,6 +11,7 @@ from cloud_agents.jobs import Params
 from cloud_agents.model.local_steps import added
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.attendance import Attendance, Staffing
+from cloud_agents.training.bulletin import Bulletin
 from cloud_agents.training.flows import AsTheyCome, Flow, InStep
 from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.link_advice import LinkAdvice
@@ -42,7 +44,10 @@ class Trainer:
         self._areas = Areas(client, len(self._model.weights), self._config)
         self._publisher = Publisher(client, self._model, self._areas)
         attendance = Attendance(client, inputs, self._areas, staffing)
-        self._queue = JobQueue(client, self._config.job_timeout, self._state, attendance)
+        self._queue = JobQueue(
+            client, self._config.job_timeout, self._state, attendance, records.note
+        )
+        self._bulletin = Bulletin(client, self._queue, self._state, self._plan.steps)
         self._workshop = Workshop(client, self._queue, inputs, self._state)
         self._advice = LinkAdvice(self._config)
         self._half_applied = False
@@ -55,9 +60,9 @@ class Trainer:
                 if self._evaluation_is_due():
                     self._evaluate(version)
                 if self._records.save_is_due():
-                    self._records.save()
+                    self._save()
                 if is_over(self._inputs, self._state):
-                    return self._records.finish()
+                    return self._finish()
                 self._train_round(flow, version)
                 version = self._publish()
         except Exception:
@@ -65,10 +70,11 @@ class Trainer:
             raise
         finally:
             self._areas.close()
+            self._bulletin.close()
 
     def _train_round(self, flow: Flow, version: Params) -> None:
         steps, tally = self._plan.round_after(self._state.step), Tally()
-        began = self._records.elapsed
+        self._bulletin.phase, began = "training", self._records.elapsed
         sums = tally.passing(flow.results(steps, version))
         mean, norm = self._model.direction(sums, steps[-1])
 
@@ -108,10 +114,10 @@ class Trainer:
             state.note_profile(result.outcome.profile)
             if result.outcome.inexact:
                 state.end_exactness(result.outcome.inexact)
-        agents, seconds = [r.agent for r in results], [r.seconds for r in results]
-        times = [each.model_dump(include={"fetch", "compute", "send"}) for each in seconds]
-        self._records.ledger.append({"step": state.step, "agents": agents, "seconds": times})
-        self._advice.hear(seconds)
+        memory = {"coordinator": machine.resident()[0], "agent": self._queue.roster.most_memory()}
+        agents = [result.agent for result in results]
+        self._records.ledger.append({"step": state.step, "agents": agents, "memory": memory})
+        self._advice.hear([result.seconds for result in results])
 
     def _evaluation_is_due(self) -> bool:
         state = self._state
@@ -120,7 +126,7 @@ class Trainer:
         return state.step in (0, self._plan.steps) or state.has_passed(self._config.eval_steps)
 
     def _evaluate(self, version: Params) -> None:
-        step = self._state.step
+        self._bulletin.phase, step = "evaluating", self._state.step
         whole = added(list(self._workshop.evaluations(self._plan.evaluation_jobs(step), version)))
         loss = whole.loss / whole.tokens
         line = {"step": step, "eval_loss": loss, "perplexity": perplexity(loss)}
@@ -137,7 +143,18 @@ class Trainer:
     def _log(self, line: Line, elapsed: float) -> None:
         line["elapsed"] = round(elapsed, 3)
         self._records.metrics.append(line)
+        self._bulletin.hear(line)
         self._watcher(line, steps=self._plan.steps, agents=len(self._queue.roster.available()))
+
+    def _save(self) -> None:
+        self._bulletin.phase = "saving"
+        self._records.save()
+
+    def _finish(self) -> Summary:
+        self._bulletin.phase = "finishing"
+        summary = self._records.finish()
+        self._bulletin.phase = "finished"
+        return summary
 
     def _save_in_emergency(self) -> None:
         if self._half_applied:

@@ -1,7 +1,7 @@
 """Bringing a copy of the weights to any published version, by the fewest bytes."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 
 from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Manifest, Params
@@ -10,6 +10,7 @@ from cloud_agents.tensor_ops import Vector
 from cloud_agents.transfer.buckets import Code, receive, sha256_of, size_of
 
 Lookup = Callable[[int], Params]
+Watch = Callable[[Manifest], AbstractContextManager[Progress | None]]
 
 
 def first_need(held: Params | None, wanted: Params) -> Manifest | None:
@@ -22,9 +23,9 @@ def first_need(held: Params | None, wanted: Params) -> Manifest | None:
 
 
 class Follower:
-    def __init__(self, weights: Vector, progress: Progress | None = None) -> None:
+    def __init__(self, weights: Vector, watch: Watch = lambda _: nullcontext()) -> None:
         self.holds: Params | None = None
-        self._weights, self._progress = weights, progress
+        self._weights, self._watch = weights, watch
 
     def reach(
         self, wanted: Params, tensors: Tensors, lookup: Lookup, at_hand: Mapping[str, Code] = {}
@@ -36,7 +37,8 @@ class Follower:
         def take(manifest: Manifest, *, add: bool) -> None:
             nonlocal moved
             code = at_hand.get(manifest.sha256)
-            receive(tensors, manifest, self._weights, self._progress, add=add, code=code)
+            with self._watch(manifest) as progress:
+                receive(tensors, manifest, self._weights, progress, add=add, code=code)
             moved += size_of(manifest)
 
         def follow(deltas: list[Manifest]) -> None:

@@ -60,3 +60,19 @@ def test_launch_serves_a_pool_from_a_token_until_it_is_stopped(lab, spawn, calm,
     assert launcher.process.wait(60) == 143
     assert not launcher.family()
     assert not lab.client.get_agents()[0]
+
+
+def test_ray_launches_an_agent_of_two_devices_whose_ranks_end_with_it(lab, spawn, calm):
+    flags = ["--agents", 1, "--threads", 1, "--devices", 2, "--parallel", "fsdp"]
+    launcher = spawn("launch", *flags, *lab.command_line())
+    run = lab.start(max_steps=1, lr_decay_steps=24)
+    summary = run.result(240)
+    assert summary["tokens"] > 0
+    assert lab.losses()[0][1] == pytest.approx(calm["losses"][0][1], rel=0.01)
+    profiles = {
+        job["result"]["outcome"]["profile"]["devices"] for job in lab.jobs() if job["result"]
+    }
+    assert profiles == {2}
+    assert sum("cloud_agents.parallel.serve" in each.cmdline() for each in launcher.family()) == 2
+    launcher.process.kill()
+    wait_until(lambda: not launcher.family())

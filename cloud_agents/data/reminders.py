@@ -1,8 +1,7 @@
-"""Writes reminders.jsonl, the example data. Its phrases are model-written."""
+"""The example data: reminders in plain words, and as JSON. Its phrases are model-written."""
 
 import json
 import random
-from pathlib import Path
 
 TASKS = """call the dentist, water the plants, pay the rent, book a haircut, renew my passport,
 pick up the parcel, send the invoice, back up the laptop, feed the cat, buy train tickets,
@@ -22,7 +21,7 @@ FORMS = [
 ]
 
 
-def row(chance: random.Random) -> dict[str, str]:
+def _row(chance: random.Random) -> dict[str, str]:
     task, day = " ".join(chance.choice(TASKS.split(",")).split()), chance.choice(DAYS)
     time = f"{chance.randint(7, 21)}:{chance.choice(['00', '15', '30', '45'])}"
     return {
@@ -31,7 +30,7 @@ def row(chance: random.Random) -> dict[str, str]:
     }
 
 
-if __name__ == "__main__":
+def reminders() -> str:
+    """As JSON Lines. `config/data/reminders.jsonl` is a copy."""
     chance = random.Random(0)
-    lines = (json.dumps(row(chance)) + "\n" for _ in range(168))
-    Path(__file__).with_name("reminders.jsonl").write_text("".join(lines))
+    return "".join(json.dumps(_row(chance)) + "\n" for _ in range(168))

@@ -1,0 +1,68 @@
+"""`cloud-agents status`"""
+
+import json
+import time
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing
+
+from rich.console import Console
+from rich.live import Live
+
+from cloud_agents.checkpoints.folder import SUMMARY, read_identity
+from cloud_agents.cli.arguments import connection_of, settings_of
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import UnavailableError
+from cloud_agents.reporting.causes import Cause
+from cloud_agents.reporting.observer import Observer
+from cloud_agents.reporting.status import Status, rendered, status_of, status_without_pool
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
+
+WATCH_SECONDS = 2.0
+PIPED_WIDTH = 200
+
+
+def run(arguments: Namespace) -> int:
+    console = Console()
+    console.width = console.width if console.is_terminal else PIPED_WIDTH
+    statuses = _statuses(arguments)
+    if arguments.watch and console.is_terminal and not arguments.json:
+        with Live(console=console, auto_refresh=False) as live:
+            for status in statuses:
+                live.update(rendered(status), refresh=True)
+    for status in statuses:
+        if arguments.json:
+            print(json.dumps(status, indent=None if arguments.watch else 2), flush=True)
+        else:
+            console.print(rendered(status))
+        if not arguments.watch:
+            break
+    return int(status["cause"] == "unreachable")
+
+
+def _statuses(arguments: Namespace) -> Iterator[Status]:
+    connection, root = connection_of(arguments), settings_of(arguments).output_dir
+    with closing(Pool.open(connection)) as pool:
+        client = CouchDBClient(pool).impatient()
+        observer = Observer(client)
+        while True:
+            identity = read_identity(root)
+            try:
+                yield status_of(observer.snapshot(), identity and identity.run_id)
+            except UnavailableError as error:
+                observer = Observer(client)
+                cause = Cause("unreachable", f"The database is unreachable: {error}.")
+                if (own := Connection.read(root)) and own.url == connection.url:
+                    cause = _embedded_is_down(cause, finished=(root / SUMMARY).exists())
+                yield status_without_pool(cause)
+            time.sleep(WATCH_SECONDS)
+
+
+def _embedded_is_down(cause: Cause, *, finished: bool) -> Cause:
+    if finished:
+        return Cause(
+            "finished", "Nothing: the run is finished. `cloud-agents db` opens its database."
+        )
+    advice = "It runs only while the run does. Run the command again to resume."
+    return cause._replace(sentence=f"{cause.sentence} {advice}")

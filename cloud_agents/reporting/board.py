@@ -1,0 +1,26 @@
+"""TensorBoard's event files, written from `metrics.jsonl`."""
+
+from torch.utils.tensorboard import SummaryWriter
+
+from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.journal import METRICS, Tail
+
+FOLDER = "tensorboard"
+
+
+class Board:
+    """Each term writes them anew, so that a resumed run shows no step twice."""
+
+    def __init__(self, folder: TermFolder) -> None:
+        for earlier in (folder.root / FOLDER).glob("events.out.tfevents.*"):
+            folder.remove(earlier)
+        self._writer, self._tail = SummaryWriter(folder.root / FOLDER), Tail(folder.root / METRICS)
+
+    def catch_up(self) -> None:
+        for line in self._tail.new_lines():
+            for name in line.keys() - {"step", "elapsed"}:
+                self._writer.add_scalar(name, line[name], line["step"])
+        self._writer.flush()
+
+    def close(self) -> None:
+        self._writer.close()

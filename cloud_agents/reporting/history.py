@@ -1,0 +1,137 @@
+"""A run's journals, folded as they grow into curves and a timeline of a bounded size."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from cloud_agents.checkpoints.journal import EVENTS, LEDGER, METRICS, Line, Tail
+
+POINTS, BINS = 500, 1024
+FIRST_BIN_SECONDS = 2**-8
+MAX_ERRORS = 20
+CHARTS = {
+    "Loss": {"loss": "training", "eval_loss": "evaluation"},
+    "Learning rate": {"learning_rate": ""},
+    "Gradient norm": {"grad_norm": ""},
+    "Memory (MB)": {"agent": "agents' peak", "coordinator": "coordinator"},
+}
+
+
+class Curve:
+    """When it has too many points, each two neighbours become their mean."""
+
+    def __init__(self) -> None:
+        self.last: float | None = None
+        self._sums: list[list[float]] = []
+        self._each = 1
+
+    def add(self, step: int, value: float) -> None:
+        self.last = value
+        if self._sums and self._sums[-1][2] < self._each:
+            sums = self._sums[-1]
+            sums[:] = sums[0] + step, sums[1] + value, sums[2] + 1
+            return
+        if len(self._sums) == POINTS:
+            self._sums = np.reshape(self._sums, (-1, 2, 3)).sum(1).tolist()
+            self._each *= 2
+        self._sums.append([step, value, 1])
+
+    def points(self) -> list[tuple[float, float]]:
+        return [(steps / count, values / count) for steps, values, count in self._sums]
+
+
+@dataclass(eq=False)
+class Lane:
+    """One agent, or several of one name in turn. `seconds` has bins for each kind of time."""
+
+    name: str
+    since: float | None = None
+    seconds: np.ndarray = field(default_factory=lambda: np.zeros((3, BINS)))
+    marks: Counter[tuple[str, int]] = field(default_factory=Counter)
+
+
+class Timeline:
+    PRESENT, TRANSFER, COMPUTE = range(3)
+
+    def __init__(self) -> None:
+        self.bin_seconds, self.end = FIRST_BIN_SECONDS, 0.0
+        self.coordinator = Lane("coordinator")
+        self.lanes: list[Lane] = []
+        self.counts: Counter[str] = Counter()
+        self.errors: deque[Line] = deque(maxlen=MAX_ERRORS)
+        self._of_agent: dict[str, Lane] = {}
+
+    def add(self, line: Line) -> None:
+        event, at, lane = line["event"], line["at"], self._of_agent.get(line.get("agent", ""))
+        self._reach(at)
+        self.counts[event] += 1
+        if event == "joined":
+            self._join(line["agent"], line["name"], at)
+        elif event == "job" and lane:
+            computed = at - line["send"]
+            began = computed - line["compute"]
+            self._spend(lane, self.TRANSFER, began - line["fetch"], began)
+            self._spend(lane, self.COMPUTE, began, computed)
+            self._spend(lane, self.TRANSFER, computed, at)
+        elif event == "failed":
+            self.errors.append(line | {"name": lane.name if lane else line["agent"]})
+        for leaving in self.lanes if event == "resumed" else [lane] * (event in ("died", "left")):
+            if leaving:
+                self._attend(leaving, until=at)
+                leaving.since = None
+        if event in ("died", "reissued", "resumed"):
+            (lane or self.coordinator).marks[event, int(at / self.bin_seconds)] += 1
+
+    def settle(self) -> None:
+        """Count those who are still there as present up to the last event."""
+        for lane in self.lanes:
+            self._attend(lane, until=self.end)
+
+    def _join(self, agent: str, name: str, at: float) -> None:
+        free = (lane for lane in self.lanes if lane.name == name and lane.since is None)
+        if (lane := next(free, None)) is None:
+            self.lanes.append(lane := Lane(name))
+        self._of_agent[agent], lane.since = lane, at
+
+    def _attend(self, lane: Lane, until: float) -> None:
+        if lane.since is not None:
+            self._spend(lane, self.PRESENT, lane.since, until)
+            lane.since = until
+
+    def _spend(self, lane: Lane, kind: int, start: float, end: float) -> None:
+        width, bins, start = self.bin_seconds, lane.seconds[kind], max(0.0, start)
+        for index in range(int(start / width), int(end / width) + 1) if start < end else ():
+            bins[index] += min(end, (index + 1) * width) - max(start, index * width)
+
+    def _reach(self, at: float) -> None:
+        self.end = max(self.end, at)
+        while at >= BINS * self.bin_seconds:
+            self.bin_seconds *= 2
+            for lane in (self.coordinator, *self.lanes):
+                halved = lane.seconds.reshape(3, -1, 2).sum(2)
+                lane.seconds = np.hstack([halved, np.zeros_like(halved)])
+                marks, lane.marks = lane.marks, Counter()
+                for (event, index), count in marks.items():
+                    lane.marks[event, index // 2] += count
+
+
+class History:
+    def __init__(self, root: Path) -> None:
+        self.curves = {key: Curve() for chart in CHARTS.values() for key in chart}
+        self.timeline, self.step = Timeline(), 0
+        self._tails = {name: Tail(root / name) for name in (METRICS, LEDGER, EVENTS)}
+
+    def catch_up(self) -> None:
+        for line in self._tails[METRICS].new_lines():
+            self.step = line["step"]
+            for key in line.keys() & self.curves.keys():
+                self.curves[key].add(self.step, line[key])
+        for line in self._tails[LEDGER].new_lines():
+            for key, count in line.get("memory", {}).items():
+                if count:
+                    self.curves[key].add(line["step"], count / 1e6)
+        for line in self._tails[EVENTS].new_lines():
+            self.timeline.add(line)
+        self.timeline.settle()

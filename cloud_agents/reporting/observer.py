@@ -1,0 +1,96 @@
+"""What a pool looks like from outside. Who is alive is told by who writes, never by a date."""
+
+from dataclasses import dataclass
+
+from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
+from cloud_agents.errors import MissingError
+from cloud_agents.jobs import BEATS_PER_LEASE, SHARDS_ID, Document, Heartbeat, Leader, ShardOrders
+from cloud_agents.progress import PROGRESS_ID, QUEUED_BEAT_SECONDS, Progress, Queued
+from cloud_agents.store.documents import BEGINNING
+
+LOOK_SECONDS = 0.2
+LEAST_PATIENCE = 4.0  # An idle agent beats every 3 seconds.
+
+
+@dataclass
+class Snapshot:
+    """`heard` has the seconds since each agent's last heartbeat, and `agents` those that live."""
+
+    leader: Leader | None
+    leader_is_alive: bool
+    progress: Progress | None
+    agents: list[Heartbeat]
+    heard: dict[str, float]
+    queued: list[Queued]
+    orders: ShardOrders | None
+
+
+class Observer:
+    def __init__(self, client: CouchDBClient) -> None:
+        self._client, self._now = client, client.clock.now
+        self._began = self._now()
+        self._revs: dict[str, str | None] = {}
+        self._changed: dict[str, float] = {}
+        self._agents: dict[str, Heartbeat] = {}
+        self._queued: dict[str, Queued] = {}
+        self._since = {"agents": BEGINNING, "queued": BEGINNING}
+
+    def snapshot(self) -> Snapshot:
+        """The first one waits until all have written, or have had the time to."""
+        while True:
+            snapshot, doubts = self._look()
+            if self._now() - self._began >= max(doubts, default=0):
+                return snapshot
+            self._client.clock.sleep(LOOK_SECONDS)
+
+    def _look(self) -> tuple[Snapshot, list[float]]:
+        """Also returns how long each who has not been heard deserves to be waited for."""
+        leader, progress, orders = self._read()
+        lease = leader.lease_seconds if leader else 0
+        patience, doubts = max(LEAST_PATIENCE, 2 * lease / BEATS_PER_LEASE), []
+
+        def lives(seconds: float, *documents: Document | None) -> bool:
+            if any(each and self._silence(each) <= max(seconds, lease) for each in documents):
+                return True
+            doubts.append(seconds)
+            return False
+
+        alive = bool(leader and not leader.released and lives(patience, leader, progress))
+        known, heard = progress.agents if progress and alive else {}, {}
+        for agent in (each for each in self._agents.values() if each.state != "left"):
+            if told := known.get(agent.id):
+                heard |= {} if told.gone else {agent.id: min(told.silent, self._silence(agent))}
+            elif lives(patience, agent):
+                heard[agent.id] = self._silence(agent)
+        waiting = [each for each in self._queued.values() if each.queued == "waiting"]
+        queued = [each for each in waiting if lives(3 * QUEUED_BEAT_SECONDS, each)]
+        agents = [self._agents[id] for id in sorted(heard)]
+        return Snapshot(leader, alive, progress, agents, heard, queued, orders), doubts
+
+    def _read(self) -> tuple[Leader | None, Progress | None, ShardOrders | None]:
+        client, pool = self._client, self._client.pool.name
+        leader = progress = orders = None
+        try:
+            leader = client.get_leader()
+            found, self._since["agents"] = client.all_changes(
+                Heartbeat, pool, self._since["agents"], ANY_AGENT
+            )
+            self._agents |= {each.id: each for each in found}
+            entries, self._since["queued"] = client.all_changes(
+                Queued, pool, self._since["queued"], {"queued": ["waiting", "done"]}
+            )
+            self._queued |= {each.id: each for each in entries}
+            if leader and leader.database:
+                progress = client.read(Progress, leader.database, PROGRESS_ID)
+                orders = client.read(ShardOrders, leader.database, SHARDS_ID)
+        except MissingError:  # No run has made the pool yet, or this one was cleaned away.
+            self._since = dict.fromkeys(self._since, BEGINNING)
+        for each in filter(
+            None, (leader, progress, *self._agents.values(), *self._queued.values())
+        ):
+            if self._revs.setdefault(each.id, each.rev) != each.rev:
+                self._revs[each.id], self._changed[each.id] = each.rev, self._now()
+        return leader, progress, orders
+
+    def _silence(self, document: Document) -> float:
+        return self._now() - self._changed.get(document.id, -float("inf"))

@@ -1,0 +1,75 @@
+"""`report.html`: one page with no script, which asks the network for nothing."""
+
+from html import escape
+from importlib.resources import files
+
+from cloud_agents.reporting import svg
+from cloud_agents.reporting.history import CHARTS, History
+from cloud_agents.reporting.units import duration
+
+POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
+RELOAD_SECONDS = 10
+MARK_KEYS = {"died": "died", "reissued": "job issued again", "resumed": "resumed"}
+
+
+def page(history: History, name: str, steps: int, state: str) -> str:
+    """While the `state` is "running", the page reloads itself."""
+    reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' * (state == "running")
+    keys = [_key(kind, _swatch(kind)) for kind in ("compute", "transfer", "idle")]
+    keys += [_key(label, svg.mark(event, 6, 6)) for event, label in MARK_KEYS.items()]
+    more = len(history.timeline.lanes) - svg.MAX_LANES
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{POLICY}">{reload}
+<link rel="icon" href="data:,">
+<title>{escape(name)}</title>
+<style>{(files(__package__) / "report.css").read_text("utf-8")}</style>
+<h1>{escape(name)} <span class="quiet">{state}</span></h1>
+<dl>{_facts(history, steps)}</dl>
+<div class="charts">{"".join(_chart(history, title) for title in CHARTS)}</div>
+<h2>Agents{" ".join(keys)}</h2>
+{svg.timeline(history.timeline)}
+{f'<p class="quiet">{more} more are not drawn.</p>' * (more > 0)}
+{_errors(history)}
+</html>
+"""
+
+
+def _facts(history: History, steps: int) -> str:
+    line, losses = history.timeline, {"loss": "loss", "eval_loss": "evaluation loss"}
+    facts = {"step": f"{history.step:,} of {steps:,}"}
+    facts |= {
+        n: f"{last:.4f}" for k, n in losses.items() if (last := history.curves[k].last) is not None
+    }
+    facts |= {"time": duration(line.end), "agents": str(len(line.lanes))}
+    facts |= {
+        "deaths": f"{line.counts['died']:,}",
+        "jobs issued again": f"{line.counts['reissued']:,}",
+    }
+    return "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in facts.items())
+
+
+def _chart(history: History, title: str) -> str:
+    labels = CHARTS[title]
+    keys = [_key(label, _swatch(f"s{n}")) for n, label in enumerate(labels.values()) if label]
+    drawn = svg.chart({key: history.curves[key] for key in labels}, history.step)
+    return f"<section><h2>{title}{' '.join(keys)}</h2>{drawn}</section>"
+
+
+def _errors(history: History) -> str:
+    if not (errors := history.timeline.errors):
+        return ""
+    cells = ((duration(e["at"]), e["name"][:40], e["job"], e["text"]) for e in reversed(errors))
+    rows = "".join("<tr>" + "".join(f"<td>{escape(cell)}" for cell in row) for row in cells)
+    title = f"Failed jobs: the last {len(errors)} of {history.timeline.counts['failed']:,}"
+    return f"<h2>{title}</h2><table><tr><th>at<th>agent<th>job<th>error{rows}</table>"
+
+
+def _key(label: str, shape: str) -> str:
+    return f'<span class="key"><svg viewBox="0 0 12 12">{shape}</svg>{label}</span>'
+
+
+def _swatch(kind: str) -> str:
+    return f'<rect class="{kind}" width="12" height="12"/>'

@@ -1,0 +1,154 @@
+"""A pool's status, as data and as text."""
+
+from typing import Any
+
+from rich.console import Group, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from cloud_agents.jobs import Heartbeat, ShardSet
+from cloud_agents.reporting.causes import Cause, cause_of
+from cloud_agents.reporting.console import plain
+from cloud_agents.reporting.observer import Snapshot
+from cloud_agents.reporting.units import duration, size
+from cloud_agents.shards.census import Census
+
+FORMAT = 1
+PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "seconds_left")
+
+Status = dict[str, Any]
+
+
+def status_without_pool(cause: Cause) -> Status:
+    empty: Status = {"run": None, "agents": [], "queued": [], "checkpoints": []}
+    return {"format": FORMAT, "cause": cause.word, "waiting_for": cause.sentence, **empty}
+
+
+def status_of(seen: Snapshot, own_run: str | None) -> Status:
+    status, leader = status_without_pool(cause_of(seen, own_run)), seen.leader
+    if leader:
+        progress = {name: getattr(seen.progress, name, None) for name in PROGRESS}
+        status["run"] = {
+            "name": leader.run_name,
+            "machine": leader.machine,
+            "term": leader.term,
+            **progress,
+        }
+    census = Census(seen.agents)
+    sets = {each.id: each for each in (*(seen.orders.sets if seen.orders else []), *census.sets())}
+    ours = [each for each in sets.values() if leader is None or each.run_name == leader.run_name]
+    return status | {
+        "agents": [_agent(agent, seen) for agent in seen.agents],
+        "queued": [{"name": each.run_name, "machine": each.machine} for each in seen.queued],
+        "checkpoints": [
+            _checkpoint(each, census, seen) for each in sorted(ours, key=lambda s: s.version)
+        ],
+    }
+
+
+def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
+    known = seen.progress.agents if seen.progress else {}
+    told, tokens = known.get(agent.id), sum(each.tokens for each in known.values())
+    return {
+        **agent.model_dump(
+            include={"id", "name", "machine", "device", "memory", "advice", "reason"}
+        ),
+        "state": (told and told.remark) or agent.state,
+        "tokens_per_second": told and told.tokens_per_second,
+        "share": told.tokens / tokens if told and tokens else None,
+        "last_heartbeat_seconds": round(seen.heard[agent.id], 1),
+    }
+
+
+def _checkpoint(manifest: ShardSet, census: Census, seen: Snapshot) -> Status:
+    names, wanted = (
+        {a.id: a.name for a in seen.agents},
+        seen.orders.replicas if seen.orders else None,
+    )
+    shards = [
+        {
+            **shard.model_dump(),
+            "holders": [names[holder] for holder in census.holders(shard)],
+            "copies": (copies := census.copies(shard)),
+            "available": copies > 0,
+            "redundant": copies > 1,
+        }
+        for shard in manifest.shards
+    ]
+    return {
+        "run": manifest.run_name,
+        "step": manifest.version,
+        "replicas": wanted,
+        "shards": shards,
+    }
+
+
+def rendered(status: Status) -> RenderableType:
+    """Every cell is `Text`, so that no name is taken for markup."""
+    parts: list[RenderableType] = [_text(_headline(status["run"]))] if status["run"] else []
+    parts.append(_text(status["waiting_for"], "bold"))
+    parts += [
+        _text(f"{e['name']} on {e['machine']} is queued behind it.") for e in status["queued"]
+    ]
+    if agents := status["agents"]:
+        heads = ("agent", "state", "tokens/s", "share", "memory", "peak", "heard", "device")
+        parts.append(_table(heads, [_agent_row(agent) for agent in agents]))
+        notes = [(agent["name"], agent[key]) for agent in agents for key in ("reason", "advice")]
+        parts += [_text(f"{name}: {note}") for name, note in notes if note]
+    for each in status["checkpoints"]:
+        heads_of_shards = (f"step {each['step']}", "layers", "size", "state", "holders")
+        rows = [_shard_row(n, shard, each["replicas"]) for n, shard in enumerate(each["shards"], 1)]
+        parts.append(_table(heads_of_shards, rows))
+    return Group(*parts)
+
+
+def _headline(run: Status) -> str:
+    facts = [f"{run['name']} on {run['machine']}"]
+    if run["steps"]:
+        facts.append(f"step {run['step']:,} of {run['steps']:,} ({run['step'] / run['steps']:.0%})")
+    facts += [
+        f"{k.replace('_', ' ')} {run[k]:.4f}" for k in ("loss", "eval_loss") if run[k] is not None
+    ]
+    if run["seconds_left"] and run["phase"] != "finished":
+        facts.append(f"{duration(run['seconds_left'])} left")
+    return ", ".join(facts)
+
+
+def _agent_row(agent: Status) -> list[str]:
+    speed, share = agent["tokens_per_second"], agent["share"]
+    return [
+        agent["name"],
+        agent["state"],
+        f"{speed:,.0f}" if speed else "",
+        "" if share is None else f"{share:.0%}",
+        *(", ".join(size(each[kind]) for each in agent["memory"]) for kind in ("current", "peak")),
+        f"{duration(agent['last_heartbeat_seconds'])} ago",
+        agent["device"],
+    ]
+
+
+def _shard_row(number: int, shard: Status, wanted: int | None) -> list[str]:
+    copies = shard["copies"]
+    state = (
+        f"{copies} copies, redundant"
+        if copies > 1
+        else "1 copy, available"
+        if copies
+        else "MISSING"
+    )
+    state += f", {wanted} wanted" if wanted and copies < wanted else ""
+    layers = f"{shard['first_layer']} to {shard['last_layer']}"
+    return [f"shard {number}", layers, size(shard["size"]), state, ", ".join(shard["holders"])]
+
+
+def _table(heads: tuple[str, ...], rows: list[list[str]]) -> RenderableType:
+    table = Table(*heads, box=None, pad_edge=False)
+    for column in table.columns[1:-1]:
+        column.no_wrap = True
+    for row in rows:
+        table.add_row(*map(_text, row))
+    return Group(Text(), table)
+
+
+def _text(text: str, style: str = "") -> Text:
+    return Text(plain(text).replace("\n", " "), style, overflow="fold")

@@ -1,0 +1,108 @@
+"""The report's pictures. Every text that enters one is escaped here."""
+
+import math
+from collections.abc import Iterator, Mapping
+from html import escape
+from itertools import groupby
+
+import numpy as np
+
+from cloud_agents.reporting.history import Curve, Lane, Timeline
+from cloud_agents.reporting.units import duration
+
+WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 480, 210, 58, 24, 12
+LANES_LEFT, LANES_WIDTH, MAX_LANES = 130, 850, 200
+FEW_POINTS = 40
+CLOCK_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
+MARKS = {
+    "died": ("M-4-4l8 8m0-8l-8 8", "died"),
+    "reissued": ("M-4-5h8l-4 7z", "got a job that was issued again"),
+    "resumed": ("M0-5l5 5-5 5-5-5z", "resumed from a checkpoint"),
+}
+
+
+def chart(curves: Mapping[str, Curve], last_step: int) -> str:
+    lines = [curve.points() for curve in curves.values()]
+    if not (values := [value for line in lines for _, value in line]):
+        return "<p class=quiet>Nothing yet.</p>"
+    low, high = min(values), max(values)
+    spare = (high - low) / 20 or abs(high) / 10 or 1
+    low, high = max(low - spare, min(low, 0)), high + spare
+
+    def x(step: float) -> float:
+        return round(LEFT + step / max(last_step, 1) * (WIDTH - LEFT - 2 * MARGIN), 1)
+
+    def y(value: float) -> float:
+        return round(MARGIN + (high - value) / (high - low) * (HEIGHT - BOTTOM - MARGIN), 1)
+
+    parts = []
+    for value in _ticks(low, high):
+        parts.append(f'<path class="grid" d="M{LEFT} {y(value)}H{x(last_step)}"/>')
+        parts.append(_text(LEFT - 6, y(value) + 4, f"{value:.5g}", "end"))
+    steps = [step for step in _ticks(0, max(last_step, 1)) if step.is_integer()]
+    parts += [_text(x(step), HEIGHT - 6, f"{step:,.0f}", "middle") for step in steps]
+    for number, line in enumerate(lines):
+        points = [(x(step), y(value)) for step, value in line]
+        path = " ".join(f"{a},{b}" for a, b in points)
+        parts.append(f'<polyline class="line s{number}" points="{path}"/>')
+        dots = points if len(points) <= FEW_POINTS else []
+        parts += [f'<circle class="s{number}" cx="{a}" cy="{b}" r="2"/>' for a, b in dots]
+    return _svg(WIDTH, HEIGHT, parts)
+
+
+def timeline(line: Timeline) -> str:
+    """In each slice of time, a lane is filled by the shares of compute and of transfer."""
+    if not line.lanes:
+        return "<p class=quiet>No agent has joined yet.</p>"
+    lanes = [line.coordinator] * bool(line.coordinator.marks) + line.lanes[:MAX_LANES]
+    height, merged = (26, 1) if len(lanes) <= 20 else (12, 4)
+    span = max(line.end, line.bin_seconds)
+    scale, parts = LANES_WIDTH / span, []
+    for number, lane in enumerate(lanes):
+        drawn = "".join(_lane(lane, line.bin_seconds, merged, scale, height - 3))
+        parts.append(f'<g transform="translate({LANES_LEFT} {8 + number * height})">{drawn}</g>')
+    bottom = 8 + len(lanes) * height
+    every = next((step for step in CLOCK_STEPS if span / step <= 10), span / 10)
+    for at in np.arange(0, span, every):
+        parts.append(_text(LANES_LEFT + at * scale, bottom + 14, duration(at), "middle"))
+    return _svg(LANES_LEFT + LANES_WIDTH + 2 * MARGIN, bottom + 20, parts)
+
+
+def mark(event: str, x: float, y: float, title: str = "") -> str:
+    place = f'transform="translate({x:.1f} {y})" d="{MARKS[event][0]}"'
+    return f'<path class="{event}" {place}><title>{escape(title)}</title></path>'
+
+
+def _lane(lane: Lane, seconds: float, merged: int, scale: float, height: int) -> Iterator[str]:
+    name = lane.name if len(lane.name) <= 19 else f"{lane.name[:12]}…{lane.name[-6:]}"
+    yield f"<g><title>{escape(lane.name)}</title>{_text(-8, height / 2 + 4, name, 'end')}</g>"
+    present, transfer, compute = lane.seconds.reshape(3, -1, merged).sum(2) / (merged * seconds)
+    for kind, shares in {
+        "idle": present,
+        "transfer": transfer + compute,
+        "compute": compute,
+    }.items():
+        steps, end = [], 0.0
+        for top, run in groupby(np.trim_zeros(np.rint(height * shares.clip(0, 1)), "b")):
+            end += len(list(run)) * merged * seconds * scale
+            steps.append(f"V{height - top:.0f}H{min(end, LANES_WIDTH):.1f}")
+        yield f'<path class="{kind}" d="M0 {height}{"".join(steps)}V{height}z"/>'
+    for (event, index), count in sorted(lane.marks.items(), reverse=True):
+        title = f"{lane.name} {MARKS[event][1]} at {duration(index * seconds)}"
+        yield mark(
+            event, index * seconds * scale, height / 2, title + f" ({count} times)" * (count > 1)
+        )
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    power = 10.0 ** math.floor(math.log10((high - low) / 5))
+    step = next(n * power for n in (1, 2, 5, 10) if (high - low) / (n * power) <= 6)
+    return [n * step for n in range(math.ceil(low / step), math.floor(high / step) + 1)]
+
+
+def _text(x: float, y: float, text: str, anchor: str) -> str:
+    return f'<text x="{x:.1f}" y="{y:.1f}" text-anchor="{anchor}">{escape(text)}</text>'
+
+
+def _svg(width: int, height: int, parts: list[str]) -> str:
+    return f'<svg viewBox="0 0 {width} {height}" role="img">{"".join(parts)}</svg>'

@@ -1,0 +1,112 @@
+"""`status` names what a run is waiting for."""
+
+import json
+import sys
+import threading
+
+import pytest
+
+from cloud_agents.launch.couchdb_server import free_port
+from cloud_agents.store.chunks import FolderChunks
+from tests.support.lab import wait_until
+
+QUICK = {"lease_seconds": 3}
+
+
+@pytest.fixture
+def release():
+    yield (event := threading.Event())
+    event.set()
+
+
+@pytest.fixture
+def status(lab, command, monkeypatch):
+    """Asks until the cause is the expected one."""
+    monkeypatch.setattr("cloud_agents.training.bulletin.EVERY_SECONDS", 0.2)
+
+    def status(cause, **changes):
+        def asked():
+            found = json.loads(command("status", "--json", *lab.command_line(**changes)).out)
+            return found if found["cause"] == cause else None
+
+        return wait_until(asked)
+
+    return status
+
+
+def test_no_run_then_no_agents_then_a_finished_run(lab, status):
+    status("no_run")
+    run = lab.start(**QUICK)
+    assert "waiting for an agent, and there is none" in status("no_agents")["waiting_for"]
+    lab.add_agent()
+    summary = run.result(120)
+    assert status("finished")["run"]["eval_loss"] == summary["eval_loss"]
+
+
+def test_a_straggler_and_each_agents_figures_with_its_name_as_text(lab, status, command, release):
+    name = "[red]\x1b[2Jslow"
+    lab.add_agent(
+        name, meddle=lambda job, compute: (job.params.step < 3 or release.wait()) and compute()
+    )
+    lab.start(**QUICK)
+    found = status("straggler")
+    assert (
+        f"Step 3 is waiting for a straggler: {name} has been at step-0000003"
+        in found["waiting_for"]
+    )
+    assert (found["run"]["step"], found["run"]["steps"]) == (2, 8)
+    assert found["run"]["loss"] == lab.losses()[-1][1]
+    assert found["run"]["seconds_left"] > 0
+    (agent,) = found["agents"]
+    assert (
+        agent["share"] == 1 and agent["tokens_per_second"] > 0 and agent["device"].startswith("cpu")
+    )
+    wait_until(lambda: status("straggler")["agents"][0]["memory"][0]["peak"] > 1e8)
+    printed = command("status", *lab.command_line()).out
+    assert "step 2 of 8 (25%)" in printed
+    assert r"[red]\x1b[2Jslow" in printed and "\x1b" not in printed
+
+
+def test_a_download_in_progress(lab, status, release, monkeypatch):
+    get = FolderChunks.get
+
+    def slow(chunks, area, name, limit):
+        return (not name.startswith("version") or release.wait()) and get(chunks, area, name, limit)
+
+    monkeypatch.setattr(FolderChunks, "get", slow)
+    lab.add_agent("far")
+    lab.start(**QUICK)
+    assert (
+        "waiting for far to download the weights (0 MB of 0.2" in status("download")["waiting_for"]
+    )
+
+
+def test_another_run_ahead_and_then_a_stopped_coordinator(lab, status, tmp_path):
+    first = lab.start(run_name="first", **QUICK)
+    status("no_agents")
+    mine = {"output_dir": str(tmp_path / "mine")}
+    second = lab.start(**mine, **QUICK)
+    assert (
+        "mine is waiting for the pool: the run first is ahead"
+        in status("another_run", **mine)["waiting_for"]
+    )
+    assert [each["name"] for each in status("no_agents")["queued"]] == ["mine"]
+    for run in (second, first):
+        run.coordinator.stop()
+        run.exception(60)
+    assert not status("no_coordinator")["queued"]
+
+
+def test_an_unreachable_database(command):
+    ended = command("status", f"couchdb_url=http://127.0.0.1:{free_port()}")
+    assert (ended.status, "The database is unreachable" in ended.out) == (1, True)
+
+
+def test_it_watches_from_a_join_token_and_never_imports_torch(lab, command, spawn):
+    token = command("invite", "ann", *lab.command_line()).out.strip()
+    lab.start(**QUICK)
+    python = [sys.executable, "-X", "importtime", "-m", "cloud_agents.cli"]
+    watcher = spawn("status", "--watch", "--json", "--join", token, command=python)
+    watcher.wait_until(lambda: watcher.log.count('"cause": "no_agents"') >= 2)
+    imported = {line.rpartition("|")[2].strip() for line in watcher.log.splitlines()}
+    assert "httpx" in imported and "torch" not in imported

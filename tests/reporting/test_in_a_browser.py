@@ -1,0 +1,90 @@
+"""Fauxton and the report, as headless Chromium shows them."""
+
+import json
+import logging
+import os
+import re
+import shutil
+
+import pytest
+from selenium import webdriver
+from selenium.webdriver.common.by import By
+
+from cloud_agents.jobs import Result
+from tests.support.lab import PASSWORD, wait_until
+
+NAME, ERROR = "<script>", "<img src=x onerror=alert(1)> broke"
+QUIET = "background-networking component-update sync quic gpu dev-shm-usage"
+
+
+@pytest.fixture(scope="module")
+def browser(tmp_path_factory):
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("this machine has no chromium and chromedriver, and only root can install them")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    flags = ["headless", "no-first-run", "window-size=1300,1000", "no-proxy-server"]
+    flags += [f"disable-{name}" for name in QUIET.split()]
+    flags += ["host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+    flags += [f"user-data-dir={tmp_path_factory.mktemp('chromium')}"]
+    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+        options.add_argument(f"--{flag}")
+    options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as browser:
+        yield browser
+
+
+@pytest.fixture
+def link(lab, caplog):
+    """What a run printed, in which one job failed."""
+
+    def fail_once(job, compute):
+        return Result(error=ERROR) if job.id == "step-0000001-job-0001-attempt-1" else compute()
+
+    caplog.set_level(logging.INFO)
+    lab.add_agent(NAME, meddle=fail_once)
+    lab.train(max_steps=3)
+    return re.search(r"The jobs are at (\S+)", caplog.text)[1]
+
+
+def shown(browser, text):
+    script = "return document.body.innerText"
+    return wait_until(lambda: text in browser.execute_script(script), 60)
+
+
+def test_the_printed_link_leads_through_the_login_to_the_jobs(browser, link, lab, tmp_path):
+    browser.get(link)
+    wait_until(lambda: browser.find_elements(By.ID, "username"))[0].send_keys("admin")
+    browser.find_element(By.ID, "password").send_keys(PASSWORD + "\n")
+    assert shown(browser, "step-0000001-job-0000")
+    assert shown(browser, "completed")
+    browser.save_screenshot(tmp_path / "jobs.png")
+    browser.find_element(By.PARTIAL_LINK_TEXT, "failed").click()
+    assert shown(browser, ERROR[:20])
+    browser.save_screenshot(tmp_path / "failed.png")
+
+    def keys(database, design, view):
+        path = database, "_design", design, "_view", view
+        return {row["key"] for row in lab.pool.documents.server.json("GET", *path)["rows"]}
+
+    assert keys(lab.client.database, "jobs", "by_status") == {"completed", "failed"}
+    assert keys(lab.client.database, "jobs", "by_agent") == {lab.client.get_agents()[0][0].id}
+    assert keys(lab.pool.name, "agents", "by_name") == {NAME}
+
+
+def test_the_report_has_no_error_asks_for_nothing_and_keeps_text_text(browser, link, lab, tmp_path):
+    browser.get("about:blank")
+    for kind in ("browser", "performance"):
+        browser.get_log(kind)
+    browser.get(address := (lab.output / "report.html").as_uri())
+    assert shown(browser, ERROR)
+    assert NAME in [each.text for each in browser.find_elements(By.CSS_SELECTOR, "svg text")]
+    assert not browser.find_elements(By.CSS_SELECTOR, "script, img")
+    assert browser.get_log("browser") == []
+    events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
+    asked = {
+        e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"
+    }
+    assert asked == {address}
+    browser.save_screenshot(tmp_path / "report.png")
