@@ -13,6 +13,7 @@ DEVELOPMENT = [
     "mypy",
     "pytest",
     "pytest-timeout",
+    "pytest-xdist",
     "ruff",
     "selenium",
     "trustme",

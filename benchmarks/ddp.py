@@ -72,6 +72,7 @@ def train(rank: int, options: argparse.Namespace, meeting: str) -> None:
     model = build(inputs).train()
     if options.tuned:
         machine.keep_freed_memory()
+        kernels.fuse_activations(model)
         if kernels.favours_onednn():
             kernels.use_onednn(model)
     # On gloo, PowerSGD's callbacks deadlock unless all gradients are in one bucket.

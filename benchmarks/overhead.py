@@ -1,16 +1,19 @@
 """What a step costs beyond its compute, and how long a start and `--help` take."""
 
-import argparse
 import statistics
 import subprocess
-import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
 
 import torch
-from harness import COMMAND, DATA_HELP, Config, Run, chat, median_step, scratch, tiny
+from harness import COMMAND, Config, Run, chat, median_step, run_parts, scratch, tiny
 
 from cloud_agents.config import load_settings
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.store.connection import Connection
+from cloud_agents.store.pool import Pool
+from cloud_agents.store.views import VIEWS
 from cloud_agents.training.inputs import Inputs
 
 
@@ -39,26 +42,48 @@ def start_seconds(config: Config, folder: Path) -> float:
     return seconds
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help=DATA_HELP)
-    data = parser.parse_args().data
+def step(data: Path, folder: Path) -> None:
     config = tiny(data) | {"max_steps": 300}
     compute = job_seconds(config)
-    with tempfile.TemporaryDirectory() as folder:
-        for store in ("auto", "couchdb"):
-            run = Run(config | {"tensor_store": store}, Path(folder, store))
-            run.finish()
-            step = median_step(run.steps()[20:])
-            print(f"tensor_store={store}: a step takes {1e3 * step:.0f} ms, ", end="")
-            print(f"{1e3 * (step - compute):.0f} ms beyond its compute", flush=True)
-        for workload in (scratch, chat):
-            Inputs.load(load_settings(workload(data)))  # Fills the caches.
-            seconds = start_seconds(workload(data), Path(folder, workload.__name__))
-            print(f"warm start of {workload.__name__}: {seconds:.1f} s", flush=True)
+    for store in ("auto", "couchdb"):
+        run = Run(config | {"tensor_store": store}, folder / store)
+        run.finish()
+        seconds = median_step(run.steps()[20:])
+        print(f"tensor_store={store}: a step takes {1e3 * seconds:.0f} ms, ", end="")
+        print(f"{1e3 * (seconds - compute):.0f} ms beyond its compute")
+
+
+def views(data: Path, folder: Path) -> None:
+    """In one run the views are taken out and put back every second, so that drift cancels."""
+    run = Run(tiny(data) | {"max_steps": 10**6}, folder)
+    run.wait_for_step(50)
+    with closing(Pool.open(Connection.read(run.output))) as pool:
+        documents, design, ratios = pool.documents, VIEWS["jobs"], []
+        database = CouchDBClient(pool).database
+
+        def pace() -> float:
+            first = len(run.steps()) + 2
+            time.sleep(1)
+            return median_step(run.steps()[first:])
+
+        for _ in range(60):
+            with_views = pace()
+            documents.put(database, documents.get(database, design["_id"]) | {"_deleted": True})
+            ratios.append(with_views / pace())
+            documents.add(database, [design])
+    run.stop()
+    error = statistics.stdev(ratios) / len(ratios) ** 0.5
+    print(f"the views slow a step by {statistics.median(ratios) - 1:.1%}, give or take {error:.1%}")
+
+
+def start(data: Path, folder: Path) -> None:
+    for workload in (scratch, chat):
+        Inputs.load(load_settings(workload(data)))  # Fills the caches.
+        seconds = start_seconds(workload(data), folder / workload.__name__)
+        print(f"warm start of {workload.__name__}: {seconds:.1f} s")
     help_ = median_seconds(lambda: subprocess.run([*COMMAND, "--help"], capture_output=True), 5)
     print(f"--help: {help_:.2f} s")
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, step, views, start)

@@ -2,7 +2,10 @@
 
 import subprocess
 import time
+from collections import defaultdict
 from pathlib import Path
+from statistics import mean
+from typing import NamedTuple
 from urllib.parse import urlsplit
 
 from harness import COMMAND, SLEEPY, Config, Run, ddp, recipe, run_parts, shakespeare, step_seconds
@@ -38,10 +41,15 @@ def invite(run: Run, middle: Host) -> str:
     return subprocess.check_output([*middle.prefix, *COMMAND, *words], text=True).strip()
 
 
-def on_the_link(
-    config: Config, folder: Path, slowness: list[int], seconds: float = 60
-) -> tuple[float, float]:
-    """The seconds of a step, and the share of their time that the agents compute."""
+class Timing(NamedTuple):
+    """`alone` is the jobs a second that the agents would do, summed, if they only computed."""
+
+    step: float
+    computing: float
+    alone: float
+
+
+def on_the_link(config: Config, folder: Path, slowness: list[int], seconds: float = 60) -> Timing:
     settings = config | NO_EVALUATION | {"agents": 0, "open_to_lan": True, "max_steps": 10**6}
     with slow_hosts(len(slowness)) as (middle, ends):
         run = Run(settings, folder, middle.prefix)
@@ -55,11 +63,16 @@ def on_the_link(
         time.sleep(seconds)
         last = run.steps()[-1]
         run.stop()
-    computed = sum(
-        j["compute"] for j in run.jobs() if first["elapsed"] < j["at"] <= last["elapsed"]
-    )
+    jobs = defaultdict(list)
+    for job in run.jobs():
+        if first["elapsed"] < job["at"] <= last["elapsed"]:
+            jobs[job["agent"]].append(job["compute"])
     elapsed = last["elapsed"] - first["elapsed"]
-    return elapsed / (last["step"] - first["step"]), computed / elapsed / len(slowness)
+    return Timing(
+        step=elapsed / (last["step"] - first["step"]),
+        computing=sum(map(sum, jobs.values())) / elapsed / len(slowness),
+        alone=sum(1 / mean(each) for each in jobs.values()),
+    )
 
 
 def race(data: Path, folder: Path) -> None:
@@ -76,14 +89,14 @@ def race(data: Path, folder: Path) -> None:
         print(f"local: a loss of {summary['eval_loss']:.4f} in {steps} steps")
         if summary["eval_loss"] <= goal:
             break
-    step, share = on_the_link(config, folder / "link", [1, 1], 90)
+    step, share, _ = on_the_link(config, folder / "link", [1, 1], 90)
     print(f"local: {step:.3f} s a step, {steps * step:.0f} s in all, agents compute {share:.0%}")
 
 
 def in_step(data: Path, folder: Path) -> None:
     for compression in ("none", "int8"):
         config = shakespeare(data) | {"compression": compression}
-        step, share = on_the_link(config, folder / compression, [1, 1])
+        step, share, _ = on_the_link(config, folder / compression, [1, 1])
         print(f"sync, compression {compression}: {step:.3f} s a step, agents compute {share:.0%}")
         print(*(line for line in (folder / compression / "log.txt").open() if "link" in line))
 
@@ -91,13 +104,10 @@ def in_step(data: Path, folder: Path) -> None:
 def unequal(data: Path, folder: Path) -> None:
     """`mode: async`, with jobs so long that their compute outweighs their transfer."""
     config = shakespeare(data) | {"mode": "async", "compression": "int8"}
-    config |= {"gradient_accumulation_steps": 24}
-    rates = {}
-    for slowness in ([1], [4], [1, 4]):
-        step, share = on_the_link(config, folder / str(sum(slowness)), slowness, 90)
-        rates[sum(slowness)] = 1 / step
-        print(f"async, slowed {slowness}: {step:.3f} s a step, agents compute {share:.0%}")
-    print(f"together they have {rates[5] / (rates[1] + rates[4]):.0%} of their summed throughput")
+    config |= {"gradient_accumulation_steps": 16}
+    step, share, alone = on_the_link(config, folder, [1, 4], 120)
+    print(f"async: {step:.3f} s a step, agents compute {share:.0%}")
+    print(f"that is {config['jobs_per_step'] / step / alone:.0%} of their summed throughput")
 
 
 if __name__ == "__main__":

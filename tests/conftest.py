@@ -1,4 +1,5 @@
 import itertools
+import logging
 import os
 from contextlib import ExitStack, closing, suppress
 from typing import NamedTuple
@@ -140,3 +141,7 @@ def spawn(tmp_path):
             return stack.enter_context(closing(Launched([*command, *arguments], log, **options)))
 
         yield spawn
+
+
+def pytest_configure():
+    logging.getLogger("httpx").setLevel(logging.WARNING)

@@ -49,7 +49,7 @@ def _statuses(arguments: Namespace) -> Iterator[Status]:
         while True:
             identity = read_identity(root)
             try:
-                yield status_of(observer.snapshot(), identity and identity.run_id)
+                yield status_of(observer.snapshot(), identity.run_id if identity else None)
             except UnavailableError as error:
                 observer = Observer(client)
                 cause = Cause("unreachable", f"The database is unreachable: {error}.")

@@ -93,12 +93,3 @@ def random_state(device: torch.device) -> torch.Tensor:
         return torch.get_rng_state()
     state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
-
-
-def lacks_deterministic_kernel(error: BaseException) -> bool:
-    return "deterministic implementation" in str(error)
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    phrases = ("out of memory", "can't allocate memory", "not enough memory")
-    return isinstance(error, MemoryError) or any(phrase in str(error) for phrase in phrases)

@@ -1,7 +1,4 @@
-"""Faster fp32 matrix products on AMD's processors.
-
-torch gives them to MKL, which leaves AMD's AVX-512 unused. oneDNN, also part of torch, uses it.
-"""
+"""Faster kernels for the same mathematics."""
 
 from functools import cache, partial
 from typing import Any
@@ -12,8 +9,16 @@ from torch import Tensor, nn
 SMALLEST_SIDE = 64  # Below this, calling oneDNN costs more than it saves.
 
 
+def fuse_activations(model: nn.Module) -> None:
+    """GPT-2's GELU is spelt out in eight operations, and torch has it as one."""
+    for module in model.modules():
+        if type(module).__name__ == "NewGELUActivation":
+            module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
+
+
 @cache
 def favours_onednn() -> bool:
+    """torch gives fp32 products to MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
     cpu = torch.cpu.get_capabilities()
     return bool(
         "AMD" in cpu.get("cpu_name", "")

@@ -9,7 +9,6 @@ from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 NEWTON_SCHULZ, ITERATIONS = (3.4445, -4.775, 2.0315), 5
 ADAMS_RMS = 0.2  # So that Adam's learning rates hold for Muon too.
@@ -46,7 +45,7 @@ class Muon:
 
 def orthogonal(stack: Tensor) -> Tensor:
     tall, (a, b, c) = stack.shape[1] > stack.shape[2], NEWTON_SCHULZ
-    x = functional.normalize(stack.mT if tall else stack, dim=(1, 2))
+    x = (stack.mT if tall else stack) / stack.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

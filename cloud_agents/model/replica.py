@@ -13,6 +13,7 @@ from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Layout, Memory, Outcome, Profile, Recipe
 from cloud_agents.model import devices, kernels
 from cloud_agents.model.batch import Padded, Row, Task, by_length, counted_tokens
+from cloud_agents.model.limits import Limits
 from cloud_agents.model.local_steps import descend
 from cloud_agents.model.loss import token_losses
 from cloud_agents.model.network import GENERATOR, Network
@@ -44,9 +45,9 @@ class Replica:
         }
         # The model's own flag will not do: PEFT wraps a base in one mode in a module of the other.
         self._training: bool | None = None
-        self._rows_that_fit: int | None = None
-        self._deterministic = True
+        self.limits = Limits()
 
+        kernels.fuse_activations(network.model)
         if (device.type, self.profile.precision) == ("cpu", "fp32") and kernels.favours_onednn():
             kernels.use_onednn(network.model)
         self._place()
@@ -75,7 +76,7 @@ class Replica:
 
     def begin_run(self) -> None:
         """What did not fit in an earlier run says nothing of this one's rows."""
-        self._rows_that_fit = None
+        self.limits.rows = None
 
     def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
         if task.train and task.inner:
@@ -110,9 +111,9 @@ class Replica:
             losses = self._adapting(micro_batches, seed, train, progress)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
         inexact = None
-        if self._rows_that_fit:
+        if self.limits.rows:
             inexact = "an agent ran out of memory and split its micro-batches"
-        elif not self._deterministic:
+        elif not self.limits.deterministic:
             inexact = f"the model needs a kernel that is not deterministic on {self._device.type}"
         return Outcome.model_validate(
             {
@@ -131,7 +132,7 @@ class Replica:
         """Start the job again after an overflow, a lack of memory or a missing kernel."""
         scales = list(FP16_SCALES if train and self.profile.precision == "fp16" else [1.0])
         while scales:
-            torch.set_deterministic_debug_mode("error" if self._deterministic else "default")
+            torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
             torch.manual_seed(seed)
             try:
@@ -148,14 +149,7 @@ class Replica:
         raise DivergedError("the gradient is not finite")
 
     def _adapt(self, error: Exception, rows: int) -> bool:
-        largest = self._rows_that_fit or rows
-        if devices.is_out_of_memory(error) and largest > 1:
-            self._rows_that_fit = largest // 2
-        elif devices.lacks_deterministic_kernel(error) and self._deterministic:
-            self._deterministic = False
-        else:
-            return False
-        return True
+        return self.limits.tighten(error, rows)
 
     def _gradient_is_finite(self) -> bool:
         return is_finite(self.gradients.values)
@@ -220,5 +214,5 @@ class Replica:
         whole = self._with_router or self._device.type != "cpu"
         for batch in batches:
             for rows in [batch] if whole else by_length(batch):
-                size = self._rows_that_fit or len(rows)
+                size = self.limits.rows or len(rows)
                 yield from (rows[i : i + size] for i in range(0, len(rows), size))

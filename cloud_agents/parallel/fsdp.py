@@ -80,5 +80,6 @@ class FullySharded(Rank):
 
 
 def _local(tensor: Any) -> Tensor:
-    local: Tensor = tensor.detach().to_local() if isinstance(tensor, DTensor) else tensor.detach()
+    plain = tensor.detach()
+    local: Tensor = plain.to_local() if isinstance(plain, DTensor) else plain
     return local

@@ -9,12 +9,12 @@ from torch import Tensor
 
 from cloud_agents.errors import DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Outcome, Run
-from cloud_agents.model import devices
 from cloud_agents.model.batch import Task
+from cloud_agents.model.limits import Limits
 from cloud_agents.parallel.choice import choose, devices_for
 from cloud_agents.parallel.options import GroupOptions
 from cloud_agents.parallel.processes import Processes
-from cloud_agents.parallel.rank import Limits, Order, Report
+from cloud_agents.parallel.rank import Order, Report
 
 log = logging.getLogger(__name__)
 
@@ -66,7 +66,7 @@ class Group:
         try:
             answers = self._processes.call("perform", task, self._limits, progress=progress)
         except RuntimeError as error:
-            if not self._tighten(error, task):
+            if not self._limits.tighten(error, min(task.batch_size, max(map(len, task.steps)))):
                 raise
             raise RankLostError(f"the group starts again after: {error}") from None
         advice, self._reports = self.advice, [report for _, report in answers]
@@ -80,18 +80,6 @@ class Group:
             inexact=next(filter(None, (each.inexact for each in outcomes)), None),
         )
         return outcome
-
-    def _tighten(self, error: Exception, task: Task) -> bool:
-        """What one device mends by itself, ranks that wait for each other mend by a restart."""
-        limits = self._limits
-        rows = limits.rows or min(task.batch_size, max(map(len, task.steps)))
-        if devices.is_out_of_memory(error) and rows > 1:
-            limits.rows = rows // 2
-        elif devices.lacks_deterministic_kernel(error) and limits.deterministic:
-            limits.deterministic = False
-        else:
-            return False
-        return True
 
 
 class _Spread:

@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -20,7 +21,7 @@ log = logging.getLogger(__name__)
 def weightless(recipe: Recipe, base: Path | None, device: torch.device) -> Network:
     """Parameters are on the meta device. Buffers are real, since most are in no file."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter | None:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # Left as it is, a tied weight stays tied.
             return None
         return nn.Parameter(parameter.to("meta"), parameter.requires_grad)

@@ -107,7 +107,7 @@ class Pipelined(Rank):
         if wanted == "auto" and max(self._seconds):
             wanted = recommended(self._seconds, len(rows))
         count = wanted if isinstance(wanted, int) else MICRO_BATCHES_PER_STAGE * self.size
-        size = min(math.ceil(len(rows) / count), self._rows_that_fit or most_rows)
+        size = min(math.ceil(len(rows) / count), self.limits.rows or most_rows)
         filler = (rows[-1][0], np.zeros_like(rows[-1][1]))
         whole = Padded.of(rows + [filler] * (-len(rows) % size), self._device)
         return [Padded(*part) for part in zip(*(each.split(size) for each in whole), strict=True)]

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from itertools import accumulate, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,14 +32,6 @@ class Report(NamedTuple):
     advice: str | None
 
 
-@dataclass
-class Limits:
-    """What earlier processes of the group found out before they were ended."""
-
-    rows: int | None = None
-    deterministic: bool = True
-
-
 class Rank(Replica):
     """A subclass says which values it holds, and which of those it answers for."""
 
@@ -53,9 +44,6 @@ class Rank(Replica):
         self._starts = dict(zip(self.layout, ends, strict=False))
         super().__init__(network, order.recipe, device, order.threads)
         self.profile = self.profile.but(devices=self.size, parallel=str(order.options))
-
-    def limit(self, limits: Limits) -> None:
-        self._rows_that_fit, self._deterministic = limits.rows, limits.deterministic
 
     def overlap(self, kind: str, span: slice, *, owned: bool) -> Iterator[tuple[int, Tensor]]:
         """The values here that lie in a span of the whole vector, with their places in the span."""
@@ -83,6 +71,7 @@ class Rank(Replica):
         return self._starts[name]
 
     def _adapt(self, error: Exception, rows: int) -> bool:
+        """The others wait for this rank, so the agent starts the whole group again."""
         return False
 
     def _gradient_is_finite(self) -> bool:
@@ -103,7 +92,7 @@ class Rank(Replica):
 
     def _own_rows(self, batches: list[Sequence[Row]]) -> list[Sequence[Row]]:
         """As many parts on each rank, some maybe empty. The router's loss needs whole ones."""
-        if size := self._rows_that_fit:
+        if size := self.limits.rows:
             batches = [rows[i : i + size] for rows in batches for i in range(0, len(rows), size)]
         if not self._with_router and len(batches[0]) >= self.size:
             return [rows[self.rank :: self.size] for rows in batches]

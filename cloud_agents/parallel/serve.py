@@ -16,10 +16,11 @@ from cloud_agents.jobs import Layout, Outcome, Profile
 from cloud_agents.libraries import quieten
 from cloud_agents.model import devices
 from cloud_agents.model.batch import Task
+from cloud_agents.model.limits import Limits
 from cloud_agents.parallel.ddp import DataParallel
 from cloud_agents.parallel.fsdp import FullySharded
 from cloud_agents.parallel.pipeline import Pipelined
-from cloud_agents.parallel.rank import Limits, Order, Rank, Report
+from cloud_agents.parallel.rank import Order, Rank, Report
 
 STRATEGIES: dict[str, type[Rank]] = {
     "ddp": DataParallel,
@@ -55,7 +56,7 @@ class Servant:
         return Report(devices.memory_in_use(self._device), self.rank.advice)
 
     def perform(self, task: Task, limits: Limits) -> tuple[Outcome | DivergedError, Report]:
-        self.rank.limit(limits)
+        self.rank.limits = limits
         try:
             outcome = self.rank.perform(task, lambda: self._link.send(("progress", None)))
         except DivergedError as error:  # All ranks agree on this, so the group may go on.

@@ -56,7 +56,8 @@ class Observer:
             return False
 
         alive = bool(leader and not leader.released and lives(patience, leader, progress))
-        known, heard = progress.agents if progress and alive else {}, {}
+        known = progress.agents if progress and alive else {}
+        heard: dict[str, float] = {}
         for agent in (each for each in self._agents.values() if each.state != "left"):
             if told := known.get(agent.id):
                 heard |= {} if told.gone else {agent.id: min(told.silent, self._silence(agent))}

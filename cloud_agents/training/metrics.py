@@ -37,7 +37,7 @@ class Tally:
     def lines(self, steps: range, norm: float) -> Iterator[Line]:
         """One for each step. Of local steps, the norm is the mean of the jobs' own."""
         whole = self.outcome
-        extra = {name: total / whole.tokens for name, total in whole.extra_losses.items()}
+        extra = {str(name): total / whole.tokens for name, total in whole.extra_losses.items()}
         for index, step in enumerate(steps):
             at_work = [result for result in self.results if result.share.hands[index]]
             loss, tokens = whole.loss, whole.tokens

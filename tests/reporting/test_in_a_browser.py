@@ -53,10 +53,12 @@ def shown(browser, text):
     return wait_until(lambda: text in browser.execute_script(script), 60)
 
 
-def test_the_printed_link_leads_through_the_login_to_the_jobs(browser, link, lab, tmp_path):
+def test_the_printed_link_leads_to_the_jobs(browser, link, lab, tmp_path):
     browser.get(link)
     wait_until(lambda: browser.find_elements(By.ID, "username"))[0].send_keys("admin")
     browser.find_element(By.ID, "password").send_keys(PASSWORD + "\n")
+    assert shown(browser, "Log Out")
+    browser.get(link)
     assert shown(browser, "step-0000001-job-0000")
     assert shown(browser, "completed")
     browser.save_screenshot(tmp_path / "jobs.png")

@@ -112,7 +112,7 @@ def test_a_fetch_passes_over_bad_copies_and_names_a_shard_that_has_no_good_one(
         ShardError, match=r"no holder has a good copy of shard 1 of 1 \(layers 0 to 2"
     ):
         lab.train(max_steps=2, **REPLICATED)
-    assert caplog.text.count("did not send a good") + len(holders.files(shard)) >= 1
+    assert caplog.text.count("did not send a good") == 3
     wait_until(lambda: not holders.files(shard))
 
 
@@ -135,7 +135,7 @@ def test_too_little_capacity_is_a_warning_and_training_goes_on(
     holders.add("abc", **options)
     assert lab.train(**REPLICATED)["weights_sha256"] == calm["weights_sha256"]
     assert warning in caplog.text
-    assert sum(bool(holding.held) for holding in holders.census().holdings.values()) <= 1
+    wait_until(lambda: sum(bool(each.held) for each in holders.census().holdings.values()) <= 1)
 
 
 def test_the_last_complete_version_stays_while_the_next_has_no_room(lab, holders, caplog):

@@ -2,6 +2,7 @@
 
 import os
 import random
+import re
 import signal
 import subprocess
 import sys
@@ -51,6 +52,16 @@ def test_a_run_stays_on_loopback_and_leaves_a_model_and_no_process(spawn, config
     assert summary["bytes_up"] > summary["bytes_down"] / 2 > 0
     answer = subprocess.check_output([sys.executable, "-c", GENERATE, output / "model"], text=True)
     assert answer.startswith("1?")
+    assert (output / "metrics.png").read_bytes().startswith(b"\x89PNG")
+
+    link = re.search(r"The jobs are at (\S+)", run.log)[1]
+    opened = spawn("db", *config)
+    opened.wait_until(lambda: f"Jobs: {link}" in opened.log)
+    with closing(Pool.open(Connection.read(output))) as pool:
+        assert CouchDBClient(pool).get_job("step-0000001-job-0000-attempt-1").params.step == 1
+    assert opened.family(COUCHDB)
+    opened.process.terminate()
+    assert (opened.process.wait(60), opened.family()) == (143, [])
 
 
 def test_agents_killed_in_mid_job_leave_the_weights_unchanged(spawn, config, output, calm):

@@ -1,0 +1,64 @@
+"""The commands in the manual are run as they stand, on a tiny model in the test's pool."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import openpyxl
+import pytest
+
+from cloud_agents.cli.arguments import agent_options
+from cloud_agents.cli.parser import build_parser
+from tests.support.lab import wait_until
+
+ROOT = Path(__file__).parents[2]
+PROGRAM = re.compile(r"^(?:\./scripts/(train)|(?:\.venv/bin/)?cloud-agents )(.*)", re.MULTILINE)
+PAGES = [
+    page
+    for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
+    if PROGRAM.search(page.read_text())
+]
+
+
+def commands_in(page):
+    for script, rest in PROGRAM.findall(page.read_text()):
+        words = shlex.split(script + rest, comments=True)
+        yield words + ["--config", "config/train.yaml"] * (bool(script) and "--config" not in words)
+
+
+def write_sheet(path, header):
+    book = openpyxl.Workbook()
+    for row in [header, *([f"Is {n} even?", str(n % 2 == 0)] for n in range(24))]:
+        book.active.append(row)
+    book.save(path)
+
+
+@pytest.fixture
+def files_of_the_reader():
+    shutil.copytree(ROOT / "config", "config")
+    for name in ("faq.xlsx", "my-rows.xlsx"):
+        write_sheet(name, ["question", "answer"])
+    Path("my-book.txt").write_text("All work and no play. " * 200)
+    Path("faq.yaml").write_text((ROOT / "config/chat.yaml").read_text() + "data: faq.xlsx\n")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_pages_commands_work_in_its_order(page, lab, command, base_model, files_of_the_reader):
+    lab.add_agent()
+    wait_until(lambda: lab.client.get_agents()[0])
+    pool = [f"{k}={v}" for k, v in lab.settings.items() if k.startswith(("couchdb_", "tensor_"))]
+    small = ["max_steps=2", "show_answers=0", "lease_seconds=1", "open_to_lan=false"]
+    for name, *words in commands_in(page):
+        arguments = build_parser()[1][name].parse_intermixed_args(words)
+        if name == "init":
+            assert command(name, *words).status == 0
+        elif name in ("agent", "launch"):  # These never end. tests/stack starts them.
+            assert agent_options(arguments).threads > 0
+        elif "--ca-file" not in words:  # tests/deployment has the certificate.
+            scratch = (
+                "architecture" in Path(arguments.config or ROOT / "config/train.yaml").read_text()
+            )
+            model = [] if scratch else [f"model_id={base_model}"]
+            ended = command(name, *(w for w in words if w != "--watch"), *pool, *small, *model)
+            assert ended.status == 0, ended.err
