@@ -113,14 +113,14 @@ class Outcome(Record):
     A job of local steps also gives the loss and the gradient's norm of each.
     """
 
-    loss: float
-    extra_losses: dict[Literal["aux_loss", "mtp_loss"], float] = Field(default_factory=dict)
+    loss: Amount
+    extra_losses: dict[Literal["aux_loss", "mtp_loss"], Amount] = Field(default_factory=dict)
     tokens: Count
     profile: Profile
     used_dropout: bool = False
     inexact: Text | None = None
-    step_losses: list[float] = Field(default_factory=list)
-    step_norms: list[float] = Field(default_factory=list)
+    step_losses: list[Amount] = Field(default_factory=list)
+    step_norms: list[Amount] = Field(default_factory=list)
 
 
 class Seconds(Record):
@@ -185,7 +185,7 @@ class Shard(Record):
 
     first_layer: Count
     last_layer: Count
-    size: Count
+    size: Annotated[Count, Field(gt=0)]
     sha256: Sha256
 
 
@@ -200,13 +200,17 @@ class ShardSet(Record):
 
     @property
     def id(self) -> str:
-        return hashlib.sha256("".join(s.sha256 for s in self.shards).encode()).hexdigest()
+        return hashlib.sha256(self.model_dump_json().encode()).hexdigest()
 
 
 class Holding(Record):
-    """What a holder announces. `sent` answers requests: None is for a shard that proved bad."""
+    """What a holder announces. `sent` answers requests: None is for a shard that proved bad.
+
+    While it is `checking` its files after a start, it may have more than `held` says.
+    """
 
     capacity: Count
+    checking: bool = False
     used: Count = 0
     load: Count = 0
     moved: Count = 0

@@ -10,11 +10,13 @@ from cloud_agents.agent.presence import Presence
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, ConfigError, DiskError, ForbiddenError, MissingError
 from cloud_agents.jobs import SHARDS_ID, Holding, Manifest, ShardOrders, ShardRequest
-from cloud_agents.shards.disk import ShardDisk, download
+from cloud_agents.shards.disk import ShardDisk
 
 LOOK_SECONDS = 0.5
 SCRUB_SECONDS = 3600
-REST_SECONDS = 60  # After a fault of its disk, a holder offers no room for this long.
+REST_SECONDS = (
+    60  # After a fault of its disk or a bad download, a holder offers no room for this long.
+)
 MAX_ANNOUNCED = 6
 
 log = logging.getLogger(__name__)
@@ -32,13 +34,14 @@ class Holder:
 
     def hold(self) -> None:
         with closing(self._disk):
+            self._announce(load=1, checking=True)
             while not self._client.patience.halt.reason:
                 thorough = self._clock.now() - self._scrubbed > SCRUB_SECONDS
-                self._disk.scrub(thorough=thorough)
+                self._disk.scrub(self._advance, thorough=thorough)
                 self._scrubbed = self._clock.now() if thorough else self._scrubbed
                 try:
                     self._obey()
-                except (OSError, ConfigError, DiskError) as error:
+                except (OSError, BadResultError, ConfigError, DiskError) as error:
                     log.warning("Cannot hold shards: %s", error)
                     self._failed = self._clock.now()
                 self._announce(load=0)
@@ -49,7 +52,7 @@ class Holder:
             return
         client = CouchDBClient(self._client.pool, term=leader, patience=self._client.patience)
         # The orders may have changed while we followed them. The next look will tell.
-        with suppress(BadResultError, ForbiddenError, MissingError):
+        with suppress(ForbiddenError, MissingError):
             if not (orders := client.read(ShardOrders, client.database, SHARDS_ID)):
                 return
             for id in orders.drop:
@@ -72,9 +75,7 @@ class Holder:
                         raise DiskError(f"there is no room for {shard.size / 1e6:,.0f} MB more")
                     self._announce(load=1)
                     self._disk.add(manifest)
-                    path = self._disk.path(shard.sha256)
-                    download(client.tensors, source, shard, path, self._advance)
-                    self._disk.check(shard.sha256, thorough=False)
+                    self._disk.receive(client.tensors, source, shard, self._advance)
 
     def _send(self, request: ShardRequest, client: CouchDBClient) -> None:
         self._announce(load=1)
@@ -85,15 +86,16 @@ class Holder:
             sent = client.tensors.put(request.area, name, content, self._advance)
         self._sent = {request.id: sent}
         self._announce(load=0)
-        self._disk.check(request.sha256, thorough=True)
+        self._disk.check(request.sha256, self._advance, thorough=True)
 
-    def _announce(self, load: int) -> None:
+    def _announce(self, load: int, *, checking: bool = False) -> None:
         disk, leader, held = self._disk, self._presence.leader, self._disk.held
         name = leader and leader.run_name
         sets = sorted(disk.sets.values(), key=lambda each: each.run_name == name)[-MAX_ANNOUNCED:]
         before = self._presence.heartbeat.holding
         holding = Holding(
             capacity=0,
+            checking=checking,
             used=sum(held.values()),
             load=load,
             moved=self._moved,
@@ -102,7 +104,7 @@ class Holder:
             sent=self._sent,
         )
         with suppress(OSError):
-            holding = holding.but(capacity=0 if self._is_resting else disk.capacity())
+            holding = holding.but(capacity=0 if self._is_resting or checking else disk.capacity())
         self._presence.note(holding=holding)
         if not before or (before.held, before.sent) != (holding.held, holding.sent):
             self._presence.announce()

@@ -121,6 +121,7 @@ class Agent:
         Shift(self._presence, worker, run, client).work()
 
     def _prepare(self, run: Run, client: CouchDBClient) -> Worker:
+        tensors = client.tensors  # Fails now if this machine lacks the run's store.
         if self._groups:
             needs: object = run.recipe, self._groups.choose(run)
         else:
@@ -131,13 +132,14 @@ class Agent:
             return self._kept[1]
         self._kept = None  # Two models may not fit.
         ask = partial(self._ask_for_base, client)
-        base = obtain_base(run.recipe, self._options, ask, client.tensors, self._pulse)
+        base = obtain_base(run.recipe, self._options, ask, tensors, self._pulse)
         worker = Worker(partial(self._engine, run, base), self._pulse)
         if list(worker.engine.weights.layout.items()) != list(run.layout.items()):
             raise ProtocolError(
                 f"with {worker.engine.profile.libraries} the model has other tensors than the "
                 "coordinator's. Install the versions that it has."
             )
+        worker.engine.begin_run()
         self._kept = needs, worker
         return worker
 

@@ -11,7 +11,7 @@ import numpy as np
 from cloud_agents.agent.pulse import Pulse
 from cloud_agents.codecs import CODECS
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import BadResultError, MissingError, RankLostError
+from cloud_agents.errors import BadResultError, CloudAgentsError, RankLostError
 from cloud_agents.jobs import Job, Manifest, Params, Result, Run, Seconds
 from cloud_agents.model.batch import Task, unpack
 from cloud_agents.model.engine import Engine
@@ -65,7 +65,7 @@ class Worker:
         downloads: list[Callable[[], None]] = [tokens]
         if needed and size_of(needed) <= OVERLAP_BYTES:
             downloads.append(partial(weights, needed))
-        with suppress(BadResultError, MissingError):
+        with suppress(CloudAgentsError):
             clock.side_by_side(downloads)
         supplies.seconds = clock.now() - began
         return supplies
@@ -109,6 +109,8 @@ class Worker:
             return lambda: result
         self._parcel = parcel = Parcel(self.engine.gradients, CODECS[run.codec])
         if parcel.size <= OVERLAP_BYTES:
+            if self.engine.profile.parallel:  # A rank that dies later then costs this job nothing.
+                parcel.detach()
             return partial(self._send, job, result, parcel, client)
         sent = self._send(job, result, parcel, client)
         return lambda: sent

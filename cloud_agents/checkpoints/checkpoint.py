@@ -98,7 +98,7 @@ class Checkpoint:
                 run["config"],
                 contents["model_state_dict"],
                 contents["optimizer_state_dict"],
-                contents["published_state_dicts"],
+                contents.get("published_state_dicts", {}),
             )
             if verify and checkpoint._sha256(contents["run"]) != contents["sha256"]:
                 raise ValueError("its hash is wrong")

@@ -60,7 +60,7 @@ class Group:
         return [report.memory for report in self._reports]
 
     def begin_run(self) -> None:
-        self._limits.rows = None
+        self._limits.rows, self._limits.deterministic = None, True
 
     def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
         try:

@@ -4,7 +4,6 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -42,7 +41,8 @@ class Pipelined(Rank):
         self._embedding = network.model.get_input_embeddings().weight
         holders = self._cut.holders() | {id(p): [last] for p in network.heads.parameters()}
         self._holders = {name: holders[id(p)] for name, p in network.trained().items()}
-        self._ends = dist.new_group([0, last]) if self.size > 2 else None
+        shared = sorted({tuple(stages) for stages in self._holders.values() if len(stages) > 1})
+        self._sharers = {stages: dist.new_group(list(stages)) for stages in shared}
 
         own = {name: p for name, p in network.trained().items() if self.rank in holders[id(p)]}
         frozen = frozen_tensors(network)
@@ -59,18 +59,17 @@ class Pipelined(Rank):
         self._adopt(own, {name: self.layout[name] for name in own})
         self._cut.replace_the_others()
         move_buffers(network.model, device)
-        self._cut.blocks_return_tuples = bool(self._total(self._returns_tuples())[0])
+        tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
+        with torch.no_grad(), self._autocast():
+            tuples = self.rank == 0 and self._cut.first_block_returns_a_tuple(tokens)
+            self._cut.blocks_return_tuples = bool(self._total(tuples)[0])
+            if self.rank > 0:
+                self._cut.require_only_hidden_states(self._hidden(tokens.shape, device))
 
-    def _returns_tuples(self) -> bool:
-        """Stand-ins must answer as the blocks do. The first stage tries one."""
-        answers: list[Any] = []
-        if self.rank == 0:
-            block = self._cut.blocks[0]
-            with block.register_forward_hook(lambda _, __, output: answers.append(output)):
-                tokens = torch.zeros(1, 2, dtype=torch.long, device=self._device)
-                with torch.no_grad(), self._autocast(), suppress(HandOver):
-                    self._network.model(input_ids=tokens, use_cache=False)
-        return any(isinstance(answer, tuple) for answer in answers)
+    def _hidden(self, shape: Sequence[int], device: torch.device | str) -> Tensor:
+        """As the stages hand it over."""
+        width = self._network.model.config.get_text_config().hidden_size
+        return torch.ones(*shape, width, dtype=self._embedding.dtype, device=device)
 
     def _owns(self, name: str) -> bool:
         return self._holders[name][0] == self.rank
@@ -97,8 +96,8 @@ class Pipelined(Rank):
                 spent / sum(part.tokens.numel() for part in parts), len(rows), len(parts)
             )
             for name, gradient in self.gradients.named.items():
-                if (count := len(self._holders[name])) > 1:
-                    dist.all_reduce(gradient, group=None if count == self.size else self._ends)
+                if len(stages := tuple(self._holders[name])) > 1:
+                    dist.all_reduce(gradient, group=self._sharers[stages])
         return self._total_losses(own)
 
     def _micro_batches(self, rows: list[Row], most_rows: int) -> list[Padded]:
@@ -115,8 +114,7 @@ class Pipelined(Rank):
     def _flow(self, module: nn.Module, parts: list[Padded]) -> None:
         first, last, count = self.rank == 0, self.rank == self.size - 1, len(parts)
         numbers, train = torch.arange(count, device=self._device), bool(self._training)
-        shape = (*parts[0].tokens.shape, self._network.model.config.get_text_config().hidden_size)
-        hidden = torch.empty(shape, dtype=self._embedding.dtype, device="meta", requires_grad=train)
+        hidden = self._hidden(parts[0].tokens.shape, "meta").requires_grad_(train)
         loss = torch.empty(1, device="meta", requires_grad=train)
         stage = PipelineStage(
             module,

@@ -19,6 +19,8 @@ from cloud_agents.parallel.loading import weightless
 from cloud_agents.parallel.options import GroupOptions
 from cloud_agents.tensor_ops import TensorOps, is_finite, layout_of
 
+SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
+
 
 class Order(NamedTuple):
     recipe: Recipe
@@ -55,7 +57,7 @@ class Rank(Replica):
 
     def compute(self, rows: Sequence[Row], batch_size: int, seed: int, **options: Any) -> Outcome:
         # With one seed, all ranks would drop the same units.
-        return super().compute(rows, batch_size, seed + self.rank * 2**40, **options)
+        return super().compute(rows, batch_size, seed + self.rank * SEED_STRIDE, **options)
 
     def gradient_norm(self) -> float:
         owned = {name: g for name, g in self.held()[1].items() if self._owns(name)}

@@ -3,6 +3,7 @@
 Each stage runs the model's own code, in which the other stages' blocks have stand-ins.
 """
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -49,6 +50,24 @@ class Cut:
         for index, block in enumerate(self.blocks):
             if index not in self.own:
                 self.blocks[index] = _StandIn(self, block, earlier=index < self.own.start)
+
+    def first_block_returns_a_tuple(self, tokens: Tensor) -> bool:
+        """Stand-ins must answer as the blocks do."""
+        answers: list[Any] = []
+        hook = self.blocks[0].register_forward_hook(lambda _, __, output: answers.append(output))
+        with hook, suppress(HandOver):
+            self._model(input_ids=tokens, use_cache=False)
+        return isinstance(answers[0], tuple)
+
+    def require_only_hidden_states(self, hidden: Tensor) -> None:
+        """A later stage has no embeddings. If its blocks read them, these NaNs come through."""
+        self.incoming = hidden
+        try:
+            output = self._model(inputs_embeds=hidden * torch.nan, use_cache=False).logits
+        except HandOver as over:
+            output = over.hidden
+        if output.isnan().any():
+            raise ConfigError("this model's later layers read the embeddings. Give --parallel fsdp")
 
 
 class _StandIn(nn.Module):

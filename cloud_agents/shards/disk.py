@@ -13,16 +13,20 @@ from pydantic import ValidationError
 
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Manifest, Shard, ShardSet
-from cloud_agents.store.tensors import Progress, Tensors
+from cloud_agents.store.tensors import CHUNK_BYTES, Progress, Tensors
 
 SHARD, MANIFEST, PARTIAL = ".safetensors", ".manifest.json", ".partial-shard"
 
 log = logging.getLogger(__name__)
 
 
-def has_hash(path: Path, sha256: str) -> bool:
+def has_hash(path: Path, sha256: str, progress: Progress) -> bool:
+    digest = hashlib.sha256()
     with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() == sha256
+        while block := file.read(CHUNK_BYTES):
+            digest.update(block)
+            progress()
+    return digest.hexdigest() == sha256
 
 
 def download(
@@ -39,7 +43,7 @@ def download(
             tensors.get(source, content, progress)
             content.flush()
             del content
-        if not has_hash(partial, shard.sha256):
+        if not has_hash(partial, shard.sha256, progress):
             raise BadResultError("the shard has the wrong hash")
         partial.replace(to)
     finally:
@@ -87,6 +91,10 @@ class ShardDisk:
             (self._root / PARTIAL).replace(self._root / f"{manifest.id}{MANIFEST}")
             self.sets[manifest.id] = manifest
 
+    def receive(self, tensors: Tensors, source: Manifest, shard: Shard, progress: Progress) -> None:
+        download(tensors, source, shard, path := self.path(shard.sha256), progress)
+        self._checked[shard.sha256] = _stamp(path)
+
     def drop(self, id: str) -> None:
         if dropped := self.sets.pop(id, None):
             for sha256 in {shard.sha256 for shard in dropped.shards} - self._named():
@@ -94,16 +102,16 @@ class ShardDisk:
                 self.path(sha256).unlink(missing_ok=True)
             (self._root / f"{id}{MANIFEST}").unlink(missing_ok=True)
 
-    def scrub(self, *, thorough: bool) -> None:
+    def scrub(self, progress: Progress, *, thorough: bool) -> None:
         """Read again the shards whose files have changed, or all, and remove the bad ones."""
         for sha256 in self._named():
-            self.check(sha256, thorough=thorough)
+            self.check(sha256, progress, thorough=thorough)
 
-    def check(self, sha256: str, *, thorough: bool) -> bool:
+    def check(self, sha256: str, progress: Progress, *, thorough: bool) -> bool:
         path = self.path(sha256)
         with suppress(OSError):
-            stamp = (stat := path.stat()).st_size, stat.st_mtime_ns
-            if (self._checked.get(sha256) == stamp and not thorough) or has_hash(path, sha256):
+            is_known = self._checked.get(sha256) == (stamp := _stamp(path))
+            if (is_known and not thorough) or has_hash(path, sha256, progress):
                 self._checked[sha256] = stamp
                 return True
             log.warning("The shard %s is corrupt, and is removed.", path)
@@ -116,3 +124,8 @@ class ShardDisk:
 
     def _named(self) -> set[str]:
         return {shard.sha256 for each in self.sets.values() for shard in each.shards}
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns

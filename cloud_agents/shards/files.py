@@ -31,7 +31,7 @@ def run_key(name: str, course: Course) -> str:
 def by_layer(checkpoint: Checkpoint, journals: Mapping[str, bytes]) -> list[Layer]:
     """Each weight with all that belongs to it. The first layer also has what is not a tensor."""
     layer_of = checkpoint.course.origin.layer_of
-    layers: list[Layer] = [{} for _ in range(max(layer_of.values()) + 1)]
+    layers: list[Layer] = [{} for _ in range(max(layer_of.values(), default=0) + 1)]
     record = {
         "epoch": checkpoint.epoch,
         "state": checkpoint.state.model_dump(mode="json"),
@@ -42,7 +42,7 @@ def by_layer(checkpoint: Checkpoint, journals: Mapping[str, bytes]) -> list[Laye
     texts = {RECORD: json.dumps(record).encode()} | {JOURNAL + n: t for n, t in journals.items()}
     layers[0] |= {name: torch.tensor(np.frombuffer(text, np.uint8)) for name, text in texts.items()}
     for index, name in enumerate(in_optimizer_order(checkpoint.weights)):
-        layer, state = layers[layer_of[name]], checkpoint.optimizer["state"].get(index, {})
+        layer, state = layers[layer_of.get(name, 0)], checkpoint.optimizer["state"].get(index, {})
         layer[f"weights//{name}"] = checkpoint.weights[name]
         layer |= {f"optimizer/{key}/{name}": t for key, t in state.items() if torch.is_tensor(t)}
         layer |= {f"published/{key}/{name}": t[name] for key, t in checkpoint.published.items()}

@@ -37,7 +37,8 @@ class Keeper:
     def __init__(self, client: CouchDBClient, config: Settings, run: str) -> None:
         self._client, self._config, self._run = client, config, run
         self._replicas, self._now = config.checkpoint_replicas, client.clock.now
-        self._lookout, self._began = Lookout(client), self._now()
+        self._lookout = Lookout(client)
+        self._began = self._ordered = self._now()
         self._orders = ShardOrders(id=SHARDS_ID, replicas=self._replicas)
         self._offered: Checkpoint | None = None
         self._taken: Checkpoint | None = None
@@ -101,6 +102,7 @@ class Keeper:
         shards = [each.describe() for each in contents]
         manifest = ShardSet(run=self._run, run_name=self._config.name, version=step, shards=shards)
         self._abandoned.discard(manifest.id)
+        self._stalled.clear()
         self._pending, self._taken = Version(manifest, contents, [{} for _ in shards]), checkpoint
 
     def _sites(self, census: Census) -> dict[str, Site]:
@@ -130,7 +132,7 @@ class Keeper:
     ) -> bool:
         """With the shard, by leaving, by running out of room or by silence."""
         holding = census.holdings.get(holder)
-        if holding is None or shard.sha256 in holding.held or room_of(holding) < 0:
+        if holding is None or shard.sha256 in holding.held or room_of(holding) <= 0:
             return True
         quiet = self._now() - max(since, self._lookout.moved[holder])
         if shard.sha256 in version.sources and quiet > self._config.job_timeout:
@@ -152,19 +154,28 @@ class Keeper:
             for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
                 for holder in asked:
                     wanted.setdefault(holder, []).append(shard.sha256)
-        kept = [version.manifest for version in self._versions]
-        outdated = self._complete.manifest.version if self._complete else -1
-        drop = [
-            s.id for s in census.sets(self._run) if s.version <= outdated or s.id in self._abandoned
-        ]
         orders = self._orders.but(
-            sets=kept,
+            sets=[version.manifest for version in self._versions],
             wanted=wanted,
             sources={sha: m for version in self._versions for sha, m in version.sources.items()},
-            drop=[id for id in drop if id not in {each.id for each in kept}],
+            drop=self._outdated(census),
         )
         if orders != self._orders or not orders.rev:
+            self._ordered = self._now()
             self._orders = self._client.overwrite(self._client.database, orders)
+
+    def _outdated(self, census: Census) -> list[str]:
+        """The best replicated version stays, even one that an earlier term or a returner has."""
+        kept, step = {v.manifest.id for v in self._versions}, self._taken and self._taken.state.step
+        known = [each for each in census.sets(self._run) if each.version <= (step or 0)]
+
+        def merit(each: ShardSet) -> tuple[int, int, bool]:
+            return min(census.least_copies(each), self._replicas), each.version, each.id in kept
+
+        best = max(known, key=merit, default=None)
+        if best is None or not census.least_copies(best):
+            return [each.id for each in known if each.id in self._abandoned]
+        return [each.id for each in known if each.id not in {*kept, best.id}]
 
     def _upload_one(self) -> bool:
         for version in self._versions:
@@ -199,6 +210,8 @@ class Keeper:
                 version.sources.clear()
             self._client.tensors.drop_area(self._area)
             self._area = None
+        if self._orders.drop and self._now() - self._ordered < self._config.lease_seconds:
+            return  # Room is about to come free.
         if self._now() - self._began > self._config.lease_seconds or census.holdings:
             if (warning := self._shortfall(census)) and warning != self._warning:
                 log.warning("%s", warning)

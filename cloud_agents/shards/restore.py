@@ -12,7 +12,7 @@ from cloud_agents.checkpoints.journal import JOURNALS
 from cloud_agents.checkpoints.state import Course
 from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import BadResultError, MissingError, ShardError
+from cloud_agents.errors import BadResultError, DiskError, MissingError, ShardError
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardRequest, ShardSet
 from cloud_agents.shards.census import Census, Lookout, name_of
 from cloud_agents.shards.disk import download
@@ -36,16 +36,12 @@ class Restorer:
     def restore(self) -> None:
         """The newest version that can be had whole. If the holders know of none, nothing."""
         log.info("Asking the holders whether they have this run.")
-        deadline = self._now() + self._config.lease_seconds + GRACE_SECONDS
-        census = self._lookout.look()
-        while self._now() < deadline:
-            census = self._lookout.look()
-        faults = []
+        census, faults = self._listen(), []
         for manifest in census.sets(self._run):
             try:
                 self._fetch(manifest, census)
                 return
-            except (ShardError, BadResultError) as error:
+            except (ShardError, BadResultError, DiskError) as error:
                 faults.append(f"step {manifest.version}: {error}")
                 log.warning("Cannot restore %s.", faults[-1])
         if faults:
@@ -53,6 +49,23 @@ class Restorer:
                 f"the holders have no whole checkpoint of this run ({'; '.join(faults)})."
                 "\nStart the missing holders and try again, or set another run_name to start anew."
             )
+
+    def _listen(self) -> Census:
+        """For a lease of unbroken watching, and then until its holders have checked their files."""
+        lease, listened = self._config.lease_seconds, 0.0
+        while True:
+            began, census = self._now(), self._lookout.look()
+            took = self._now() - began
+            listened = listened + took if took < lease + GRACE_SECONDS else 0.0
+            checking = [
+                id
+                for id, holding in census.holdings.items()
+                if holding.checking
+                and any(each.run == self._run for each in holding.sets)
+                and self._now() - self._lookout.moved[id] < self._config.job_timeout
+            ]
+            if listened > lease + GRACE_SECONDS and not checking:
+                return census
 
     def _fetch(self, manifest: ShardSet, census: Census) -> None:
         if missing := [name_of(s, manifest) for s in manifest.shards if not census.holders(s)]:

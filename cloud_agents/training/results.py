@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, DivergedError
 from cloud_agents.jobs import Job, Outcome, Seconds
@@ -30,9 +31,12 @@ def checked_outcome(work: Work, job: Job) -> Outcome:
     return job.result.outcome
 
 
-def require_each_step(work: Work, outcome: Outcome) -> None:
-    if not len(outcome.step_losses) == len(outcome.step_norms) == len(work.share.hands):
-        raise BadResultError("the result does not tell of each local step")
+def require_run_settings(work: Work, job: Job, config: Settings) -> None:
+    outcome, steps = checked_outcome(work, job), len(work.share.hands) * (config.mode == "local")
+    if not len(outcome.step_losses) == len(outcome.step_norms) == steps:
+        raise BadResultError(f"the result does not tell of {steps} local steps")
+    if job.result and job.result.gradient and job.result.gradient.codec != config.compression:
+        raise BadResultError(f"the result's codec is not {config.compression}")
 
 
 def fetch_gradient(client: CouchDBClient, work: Work, job: Job, into: Flat) -> None:

@@ -19,7 +19,7 @@ from cloud_agents.training.results import (
     Gradient,
     checked_outcome,
     fetch_gradient,
-    require_each_step,
+    require_run_settings,
 )
 from cloud_agents.training.work import Work
 from cloud_agents.transfer.follower import Follower
@@ -69,8 +69,7 @@ class Workshop:
 
     def _gradient(self, work: Work, into: Flat) -> Gradient:
         def check(job: Job) -> None:
-            if self._inputs.inner:
-                require_each_step(work, checked_outcome(work, job))
+            require_run_settings(work, job, self._inputs.config)
             fetch_gradient(self._client, work, job, into)
 
         if (job := self._queue.settle(work, check)) and job.result:

@@ -1,5 +1,6 @@
 """However a group splits the work, its gradient is one device's."""
 
+from contextlib import closing
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,8 @@ from cloud_agents.config import load_settings
 from cloud_agents.errors import ConfigError, DivergedError
 from cloud_agents.jobs import Run
 from cloud_agents.model.batch import Task
+from cloud_agents.parallel.group import Groups
+from cloud_agents.parallel.options import GroupOptions
 from cloud_agents.training.inputs import Inputs
 from tests.support.families import saved
 from tests.support.samples import examples, pretrained
@@ -151,3 +154,11 @@ def test_a_strategy_that_cannot_serve_the_run_names_one_that_can(pair):
         pair("llama", "fsdp", mode="local", local={"optimizer": "muon"})
     with pytest.raises(ConfigError, match="--parallel fsdp"):
         pair("mixtral", "pipeline")
+
+
+def test_three_ranks_share_tied_weights_and_uneven_shards(tmp_path, rows):
+    model = {"tie_word_embeddings": True, "n_layer": 4}
+    with closing(Groups(GroupOptions(3), torch.device("cpu"), 1)) as three:
+        for name in STRATEGIES:
+            both = Pair(three, tmp_path / name, rows, "gpt2", {"parallel": name}, model)
+            both.assert_agree(Task([UNEVEN], 4, 0))

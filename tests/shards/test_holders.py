@@ -4,9 +4,12 @@ import os
 import shutil
 
 import pytest
+from filelock import FileLock
 
 from cloud_agents.errors import ConfigError, ShardError, StoppedError
-from cloud_agents.shards.census import Census
+from cloud_agents.shards.census import Census, Lookout
+from cloud_agents.shards.disk import has_hash
+from cloud_agents.shards.files import ShardBytes
 from tests.support.lab import wait_until
 
 REPLICATED = {"checkpoint_replicas": 3, "lease_seconds": 2, "save_steps": 2}
@@ -15,11 +18,11 @@ CHECKPOINT = 900_000  # About this many bytes.
 
 class Holders:
     def __init__(self, lab, folder):
-        self._lab, self._folder, self.agents, self.hold_at = lab, folder, {}, None
+        self._lab, self.folder, self.agents, self.hold_at = lab, folder, {}, None
 
     def add(self, names, capacity=None, machine=None):
         for name in names:
-            options = {"shard_dir": self._folder / name, "shard_bytes": capacity}
+            options = {"shard_dir": self.folder / name, "shard_bytes": capacity}
             options["machine"] = machine or name
             self.agents[name] = self._lab.add_agent(name, options=options, meddle=self._meddle)
 
@@ -41,7 +44,7 @@ class Holders:
         return wait_until(found)
 
     def files(self, shard):
-        paths = (self._folder / name / f"{shard.sha256}.safetensors" for name in self.agents)
+        paths = (self.folder / name / f"{shard.sha256}.safetensors" for name in self.agents)
         return [path for path in paths if path.exists()]
 
     def _meddle(self, job, compute):
@@ -153,3 +156,35 @@ def test_two_agents_cannot_share_a_folder(holders):
     holders.add("a")
     with pytest.raises(ConfigError, match="another agent is using"):
         holders.add("a")
+
+
+def test_a_restore_waits_for_a_holder_that_is_still_checking_its_files(lab, holders, monkeypatch):
+    holders.add("a")
+    run = lab.start(max_steps=2, **REPLICATED)
+    run.result(120)
+    holders.kill("a")
+    burn_down(lab, run)
+    listen, looks = Lookout.look, []
+
+    def slowly(*arguments):
+        # Far more looks than a lease has.
+        return wait_until(lambda: len(looks) > 30) and has_hash(*arguments)
+
+    monkeypatch.setattr(Lookout, "look", lambda lookout: looks.append(1) or listen(lookout))
+    monkeypatch.setattr("cloud_agents.shards.disk.has_hash", slowly)
+    with FileLock(holders.folder / "a/.lock"):  # Free once the killed one has gone.
+        pass
+    holders.add("a")
+    lab.train(max_steps=2, **REPLICATED)
+    assert not [job for job in lab.jobs() if job["job_type"] == "gradient_computation"]
+
+
+def test_a_corrupt_upload_is_refused_and_does_not_hold_up_the_run(
+    lab, holders, caplog, monkeypatch
+):
+    read = ShardBytes.read
+    monkeypatch.setattr(ShardBytes, "read", lambda *arguments: read(*arguments) ^ 1)
+    holders.add("a")
+    assert lab.train(max_steps=2, **REPLICATED)["steps"] == 2
+    assert "Cannot hold shards: the shard has the wrong hash" in caplog.text
+    assert not list(holders.folder.glob("a/*.safetensors"))

@@ -56,6 +56,7 @@ def without_the_one_result_rule(patch):
 
     patch.setattr(JobQueue, "_answer", count_late_results)
     patch.setattr("cloud_agents.training.workshop.fetch_gradient", fetch_unchecked)
+    patch.setattr("cloud_agents.training.workshop.require_run_settings", lambda *_: None)
     patch.setattr("cloud_agents.training.workshop.checked_outcome", lambda _, j: j.result.outcome)
     return "is not {"
 

@@ -30,6 +30,9 @@ SPOILERS = {
     "not of version": lambda lab, job, r: r.but(weights_sha256="0" * 64),
     "tokens in place of": lambda lab, job, r: with_outcome(r, tokens=r.outcome.tokens + 1),
     "its own gradient": lambda lab, job, r: r.but(gradient=job.params.weights),
+    "local steps": lambda lab, job, r: with_outcome(r, step_losses=[1.0]),
+    "codec": lambda lab, job, r: r.but(gradient=r.gradient.but(codec="int4")),
+    "malformed document": lambda lab, job, r: with_outcome(r, loss=1e308),
     "is empty": lambda lab, job, r: r.but(outcome=None),
     "malformed": lambda lab, job, r: with_outcome(r, tokens=-1),
 }
