@@ -27,6 +27,7 @@ Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]*$", max_length=200)]
 Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
+Amount = Annotated[float, Field(gt=-1e100, lt=1e100)]  # So that no sum overflows.
 Duration = Annotated[float, Field(ge=0, lt=1e9)]
 Layout = dict[str, tuple[int, ...]]
 

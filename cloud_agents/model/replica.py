@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from cloud_agents import machine
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Layout, Memory, Outcome, Profile, Recipe
 from cloud_agents.model import devices, kernels
@@ -21,6 +22,7 @@ from cloud_agents.tensor_ops import Flat, TensorOps, is_finite, layout_of
 
 # Every job starts from the first, so that its result does not depend on the jobs before it.
 FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
+WORTH_RELEASING = 2**22
 
 
 class Replica:
@@ -62,6 +64,8 @@ class Replica:
         self.weights = Flat(layout, self._device)
         for name, parameter in trained.items():
             parameter.data = self.weights.named[name]
+        if len(self.weights) > WORTH_RELEASING:
+            machine.release_freed_memory()  # Where the parameters were.
         self.gradients = Flat(layout, self._device)
         for name, parameter in trained.items():
             parameter.grad = self.gradients.named[name]
