@@ -12,7 +12,7 @@ from cloud_agents.data import load_tokenizer
 from cloud_agents.model.network import Network
 from cloud_agents.training.inputs import Inputs
 
-STEPS = 3
+STEPS = 2
 JOB = {"max_length": 32, "batch_size": 4, "jobs_per_step": 1, "max_steps": 999, "agents": 0}
 STRATEGIES = ("single", "ddp", "fsdp", "pipeline")
 

@@ -57,7 +57,7 @@ def on_the_link(config: Config, folder: Path, slowness: list[int], seconds: floa
         for end, factor in zip(ends, slowness, strict=True):
             run.add_agent("--join", token, command=[*end.prefix, *SLEEPY, str(factor)])
         run.wait_for(lambda: run.log.read_text().count(" joined ") == len(ends))
-        span = config.get("local_steps", 20) if config.get("mode") == "local" else 1
+        span = config.get("local_steps", 1)
         run.wait_for_step(len(run.steps()) + 3 * span)
         first = run.steps()[-1]
         time.sleep(seconds)

@@ -65,6 +65,12 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
 
 
+def keep_no_large_blocks() -> None:
+    """The opposite: slower, but blocks of many sizes leave no holes in the heap."""
+    if libc := _glibc():
+        libc.mallopt(M_MMAP_THRESHOLD, 2**21)
+
+
 def release_freed_memory() -> None:
     """For memory that is freed once, and that nothing will ask for again."""
     if libc := _glibc():

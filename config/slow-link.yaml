@@ -2,7 +2,7 @@
 #   cloud-agents train --config config/slow-link.yaml data=my-book.txt
 # For another model, take these three settings along. docs/slow-links.md says when to.
 mode: local
-local_steps: 20
+local_steps: 16
 compression: int4
 
 architecture:

@@ -37,7 +37,7 @@ DECISIVE = {
 }
 DECISIVE_BY_MODE = {
     "sync": set(),
-    "local": {"local_steps", "local", "jobs_per_step"},
+    "local": {"local_steps", "jobs_per_step"},
     "async": {"jobs_per_step"},
 }
 SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
@@ -61,6 +61,8 @@ class Course(BaseModel):
             "the base model's hash": origin.base and origin.base.sha256,
             "data_sha256": data_sha256,
         }
+        if config.mode == "local":
+            settings |= {f"local.{key}": value for key, value in config.local_settings.items()}
         return cls(
             settings=settings,
             split={name: getattr(config, name) for name in SPLIT},

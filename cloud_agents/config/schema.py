@@ -42,15 +42,20 @@ class MultiTokenPrediction(Group):
 
 
 class Local(Group):
-    """The two optimizers of `mode: local`. `benchmarks/tuning.py` found the defaults."""
+    """The two optimizers of `mode: local`. Those left out depend on the kind of run."""
 
-    optimizer: Literal["adamw", "muon", "sgd"] = "muon"
-    rate_factor: Positive = 2.0
-    beta1: Fraction = 0.5
+    optimizer: Literal["adamw", "muon", "sgd"] | None = None
+    rate_factor: Positive | None = None
+    beta1: Fraction | None = None
     warmup_steps: Whole = 2
     outer_rate: Positive = 0.6
+    outer_rate_end: Amount = 0.5
     outer_momentum: Fraction = 0.3
     overlap: bool = True
+
+
+LOCAL_FROM_SCRATCH = {"optimizer": "muon", "rate_factor": 7.0, "beta1": 0.9}
+LOCAL_FINE_TUNING = {"optimizer": "adamw", "rate_factor": 0.5, "beta1": 0.7}
 
 
 class Settings(Group):
@@ -127,7 +132,7 @@ class Settings(Group):
     # The links
     mode: Literal["sync", "local", "async"] = "sync"
     compression: Literal["none", "fp16", "int8", "int4"] = "none"
-    local_steps: Annotated[int, Field(ge=1, le=1000)] = 20
+    local_steps: Annotated[int, Field(ge=1, le=1000)] = 16
     local: Local = Local()
     max_staleness: Whole = 8
 
@@ -164,6 +169,13 @@ class Settings(Group):
     @property
     def global_batch(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps * self.jobs_per_step
+
+    @property
+    def local_settings(self) -> dict[str, Any]:
+        tuned = LOCAL_FROM_SCRATCH if self.architecture is not None else LOCAL_FINE_TUNING
+        if self.optimizer == "sgd":
+            tuned = {**tuned, "optimizer": "sgd", "rate_factor": 1.0}
+        return {**tuned, **self.local.model_dump(exclude_none=True)}
 
     @property
     def steps_per_round(self) -> int:

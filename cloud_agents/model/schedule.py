@@ -29,6 +29,11 @@ class Schedule:
             return self.peak * step / self.warmup
         if self.shape == "constant":
             return self.peak
+        return self.floor + (self.peak - self.floor) * self.share_left(step)
+
+    def share_left(self, step: int) -> float:
+        """Of the fall: 1 until it begins, and 0 at its end."""
+        if step <= self.warmup or self.shape == "constant":
+            return 1.0
         done = min(1.0, (step - 1 - self.warmup) / max(1, self.end - self.warmup))
-        left = 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2
-        return self.floor + (self.peak - self.floor) * left
+        return 1 - done if self.shape == "linear" else (1 + math.cos(math.pi * done)) / 2

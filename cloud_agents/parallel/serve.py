@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from cloud_agents import machine
 from cloud_agents.errors import CloudAgentsError, DivergedError
 from cloud_agents.jobs import Layout, Outcome, Profile
 from cloud_agents.libraries import quieten
@@ -48,6 +49,10 @@ class Servant:
     def load(self, order: Order) -> tuple[Profile, Layout]:
         vars(self).pop("rank", None)  # Two models may not fit.
         gc.collect()
+        if order.options.parallel == "ddp":
+            machine.keep_freed_memory()
+        else:
+            machine.keep_no_large_blocks()
         torch.set_num_threads(order.threads)
         self.rank = STRATEGIES[order.options.parallel](order, self._device)
         return self.rank.profile, self.rank.layout

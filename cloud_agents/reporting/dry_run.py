@@ -20,6 +20,7 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
     config, plan, corpus = inputs.config, inputs.plan, inputs.corpus
     shown = config.model_dump(mode="json", exclude={"couchdb_url", "couchdb_password"})
     shown["learning_rate"] = config.peak_learning_rate
+    shown["local"] = config.local_settings if config.mode == "local" else None
     if config.architecture:
         del shown["model_id"]
     shown = {key: value for key, value in shown.items() if value is not None}

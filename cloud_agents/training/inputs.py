@@ -70,7 +70,11 @@ class Inputs:
         if config.mode != "local":
             return None
         return Inner(
-            **config.local.model_dump(include=set(Inner.model_fields)),
+            **{
+                key: value
+                for key, value in config.local_settings.items()
+                if key in Inner.model_fields
+            },
             beta2=config.adam_beta2,
             epsilon=config.adam_epsilon,
             weight_decay=config.weight_decay,

@@ -71,13 +71,18 @@ class Model:
         if self.previous is not None:
             self.previous.values.copy_(self.current.values)
         if config.mode == "local":
-            self.masters.optimizer.step(mean, config.local.outer_rate)
+            self.masters.optimizer.step(mean, self._outer_rate(step))
         else:
             TensorOps.gradient_clipping(mean, config.max_grad_norm, norm=norm, in_place=True)
             self.masters.optimizer.step(mean, self._schedule.rate_at(step))
         mean.clear()  # Its memory is needed for the delta.
         if self.current is not self.weights:
             self._follow_masters()
+
+    def _outer_rate(self, step: int) -> float:
+        """It falls as the inner rate does, to `outer_rate_end` of itself."""
+        local, left = self._config.local, self._schedule.share_left(step)
+        return local.outer_rate * (left + (1 - left) * local.outer_rate_end)
 
     def _follow_masters(self) -> None:
         self.delta = []

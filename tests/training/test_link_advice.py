@@ -30,4 +30,4 @@ def test_compression_is_not_advised_against_round_trips():
 
 def test_a_local_run_is_told_of_longer_rounds():
     text = advice(Settings(mode="local", compression="int4"), SLOW)
-    assert text.endswith("about 4 times as fast with local_steps=80.")
+    assert text.endswith("about 4 times as fast with local_steps=64.")
