@@ -1,20 +1,17 @@
 """Getting the frozen base model: from this machine, from the Hub, or through the pool."""
 
 import logging
-import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-
-import numpy as np
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.pulse import Pulse
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
 from cloud_agents.model import files
-from cloud_agents.store.tensors import CHUNK_BYTES, Tensors
+from cloud_agents.store.tensors import Tensors, chunks_in
 
 log = logging.getLogger(__name__)
 
@@ -46,13 +43,9 @@ def obtain_base(
         for name, manifest in ask_pool().files.items():
             if not files.is_model_file(name, with_code):
                 raise BadResultError(f"the pool offers {name!r}, which is not a model's file")
-            (partial / name).touch()
-            if manifest.length:
-                content = np.memmap(partial / name, np.uint8, "w+", shape=manifest.length)
-                chunks = math.ceil(manifest.length / CHUNK_BYTES)
-                with pulse.downloading("the base model", manifest.length, chunks) as progress:
-                    tensors.get(manifest, content, progress)
-                content.flush()
+            chunks = chunks_in(manifest.length)
+            with pulse.downloading("the base model", manifest.length, chunks) as progress:
+                tensors.get_file(manifest, partial / name, progress)
         if files.folder_sha256(partial, with_code) != base.sha256:
             raise BadResultError("the base model from the pool has the wrong hash")
     return folder

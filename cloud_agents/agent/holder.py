@@ -4,8 +4,6 @@ import logging
 import math
 from contextlib import closing, suppress
 
-import numpy as np
-
 from cloud_agents.agent.presence import Presence
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, ConfigError, DiskError, ForbiddenError, MissingError
@@ -81,9 +79,8 @@ class Holder:
         self._announce(load=1)
         sent = None
         if request.sha256 in self._disk.held:
-            content = np.memmap(self._disk.path(request.sha256), mode="r")
-            name = f"{self._id}.{request.id}"
-            sent = client.tensors.put(request.area, name, content, self._advance)
+            path, name = self._disk.path(request.sha256), f"{self._id}.{request.id}"
+            sent = client.tensors.put_file(request.area, name, path, self._advance)
         self._sent = {request.id: sent}
         self._announce(load=0)
         self._disk.check(request.sha256, self._advance, thorough=True)

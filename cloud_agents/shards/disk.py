@@ -7,13 +7,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Manifest, Shard, ShardSet
-from cloud_agents.store.tensors import CHUNK_BYTES, Progress, Tensors
+from cloud_agents.store.tensors import CHUNK_BYTES, Progress, Tensors, require_shape
 
 SHARD, MANIFEST, PARTIAL = ".safetensors", ".manifest.json", ".partial-shard"
 
@@ -35,14 +34,10 @@ def download(
     """The file appears whole and checked, or not at all."""
     partial = to.with_name(PARTIAL)
     try:
-        with partial.open("w+b") as file:
-            # Writing to a mapped hole on a full disk would kill the process.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, shard.size)
-            content = np.memmap(file, np.uint8, "w+", shape=shard.size)
-            tensors.get(source, content, progress)
-            content.flush()
-            del content
+        require_shape(source, "uint8", shard.size)
+        tensors.get_file(source, partial, progress)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
         if not has_hash(partial, shard.sha256, progress):
             raise BadResultError("the shard has the wrong hash")
         partial.replace(to)

@@ -1,7 +1,6 @@
 """The coordinator's thread that keeps the last checkpoint replicated, while training goes on."""
 
 import logging
-import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -192,15 +191,12 @@ class Keeper:
             self._areas += 1
             self._area = client.pool.area(term.run_id, term.term, f"shards{self._areas}")
             client.tensors.create_area(self._area)
-        sha256 = client.tensors.put_chunks(
+        return client.tensors.put_bytes(
             self._area,
             shard.sha256,
-            math.ceil(shard.size / CHUNK_BYTES),
+            shard.size,
             lambda index: content.read(index * CHUNK_BYTES, CHUNK_BYTES),
             client.patience.halt.check,
-        )
-        return Manifest(
-            area=self._area, name=shard.sha256, dtype="uint8", length=shard.size, sha256=sha256
         )
 
     def _rest(self, census: Census, offered: Checkpoint | None) -> None:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
@@ -55,6 +56,32 @@ class Tensors:
 
         self.get_chunks(manifest, len(parts), parts.__getitem__, take, progress)
 
+    def put_file(
+        self, area: str, name: str, path: Path, progress: Progress | None = None
+    ) -> Manifest:
+        def read(index: int) -> np.ndarray:
+            return np.fromfile(path, np.uint8, CHUNK_BYTES, offset=index * CHUNK_BYTES)
+
+        return self.put_bytes(area, name, path.stat().st_size, read, progress)
+
+    def put_bytes(
+        self, area: str, name: str, size: int, make: Source, progress: Progress | None = None
+    ) -> Manifest:
+        sha256 = self.put_chunks(area, name, chunks_in(size), make, progress)
+        return Manifest(area=area, name=name, dtype="uint8", length=size, sha256=sha256)
+
+    def get_file(self, manifest: Manifest, path: Path, progress: Progress | None = None) -> None:
+        def like(index: int) -> np.ndarray:
+            return np.empty(min(CHUNK_BYTES, manifest.length - index * CHUNK_BYTES), np.uint8)
+
+        def write(index: int, values: np.ndarray) -> None:
+            with path.open("r+b") as file:
+                file.seek(index * CHUNK_BYTES)
+                file.write(values.data)
+
+        path.write_bytes(b"")
+        self.get_chunks(manifest, chunks_in(manifest.length), like, write, progress)
+
     def put_chunks(
         self, area: str, name: str, count: int, make: Source, progress: Progress | None = None
     ) -> str:
@@ -91,6 +118,10 @@ class Tensors:
 
         if hash_chunks(count, receive, progress) != manifest.sha256:
             raise BadResultError(f"{manifest.name} has the wrong hash")
+
+
+def chunks_in(size: int) -> int:
+    return -(-size // CHUNK_BYTES)
 
 
 def require_shape(manifest: Manifest, dtype: str, length: int) -> None:

@@ -3,8 +3,6 @@
 import logging
 from dataclasses import dataclass
 
-import numpy as np
-
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import JobFailedError
 from cloud_agents.jobs import BASE_ID, BaseFiles
@@ -78,6 +76,5 @@ class Attendance:
             return
         area, tensors, manifests = self._areas.for_base(), self._client.tensors, {}
         for index, path in enumerate(model_files(origin.folder, origin.recipe.remote_code)):
-            content = np.memmap(path, mode="r") if path.stat().st_size else np.empty(0, np.uint8)
-            manifests[path.name] = tensors.put(area, f"file-{index}", content)
+            manifests[path.name] = tensors.put_file(area, f"file-{index}", path)
         self._client.add(self._client.database, [BaseFiles(id=BASE_ID, files=manifests)])
