@@ -13,7 +13,7 @@ def fuse_activations(model: nn.Module) -> None:
     """GPT-2's GELU is spelt out in eight operations, and torch has it as one."""
     for module in model.modules():
         if type(module).__name__ == "NewGELUActivation":
-            module.forward = partial(nn.functional.gelu, approximate="tanh")  # type: ignore[method-assign]
+            module.forward = partial(nn.functional.gelu, approximate="tanh")
 
 
 @cache
