@@ -84,12 +84,12 @@ def race(data: Path, folder: Path) -> None:
         step = ddp_step(config, flags, TIMED_STEPS[name])
         print(f"{name}: {step:.3f} s a step, {STEPS * step:.0f} s to a loss of {loss:.4f}")
     config = recipe("slow-link", data)
-    for steps in (1000, 1500, 2000, 3000, 4000):
+    for steps in (1200, 1600, 2000, 3000):
         summary = Run(config | {"max_steps": steps}, folder / str(steps)).finish()
         print(f"local: a loss of {summary['eval_loss']:.4f} in {steps} steps")
         if summary["eval_loss"] <= goal:
             break
-    step, share, _ = on_the_link(config, folder / "link", [1, 1], 90)
+    step, share, _ = on_the_link(config, folder / "link", [1, 1])
     print(f"local: {step:.3f} s a step, {steps * step:.0f} s in all, agents compute {share:.0%}")
 
 

@@ -66,10 +66,10 @@ def test_out_of_memory_splits_the_micro_batch_and_says_so(replica_of, base_model
     replica, losses = replica_of(model_id=base_model), module.token_losses
     whole, before = gradient(replica)
 
-    def one_row_fits(network, batch, **options):
+    def one_row_fits(network, batch, *more, **options):
         if len(batch.tokens) > 1:
             torch.empty(2**60, dtype=torch.uint8)
-        return losses(network, batch, **options)
+        return losses(network, batch, *more, **options)
 
     monkeypatch.setattr(module, "token_losses", one_row_fits)
     split, after = gradient(replica)

@@ -8,32 +8,39 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe, Run
 from cloud_agents.parallel.choice import choose
 from cloud_agents.parallel.options import GroupOptions
+from cloud_agents.training.dispatch import Dispatch, Offer
 from tests.support import reference
-from tests.support.lab import until_all_have_worked, wait_until
+from tests.support.lab import wait_until
 from tests.support.reference import flat
 from tests.support.samples import pretrained
 
+NAMES = ["plain", "ddp", "fsdp", "pipeline"]
+
+
+def one_job_each(dispatch, wanted):
+    for work in wanted:
+        for id in dispatch._agents:
+            if not work.issued and f".{NAMES[work.share.number]}." in id:
+                yield Offer(work, id)
+
 
 def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
-    lab, rows, base_model
+    lab, rows, base_model, monkeypatch
 ):
-    together, killed = until_all_have_worked(4, "gradient_computation"), []
-
-    def meddle(job, compute):
-        if job.agent == agents["fsdp"].id and not killed:
+    def kill_a_rank(job, compute):
+        if job.params.step == 2:
             killed.extend(agents["fsdp"]._groups.processes.running)
             killed[1].kill()
-        return together(job, compute)
+        return compute()
 
-    agents = {"plain": lab.add_agent("plain", meddle=meddle)}
-    for name in ("ddp", "fsdp", "pipeline"):
+    monkeypatch.setattr(Dispatch, "offers", one_job_each)
+    agents, killed = {"plain": lab.add_agent("plain")}, []
+    for name in NAMES[1:]:
+        meddle = kill_a_rank if name == "fsdp" else None
         agents[name] = lab.add_agent(name, meddle=meddle, options={"group": GroupOptions(2, name)})
     settings = pretrained(base_model, optimizer="sgd", learning_rate=0.3, warmup_steps=2)
     settings |= {"eval_fraction": 0, "batch_size": 3, "gradient_accumulation_steps": 1}
-    # No job is copied, so each agent's first one counts.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("cloud_agents.training.dispatch.WORTH_A_COPY", 1e9)
-        summary = lab.start(**settings).result(280)
+    summary = lab.start(**settings).result(280)
 
     model = AutoModelForCausalLM.from_pretrained(base_model)
     before, data = flat(model), reference.byte_rows(rows)

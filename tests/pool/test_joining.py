@@ -9,6 +9,7 @@ import pytest
 
 from cloud_agents.agent.base_model import obtain_base
 from cloud_agents.agent.options import AgentOptions
+from cloud_agents.agent.pulse import Pulse
 from cloud_agents.errors import BadResultError, CloudAgentsError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
 from cloud_agents.model import files
@@ -60,7 +61,7 @@ def test_the_pool_cannot_choose_an_agents_files(lab, name, fault):
     offered = BaseFiles(id="base", files={name: tensors.put("area", "a", np.ones(3, np.uint8))})
     recipe = Recipe(architecture={}, base=Base(sha256="0" * 64))
     with pytest.raises(BadResultError, match=fault):
-        obtain_base(recipe, AgentOptions(), lambda: offered, tensors, lambda: None)
+        obtain_base(recipe, AgentOptions(), lambda: offered, tensors, Pulse())
     assert not files.cached_folder("0" * 64).exists()
 
 

@@ -11,7 +11,7 @@ import torch
 from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.errors import ConfigError, DiskError, StoppedError
-from cloud_agents.model.masters import Masters
+from cloud_agents.training.model import Model
 from tests.support.lab import metrics, wait_until
 from tests.support.samples import write_rows
 
@@ -96,16 +96,16 @@ def test_another_split_of_the_global_batch_is_allowed_and_ends_bit_equality(lab,
 
 
 def test_a_half_applied_step_is_never_saved(lab, calm, monkeypatch):
-    apply = Masters.apply
+    apply = Model.apply
 
-    def break_halfway(masters, gradients, rate):
-        apply(masters, gradients, rate)
+    def break_halfway(*arguments):
+        apply(*arguments)
         if len(lab.losses()) == 5:
             raise RuntimeError("in the middle of step 6")
 
     lab.add_agent()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="step 6"):
-        patch.setattr(Masters, "apply", break_halfway)
+        patch.setattr(Model, "apply", break_halfway)
         lab.train()
     assert saved(lab) == ["epoch_0"]
     assert_calm(lab, lab.train(), calm)

@@ -82,7 +82,8 @@ def test_what_agents_hold_stays_close_to_the_masters_however_long_the_run(lab):
     assert 0 < max(gaps) < 3e-3 / 14
 
 
-def test_a_joiner_whose_download_outlasts_many_steps_catches_up(lab, monkeypatch):
+@pytest.mark.parametrize(("compression", "then"), [("none", "version"), ("int8", "delta")])
+def test_a_joiner_whose_download_outlasts_steps_catches_up(lab, monkeypatch, compression, then):
     get, fetched, joiner = FolderChunks.get, [], {}
 
     def slow_first_download(chunks, area, name, limit):
@@ -101,10 +102,10 @@ def test_a_joiner_whose_download_outlasts_many_steps_catches_up(lab, monkeypatch
 
     monkeypatch.setattr(FolderChunks, "get", slow_first_download)
     lab.add_agent("first", meddle=join_late)
-    run = lab.start(compression="int8", max_steps=10**6)
+    run = lab.start(compression=compression, max_steps=10**6, steps_per_epoch=10**6)
     wait_until(lambda: lab.losses() and "joiner" in lab.workers())
     run.coordinator.stop()
-    assert fetched[:2] == ["version", "delta"]
+    assert fetched[0] == "version" and then in fetched[1:]
     assert not [job for job in lab.jobs() if job["status"] == "failed"]
 
 

@@ -14,7 +14,6 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import JobFailedError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Result
 from cloud_agents.model.replica import Replica
-from cloud_agents.store.chunks import FolderChunks
 from tests.support.lab import wait_until
 
 
@@ -77,29 +76,6 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
     summary = lab.train(lease_seconds=600)
     assert summary["weights_sha256"] == calm["weights_sha256"]
     assert any(job["key"] == held[0].key and job["attempt"] > 1 for job in lab.jobs())
-
-
-def test_a_joiner_whose_download_outlasts_steps_catches_up(lab, monkeypatch):
-    get, began = FolderChunks.get, []
-
-    def slow_at_first(chunks, area, name, limit):
-        if name.startswith("version") and threading.current_thread() in began[:1] and not began[1:]:
-            began.append(len(lab.losses()))
-            wait_until(lambda: len(lab.losses()) > began[1] + 2)
-        return get(chunks, area, name, limit)
-
-    def note_thread(job, compute):
-        began[:1] = [threading.current_thread()]
-        return compute()
-
-    monkeypatch.setattr(FolderChunks, "get", slow_at_first)
-    lab.add_agent("early")
-    run = lab.start(max_steps=100_000, steps_per_epoch=100_000)
-    wait_until(lab.losses)
-    lab.add_agent("late", meddle=note_thread)
-    wait_until(lambda: "late" in lab.workers())
-    assert began[1:]
-    assert not run.done()
 
 
 def test_an_agents_clock_has_no_effect(lab, calm):
