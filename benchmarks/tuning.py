@@ -24,19 +24,15 @@ TASKS = {
     "full": (200, 10, 2e-4, 0, 0),
     "lora": (200, 10, 2e-3, 0, 0),
 }
-# Where the search starts, how far a first trial strays from there, and the bounds.
 SPACE = {
-    "rate_factor": (5, 2, 0.1, 20),
-    "ends_factor": (4, 2, 0.1, 20),
-    "beta1": (0.85, 0.1, 0, 0.98),
-    "ramp": (3, 1, 1, 8),
-    "outer_rate": (0.6, 0.15, 0.1, 1.5),
-    "outer_momentum": (0.25, 0.15, 0, 0.8),
-    "outer_end": (0.5, 0.2, 0.05, 2),
-    "lookahead": (0.15, 0.3, 0, 1),
+    "rate_factor": [0.5, 1, 1.5, 2, 3, 4],
+    "beta1": [0, 0.3, 0.5, 0.7, 0.8, 0.9],
+    "ramp": [1, 2, 3, 5],
+    "outer_rate": [0.3, 0.4, 0.5, 0.6, 0.8, 1.0],
+    "outer_momentum": [0, 0.15, 0.3, 0.45, 0.6, 0.7],
+    "outer_end": [0.25, 0.5, 1, 1.5],
 }
 SYNC = dict.fromkeys(SPACE, 1) | {"beta1": 0.9}
-PARENTS, NARROWING = 4, 0.8
 
 
 def load(task: str, text: Path, base: str) -> tuple[torch.nn.Module, torch.Tensor]:
@@ -85,9 +81,6 @@ class Stack:
         self.decays = torch.cat(
             [torch.full_like(p, p.ndim > 1).flatten() for p in self.trained.values()]
         )
-        self.is_hidden = torch.cat(
-            [torch.full_like(p, n in self.hidden).flatten() for n, p in self.trained.items()]
-        ).bool()
         self.mask = torch.full((1, 1, LENGTH, LENGTH), -1e9, device=DEVICE).triu(1)
 
     def named(self, flat: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -116,7 +109,6 @@ def train(stack: Stack, windows: torch.Tensor, trials: list[dict], options) -> l
     weights = masters.repeat(1, JOBS, 1)
     mean, square = torch.zeros_like(weights), torch.zeros_like(weights)
     age = torch.zeros(count, 1, 1, device=DEVICE)
-    factors = torch.where(stack.is_hidden, knob["rate_factor"], knob["ends_factor"])
     for step in range(steps):
         falling = (1 + math.cos(math.pi * (step - warm_up) / (steps - warm_up))) / 2
         rate = peak * (step + 1) / warm_up if step < warm_up else last + (peak - last) * falling
@@ -135,15 +127,13 @@ def train(stack: Stack, windows: torch.Tensor, trials: list[dict], options) -> l
             for name in stack.hidden:
                 updates[name].copy_(orthogonal(means[name]))
         update.addcmul_(weights, stack.decays, value=decay)
-        update *= (age / knob["ramp"]).clamp_max(1)
-        weights.addcmul_(update, factors, value=-rate)
+        weights.addcmul_(update, -rate * knob["rate_factor"] * (age / knob["ramp"]).clamp_max(1))
         if (step + 1) % span == 0:
             moved = four_bits(start - weights).mean(1, keepdim=True)
             velocity.mul_(knob["outer_momentum"]).add_(moved)
             outer = knob["outer_rate"] * (1 + (knob["outer_end"] - 1) * step / steps)
-            masters -= (fall := outer * (moved + knob["outer_momentum"] * velocity))
-            ahead = masters - knob["lookahead"] * fall
-            before, published = published, published + four_bits(ahead - published)
+            masters -= outer * (moved + knob["outer_momentum"] * velocity)
+            before, published = published, published + four_bits(masters - published)
             start = before if options.delay else published
             weights[1:], mean[1:], square[1:], age[1:] = start[1:], 0, 0, 0
     masters[0] = weights[0, :1]
@@ -152,16 +142,12 @@ def train(stack: Stack, windows: torch.Tensor, trials: list[dict], options) -> l
     return torch.stack(parts).mean(0).nan_to_num(99).tolist()
 
 
-def next_trials(tried: list[tuple[float, dict]], count: int, spread: float, start: dict) -> list:
-    """The mean of the best so far, and others drawn around it."""
-    best = [trial for _, trial in sorted(tried, key=lambda each: each[0])[:PARENTS]] or [start]
+def near(trial: dict) -> dict:
+    def nudged(name: str) -> float:
+        place = SPACE[name].index(trial[name]) + random.choice([-1, 0, 0, 1])
+        return SPACE[name][min(max(place, 0), len(SPACE[name]) - 1)]
 
-    def drawn(name: str, spread: float) -> float:
-        _, width, low, high = SPACE[name]
-        middle = sum(trial[name] for trial in best) / len(best)
-        return round(min(max(random.gauss(middle, spread * width), low), high), 2)
-
-    return [{name: drawn(name, spread * bool(n)) for name in SPACE} for n in range(count)]
+    return {name: nudged(name) for name in SPACE}
 
 
 def main() -> None:
@@ -170,19 +156,21 @@ def main() -> None:
     parser.add_argument("task", choices=TASKS)
     parser.add_argument("inner", choices=["adamw", "muon"])
     parser.add_argument("--base", default="EleutherAI/pythia-14m")
-    for flag, default in {"trials": 24, "generations": 3, "local-steps": 16, "delay": 1}.items():
+    for flag, default in {"trials": 24, "generations": 3, "local-steps": 20, "delay": 1}.items():
         parser.add_argument(f"--{flag}", type=int, default=default)
     parser.add_argument("--steps", type=int)
-    parser.add_argument("--start", type=json.loads, default={}, help="knobs, as JSON")
     options = parser.parse_args()
     random.seed(0)
     torch.set_float32_matmul_precision("high")
     torch.manual_seed(0)
     model, windows = load(options.task, options.text, options.base)
     stack, tried = Stack(model), []
-    start = {name: first for name, (first, *_) in SPACE.items()} | options.start
-    for generation in range(options.generations):
-        trials = next_trials(tried, options.trials - 1, NARROWING**generation, start)
+    for _ in range(options.generations):
+        best = [trial for _, trial in sorted(tried, key=lambda each: each[0])[:3]]
+        trials = [
+            near(random.choice(best)) if best else {k: random.choice(v) for k, v in SPACE.items()}
+            for _ in range(options.trials - 1)
+        ]
         torch.manual_seed(0)
         sync, *losses = train(stack, windows, [SYNC, *trials], options)
         tried += zip(losses, trials, strict=True)

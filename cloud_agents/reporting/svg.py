@@ -83,7 +83,7 @@ def _lane(lane: Lane, seconds: float, merged: int, scale: float, height: int) ->
         "compute": compute,
     }.items():
         steps, end = [], 0.0
-        for top, run in groupby(np.trim_zeros(np.rint(height * shares.clip(0, 1)), "b")):
+        for top, run in groupby(np.trim_zeros(np.ceil(height * shares.clip(0, 1) - 0.01), "b")):
             end += len(list(run)) * merged * seconds * scale
             steps.append(f"V{height - top:.0f}H{min(end, LANES_WIDTH):.1f}")
         yield f'<path class="{kind}" d="M0 {height}{"".join(steps)}V{height}z"/>'
