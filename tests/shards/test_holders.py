@@ -2,9 +2,9 @@
 
 import os
 import shutil
+from contextlib import suppress
 
 import pytest
-from filelock import FileLock
 
 from cloud_agents.errors import ConfigError, ShardError, StoppedError
 from cloud_agents.shards.census import Census, Lookout
@@ -166,15 +166,18 @@ def test_a_restore_waits_for_a_holder_that_is_still_checking_its_files(lab, hold
     burn_down(lab, run)
     listen, looks = Lookout.look, []
 
+    def restarted():
+        with suppress(ConfigError):  # The killed one has the folder for a moment more.
+            holders.add("a")
+        return holders.agents
+
     def slowly(*arguments):
         # Far more looks than a lease has.
         return wait_until(lambda: len(looks) > 30) and has_hash(*arguments)
 
     monkeypatch.setattr(Lookout, "look", lambda lookout: looks.append(1) or listen(lookout))
     monkeypatch.setattr("cloud_agents.shards.disk.has_hash", slowly)
-    with FileLock(holders.folder / "a/.lock"):  # Free once the killed one has gone.
-        pass
-    holders.add("a")
+    wait_until(restarted)
     lab.train(max_steps=2, **REPLICATED)
     assert not [job for job in lab.jobs() if job["job_type"] == "gradient_computation"]
 
