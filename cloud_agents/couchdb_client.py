@@ -146,8 +146,9 @@ class CouchDBClient:
         if (job := self.get_job(job_id)) and job.status == "pending":
             self.swap(self.database, job.but(offered_to=agent))
 
-    def claim_job(self, job: Job, agent: str) -> Job | None:
-        return self.swap(self.database, job.taken_by(agent, self.clock.date()))
+    def claim_job(self, job: Job) -> Job | None:
+        """Write a job that `Job.taken_by` gave. None if it was cancelled, or another was first."""
+        return self.swap(self.database, job)
 
     def finish_job(self, job: Job, result: Result) -> Job | None:
         status = "completed" if result.error is None else "failed"
@@ -162,11 +163,14 @@ class CouchDBClient:
 
     # Tensors
 
-    def store_model_state(self, version: int, weights: "Flat", area: str) -> Params:
+    def store_model_state(
+        self, version: int, weights: "Flat", area: str, *, with_next_jobs: bool = False
+    ) -> Params:
         """Publish a version of the trained weights, as one `model_update` job for all agents."""
         params = Params(version=version, weights=self.store_weights(version, weights, area))
         self.announce_version(params)
-        self.create_job()
+        if not with_next_jobs:
+            self.create_job()
         return params
 
     def store_weights(self, version: int, weights: "Flat", area: str) -> Manifest:

@@ -12,9 +12,8 @@ from cloud_agents.shards.disk import ShardDisk
 
 LOOK_SECONDS = 0.5
 SCRUB_SECONDS = 3600
-REST_SECONDS = (
-    60  # After a fault of its disk or a bad download, a holder offers no room for this long.
-)
+# After a fault of its disk or a bad download, a holder offers no room for this long.
+REST_SECONDS = 60
 MAX_ANNOUNCED = 6
 
 log = logging.getLogger(__name__)

@@ -121,9 +121,7 @@ class Shift:
             wait_for(self._to_write, self._halt.check)()
 
     def _claim(self, ticket: Ticket) -> None:
-        if not ticket.cancelled and (
-            claimed := self._client.swap(self._client.database, ticket.job)
-        ):
+        if not ticket.cancelled and (claimed := self._client.claim_job(ticket.job)):
             ticket.job = claimed
         else:
             ticket.cancelled = True

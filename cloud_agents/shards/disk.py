@@ -102,17 +102,16 @@ class ShardDisk:
         for sha256 in self._named():
             self.check(sha256, progress, thorough=thorough)
 
-    def check(self, sha256: str, progress: Progress, *, thorough: bool) -> bool:
+    def check(self, sha256: str, progress: Progress, *, thorough: bool) -> None:
         path = self.path(sha256)
         with suppress(OSError):
             is_known = self._checked.get(sha256) == (stamp := _stamp(path))
             if (is_known and not thorough) or has_hash(path, sha256, progress):
                 self._checked[sha256] = stamp
-                return True
+                return
             log.warning("The shard %s is corrupt, and is removed.", path)
             path.unlink()
         self._checked.pop(sha256, None)
-        return False
 
     def close(self) -> None:
         self._lock.release()

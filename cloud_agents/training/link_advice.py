@@ -57,8 +57,7 @@ def advice(config: Settings, job: Seconds) -> str | None:
 
 def _remedies(config: Settings) -> list[dict[str, object]]:
     if config.mode != "local":
-        lossless: list[dict[str, object]] = [{"compression": "int8"}]
-        return [*lossless, {"mode": "local", "compression": "int4"}]
+        return [{"compression": "int8"}, {"mode": "local", "compression": "int4"}]
     return [{"compression": "int4"}, {"local_steps": min(1000, 4 * config.local_steps)}]
 
 

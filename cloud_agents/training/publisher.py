@@ -17,8 +17,8 @@ class Publisher:
 
     def in_full(self, version: int, weights: Flat, *, alone: bool = False) -> Params:
         area = self._areas.for_version(alone=alone)
-        manifest = self._client.store_weights(version, weights, area)
-        return self._announce(Params(version=version, weights=manifest))
+        self._last = self._client.store_model_state(version, weights, area, with_next_jobs=True)
+        return self._last
 
     def current(self, version: int) -> Params:
         model, last = self._model, self._last
@@ -30,9 +30,6 @@ class Publisher:
         if area != full.area:
             full = self._client.store_weights(version, model.current, area)
         update = Update(base=last.version, delta=delta, sha256=sha256_of(model.current))
-        return self._announce(Params(version=version, weights=full, update=update))
-
-    def _announce(self, params: Params) -> Params:
-        self._client.announce_version(params)
-        self._last = params
-        return params
+        self._last = Params(version=version, weights=full, update=update)
+        self._client.announce_version(self._last)
+        return self._last
