@@ -29,6 +29,7 @@ from cloud_agents.store.pool import Pool
 
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
 FAREWELL_SECONDS = 3
+KILL_SECONDS = 10
 MAX_OUT_OF_MEMORY = 3
 RESTART_PAUSE_SECONDS = 0.2
 
@@ -130,6 +131,9 @@ class Supervisor:
             ray.kill(self._actors.pop())
         while self._groups:
             remove_placement_group(self._groups.pop())
+        # A kill takes a moment, in which a heartbeat would undo our word that the agent has left.
+        if calls := list(self._serving):
+            ray.wait(calls, num_returns=len(calls), timeout=KILL_SECONDS)
         self.farewell()
         self._serving.clear()
 

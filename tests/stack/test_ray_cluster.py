@@ -26,7 +26,7 @@ def test_agents_follow_a_clusters_nodes_and_the_weights_stay(loopback, lab, spaw
         cluster.process.stdin.flush()
 
     def ready():
-        return {agent.id for agent in lab.client.get_agents()[0] if agent.state == "ready"}
+        return {agent.id for agent in lab.client.get_active_agents() if agent.state == "ready"}
 
     cluster = spawn(CLUSTER, command=[sys.executable], env=loopback, stdin=subprocess.PIPE)
     address = cluster.wait_until(lambda: re.search(r"^address (\S+)", cluster.log, re.MULTILINE))[1]
@@ -40,7 +40,7 @@ def test_agents_follow_a_clusters_nodes_and_the_weights_stay(loopback, lab, spaw
     run.process.suspend()
     order(b"remove")
     order(b"add 2")  # Ray takes our word for the node's two GPUs, and the agents fall back.
-    after = wait_until(lambda: len(found := ready()) == 2 and not found & before and found)
+    after = cluster.wait_until(lambda: len(found := ready()) == 2 and not found & before and found)
     assert len(lab.losses()) < 24
     run.process.resume()
 
