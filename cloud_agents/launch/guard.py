@@ -22,7 +22,7 @@ SETTINGS = """\
 single_node = true
 database_dir = {scratch}/data
 view_index_dir = {scratch}/data
-attachment_stream_buffer_size = 65536
+attachment_stream_buffer_size = 524288
 [cluster]
 q = 1
 n = 1
