@@ -17,7 +17,7 @@ from cloud_agents.reporting.painter import Painter
 quieten()
 
 from tests.support import samples  # noqa: E402
-from tests.support.lab import PASSWORD, Lab  # noqa: E402
+from tests.support.lab import PASSWORD, Lab, calm_run  # noqa: E402
 from tests.support.programs import BUCKET, seaweedfs  # noqa: E402
 from tests.support.stack import COMMAND, Launched  # noqa: E402
 
@@ -103,11 +103,7 @@ def lab(couchdb_url, rows, tmp_path):
 
 @pytest.fixture(scope="session")
 def calm(couchdb_url, rows, tmp_path_factory):
-    """The summary of the tiny run on one agent to which nothing happens, and its losses."""
-    folder = tmp_path_factory.mktemp("calm")
-    with closing(Lab(couchdb_url, folder, samples.tiny_run(rows))) as lab:
-        lab.add_agent()
-        return lab.train() | {"losses": lab.losses()}
+    return calm_run(couchdb_url, tmp_path_factory.mktemp("calm"), samples.tiny_run(rows))
 
 
 class Ended(NamedTuple):

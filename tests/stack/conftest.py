@@ -1,10 +1,9 @@
 import json
-from contextlib import closing
 
 import pytest
 
 from tests.support import samples
-from tests.support.lab import Lab
+from tests.support.lab import calm_run
 
 # Long enough for faults to land in it, in jobs long enough to be seen running.
 LONGER = {
@@ -13,26 +12,24 @@ LONGER = {
     "save_steps": 4,
     "jobs_per_step": 2,
     "gradient_accumulation_steps": 13,
-    "architecture": {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 128},
+    "architecture": {"model_type": "gpt2", "n_layer": 2, "n_head": 2, "n_embd": 64},
 }
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def settings(rows):
     return samples.tiny_run(rows) | LONGER
 
 
-@pytest.fixture(scope="package")
+@pytest.fixture(scope="session")
 def calm(couchdb_url, settings, tmp_path_factory):
-    with closing(Lab(couchdb_url, tmp_path_factory.mktemp("calm"), settings)) as lab:
-        lab.add_agent()
-        return lab.train() | {"losses": lab.losses()}
+    return calm_run(couchdb_url, tmp_path_factory.mktemp("calm"), settings)
 
 
 @pytest.fixture
-def lab(couchdb_url, settings, tmp_path):
-    with closing(Lab(couchdb_url, tmp_path, settings)) as lab:
-        yield lab
+def lab(lab):
+    lab.settings |= LONGER
+    return lab
 
 
 @pytest.fixture
@@ -42,7 +39,7 @@ def output(tmp_path):
 
 @pytest.fixture
 def config(couchdb_build, settings, output, tmp_path):
-    """Arguments for a run with its own CouchDB and two agents on Ray."""
+    """Arguments for a run with its own CouchDB and an agent on Ray."""
     path = tmp_path / "embedded.yaml"
-    path.write_text(json.dumps(settings | {"output_dir": str(output), "agents": 2}))
+    path.write_text(json.dumps(settings | {"output_dir": str(output), "agents": 1}))
     return ["--config", path]

@@ -46,13 +46,11 @@ def network():
         yield network
 
 
-def start_database(network, spawn, couchdb_build, tls):
-    """The settings that reach it, and with TLS a proxy that leads to it."""
+def start_database(network, spawn, couchdb_build):
+    """Its host, which serves it plainly and over TLS, and a proxy that leads to the second."""
     host, python = network.add_host("db"), [*network.on("db"), sys.executable]
     server = spawn("-c", COUCHDB, couchdb_build, PASSWORD, command=python)
     server.wait_until(lambda: "up" in server.log)
-    if not tls:
-        return {"couchdb_url": f"http://{host}:5984"}, None
     authority = trustme.CA()
     authority.cert_pem.write_to_path("ca.pem")
     authority.issue_cert(host).private_key_and_cert_chain_pem.write_to_path("server.pem")
@@ -60,15 +58,13 @@ def start_database(network, spawn, couchdb_build, tls):
     home = os.environ | dict.fromkeys(["XDG_DATA_HOME", "XDG_CONFIG_HOME"], str(Path.cwd()))
     front = spawn(program("caddy"), "run", command=network.on("db"), env=home)
     front.wait_until(lambda: "serving initial configuration" in front.log)
-    proxy = spawn(TUNNEL, f"{host}:3128", f"{host}:6984", command=python)
-    proxy.address = f"http://{host}:3128"
-    return {"couchdb_url": f"https://{host}:6984/a/prefix", "couchdb_ca_file": "ca.pem"}, proxy
+    return host, spawn(TUNNEL, f"{host}:3128", f"{host}:6984", command=python)
 
 
-@pytest.mark.parametrize("tls", [False, True], ids=["plain", "tls"])
 def test_separate_hosts_and_a_partition_give_one_machines_weights(
-    network, spawn, lab, couchdb_build, tmp_path, tmp_path_factory, monkeypatch, tls
+    network, spawn, lab, couchdb_build, tmp_path, tmp_path_factory, monkeypatch
 ):
+    """The coordinator speaks TLS, one agent plain HTTP, and the other TLS through a proxy."""
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
     base = save_model(tmp_path / "base", attention_dropout=0.1)
@@ -76,16 +72,16 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     lab.add_agent(options={"model_folder": base})
     expected, output = lab.train(), tmp_path / "far apart"
 
-    database, proxy = start_database(network, spawn, couchdb_build, tls)
+    host, proxy = start_database(network, spawn, couchdb_build)
+    database = {"couchdb_url": f"https://{host}:6984/a/prefix", "couchdb_ca_file": "ca.pem"}
     config = lab.command_line(**database, output_dir=str(output), lease_seconds=2)
     network.add_host("boss")
     boss = [*network.on("boss"), *COMMAND]
-    token = subprocess.check_output([*boss, "invite", "far", *config], text=True)
     agents = {}
-    for name in ("one", "two"):
+    for name, url in {"one": f"http://{host}:5984", "two": database["couchdb_url"]}.items():
         network.add_host(name)
-        env = os.environ | {"CLOUD_AGENTS_JOIN": token}
-        env |= {"HTTPS_PROXY": proxy.address} if proxy and name == "two" else {}
+        token = subprocess.check_output([*boss, "invite", name, "--url", url, *config], text=True)
+        env = os.environ | {"CLOUD_AGENTS_JOIN": token, "HTTPS_PROXY": f"http://{host}:3128"}
         blind = [*network.on(name), *HIDING, tmp_path_factory.getbasetemp(), *COMMAND]
         agents[name] = spawn("agent", "--name", name, "--threads", 1, command=blind, env=env)
     run = spawn("train", *config, command=boss)
@@ -106,4 +102,4 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     assert (summary["weights_sha256"], summary["bit_exact"]) == (expected["weights_sha256"], True)
     assert losses(output) == lab.losses()
     assert ".two." in (output / "jobs.jsonl").read_text()
-    assert not proxy or "CONNECT" in proxy.log
+    assert "CONNECT" in proxy.log

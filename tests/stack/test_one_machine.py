@@ -37,7 +37,7 @@ def assert_calm(run, output, calm):
 
 
 def test_a_run_stays_on_loopback_and_leaves_a_model_and_no_process(spawn, config, output, calm):
-    run = spawn(*config, command=(sys.executable, "-m", "cloud_agents.coordinator"))
+    run = spawn(*config, "agents=2", command=(sys.executable, "-m", "cloud_agents.coordinator"))
     run.wait_for_step(output, 2)
     assert (len(run.family(AGENT)), len(run.family(COUCHDB))) == (2, 1)
     sockets = [each for process in run.family() for each in process.net_connections()]
@@ -66,7 +66,7 @@ def test_a_run_stays_on_loopback_and_leaves_a_model_and_no_process(spawn, config
 
 def test_agents_killed_in_mid_job_leave_the_weights_unchanged(spawn, config, output, calm):
     # A lease longer than the test: only Ray's word of the deaths can free the jobs.
-    run = spawn("train", *config, "lease_seconds=600")
+    run = spawn("train", *config, "agents=2", "lease_seconds=600")
     run.wait_for_step(output, random.randint(1, 9))
     agents = run.family(AGENT)
     with closing(Pool.open(Connection.read(output))) as pool:

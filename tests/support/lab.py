@@ -5,6 +5,7 @@ import secrets
 import threading
 import time
 from concurrent.futures import Future
+from contextlib import closing
 
 from cloud_agents.agent.loop import Agent
 from cloud_agents.agent.options import AgentOptions
@@ -163,3 +164,10 @@ class Lab:
         for database in self.pool.documents.databases(self.pool.name):
             self.pool.documents.drop_database(database)
         self.pool.close()
+
+
+def calm_run(url, folder, settings):
+    """The summary of a run on one agent to which nothing happens, and its losses."""
+    with closing(Lab(url, folder, settings)) as lab:
+        lab.add_agent()
+        return lab.train() | {"losses": lab.losses()}

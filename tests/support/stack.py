@@ -31,7 +31,7 @@ class Launched:
 
     @property
     def log(self):
-        return self._log.read_text()
+        return self._log.read_text(errors="replace")
 
     def family(self, name=""):
         """Its living descendants whose name begins so, also those that it has left behind."""
@@ -64,3 +64,4 @@ class Launched:
             with suppress(psutil.NoSuchProcess):
                 process.kill()
         self.process.wait()
+        print(f"{self._log.name} ends with:\n{self.log[-2000:]}")  # Shown if the test failed.
