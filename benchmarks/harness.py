@@ -34,6 +34,7 @@ def run_parts(description: str, *parts: Callable[[Path, Path], None]) -> None:
     arguments = parser.parse_args()
     sys.stdout.reconfigure(line_buffering=True)
     for name in arguments.only:
+        print(f"# {name}")
         with tempfile.TemporaryDirectory() as folder:
             named[name](arguments.data, Path(folder))
 

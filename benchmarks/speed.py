@@ -1,53 +1,55 @@
 """Tokens a second, ours and torch DDP's, on the same cores, rows and precision."""
 
-import argparse
 import statistics
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from harness import DATA_HELP, Config, Run, chat, ddp, scratch, step_seconds, tokens_per_second
+import harness
+from harness import Config, Run, ddp, run_parts, step_seconds, tokens_per_second
 
-# The workload, its steps, and how many of them are left out as warm-up.
-WORKLOADS = {"chat": (chat, 6, 1), "scratch": (scratch, 35, 5)}
+Contender = Callable[[Config, Path], list[dict]]
 
 
-def ours(config: Config) -> list[dict]:
-    with tempfile.TemporaryDirectory() as folder:
-        run = Run(config, Path(folder))
+def ours(**changes: str) -> Contender:
+    def steps(config: Config, folder: Path) -> list[dict]:
+        run = Run(config | changes, folder)
         run.finish()
         return run.steps()
 
+    return steps
 
-CONTENDERS = {
-    "ddp": ddp,
-    "folder": ours,
-    "attachments": lambda config: ours(config | {"tensor_store": "couchdb"}),
-    "ddp-tuned": lambda config: ddp(config, "--tuned"),
-    "bf16": lambda config: ours(config | {"precision": "bf16"}),
+
+CONTENDERS: dict[str, Contender] = {
+    "ddp": lambda config, _: ddp(config),
+    "folder": ours(),
+    "attachments": ours(tensor_store="couchdb"),
+    "ddp-tuned": lambda config, _: ddp(config, "--tuned"),
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help=DATA_HELP)
-    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
-    arguments = parser.parse_args()
-    for name in arguments.workloads:
-        workload, steps, warm_up = WORKLOADS[name]
-        config = workload(arguments.data) | {"max_steps": steps}
-        first = None
-        for contender in arguments.only:
-            lines = CONTENDERS[contender](config)[warm_up - 1 :]
-            rate = tokens_per_second(lines)
-            first = first or rate
-            loss = f"  last loss {lines[-1]['loss']:.4f}" if "loss" in lines[-1] else ""
-            print(
-                f"{name:8}{contender:14}{statistics.mean(step_seconds(lines)):7.2f} s a step"
-                f"{rate:9.1f} tokens/s{rate / first:6.2f} x {arguments.only[0]}{loss}",
-                flush=True,
-            )
+def race(config: Config, folder: Path, warm_up: int, contenders: dict[str, Contender]) -> None:
+    """Each is compared with the first."""
+    first = None
+    for name, contender in contenders.items():
+        lines = contender(config, folder / name)[warm_up - 1 :]
+        seconds, rate = statistics.mean(step_seconds(lines)), tokens_per_second(lines)
+        first = first or rate
+        loss = f"  last loss {lines[-1]['loss']:.4f}" if "loss" in lines[-1] else ""
+        print(f"{name:14}{seconds:7.2f} s a step{rate:9.1f} tokens/s{rate / first:6.2f} x{loss}")
+
+
+def chat(data: Path, folder: Path) -> None:
+    race(harness.chat(data) | {"max_steps": 6}, folder, 1, CONTENDERS)
+
+
+def scratch(data: Path, folder: Path) -> None:
+    race(harness.scratch(data) | {"max_steps": 35}, folder, 5, CONTENDERS)
+
+
+def bf16(data: Path, folder: Path) -> None:
+    precisions = {name: ours(precision=name) for name in ("fp32", "bf16")}
+    race(harness.chat(data) | {"max_steps": 6}, folder, 1, precisions)
 
 
 if __name__ == "__main__":
-    main()
+    run_parts(__doc__, chat, scratch, bf16)

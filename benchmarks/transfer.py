@@ -52,14 +52,8 @@ def attachments(data: Path, folder: Path) -> None:
             tensors, rates = Tensors(pool.chunks("couchdb"), Patience()), []
 
             def curl(area: str, *flags: str) -> None:
-                quiet = [
-                    "--no-progress-meter",
-                    "--fail",
-                    "--noproxy",
-                    "*",
-                    "--user",
-                    f"{ADMIN}:{PASSWORD}",
-                ]
+                quiet = ["--no-progress-meter", "--fail", "--noproxy", "*"]
+                quiet += ["--user", f"{ADMIN}:{PASSWORD}"]
                 parallel = ["--parallel", "--parallel-immediate", "--parallel-max", str(STREAMS)]
                 place = [f"{url}/{area}/curl-[1-{CHUNKS}]/chunk"]
                 command = ["curl", *quiet, *parallel, *flags, *place]

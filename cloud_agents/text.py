@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import IO
 
 WINDOWS = "cp1252"
+CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # What a terminal would obey.
 
 _BLOCK_BYTES = 1 << 18
 _REMEDY = "Save it as UTF-8."

@@ -1,16 +1,13 @@
 """Shows an example as text, so that a person can check what will be learned."""
 
-import re
 from itertools import groupby
 
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.data.example import Example
-from cloud_agents.text import shared_start
+from cloud_agents.text import CONTROL, shared_start
 
 OPEN, CLOSE = "[[", "]]"
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def render_example(example: Example, tokenizer: PreTrainedTokenizerBase) -> str:
@@ -27,4 +24,4 @@ def render_example(example: Example, tokenizer: PreTrainedTokenizerBase) -> str:
         end = max(start, shared_start(decode(count), text))
         parts.append(OPEN + text[start:end] + CLOSE if counted else text[start:end])
         start = end
-    return _CONTROL.sub(lambda match: f"<0x{ord(match[0]):02X}>", "".join(parts))
+    return CONTROL.sub(lambda match: f"<0x{ord(match[0]):02X}>", "".join(parts))

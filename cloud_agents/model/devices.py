@@ -69,9 +69,13 @@ def memory_in_use(device: torch.device) -> Memory:
 def memory_needed(run: Run, device: torch.device) -> int:
     """For the weights, the gradients and an inner optimizer. Activations come on top."""
     trained = sum(map(math.prod, run.layout.values()))
-    return (20 if run.inner else 8) * trained + stored_dtype(
-        run.recipe, device
-    ).itemsize * run.frozen_weights
+    frozen_bytes = stored_dtype(run.recipe, device).itemsize * run.frozen_weights
+    return bytes_per_weight(local=run.inner is not None) * trained + frozen_bytes
+
+
+def bytes_per_weight(*, local: bool) -> int:
+    """Of a trained one on an agent. Local steps add two moments and the weights to go back to."""
+    return 20 if local else 8
 
 
 def require_room(needed: int, device: torch.device) -> None:
@@ -86,6 +90,11 @@ def require_room(needed: int, device: torch.device) -> None:
 @cache
 def libraries() -> str:
     return ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+
+
+def seed(number: int, device: torch.device) -> None:
+    """`torch.manual_seed` takes a millisecond for each kind of device that is not there."""
+    (torch.default_generator if device.type == "cpu" else torch).manual_seed(number)
 
 
 def random_state(device: torch.device) -> torch.Tensor:

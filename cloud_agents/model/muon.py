@@ -45,9 +45,8 @@ class Muon:
 
 def orthogonal(stack: Tensor) -> Tensor:
     tall, (a, b, c) = stack.shape[1] > stack.shape[2], NEWTON_SCHULZ
-    x: Tensor = (stack.mT if tall else stack) / stack.norm(dim=(1, 2), keepdim=True).clamp_min(
-        1e-12
-    )
+    norms = stack.norm(dim=(1, 2), keepdim=True).clamp_min(1e-12)
+    x: Tensor = (stack.mT if tall else stack) / norms
     for _ in range(ITERATIONS):
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

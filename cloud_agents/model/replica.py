@@ -110,7 +110,7 @@ class Replica:
         micro_batches = [rows[i : i + batch_size] for i in range(0, len(rows), batch_size)]
         with GENERATOR:
             torch.set_num_threads(self._threads)
-            torch.manual_seed(seed)
+            devices.seed(seed, self._device)
             unused = devices.random_state(self._device)
             losses = self._adapting(micro_batches, seed, train, progress)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
@@ -138,7 +138,7 @@ class Replica:
         while scales:
             torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")
             torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-            torch.manual_seed(seed)
+            devices.seed(seed, self._device)
             try:
                 losses = self._accumulate(batches, scales[0], train, progress)
             except (RuntimeError, MemoryError) as error:

@@ -55,10 +55,8 @@ class Checkup:
                     yield (name := "round trip"), _round_trip(pool.documents.server)
                     yield (name := "bandwidth"), _bandwidth(pool.documents.server, pool.name)
         except NoPoolError:
-            yield (
-                name,
-                Finding("note", "no pool yet. A run starts its own; to join one, give --join."),
-            )
+            text = "no pool yet. A run starts its own; to join one, give --join."
+            yield name, Finding("note", text)
         except CloudAgentsError as error:
             if isinstance(error, UnavailableError) and connection.private:
                 yield name, Finding("note", "the embedded database is down, as it is between runs.")
@@ -159,4 +157,4 @@ def _bandwidth(server: Server, pool: str) -> Finding:
     text = f"about {rates[0]:,.0f} Mbit/s up and {rates[1]:,.0f} down, on one stream"
     if min(rates) >= SLOW_LINK_MBITS:
         return Finding("ok", text)
-    return Finding("note", f"{text}. Use lora, or raise gradient_accumulation_steps.")
+    return Finding("note", f"{text}. Train with lora, compression=int8 or mode=local.")

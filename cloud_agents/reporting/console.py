@@ -1,9 +1,7 @@
 """Messages and progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import logging
-import re
 import time
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import timedelta
@@ -12,9 +10,10 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
+from cloud_agents.pace import Pace
+from cloud_agents.text import CONTROL
+
 PLAIN_LINE_SECONDS = 5.0
-RECENT_STEPS = 20
-CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain(text: str) -> str:
@@ -28,7 +27,7 @@ class Display(logging.Handler):
         self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
         self._bar: Progress | None = None
         self._task: TaskID | None = None
-        self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)
+        self._pace = Pace()
         self._printed = -PLAIN_LINE_SECONDS
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -41,19 +40,17 @@ class Display(logging.Handler):
 
     def training(self, line: dict[str, Any], *, steps: int, agents: int) -> None:
         step = line["step"]
+        self._pace.hear(line)
         if "eval_loss" in line:
             self._print(
                 f"step {step}/{steps}  eval loss {line['eval_loss']:.4f}"
                 f"  perplexity {line['perplexity']:.4g}"
             )
-            self._recent = self._recent or deque([(line["elapsed"], 0)], RECENT_STEPS)
             return
-        self._recent.append((line["elapsed"], line["tokens"]))
         facts = [f"loss {line['loss']:.4f}", f"{agents} agent{'s' * (agents != 1)}"]
-        if (seconds := self._recent[-1][0] - self._recent[0][0]) > 0:
-            tokens = sum(count for _, count in self._recent) - self._recent[0][1]
-            left = timedelta(seconds=round((steps - step) * seconds / (len(self._recent) - 1)))
-            facts += [f"{tokens / seconds:,.0f} tokens/s", f"{left} left"]
+        if seconds := self._pace.step_seconds:
+            left = timedelta(seconds=round((steps - step) * seconds))
+            facts += [f"{self._pace.step_tokens / seconds:,.0f} tokens/s", f"{left} left"]
         self._show(f"step {step}/{steps}", step, steps, "  ".join(facts))
 
     def end_bar(self) -> None:

@@ -7,6 +7,7 @@ import yaml
 
 from cloud_agents.codecs import CODECS, for_updates
 from cloud_agents.data import render_example
+from cloud_agents.model.devices import bytes_per_weight
 from cloud_agents.reporting.units import size
 from cloud_agents.training.inputs import Inputs
 
@@ -60,5 +61,5 @@ def _agent_memory(inputs: Inputs, trained: int) -> float:
     if len(rows) <= ROWS_MEASURED:
         longest = max(len(rows[index].tokens) for index in range(len(rows)))
     activations = per_token * config.batch_size * longest
-    per_weight = 20 if config.mode == "local" else 8
+    per_weight = bytes_per_weight(local=config.mode == "local")
     return BARE_PROCESS + per_weight * trained + value * origin.frozen_weights + activations

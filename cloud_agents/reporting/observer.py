@@ -86,9 +86,8 @@ class Observer:
                 orders = client.read(ShardOrders, leader.database, SHARDS_ID)
         except MissingError:  # No run has made the pool yet, or this one was cleaned away.
             self._since = dict.fromkeys(self._since, BEGINNING)
-        for each in filter(
-            None, (leader, progress, *self._agents.values(), *self._queued.values())
-        ):
+        watched = leader, progress, *self._agents.values(), *self._queued.values()
+        for each in filter(None, watched):
             if self._revs.setdefault(each.id, each.rev) != each.rev:
                 self._revs[each.id], self._changed[each.id] = each.rev, self._now()
         return leader, progress, orders

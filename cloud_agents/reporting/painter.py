@@ -33,9 +33,8 @@ def painting(folder: TermFolder, *, name: str, steps: int) -> Iterator[None]:
             began, due = time.thread_time(), time.monotonic() - drawn > PICTURE_SECONDS
             painter.paint("running", with_picture=due)
             drawn = time.monotonic() if due else drawn
-            pause = min(
-                PICTURE_SECONDS, max(RELOAD_SECONDS, (time.thread_time() - began) / SHARE_OF_TIME)
-            )
+            affordable = (time.thread_time() - began) / SHARE_OF_TIME
+            pause = min(PICTURE_SECONDS, max(RELOAD_SECONDS, affordable))
 
     painter.paint("running", with_picture=False)
     log.info("The report is at %s", folder.root / REPORT)

@@ -61,10 +61,7 @@ def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
 
 
 def _checkpoint(manifest: ShardSet, census: Census, seen: Snapshot) -> Status:
-    names, wanted = (
-        {a.id: a.name for a in seen.agents},
-        seen.orders.replicas if seen.orders else None,
-    )
+    names = {agent.id: agent.name for agent in seen.agents}
     shards = [
         {
             **shard.model_dump(),
@@ -78,7 +75,7 @@ def _checkpoint(manifest: ShardSet, census: Census, seen: Snapshot) -> Status:
     return {
         "run": manifest.run_name,
         "step": manifest.version,
-        "replicas": wanted,
+        "replicas": seen.orders.replicas if seen.orders else None,
         "shards": shards,
     }
 
@@ -129,13 +126,7 @@ def _agent_row(agent: Status) -> list[str]:
 
 def _shard_row(number: int, shard: Status, wanted: int | None) -> list[str]:
     copies = shard["copies"]
-    state = (
-        f"{copies} copies, redundant"
-        if copies > 1
-        else "1 copy, available"
-        if copies
-        else "MISSING"
-    )
+    state = {0: "MISSING", 1: "1 copy, available"}.get(copies, f"{copies} copies, redundant")
     state += f", {wanted} wanted" if wanted and copies < wanted else ""
     layers = f"{shard['first_layer']} to {shard['last_layer']}"
     return [f"shard {number}", layers, size(shard["size"]), state, ", ".join(shard["holders"])]

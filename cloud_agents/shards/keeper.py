@@ -86,23 +86,18 @@ class Keeper:
         paths = [self._config.output_dir / name for name in JOURNALS]
         layers = by_layer(checkpoint, {path.name: path.read_bytes() for path in paths})
         sites, step = self._sites(census), checkpoint.state.step
-        ours = {
-            shard.sha256: shard.size for each in census.sets(self._run) for shard in each.shards
-        }
-        # Two versions must fit at once, so the cut is made for half of the room.
-        lasting = {
-            id: Site(
-                site.machine,
-                (site.room + sum(ours.get(s, 0) for s in census.holdings[id].held)) / 2,
-            )
-            for id, site in sites.items()
-        }
-        contents = split(layers, step, [lasting, sites], self._replicas)
+        contents = split(layers, step, [self._halved(sites, census), sites], self._replicas)
         shards = [each.describe() for each in contents]
         manifest = ShardSet(run=self._run, run_name=self._config.name, version=step, shards=shards)
         self._abandoned.discard(manifest.id)
         self._stalled.clear()
         self._pending, self._taken = Version(manifest, contents, [{} for _ in shards]), checkpoint
+
+    def _halved(self, sites: dict[str, Site], census: Census) -> dict[str, Site]:
+        """Half of the room that this run may use, since two versions must fit at once."""
+        sizes = {s.sha256: s.size for each in census.sets(self._run) for s in each.shards}
+        used = {id: sum(sizes.get(s, 0) for s in census.holdings[id].held) for id in sites}
+        return {id: site._replace(room=(site.room + used[id]) / 2) for id, site in sites.items()}
 
     def _sites(self, census: Census) -> dict[str, Site]:
         room = {id: room_of(holding) for id, holding in census.holdings.items()}

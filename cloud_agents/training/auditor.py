@@ -12,6 +12,7 @@ from cloud_agents.clock import Clock
 from cloud_agents.codecs import CODECS
 from cloud_agents.config import Settings
 from cloud_agents.errors import JobFailedError
+from cloud_agents.jobs import Outcome, Profile
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.results import Gradient
 from cloud_agents.training.roster import Roster
@@ -30,29 +31,31 @@ def agree(one: Gradient, other: Gradient, config: Settings) -> bool:
     a, b = one.outcome, other.outcome
     if a.profile == b.profile and not (a.inexact or b.inexact):
         return a.loss == b.loss and torch.equal(one.sums.values, other.sums.values)
-    norms = TensorOps.norm(one.sums.named), TensorOps.norm(other.sums.named)
-    same_generator = a.profile.hardware == b.profile.hardware or (
-        a.profile.hardware.startswith("cpu") and b.profile.hardware.startswith("cpu")
-    )
-    same_generator &= (a.profile.devices, a.profile.parallel) == (
-        b.profile.devices,
-        b.profile.parallel,
-    )
-    other_dropout = (
-        a.used_dropout and b.used_dropout and (a.inexact or b.inexact or not same_generator)
-    )
-    if other_dropout or config.mode == "local":
-        # They dropped different units, or rounding grew over the steps. Only sizes can be compared.
-        return max(norms) <= OUTLIER_FACTOR * min(norms)
-    fp32 = all(
-        p.precision == "fp32" and "fp16" not in (p.parallel or "") for p in (a.profile, b.profile)
-    )
-    tolerance = FP32_TOLERANCE if fp32 else HALF_TOLERANCE
+    smaller, larger = sorted(TensorOps.norm(each.sums.named) for each in (one, other))
+    if _dropped_other_units(a, b) or config.mode == "local":
+        # Rounding grows over local steps, so there too only the sizes can be compared.
+        return larger <= OUTLIER_FACTOR * smaller
+    tolerance = max(_tolerance(a.profile), _tolerance(b.profile))
+    if abs(a.loss - b.loss) > tolerance * max(abs(a.loss), abs(b.loss), 1.0):
+        return False
     distance = float(torch.dist(one.sums.values, other.sums.values))
-    losses_agree = abs(a.loss - b.loss) <= tolerance * max(abs(a.loss), abs(b.loss), 1.0)
-    return losses_agree and distance <= (tolerance + 2 * CODECS[config.compression].error) * max(
-        norms
-    )
+    return distance <= (tolerance + 2 * CODECS[config.compression].error) * larger
+
+
+def _dropped_other_units(a: Outcome, b: Outcome) -> bool:
+    same_draws = _generator(a.profile) == _generator(b.profile) and not (a.inexact or b.inexact)
+    return a.used_dropout and b.used_dropout and not same_draws
+
+
+def _generator(profile: Profile) -> tuple[str, int, str | None]:
+    """All CPUs draw the same numbers from a seed."""
+    hardware = "cpu" if profile.hardware.startswith("cpu") else profile.hardware
+    return hardware, profile.devices, profile.parallel
+
+
+def _tolerance(profile: Profile) -> float:
+    all_in_fp32 = profile.precision == "fp32" and "fp16" not in (profile.parallel or "")
+    return FP32_TOLERANCE if all_in_fp32 else HALF_TOLERANCE
 
 
 class Auditor:

@@ -1,19 +1,18 @@
 """A thread that writes the run's progress into the database, for `status` and for Fauxton."""
 
-from collections import deque
 from contextlib import suppress
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
+from cloud_agents.pace import Pace
 from cloud_agents.progress import PROGRESS_ID, AgentProgress, Phase, Progress, Wait
 from cloud_agents.training.queue import JobQueue
 from cloud_agents.training.roster import Member
 from cloud_agents.training.work import Work
 
 EVERY_SECONDS = 2.0
-RECENT_STEPS = 100
 MAX_WAITS = 20
 
 
@@ -23,13 +22,14 @@ class Bulletin:
     def __init__(self, client: CouchDBClient, queue: JobQueue, state: RunState, steps: int) -> None:
         self.phase: Phase = "starting"
         self._client, self._queue, self._state, self._steps = client, queue, state, steps
-        self._recent: deque[Line] = deque(maxlen=RECENT_STEPS)
+        self._pace = Pace()
+        self._loss: float | None = None
         self._rev: str | None = None
         client.clock.spawn("bulletin", client.patience.halt.guard(self._keep))
 
     def hear(self, line: Line) -> None:
-        if "loss" in line:
-            self._recent.append(line)
+        self._pace.hear(line)
+        self._loss = line.get("loss", self._loss)
 
     def close(self) -> None:
         with suppress(StoreError):
@@ -41,11 +41,8 @@ class Bulletin:
             self._client.clock.sleep(EVERY_SECONDS)
 
     def _write(self, client: CouchDBClient) -> None:
-        state, recent, now = self._state, list(self._recent), client.clock.now()
-        members, left = dict(self._queue.roster.members), None
-        if len(recent) > 1:
-            each = (recent[-1]["elapsed"] - recent[0]["elapsed"]) / (len(recent) - 1)
-            left = round(each * (self._steps - state.step), 1)
+        state, members, now = self._state, dict(self._queue.roster.members), client.clock.now()
+        each = self._pace.step_seconds
         best = min(filter(None, (member.pace for member in members.values())), default=None)
         waits = [_wait(work, members, best, now) for work in self._queue.unanswered()[:MAX_WAITS]]
         progress = Progress(
@@ -54,9 +51,9 @@ class Bulletin:
             phase=self.phase,
             step=state.step,
             steps=self._steps,
-            loss=recent[-1]["loss"] if recent else None,
+            loss=self._loss,
             eval_loss=state.eval_loss,
-            seconds_left=left,
+            seconds_left=round(each * (self._steps - state.step), 1) if each else None,
             agents={id: self._of_agent(member, now) for id, member in members.items()},
             waits=waits,
             updated_at=client.clock.date(),

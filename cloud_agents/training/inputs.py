@@ -69,12 +69,9 @@ class Inputs:
         config = self.config
         if config.mode != "local":
             return None
+        local = config.local_settings
         return Inner(
-            **{
-                key: value
-                for key, value in config.local_settings.items()
-                if key in Inner.model_fields
-            },
+            **{key: local[key] for key in local.keys() & Inner.model_fields},
             beta2=config.adam_beta2,
             epsilon=config.adam_epsilon,
             weight_decay=config.weight_decay,

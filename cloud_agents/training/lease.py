@@ -99,13 +99,11 @@ class _Queue:
             log.info("%s: %s leads it from %s.", role, leader.run_name, leader.machine)
         if client.clock.now() - self._written >= QUEUED_BEAT_SECONDS:
             self._written = client.clock.now()
-            self._entry = client.overwrite(
-                client.pool.name, entry.but(updated_at=client.clock.date())
-            )
+            entry = entry.but(updated_at=client.clock.date())
+            self._entry = client.overwrite(client.pool.name, entry)
 
     def close(self) -> None:
         if self._entry.rev:
+            client = self._client.impatient()
             with suppress(StoreError):
-                self._client.impatient().swap(
-                    self._client.pool.name, self._entry.but(queued="done")
-                )
+                client.swap(client.pool.name, self._entry.but(queued="done"))

@@ -65,22 +65,12 @@ class JobQueue:
         self._advance(0.0 if any(work.completed for work in self._wanted) else PATROL_SECONDS)
         return [work for work in self._wanted if work.completed]
 
-    def _fail(self, work: Work, agent: str, text: str, *, diverged: bool = False) -> None:
-        """Count a real error. A death or a lapse is not one."""
-        self._require_inputs(work)
-        self._note("failed", agent=agent, job=work.key, text=text)
-        work.errors += 1
-        work.failed_at = self._client.clock.now()
-        work.failed_by.add(agent)
-        if work.errors < MAX_ERRORS:
-            log.warning("%s runs again. On %s: %s", work.key, agent, text)
-        elif diverged:
-            raise JobFailedError(
-                f"training diverged at step {work.params.step}: {text}, on {MAX_ERRORS} tries. "
-                "Start again in another output_dir, with a lower learning_rate."
-            )
-        else:
-            raise JobFailedError(f"{work.key} failed {MAX_ERRORS} times, last on {agent}: {text}")
+    def withdraw(self, work: Work) -> None:
+        """A copy that is running may finish. It is harmless, and it tells us its agent's speed."""
+        self._wanted.remove(work)
+        for attempt in list(work.attempts):
+            if not attempt.running:
+                self._cancel(attempt)
 
     def unanswered(self) -> list[Work]:
         """Safe to ask from any thread."""
@@ -109,12 +99,22 @@ class JobQueue:
             self.roster.strike(agent)
         work.failed_by.clear()
 
-    def withdraw(self, work: Work) -> None:
-        """A copy that is running may finish. It is harmless, and it tells us its agent's speed."""
-        self._wanted.remove(work)
-        for attempt in list(work.attempts):
-            if not attempt.running:
-                self._cancel(attempt)
+    def _fail(self, work: Work, agent: str, text: str, *, diverged: bool = False) -> None:
+        """Count a real error. A death or a lapse is not one."""
+        self._require_inputs(work)
+        self._note("failed", agent=agent, job=work.key, text=text)
+        work.errors += 1
+        work.failed_at = self._client.clock.now()
+        work.failed_by.add(agent)
+        if work.errors < MAX_ERRORS:
+            log.warning("%s runs again. On %s: %s", work.key, agent, text)
+        elif diverged:
+            raise JobFailedError(
+                f"training diverged at step {work.params.step}: {text}, on {MAX_ERRORS} tries. "
+                "Start again in another output_dir, with a lower learning_rate."
+            )
+        else:
+            raise JobFailedError(f"{work.key} failed {MAX_ERRORS} times, last on {agent}: {text}")
 
     def _advance(self, timeout: float) -> None:
         for event in self._feeds.events(timeout):

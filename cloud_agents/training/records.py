@@ -49,12 +49,16 @@ def finished_summary(inputs: Inputs) -> Summary | None:
 
 class Records:
     def __init__(
-        self, inputs: Inputs, folder: TermFolder, clock: Clock, keeper: Keeper | None
+        self,
+        inputs: Inputs,
+        folder: TermFolder,
+        clock: Clock,
+        checkpoint: Checkpoint | None,
+        keeper: Keeper | None,
     ) -> None:
         self._keeper = keeper
         self._inputs, self._folder, self._clock = inputs, folder, clock
         coordinator = f"{devices.hardware(torch.device('cpu'))}, {devices.libraries()}"
-        checkpoint = shelf.newest(folder)
         self.state = checkpoint.state if checkpoint else RunState()
         if checkpoint:
             inputs.course.require_continues(checkpoint.course, folder.root)

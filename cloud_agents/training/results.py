@@ -42,10 +42,8 @@ def require_run_settings(work: Work, job: Job, config: Settings) -> None:
 def fetch_gradient(client: CouchDBClient, work: Work, job: Job, into: Flat) -> None:
     checked_outcome(work, job)
     manifest = job.result and job.result.gradient
-    if not manifest or (manifest.area, manifest.name) != (
-        work.params.weights.area,
-        job.gradient_id,
-    ):
+    own_place = work.params.weights.area, job.gradient_id
+    if not manifest or (manifest.area, manifest.name) != own_place:
         raise BadResultError("the result does not name its own gradient")
     client.get_gradients(job, into)
     if not is_finite(into.values):

@@ -64,7 +64,7 @@ class Terms:
             folder = TermFolder(root, lease.leader.term)
             client = CouchDBClient(self.pool, term=lease.leader, patience=client.patience)
             self._open(client, lease)
-            records = Records(self.inputs, folder, self.clock, self._keeper(client, folder))
+            records = self._resume(client, folder)
             with closing(records), self.painter(folder), records.model.masters.fitting_threads():
                 return Trainer(self.inputs, client, records, self.staffing, self.watcher).run()
         except DeposedError:
@@ -91,14 +91,16 @@ class Terms:
         if link := self.pool.link_to_jobs(client.database):
             log.info("The jobs are at %s", link)
 
-    def _keeper(self, client: CouchDBClient, folder: TermFolder) -> Keeper | None:
+    def _resume(self, client: CouchDBClient, folder: TermFolder) -> Records:
         """A folder without a checkpoint first gets the holders' newest, if they have one."""
         config, course = self.inputs.config, self.inputs.course
-        if not config.checkpoint_replicas:
-            return None
-        if not shelf.newest(folder):
-            Restorer(client, config, course, folder).restore()
-        return Keeper(client, config, run_key(config.name, course))
+        checkpoint, keeper = shelf.newest(folder), None
+        if config.checkpoint_replicas:
+            if checkpoint is None:
+                Restorer(client, config, course, folder).restore()
+                checkpoint = shelf.newest(folder)
+            keeper = Keeper(client, config, run_key(config.name, course))
+        return Records(self.inputs, folder, self.clock, checkpoint, keeper)
 
     def _claim(self) -> Leader:
         return Leader(
