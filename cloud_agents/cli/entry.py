@@ -1,11 +1,13 @@
 """From the command line to a command, and from how it ended to a message and an exit status."""
 
 import importlib
+import io
 import os
 import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import NoReturn
 
 from cloud_agents.cli.parser import build_parser
@@ -30,9 +32,13 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     quieten()
     for number in SIGNALS:
         signal.signal(number, interrupt)
-    status = execute(sys.argv[1:] if argv is None else argv)
-    for stream in (sys.stdout, sys.stderr):
-        stream.flush()
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of the user's.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    status = 1
+    with suppress(BrokenPipeError):  # The reader, such as `head`, has seen enough.
+        status = execute(sys.argv[1:] if argv is None else argv)
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
     # All is saved and closed. An orderly exit would abort if a thread were still inside torch.
     os._exit(status)
 
