@@ -10,6 +10,8 @@ if __name__ == "__main__":
 import asyncio
 import logging
 import shlex
+import shutil
+import sys
 import textwrap
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -34,6 +36,8 @@ if TYPE_CHECKING:
     from cloud_agents.training.inputs import Inputs
 
 __all__ = ["Coordinator"]
+
+PROGRAM = "cloud-agents"
 
 Overrides = Mapping[str, Any] | Sequence[str]
 log = logging.getLogger("cloud_agents.coordinator")
@@ -111,8 +115,8 @@ class Coordinator:
             )
             agents.serve(connection, options)
 
-        place = [] if external else [shlex.quote(f"output_dir={root}")]
-        staffing = Staffing(launcher, " ".join(["cloud-agents agent", *place]))
+        place = [] if external else [f"output_dir={root}"]
+        staffing = Staffing(launcher, shlex.join([_program(), "agent", *place]))
         painter = partial(painting, name=config.name, steps=inputs.plan.steps)
         self.inputs = inputs
         terms = Terms(
@@ -128,6 +132,12 @@ class Coordinator:
             count, config.agent_threads or 1, config.ray_address, self._halt, config.agent_devices
         )
         return stack.enter_context(closing(agents))
+
+
+def _program() -> str:
+    """As the user can type it. The scripts install it without putting it on the PATH."""
+    beside_python = shutil.which(PROGRAM, path=Path(sys.executable).parent)
+    return PROGRAM if shutil.which(PROGRAM) else beside_python or PROGRAM
 
 
 def _checked(connection: Connection) -> Connection:

@@ -99,6 +99,7 @@ class Agent:
                 with suppress(DeposedError, MissingError):
                     self._serve(client)
                 self.halt.check()
+                log.info("Done with the run %s for now. Waiting for a run.", leader.run_name)
                 self._presence.announce(state="idle", serves=None, reason=None, needs_base=False)
                 pause = FIRST_WAIT_SECONDS
             self._clock.sleep(pause)

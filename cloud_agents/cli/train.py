@@ -37,6 +37,7 @@ def run(arguments: Namespace) -> None:
     if config.show_answers and coordinator.inputs:
         from cloud_agents.reporting.answers import compare_answers
 
+        print("Asking the model, as it was before and as it is now.", flush=True)
         for line in compare_answers(coordinator.inputs):
             print(plain(line))
 

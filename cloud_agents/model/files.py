@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import logging
 import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import snapshot_download, try_to_load_from_cache
 
 from cloud_agents import machine
 from cloud_agents.errors import ConfigError
@@ -16,6 +17,8 @@ from cloud_agents.errors import ConfigError
 WEIGHTS = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?|(generation_)?config\.json")
 CODE = re.compile(r"\w+\.py")
 INDEX = "model.safetensors.index.json"
+
+log = logging.getLogger(__name__)
 
 
 def is_model_file(name: str, with_code: bool) -> bool:
@@ -50,6 +53,8 @@ def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> 
     """The model's folder in the Hub's cache. Its name is the commit."""
     patterns = ["config.json", "generation_config.json", "model*.safetensors*", *also]
     try:
+        if not try_to_load_from_cache(hub_id, "config.json", revision=revision):
+            log.info("Downloading %s from the Hub.", hub_id)
         folder = snapshot_download(
             hub_id, revision=revision, allow_patterns=patterns + ["*.py"] * with_code
         )

@@ -44,7 +44,8 @@ def cause_of(seen: Snapshot, own_run: str | None) -> Cause:
 
 
 def _of_agents(seen: Snapshot, progress: Progress, database: str | None) -> Cause:
-    what = "The evaluation" if progress.phase == "evaluating" else f"Step {progress.step + 1}"
+    step = min(progress.step + 1, progress.steps)
+    what = "The evaluation" if progress.phase == "evaluating" else f"Step {step}"
     ours = {agent.id: agent for agent in seen.agents if agent.serves == database}
     usable = [a for a in ours.values() if not ((told := progress.agents.get(a.id)) and told.remark)]
     waits = sorted((w for w in progress.waits if w.agent in ours), key=lambda w: -w.seconds)
