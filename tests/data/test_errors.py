@@ -25,6 +25,7 @@ FAULTS = {
         'unknown.csv has no column "prompt". Its columns are "Frage" and "Antwort".\n'
         "Name them in the config:  columns: {prompt: Frage, completion: Antwort}",
     ),
+    "notes.csv": ("FAQ\nAsks,Reply,Note\nq,a,\nq,b,\n", '"Asks", "Reply" and "Note"'),
     "half.jsonl": ('{"question": "q", "reply": "a"}', "{prompt: question, completion: reply}"),
     "one.csv": ("story\nonce\n", "columns: {text: story}"),
     "both.csv": ("text,prompt,completion\na,b,c\n", "more than one way"),

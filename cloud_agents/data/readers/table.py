@@ -22,10 +22,11 @@ def find_header(head: Sequence[Row], reading: Reading) -> int | None:
 
 
 def guess_header(head: Sequence[Row]) -> int:
-    """The index of the first row of the usual width."""
+    """The first row of the usual width, or wider, since a column may be empty below its name."""
     widths = [filled(cells) for _, cells in head]
     counts = Counter(widths)
-    return widths.index(max(counts, key=lambda width: (counts[width], width)))
+    usual = max(counts, key=lambda width: (counts[width], width))
+    return next(index for index, width in enumerate(widths) if width == usual or width > usual > 1)
 
 
 def unrecognised(head: Sequence[Row]) -> Record:
