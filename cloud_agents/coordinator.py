@@ -13,7 +13,6 @@ import shlex
 import shutil
 import sys
 import textwrap
-from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
 from pathlib import Path
@@ -24,6 +23,7 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints.folder import SUMMARY, Identity, establish, read_identity
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings, load_settings
+from cloud_agents.config.loader import Overrides, Source
 from cloud_agents.errors import CloudAgentsError, StoppedError
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
@@ -39,14 +39,13 @@ __all__ = ["Coordinator"]
 
 PROGRAM = "cloud-agents"
 
-Overrides = Mapping[str, Any] | Sequence[str]
 log = logging.getLogger("cloud_agents.coordinator")
 
 
 class Coordinator:
     """`config` is a YAML file, a mapping or `Settings`. Without it, the environment decides."""
 
-    def __init__(self, config: Settings | Mapping[str, Any] | str | Path | None = None) -> None:
+    def __init__(self, config: Source = None) -> None:
         self._source = config
         self._halt = Halt()
         self.inputs: Inputs | None = None
@@ -94,7 +93,8 @@ class Coordinator:
 
         inputs = Inputs.load(config, shown.tokenising)
         if summary := finished_summary(inputs):
-            log.info("The run in %s is already finished. To go on, make it longer.", root)
+            how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
+            log.info("The run in %s is already finished. To go on, %s.", root, how)
             self.inputs = inputs
             return summary
         for note in inputs.corpus.notes:

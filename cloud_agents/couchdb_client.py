@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple, TypeVar
 from pydantic import ValidationError
 
 from cloud_agents.config import Settings, load_settings
+from cloud_agents.config.loader import Source
 from cloud_agents.errors import ConflictError, MissingError, ProtocolError
 from cloud_agents.jobs import (
     BEATS_PER_LEASE,
@@ -55,13 +56,13 @@ class CouchDBClient:
 
     def __init__(
         self,
-        pool: Pool | Settings | None = None,
+        pool: Pool | Source = None,
         *,
         term: Leader | None = None,
         patience: Patience | None = None,
     ) -> None:
         if not isinstance(pool, Pool):
-            pool = Pool.open(Connection.find(pool or load_settings()))
+            pool = Pool.open(Connection.find(load_settings(pool)))
         self.pool = pool
         self.patience = patience or Patience(seconds=5)
         self.clock = self.patience.clock

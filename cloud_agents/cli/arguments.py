@@ -8,7 +8,13 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.parallel.options import GroupOptions
-from cloud_agents.store.connection import MAX_TOKEN, TOKEN_PREFIX, Connection, tensor_location
+from cloud_agents.store.connection import (
+    MAX_TOKEN,
+    TOKEN_MARK,
+    TOKEN_PREFIX,
+    Connection,
+    tensor_location,
+)
 from cloud_agents.text import decode
 
 
@@ -52,7 +58,7 @@ def _group_options(arguments: Namespace, config: Settings) -> GroupOptions:
 
 
 def _joined(token: str) -> Connection:
-    if token.strip().startswith(TOKEN_PREFIX):
+    if TOKEN_MARK.match(token.strip()):
         return Connection.from_token(token)
     try:
         with Path(token).open("rb") as file:

@@ -26,6 +26,10 @@ def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOption
             crowded = needed / options.devices > room and not on_cpu
             options = replace(options, parallel="fsdp", offload=options.offload or crowded)
 
+    if options.parallel != "ddp" and muon and run.recipe.router_aux_loss_coef:
+        raise ConfigError(
+            "only ddp can run both Muon and a router's loss. Train with local.optimizer=adamw"
+        )
     if options.parallel == "fsdp" and muon:
         raise ConfigError(
             "Muon needs whole matrices, and fsdp cuts them. Give --parallel pipeline, "

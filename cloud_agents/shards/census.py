@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
+from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import SHARD_FORMAT, Heartbeat, Holding, Shard, ShardSet
 from cloud_agents.store.documents import BEGINNING
 
@@ -27,6 +28,12 @@ class Census:
         found = {each.id: each for holding in self.holdings.values() for each in holding.sets}
         known = [s for s in found.values() if s.format <= SHARD_FORMAT and run in (None, s.run)]
         return sorted(known, key=lambda each: (-each.version, each.id))
+
+    def require_readable(self, run: str) -> None:
+        """`sets` leaves out those of a later format, so the run would seem to have none."""
+        for each in (each for holding in self.holdings.values() for each in holding.sets):
+            if each.run == run and each.format > SHARD_FORMAT:
+                raise ConfigError(f"the shards have format {each.format}: upgrade cloud-agents")
 
     def holders(self, shard: Shard) -> list[str]:
         return sorted(id for id, holding in self.holdings.items() if shard.sha256 in holding.held)

@@ -37,6 +37,7 @@ class Restorer:
         """The newest version that can be had whole. If the holders know of none, nothing."""
         log.info("Asking the holders whether they have this run.")
         census, faults = self._listen(), []
+        census.require_readable(self._run)
         for manifest in census.sets(self._run):
             try:
                 self._fetch(manifest, census)

@@ -2,6 +2,7 @@
 
 import base64
 import os
+import re
 import ssl
 import zlib
 from pathlib import Path
@@ -17,6 +18,7 @@ from cloud_agents.text import decode
 
 FORMAT = 1
 TOKEN_PREFIX = f"ca{FORMAT}."
+TOKEN_MARK = re.compile(r"ca(\d{1,4})\.")
 MAX_TOKEN = 2**20
 SQLITE = "sqlite:"
 FILE = Path("database/connection.json")
@@ -88,6 +90,8 @@ class Connection(BaseModel):
     @classmethod
     def from_token(cls, token: str) -> Self:
         text = "".join(token.split())
+        if (mark := TOKEN_MARK.match(text)) and int(mark[1]) > FORMAT:
+            raise ConfigError(f"the join token has format {mark[1]}: upgrade cloud-agents")
         try:
             if not text.startswith(TOKEN_PREFIX):
                 raise ValueError

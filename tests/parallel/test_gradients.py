@@ -154,6 +154,8 @@ def test_a_strategy_that_cannot_serve_the_run_names_one_that_can(pair):
         pair("llama", "fsdp", mode="local", local={"optimizer": "muon"})
     with pytest.raises(ConfigError, match="--parallel fsdp"):
         pair("mixtral", "pipeline")
+    with pytest.raises(ConfigError, match="only ddp"):
+        pair("mixtral", "fsdp", mode="local", local={"optimizer": "muon"})
 
 
 def test_three_ranks_share_tied_weights_and_uneven_shards(tmp_path, rows):

@@ -119,6 +119,16 @@ def test_a_fetch_passes_over_bad_copies_and_names_a_shard_that_has_no_good_one(
     wait_until(lambda: not holders.files(shard))
 
 
+def test_shards_of_a_later_format_are_not_taken_for_none(lab, holders, monkeypatch):
+    holders.add("a")
+    run = lab.start(max_steps=2, **REPLICATED)
+    run.result(120)
+    burn_down(lab, run)
+    monkeypatch.setattr("cloud_agents.shards.census.SHARD_FORMAT", 0)
+    with pytest.raises(ConfigError, match="format 1: upgrade"):
+        lab.train(max_steps=2, **REPLICATED)
+
+
 def test_a_run_of_other_settings_starts_anew_and_leaves_the_shards_alone(lab, holders):
     holders.add("a")
     run = lab.start(max_steps=2, **REPLICATED)

@@ -202,9 +202,13 @@ def test_checkpoints_come_by_the_minute_too(lab):
     assert saved(lab) == ["step_1", "step_2", "step_3"]
 
 
-def test_early_stopping_ends_a_run_that_no_longer_gains(lab):
+def test_early_stopping_ends_a_run_that_no_longer_gains(lab, caplog):
+    caplog.set_level("INFO", "cloud_agents")
     lab.add_agent()
-    summary = lab.train(eval_steps=1, early_stopping_patience=2, early_stopping_threshold=100)
+    lab.settings |= {"eval_steps": 1, "early_stopping_patience": 2, "early_stopping_threshold": 100}
+    summary = lab.train()
+    assert lab.train() == summary
+    assert "raise early_stopping_patience" in caplog.text
     assert (summary["steps"], summary["stopped_early"]) == (3, True)
     assert (lab.output / "model/model.safetensors").exists()
 

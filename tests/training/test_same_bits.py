@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 
 import pytest
 
@@ -52,7 +53,7 @@ def test_another_seed_gives_other_weights(lab, calm):
 def test_a_run_without_agents_waits_and_says_how_to_add_one(lab, calm, caplog):
     caplog.set_level(logging.INFO)
     run = lab.start()
-    wait_until(lambda: "Add one with: cloud-agents agent" in caplog.text)
+    wait_until(lambda: re.search(r"Add one with: \S*cloud-agents agent", caplog.text))
     assert not lab.losses()
     lab.add_agent()
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
