@@ -47,6 +47,15 @@ def _own_cache(tmp_path_factory):
 
 
 @pytest.fixture(scope="session", autouse=True)
+def _shared_cores():
+    """Two workers share the cores. Ray's agents must not yield to all else, nor CouchDB spin."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("RAY_worker_niceness", "0")
+        patch.setenv("ERL_FLAGS", "+sbwt none +sbwtdio none")
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
 def _no_pictures():
     """They take a second a run. Tests that look at them ask for `pictures`."""
     with pytest.MonkeyPatch.context() as patch:

@@ -5,7 +5,7 @@ from argparse import Namespace
 from importlib.resources import files
 from pathlib import Path
 
-from cloud_agents.data.reminders import reminders
+from cloud_agents.cli.reminders import reminders
 from cloud_agents.errors import ConfigError
 
 

@@ -19,7 +19,7 @@ def test_the_same_command_restores_the_run_from_the_rest(lab, spawn, calm, comma
     holders = {}
     for name in NAMES:
         flags = ["--name", name, "--machine", name, "--shard-dir", tmp_path / name, "--threads", 1]
-        holders[name] = spawn("agent", "--join", token, "--shard-gb", 0.0038, *flags)
+        holders[name] = spawn("agent", "--join", token, "--shard-gb", 0.0033, *flags)
     wait_until(lambda: len([a for a in lab.client.get_agents()[0] if a.holding]) == 5)
     first = spawn("train", *config)
     first.wait_until(replicated)

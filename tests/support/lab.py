@@ -20,11 +20,14 @@ PASSWORD = "a-password-of-the-tests"
 
 
 def wait_until(condition, seconds=120):
+    """A costly condition is asked less often, since it shares its cores with what it waits for."""
     deadline = time.monotonic() + seconds
-    while not (value := condition()):
+    while True:
+        began = time.thread_time()
+        if value := condition():
+            return value
         assert time.monotonic() < deadline, "the condition never came true"
-        time.sleep(0.02)
-    return value
+        time.sleep(min(0.02 + 30 * (time.thread_time() - began), 0.5))
 
 
 def until_all_have_worked(count, job_type="evaluation"):
