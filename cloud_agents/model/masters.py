@@ -23,6 +23,7 @@ class Masters:
                 decay=config.weight_decay,
                 betas=None if config.optimizer == "sgd" else (config.adam_beta1, config.adam_beta2),
                 epsilon=config.adam_epsilon,
+                lead=config.max_staleness / 2 if config.mode == "async" else 0,
             )
 
     @contextmanager

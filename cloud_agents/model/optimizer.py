@@ -13,7 +13,11 @@ def in_optimizer_order(tensors: Mapping[str, Tensor]) -> list[str]:
 
 
 class Optimizer:
-    """With `betas` it is AdamW, and otherwise SGD with Nesterov's `momentum`, if any."""
+    """With `betas` it is AdamW, and otherwise SGD with Nesterov's `momentum`, if any.
+
+    AdamW with a `lead` is for gradients that come late. Each at once has the effect that the
+    momentum would have given it over so many steps, which keeps the delay from causing swings.
+    """
 
     def __init__(
         self,
@@ -23,8 +27,9 @@ class Optimizer:
         betas: tuple[float, float] | None = None,
         epsilon: float = 0.0,
         momentum: float = 0.0,
+        lead: float = 0.0,
     ) -> None:
-        self._tensors = tensors
+        self._tensors, self._lead = tensors, lead if betas else 0.0
         groups: list[dict[str, Any]] = [
             {"params": [t for t in tensors.values() if t.ndim > 1], "weight_decay": decay},
             # Norms and biases have one dimension, and do not decay.
@@ -42,4 +47,16 @@ class Optimizer:
         for group in self.torch.param_groups:
             group["lr"] = rate
         self.torch.step()
+        if self._lead:
+            self._lean_on(gradients, rate)
         self.torch.zero_grad()
+
+    def _lean_on(self, gradients: Mapping[str, Tensor], rate: float) -> None:
+        """In the step just taken, put the gradient in place of a share of the momentum."""
+        (beta1, beta2), epsilon = self.torch.defaults["betas"], self.torch.defaults["eps"]
+        for name, tensor in self._tensors.items():
+            state = self.torch.state[tensor]
+            age = float(state["step"])
+            news = gradients[name].sub(state["exp_avg"], alpha=1 / (1 - beta1**age))
+            scale = state["exp_avg_sq"].div(1 - beta2**age).sqrt_().add_(epsilon)
+            tensor.addcdiv_(news, scale, value=-rate * (1 - beta1**self._lead))
