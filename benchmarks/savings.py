@@ -53,9 +53,8 @@ def local(data: Path, folder: Path) -> None:
 
 
 def int8(data: Path, folder: Path) -> None:
-    compare(
-        folder, {"fp32": shakespeare(data), "int8": shakespeare(data) | {"compression": "int8"}}
-    )
+    config = shakespeare(data)
+    compare(folder, {"fp32": config, "int8": config | {"compression": "int8"}})
 
 
 def fine_tune(data: Path, folder: Path) -> None:
