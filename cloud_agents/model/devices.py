@@ -93,7 +93,7 @@ def libraries() -> str:
 
 
 def seed(number: int, device: torch.device) -> None:
-    """`torch.manual_seed` takes a millisecond for each kind of device that is not there."""
+    """`torch.manual_seed` is slow: it records a stack trace for each kind of absent device."""
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(number)
 
 
