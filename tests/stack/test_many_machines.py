@@ -90,7 +90,6 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     for name, agent in agents.items():
         assert not subprocess.check_output([*network.on(name), "ss", "-Hltun"])
         assert not Path(f"/proc/{agent.process.pid}/root{tmp_path}").exists()
-        assert "Receiving the base model through the pool" in agent.log
     network.plug("one", connected=False)
     run.wait_until(lambda: "has gone silent" in run.log)
     network.plug("db", connected=False)
@@ -102,4 +101,5 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     assert (summary["weights_sha256"], summary["bit_exact"]) == (expected["weights_sha256"], True)
     assert losses(output) == lab.losses()
     assert ".two." in (output / "jobs.jsonl").read_text()
+    assert all("Receiving the base model through the pool" in a.log for a in agents.values())
     assert "CONNECT" in proxy.log

@@ -22,6 +22,22 @@ def freeze_in_mid_job(lab, agent, name):
     return wait_until(caught)
 
 
+def freeze_until_it_loses_a_job(lab, agent, name):
+    """A result may be on its way as the agent freezes. Then the next job is tried."""
+
+    def ending(job):
+        status = lab.client.get_job(job["_id"]).status
+        return status != "running" and status
+
+    def lost():
+        job = freeze_in_mid_job(lab, agent, name)
+        status = wait_until(lambda: ending(job))
+        agent.process.resume()
+        return status == "cancelled"
+
+    wait_until(lost)
+
+
 def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm):
     def join(name):
         return spawn("agent", *lab.command_line(), "--name", name, "--threads", 1)
@@ -31,9 +47,7 @@ def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm)
     run = lab.start(lease_seconds=2)
     wait_until(lambda: len(lab.losses()) >= random.randint(1, 4))
 
-    job = freeze_in_mid_job(lab, first, "first")
-    wait_until(lambda: lab.client.get_job(job["_id"]).status == "cancelled")
-    first.process.resume()
+    freeze_until_it_loses_a_job(lab, first, "first")
     freeze_in_mid_job(lab, second, "second")
     second.process.kill()
     job = freeze_in_mid_job(lab, first, "first")
