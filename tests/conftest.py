@@ -19,7 +19,7 @@ quieten()
 from tests.support import samples  # noqa: E402
 from tests.support.lab import PASSWORD, Lab, calm_run  # noqa: E402
 from tests.support.programs import BUCKET, seaweedfs  # noqa: E402
-from tests.support.stack import COMMAND, Launched  # noqa: E402
+from tests.support.stack import Launched  # noqa: E402
 
 PICTURES = {name: getattr(Painter, name) for name in ("_draw", "_write_board")}
 
@@ -141,9 +141,10 @@ def spawn(tmp_path):
     numbers = itertools.count()
     with ExitStack() as stack:
 
-        def spawn(*arguments, command=COMMAND, **options):
+        def spawn(*arguments, command=None, **options):
             log = tmp_path / f"process-{next(numbers)}.log"
-            return stack.enter_context(closing(Launched([*command, *arguments], log, **options)))
+            words, warm = [*(command or ()), *arguments], command is None
+            return stack.enter_context(closing(Launched(words, log, warm=warm, **options)))
 
         yield spawn
 

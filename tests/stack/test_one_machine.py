@@ -17,7 +17,7 @@ from cloud_agents.store.connection import Connection
 from cloud_agents.store.documents import NOW
 from cloud_agents.store.pool import Pool
 from tests.support.lab import losses, wait_until
-from tests.support.stack import alive
+from tests.support.stack import COMMAND, alive
 
 AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 GENERATE = """
@@ -115,7 +115,8 @@ def test_a_killed_coordinator_takes_its_processes_along_and_resumes(spawn, confi
 
 
 def test_ctrl_c_saves_and_stops_and_a_second_coordinator_is_refused(spawn, config, output):
-    run = spawn("train", *config, "max_steps=9999", "save_steps=9999", start_new_session=True)
+    endless = ["max_steps=9999", "save_steps=9999"]
+    run = spawn("train", *config, *endless, command=COMMAND, start_new_session=True)
     run.wait_for_step(output, 1)
     second = spawn("train", *config, "max_steps=9999", "agents=0")
     assert (second.process.wait(240), "another coordinator is using" in second.log) == (1, True)

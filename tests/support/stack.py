@@ -8,6 +8,7 @@ from contextlib import suppress
 import psutil
 
 from tests.support.lab import losses, wait_until
+from tests.support.warm import WarmProcess
 
 COMMAND = (sys.executable, "-m", "cloud_agents.cli")
 
@@ -22,12 +23,15 @@ def alive(process):
 class Launched:
     """A process of the test's own, with its output in a file."""
 
-    def __init__(self, command, log, **options):
+    def __init__(self, command, log, *, warm=False, **options):
+        """A `warm` command is one of ours, given by its arguments alone."""
         self._log, self._seen = log, set()
-        with log.open("wb") as file:
-            self.process = psutil.Popen(
-                [str(word) for word in command], stdout=file, stderr=subprocess.STDOUT, **options
-            )
+        words = [str(word) for word in command]
+        if warm:
+            self.process = WarmProcess(words, log, **options)
+        else:
+            with log.open("wb") as file:
+                self.process = psutil.Popen(words, stdout=file, stderr=subprocess.STDOUT, **options)
 
     @property
     def log(self):

@@ -1,0 +1,36 @@
+"""A command as a fork of a process that has already spent its seconds on importing torch."""
+
+import multiprocessing
+import os
+import sys
+
+import psutil
+
+from cloud_agents.cli.entry import main
+from cloud_agents.launch.ray_actor import SLOW_IMPORTS
+
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(SLOW_IMPORTS)
+
+
+def _run(arguments, log, environment):
+    for stream in (sys.stdout, sys.stderr):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
+        stream.reconfigure(line_buffering=True)
+    os.environ.clear()
+    os.environ.update(environment)
+    main(arguments)
+
+
+class WarmProcess(psutil.Process):
+    def __init__(self, arguments, log, env=None):
+        log.touch()
+        self._fork = FORKS.Process(target=_run, args=(arguments, log, dict(env or os.environ)))
+        self._fork.start()
+        super().__init__(self._fork.pid)
+
+    def wait(self, timeout=None):
+        self._fork.join(timeout)
+        if self._fork.exitcode is None:
+            raise psutil.TimeoutExpired(timeout, self.pid)
+        return self._fork.exitcode
