@@ -1,60 +1,59 @@
 """Coordinators and agents that share only a CouchDB, and are killed or frozen."""
 
+import logging
 import random
+import re
+import signal
+from functools import partial
 
+import psutil
+
+from cloud_agents.agent.worker import Worker
 from cloud_agents.couchdb_client import CouchDBClient
 from tests.support.lab import wait_until
 
 
-def running_job(lab, name):
-    """The job that the named agent is at, if any."""
-    running = [job for job in lab.jobs() if job["status"] == "running"]
-    return next((job for job in running if f".{name}." in job["agent"]), None)
+def freeze_in_mid_job(*steps):
+    """From each of these steps on, the agent stops its own process in a job that only it has."""
+    compute, due = Worker.compute, list(steps)
+
+    def freezing(worker, job, supplies, run, client, on_pass):
+        def freeze():
+            on_pass()
+            if due and job.params.step >= due[0] and job.attempt == 1:
+                due.pop(0)
+                signal.raise_signal(signal.SIGSTOP)
+
+        return compute(worker, job, supplies, run, client, freeze)
+
+    Worker.compute = freezing
 
 
-def freeze_in_mid_job(lab, agent, name):
-    def caught():
-        agent.process.suspend()
-        if not (job := running_job(lab, name)):
-            agent.process.resume()
-        return job
-
-    return wait_until(caught)
+def wait_until_frozen(agent):
+    agent.wait_until(lambda: agent.process.status() == psutil.STATUS_STOPPED)
 
 
-def freeze_until_it_loses_a_job(lab, agent, name):
-    """A result may be on its way as the agent freezes. Then the next job is tried."""
+def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm, caplog):
+    def join(name, *steps):
+        flags = [*lab.command_line(), "--name", name, "--threads", 1]
+        return spawn("agent", *flags, prepare=partial(freeze_in_mid_job, *steps))
 
-    def ending(job):
-        status = lab.client.get_job(job["_id"]).status
-        return status != "running" and status
-
-    def lost():
-        job = freeze_in_mid_job(lab, agent, name)
-        status = wait_until(lambda: ending(job))
-        agent.process.resume()
-        return status == "cancelled"
-
-    wait_until(lost)
-
-
-def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm):
-    def join(name):
-        return spawn("agent", *lab.command_line(), "--name", name, "--threads", 1)
-
-    first, second = join("first"), join("second")
+    caplog.set_level(logging.INFO)
+    step = random.randint(3, 8)
+    first, second = join("first", step, step + 8), join("second", step + 4)
     wait_until(lambda: len(lab.client.get_active_agents()) == 2)
     run = lab.start(lease_seconds=2)
-    wait_until(lambda: len(lab.losses()) >= random.randint(1, 4))
 
-    freeze_until_it_loses_a_job(lab, first, "first")
-    freeze_in_mid_job(lab, second, "second")
+    wait_until_frozen(first)
+    wait_until_frozen(second)
     second.process.kill()
-    job = freeze_in_mid_job(lab, first, "first")
+    silent = wait_until(lambda: re.search(r"(\S+\.first\.\w+) has gone silent", caplog.text))
+    first.process.resume()
+    wait_until_frozen(first)
     first.process.terminate()
     first.process.resume()
     assert first.process.wait(60) == 143
-    assert lab.pool.documents.get(lab.pool.name, job["agent"])["state"] == "left"
+    assert lab.pool.documents.get(lab.pool.name, silent[1])["state"] == "left"
 
     assert not run.done()
     lab.add_agent()

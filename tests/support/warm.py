@@ -13,19 +13,24 @@ FORKS = multiprocessing.get_context("forkserver")
 FORKS.set_forkserver_preload(SLOW_IMPORTS)
 
 
-def _run(arguments, log, environment):
+def _run(arguments, log, environment, prepare):
     for stream in (sys.stdout, sys.stderr):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream.fileno())
         stream.reconfigure(line_buffering=True)
     os.environ.clear()
     os.environ.update(environment)
+    if prepare:
+        prepare()
     main(arguments)
 
 
 class WarmProcess(psutil.Process):
-    def __init__(self, arguments, log, env=None):
+    """`prepare` is called in the new process, before the command."""
+
+    def __init__(self, arguments, log, env=None, prepare=None):
         log.touch()
-        self._fork = FORKS.Process(target=_run, args=(arguments, log, dict(env or os.environ)))
+        environment = dict(env or os.environ)
+        self._fork = FORKS.Process(target=_run, args=(arguments, log, environment, prepare))
         self._fork.start()
         super().__init__(self._fork.pid)
 
