@@ -54,9 +54,9 @@ class Scenario:
         self.root, self.summaries = root, []
         audits = 0 if self.calm else world.random.choice([0, 0, 0, 0.3])
         self.inputs = ToyInputs.at(root, audit_fraction=audits, **LINKS[link])
-        self._leading, self._files, self._coordinators = 0, None, []
+        self._leading, self._coordinators = 0, []
         self.server.on_write, self.server.on_drop = self._on_write, self._on_drop
-        world.after_each_move = self._after_move
+        world.watch = self._watch
 
     def run(self):
         chance = self.world.random
@@ -125,19 +125,20 @@ class Scenario:
             process.term = document["term"]
         elif "job_type" in document and process.term and process.term > self._leading:
             # Its first job shows that the new term has the folder.
-            self._leading, self._files = process.term, self._listing()
+            self._leading = process.term
 
     def _on_drop(self, process, area):
         term = Pool("pool", "", None, {}).term_of_area(area)
         assert term <= process.term, f"term {process.term} dropped {area}"
 
-    def _after_move(self, process):
-        if process.term is None or len(self._coordinators) < 2:
-            return
-        before, self._files = self._files, self._listing()
-        if process.term < self._leading:
+    def _watch(self, process, move):
+        deposed = process.term is not None and process.term < self._leading
+        before = deposed and self._listing()
+        move()
+        if deposed and process.term < self._leading:
             self.world.faults["move of a deposed leader"] += 1
-            assert self._files == before, f"term {process.term} wrote under term {self._leading}"
+            after = self._listing()
+            assert after == before, f"term {process.term} wrote under term {self._leading}"
 
     def _listing(self):
         places = [path for path in (self.root, self.root / "checkpoints") if path.exists()]

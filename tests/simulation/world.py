@@ -18,7 +18,7 @@ class World:
         self.random = random.Random(seed)
         self.now = 0.0
         self.faults = Counter()
-        self.after_each_move = lambda process: None
+        self.watch = lambda process, move: move()
         self._due, self._order, self._threads = [], itertools.count(), []
         self._scheduler = getcurrent()
 
@@ -49,8 +49,7 @@ class World:
                 self.wake(thread, process.paused_until)
                 continue
             thread.turn += 1
-            thread.switch()
-            self.after_each_move(process)
+            self.watch(process, thread.switch)
 
     def end(self):
         """Only now do the killed unwind. Until here no `finally` of theirs has run."""
