@@ -21,6 +21,7 @@ from tests.support.lab import PASSWORD, Lab, calm_run  # noqa: E402
 from tests.support.programs import BUCKET, seaweedfs  # noqa: E402
 from tests.support.stack import Launched  # noqa: E402
 
+MANY_PROCESSES = ("deployment", "parallel", "stack")
 PICTURES = {name: getattr(Painter, name) for name in ("_draw", "_write_board")}
 
 
@@ -151,3 +152,15 @@ def spawn(tmp_path):
 
 def pytest_configure():
     logging.getLogger("httpx").setLevel(logging.WARNING)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """The tests of many processes go first, to one worker. They use the time that the rest wait."""
+
+    def group(item):
+        return "processes" if item.path.parent.name in MANY_PROCESSES else item.path.stem
+
+    items.sort(key=lambda item: group(item) != "processes")
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group(group(item)))
