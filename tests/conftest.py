@@ -1,7 +1,10 @@
+import gc
 import itertools
+import json
 import logging
 import os
 from contextlib import ExitStack, closing, suppress
+from functools import cache
 from typing import NamedTuple
 
 import pytest
@@ -106,14 +109,29 @@ def base_model(tmp_path_factory):
 
 
 @pytest.fixture
-def lab(couchdb_url, rows, tmp_path):
-    with closing(Lab(couchdb_url, tmp_path, samples.tiny_run(rows))) as lab:
+def run_settings(rows, request):
+    halved = request.node.get_closest_marker("two_jobs")
+    return samples.tiny_run(rows) | ({"jobs_per_step": 2, "batch_size": 2} if halved else {})
+
+
+@pytest.fixture
+def lab(couchdb_url, run_settings, tmp_path):
+    with closing(Lab(couchdb_url, tmp_path, run_settings)) as lab:
         yield lab
 
 
 @pytest.fixture(scope="session")
-def calm(couchdb_url, rows, tmp_path_factory):
-    return calm_run(couchdb_url, tmp_path_factory.mktemp("calm"), samples.tiny_run(rows))
+def calm_runs(couchdb_url, tmp_path_factory):
+    @cache
+    def run(settings):
+        return calm_run(couchdb_url, tmp_path_factory.mktemp("calm"), json.loads(settings))
+
+    return run
+
+
+@pytest.fixture
+def calm(calm_runs, run_settings):
+    return calm_runs(json.dumps(run_settings))
 
 
 class Ended(NamedTuple):
@@ -164,3 +182,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: group(item) != "processes")
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Each full collection would otherwise walk through all of torch.

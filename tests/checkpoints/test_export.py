@@ -12,6 +12,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from tests.support.lab import metrics
 from tests.support.samples import LLAMA, pretrained, save_model
 
+pytestmark = pytest.mark.two_jobs
+
 TOKENS = torch.tensor([[5, 6, 7, 8]])
 
 

@@ -16,6 +16,8 @@ from cloud_agents.model.replica import Replica
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained
 
+pytestmark = pytest.mark.two_jobs
+
 
 @pytest.fixture
 def adapted(lab, base_model):

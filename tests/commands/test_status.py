@@ -10,6 +10,8 @@ from cloud_agents.launch.couchdb_server import free_port
 from cloud_agents.store.chunks import FolderChunks
 from tests.support.lab import wait_until
 
+pytestmark = pytest.mark.two_jobs
+
 QUICK = {"lease_seconds": 3}
 
 

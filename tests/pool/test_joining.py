@@ -18,6 +18,8 @@ from cloud_agents.store.tensors import Tensors
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained, save_model
 
+pytestmark = pytest.mark.two_jobs
+
 
 def test_two_runs_go_one_after_the_other_on_the_same_agents(lab, calm, invite, base_model, caplog):
     caplog.set_level("INFO")

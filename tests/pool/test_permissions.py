@@ -12,6 +12,8 @@ from cloud_agents.store.connection import Connection
 from cloud_agents.store.pool import Pool
 from tests.support.lab import PASSWORD, wait_until
 
+pytestmark = pytest.mark.two_jobs
+
 REFUSED = (401, 403)
 
 

@@ -4,6 +4,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests.support.lab import wait_until
 
+pytestmark = pytest.mark.two_jobs
+
 
 def test_a_resumed_run_has_its_picture_and_each_step_once_in_tensorboard(lab, pictures):
     lab.train_until(5, save_steps=2)

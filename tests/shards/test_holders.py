@@ -12,6 +12,8 @@ from cloud_agents.shards.disk import has_hash
 from cloud_agents.shards.files import ShardBytes
 from tests.support.lab import wait_until
 
+pytestmark = pytest.mark.two_jobs
+
 REPLICATED = {"checkpoint_replicas": 3, "lease_seconds": 2, "save_steps": 2}
 CHECKPOINT = 900_000  # About this many bytes.
 

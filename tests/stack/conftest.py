@@ -2,9 +2,6 @@ import json
 
 import pytest
 
-from tests.support import samples
-from tests.support.lab import calm_run
-
 # Long enough for faults to land in it, in jobs long enough to be seen running.
 LONGER = {
     "max_steps": 24,
@@ -16,20 +13,9 @@ LONGER = {
 }
 
 
-@pytest.fixture(scope="session")
-def settings(rows):
-    return samples.tiny_run(rows) | LONGER
-
-
-@pytest.fixture(scope="session")
-def calm(couchdb_url, settings, tmp_path_factory):
-    return calm_run(couchdb_url, tmp_path_factory.mktemp("calm"), settings)
-
-
 @pytest.fixture
-def lab(lab):
-    lab.settings |= LONGER
-    return lab
+def run_settings(run_settings):
+    return run_settings | LONGER
 
 
 @pytest.fixture
@@ -38,8 +24,8 @@ def output(tmp_path):
 
 
 @pytest.fixture
-def config(couchdb_build, settings, output, tmp_path):
+def config(couchdb_build, run_settings, output, tmp_path):
     """Arguments for a run with its own CouchDB and an agent on Ray."""
     path = tmp_path / "embedded.yaml"
-    path.write_text(json.dumps(settings | {"output_dir": str(output), "agents": 1}))
+    path.write_text(json.dumps(run_settings | {"output_dir": str(output), "agents": 1}))
     return ["--config", path]

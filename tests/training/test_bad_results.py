@@ -38,6 +38,7 @@ SPOILERS = {
 }
 
 
+@pytest.mark.two_jobs
 @pytest.mark.parametrize("fault", SPOILERS)
 def test_a_bad_result_is_refused_and_its_job_runs_again(lab, calm, caplog, fault):
     def spoil(job, compute):

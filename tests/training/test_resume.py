@@ -15,6 +15,8 @@ from cloud_agents.training.model import Model
 from tests.support.lab import metrics, wait_until
 from tests.support.samples import write_rows
 
+pytestmark = pytest.mark.two_jobs
+
 
 def saved(lab):
     return sorted(path.stem.removeprefix("checkpoint_") for path in lab.output.rglob("*.pt"))
@@ -58,7 +60,7 @@ def test_a_finished_run_says_so_and_needs_no_agent(lab, caplog):
     [
         ({"learning_rate": 0.5}, "learning_rate was 0.001 and is now 0.5"),
         ({"seed": 7}, "seed was 0"),
-        ({"batch_size": 3}, "the global batch was 8 and is now 24"),
+        ({"batch_size": 3}, "the global batch was 8 and is now 12"),
         ({"num_epochs": 1}, "had 8 steps"),
         ({"data": "other.jsonl"}, "data_sha256"),
     ],
@@ -90,7 +92,7 @@ def test_a_run_made_longer_ends_where_the_longer_run_would(lab, calm):
 def test_another_split_of_the_global_batch_is_allowed_and_ends_bit_equality(lab, calm):
     lab.train_until(3)
     lab.add_agent()
-    summary = lab.train(jobs_per_step=2, batch_size=2)
+    summary = lab.train(jobs_per_step=4, batch_size=1)
     assert (summary["bit_exact"], summary["tokens"]) == (False, calm["tokens"])
     assert "split another way after step 3" in summary["bit_exact_reason"]
 
