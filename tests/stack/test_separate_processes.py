@@ -33,6 +33,11 @@ def wait_until_frozen(agent):
     agent.wait_until(lambda: agent.process.status() == psutil.STATUS_STOPPED)
 
 
+def statuses_of(lab, agent):
+    """A claim is written beside the compute, so a frozen agent's job may still be only offered."""
+    return {job["status"] for job in lab.jobs() if agent in (job["agent"], job["offered_to"])}
+
+
 def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm, caplog):
     def join(name, *steps):
         flags = [*lab.command_line(), "--name", name, "--threads", 1]
@@ -48,6 +53,7 @@ def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm,
     wait_until_frozen(second)
     second.process.kill()
     silent = wait_until(lambda: re.search(r"(\S+\.first\.\w+) has gone silent", caplog.text))
+    wait_until(lambda: "cancelled" in statuses_of(lab, silent[1]))
     first.process.resume()
     wait_until_frozen(first)
     first.process.terminate()
