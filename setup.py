@@ -36,6 +36,7 @@ setup(
         ]
     },
     install_requires=[
+        "blake3>=1,<2",
         "couchdb>=1.2,<2",
         "filelock>=3.16,<5",
         "httpx>=0.28,<1",

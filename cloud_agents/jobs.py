@@ -24,7 +24,7 @@ Coding = Literal["none", "fp16", "int8", "int4"]
 
 # These become parts of paths and addresses, so they can hold no separator and no "..".
 Name = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9_.-]*$", max_length=200)]
-Sha256 = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
+Hash = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Text = Annotated[str, Field(max_length=MAX_TEXT)]
 Count = Annotated[int, Field(ge=0, lt=2**53)]
 Amount = Annotated[float, Field(gt=-1e100, lt=1e100)]  # So that no sum overflows.
@@ -58,7 +58,7 @@ class Manifest(Record):
     name: Name
     dtype: Literal["float32", "int32", "uint8"]
     length: Count
-    sha256: Sha256
+    hash: Hash
     codec: Coding = "none"
 
 
@@ -80,11 +80,11 @@ class Profile(Record):
 
 
 class Update(Record):
-    """Adding `delta` to the version `base` gives weights that hash to `sha256`."""
+    """Adding `delta` to the version `base` gives the weights that have this `hash`."""
 
     base: Count
     delta: Manifest
-    sha256: Sha256
+    hash: Hash
 
 
 class Params(Record):
@@ -103,8 +103,8 @@ class Params(Record):
     tokens: Count = 0
 
     @property
-    def weights_sha256(self) -> str:
-        return self.update.sha256 if self.update else self.weights.sha256
+    def weights_hash(self) -> str:
+        return self.update.hash if self.update else self.weights.hash
 
 
 class Outcome(Record):
@@ -139,7 +139,7 @@ class Result(Record):
     diverged: bool = False
     outcome: Outcome | None = None
     gradient: Manifest | None = None
-    weights_sha256: Sha256 | None = None
+    weights_hash: Hash | None = None
     bytes_down: Count = 0
     seconds: Seconds = Seconds()
 
@@ -187,14 +187,14 @@ class Shard(Record):
     first_layer: Count
     last_layer: Count
     size: Annotated[Count, Field(gt=0)]
-    sha256: Sha256
+    sha256: Hash
 
 
 class ShardSet(Record):
     """One checkpoint's manifest. `run` is a hash of the run's name, settings and data."""
 
     format: int = SHARD_FORMAT
-    run: Sha256
+    run: Hash
     run_name: Text
     version: Count
     shards: Annotated[list[Shard], Field(min_length=1)]
@@ -216,14 +216,14 @@ class Holding(Record):
     load: Count = 0
     moved: Count = 0
     sets: list[ShardSet] = Field(default_factory=list)
-    held: list[Sha256] = Field(default_factory=list)
+    held: list[Hash] = Field(default_factory=list)
     sent: dict[Name, Manifest | None] = Field(default_factory=dict)
 
 
 class ShardRequest(Record):
     id: Name
     agent: Name
-    sha256: Sha256
+    sha256: Hash
     area: Name
 
 
@@ -232,9 +232,9 @@ class ShardOrders(Document):
 
     replicas: Count
     sets: list[ShardSet] = Field(default_factory=list)
-    wanted: dict[Name, list[Sha256]] = Field(default_factory=dict)
-    sources: dict[Sha256, Manifest] = Field(default_factory=dict)
-    drop: list[Sha256] = Field(default_factory=list)
+    wanted: dict[Name, list[Hash]] = Field(default_factory=dict)
+    sources: dict[Hash, Manifest] = Field(default_factory=dict)
+    drop: list[Hash] = Field(default_factory=list)
     request: ShardRequest | None = None
 
 
@@ -279,7 +279,7 @@ class Leader(Document):
 class Base(Record):
     """Pretrained weights, known by the hash of their files, and where the Hub has them."""
 
-    sha256: Sha256
+    sha256: Hash
     hub_id: str | None = None
     commit: Name | None = None
 

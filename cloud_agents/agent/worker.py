@@ -60,7 +60,7 @@ class Worker:
 
         def weights(manifest: Manifest) -> None:
             with self._downloading(manifest) as progress:
-                supplies.weights[manifest.sha256] = download(client.tensors, manifest, progress)
+                supplies.weights[manifest.hash] = download(client.tensors, manifest, progress)
 
         downloads: list[Callable[[], None]] = [tokens]
         if needed and size_of(needed) <= OVERLAP_BYTES:
@@ -97,7 +97,7 @@ class Worker:
         task = Task(unpack(tokens), params.batch_size, params.seed, train, params.step, run.inner)
         result = Result(
             outcome=self.engine.perform(task, on_pass),
-            weights_sha256=params.weights_sha256,
+            weights_hash=params.weights_hash,
             bytes_down=tokens.nbytes + moved,
             seconds=Seconds(
                 fetch=round(supplies.seconds + ready - began, 4),

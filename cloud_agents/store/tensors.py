@@ -1,12 +1,12 @@
 """Flat arrays of any size, moved as bounded safetensors chunks on parallel streams."""
 
-import hashlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import safetensors.numpy
+from blake3 import blake3
 from safetensors import SafetensorError
 
 from cloud_agents.errors import BadResultError
@@ -42,9 +42,9 @@ class Tensors:
         self, area: str, name: str, array: np.ndarray, progress: Progress | None = None
     ) -> Manifest:
         parts = _parts(array)
-        sha256 = self.put_chunks(area, name, len(parts), parts.__getitem__, progress)
+        digest = self.put_chunks(area, name, len(parts), parts.__getitem__, progress)
         shape = {"dtype": array.dtype.name, "length": len(array)}
-        return Manifest.model_validate({"area": area, "name": name, "sha256": sha256, **shape})
+        return Manifest.model_validate({"area": area, "name": name, "hash": digest, **shape})
 
     def get(self, manifest: Manifest, into: np.ndarray, progress: Progress | None = None) -> None:
         """Fill `into`. The caller sizes it, so a manifest cannot make us hold more."""
@@ -67,8 +67,8 @@ class Tensors:
     def put_bytes(
         self, area: str, name: str, size: int, make: Source, progress: Progress | None = None
     ) -> Manifest:
-        sha256 = self.put_chunks(area, name, chunks_in(size), make, progress)
-        return Manifest(area=area, name=name, dtype="uint8", length=size, sha256=sha256)
+        digest = self.put_chunks(area, name, chunks_in(size), make, progress)
+        return Manifest(area=area, name=name, dtype="uint8", length=size, hash=digest)
 
     def get_file(self, manifest: Manifest, path: Path, progress: Progress | None = None) -> None:
         def like(index: int) -> np.ndarray:
@@ -116,7 +116,7 @@ class Tensors:
             take(index, values)
             return values
 
-        if hash_chunks(count, receive, progress) != manifest.sha256:
+        if hash_chunks(count, receive, progress) != manifest.hash:
             raise BadResultError(f"{manifest.name} has the wrong hash")
 
 
@@ -133,18 +133,22 @@ def require_shape(manifest: Manifest, dtype: str, length: int) -> None:
 
 
 def hash_chunks(count: int, source: Source, progress: Progress | None = None) -> str:
-    """Draw every chunk, on parallel streams, and return the SHA-256 of the chunks' SHA-256s."""
+    """Draw every chunk, on parallel streams, and return the hash of the chunks' hashes.
+
+    It is BLAKE3, since SHA-256 takes most of a small step's overhead on a processor that has no
+    instructions for it.
+    """
 
     def one(index: int) -> bytes:
         values = source(index)
         if progress:
             progress()
-        return hashlib.sha256(values.data).digest()
+        return blake3(values.view(np.uint8).data).digest()
 
     if count <= 1:
-        return hashlib.sha256(b"".join(map(one, range(count)))).hexdigest()
+        return blake3(b"".join(map(one, range(count)))).hexdigest()
     with ThreadPoolExecutor(STREAMS, "transfer") as streams:
-        return hashlib.sha256(b"".join(streams.map(one, range(count)))).hexdigest()
+        return blake3(b"".join(streams.map(one, range(count)))).hexdigest()
 
 
 def _parts(array: np.ndarray) -> list[np.ndarray]:

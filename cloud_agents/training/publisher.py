@@ -5,7 +5,7 @@ from cloud_agents.jobs import Params, Update
 from cloud_agents.tensor_ops import Flat
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.model import Model
-from cloud_agents.transfer.buckets import Parcel, sha256_of
+from cloud_agents.transfer.buckets import Parcel, hash_of
 
 
 class Publisher:
@@ -29,7 +29,7 @@ class Publisher:
         delta = parcel.send(self._client.tensors, area, f"delta-{version:09}")
         if area != full.area:
             full = self._client.store_weights(version, model.current, area)
-        update = Update(base=last.version, delta=delta, sha256=sha256_of(model.current))
+        update = Update(base=last.version, delta=delta, hash=hash_of(model.current))
         self._last = Params(version=version, weights=full, update=update)
         self._client.announce_version(self._last)
         return self._last

@@ -24,7 +24,7 @@ class Gradient(NamedTuple):
 def checked_outcome(work: Work, job: Job) -> Outcome:
     if job.result is None or job.result.outcome is None:
         raise BadResultError("the result is empty")
-    if job.result.weights_sha256 != work.params.weights_sha256:
+    if job.result.weights_hash != work.params.weights_hash:
         raise BadResultError(f"the result is not of version {work.params.version} of the weights")
     if (tokens := job.result.outcome.tokens) != work.params.tokens:
         raise BadResultError(f"the result counts {tokens} tokens in place of {work.params.tokens}")

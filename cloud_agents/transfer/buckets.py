@@ -22,7 +22,7 @@ def size_of(manifest: Manifest) -> int:
     return CODECS[manifest.codec].size(manifest.length)
 
 
-def sha256_of(vector: Vector) -> str:
+def hash_of(vector: Vector) -> str:
     """The hash that its manifest would have, uncoded."""
     parts = spans(len(vector))
     return hash_chunks(len(parts), lambda index: vector.read(parts[index]).cpu().numpy())
@@ -54,10 +54,10 @@ class Parcel:
         self, tensors: Tensors, area: str, name: str, progress: Progress | None = None
     ) -> Manifest:
         try:
-            sha256 = tensors.put_chunks(area, name, len(self._spans), self._take, progress)
+            digest = tensors.put_chunks(area, name, len(self._spans), self._take, progress)
         finally:
             self.discard()
-        place = Manifest(area=area, name=name, dtype="float32", length=0, sha256=sha256)
+        place = Manifest(area=area, name=name, dtype="float32", length=0, hash=digest)
         return place.but(length=len(self._vector), codec=self._codec.name)
 
     def discard(self) -> None:

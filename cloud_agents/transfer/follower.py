@@ -7,7 +7,7 @@ from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Manifest, Params
 from cloud_agents.store.tensors import Progress, Tensors
 from cloud_agents.tensor_ops import Vector
-from cloud_agents.transfer.buckets import Code, receive, sha256_of, size_of
+from cloud_agents.transfer.buckets import Code, hash_of, receive, size_of
 
 Lookup = Callable[[int], Params]
 Watch = Callable[[Manifest], AbstractContextManager[Progress | None]]
@@ -15,7 +15,7 @@ Watch = Callable[[Manifest], AbstractContextManager[Progress | None]]
 
 def first_need(held: Params | None, wanted: Params) -> Manifest | None:
     """The one download that leads from `held` to `wanted`, if it is plain without asking."""
-    if held and held.weights_sha256 == wanted.weights_sha256:
+    if held and held.weights_hash == wanted.weights_hash:
         return None
     if wanted.update is None:
         return wanted.weights
@@ -36,7 +36,7 @@ class Follower:
 
         def take(manifest: Manifest, *, add: bool) -> None:
             nonlocal moved
-            code = at_hand.get(manifest.sha256)
+            code = at_hand.get(manifest.hash)
             with self._watch(manifest) as progress:
                 receive(tensors, manifest, self._weights, progress, add=add, code=code)
             moved += size_of(manifest)
@@ -44,7 +44,7 @@ class Follower:
         def follow(deltas: list[Manifest]) -> None:
             for delta in reversed(deltas):
                 take(delta, add=True)
-            if deltas and sha256_of(self._weights) != wanted.weights_sha256:
+            if deltas and hash_of(self._weights) != wanted.weights_hash:
                 raise BadResultError(f"the updates do not lead to version {wanted.version}")
 
         # The older deltas may have been dropped. The full state of an open job never is.
@@ -74,9 +74,9 @@ def _shortcut(held: Params, wanted: Params, lookup: Lookup) -> list[Manifest] | 
     full_price = float("inf")
     for version, deltas in _history(wanted, lambda n: held if n == held.version else lookup(n)):
         price = sum(map(size_of, deltas))
-        if version.weights_sha256 == held.weights_sha256:
+        if version.weights_hash == held.weights_hash:
             return deltas
-        if version.weights_sha256 == wanted.weights.sha256:
+        if version.weights_hash == wanted.weights.hash:
             full_price = price + size_of(wanted.weights)
         if version.version <= held.version or price >= full_price:
             break
@@ -85,6 +85,6 @@ def _shortcut(held: Params, wanted: Params, lookup: Lookup) -> list[Manifest] | 
 
 def _since_full_state(wanted: Params, lookup: Lookup) -> list[Manifest]:
     for version, deltas in _history(wanted, lookup):
-        if version.weights_sha256 == wanted.weights.sha256:
+        if version.weights_hash == wanted.weights.hash:
             return deltas
     raise BadResultError(f"no full state leads to version {wanted.version}")

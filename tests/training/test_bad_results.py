@@ -24,10 +24,10 @@ def with_outcome(result, **changes):
 
 
 SPOILERS = {
-    "wrong hash": lambda lab, job, r: r.but(gradient=r.gradient.but(sha256="0" * 64)),
+    "wrong hash": lambda lab, job, r: r.but(gradient=r.gradient.but(hash="0" * 64)),
     "wrong shape": lambda lab, job, r: rewritten(lab, job, r, lambda values: values[1:]),
     "not finite": lambda lab, job, r: rewritten(lab, job, r, lambda values: values + math.inf),
-    "not of version": lambda lab, job, r: r.but(weights_sha256="0" * 64),
+    "not of version": lambda lab, job, r: r.but(weights_hash="0" * 64),
     "tokens in place of": lambda lab, job, r: with_outcome(r, tokens=r.outcome.tokens + 1),
     "its own gradient": lambda lab, job, r: r.but(gradient=job.params.weights),
     "local steps": lambda lab, job, r: with_outcome(r, step_losses=[1.0]),
