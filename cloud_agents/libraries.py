@@ -1,11 +1,25 @@
-"""Settings for the libraries that we load. They read them as they are imported."""
+"""How a process that is ours loads its libraries."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 def quieten() -> None:
-    """Keep transformers' advice out of a process that is ours, unless the user asks for it."""
+    """Keep transformers' advice out, unless the user asks for it. It reads these on import."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """What torch's import makes lasts as long as the process. The collector need not walk it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

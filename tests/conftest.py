@@ -1,4 +1,3 @@
-import gc
 import itertools
 import json
 import logging
@@ -14,15 +13,16 @@ from cloud_agents.config.environment import Environment
 from cloud_agents.errors import StoreError
 from cloud_agents.launch.couchdb_server import couchdb_server
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.libraries import quieten
+from cloud_agents.libraries import importing, quieten
 from cloud_agents.reporting.painter import Painter
 
 quieten()
 
-from tests.support import samples  # noqa: E402
-from tests.support.lab import PASSWORD, Lab, calm_run  # noqa: E402
-from tests.support.programs import BUCKET, seaweedfs  # noqa: E402
-from tests.support.stack import Launched  # noqa: E402
+with importing():
+    from tests.support import samples
+    from tests.support.lab import PASSWORD, Lab, calm_run
+    from tests.support.programs import BUCKET, seaweedfs
+    from tests.support.stack import Launched
 
 MANY_PROCESSES = ("deployment", "parallel", "stack")
 PICTURES = {name: getattr(Painter, name) for name in ("_draw", "_write_board")}
@@ -184,5 +184,7 @@ def pytest_collection_modifyitems(items):
         item.add_marker(pytest.mark.xdist_group(group(item)))
 
 
-def pytest_collection_finish():
-    gc.freeze()  # Each full collection would otherwise walk through all of torch.
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with importing():
+        return (yield)

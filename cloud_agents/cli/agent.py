@@ -4,6 +4,7 @@ import logging
 from argparse import Namespace
 
 from cloud_agents.cli.arguments import agent_options, connection_of
+from cloud_agents.libraries import importing
 from cloud_agents.reporting.console import display
 
 log = logging.getLogger(__name__)
@@ -11,7 +12,8 @@ log = logging.getLogger(__name__)
 
 def run(arguments: Namespace) -> None:
     connection, options = connection_of(arguments), agent_options(arguments)
-    from cloud_agents.agent.process import serve
+    with importing():
+        from cloud_agents.agent.process import serve
 
     with display():
         log.info("Serving the pool %s at %s.", connection.pool, connection.url)

@@ -7,7 +7,7 @@ from typing import Any
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import CloudAgentsError, StoppedError
-from cloud_agents.libraries import quieten
+from cloud_agents.libraries import importing, quieten
 from cloud_agents.store.connection import Connection
 
 SLOW_IMPORTS = ("cloud_agents.agent.process", "transformers.modeling_utils", "peft")
@@ -17,8 +17,9 @@ class AgentActor:
     def __init__(self) -> None:
         """Imports take seconds, and are done here while the coordinator reads the data."""
         quieten()
-        for name in SLOW_IMPORTS:
-            importlib.import_module(name)
+        with importing():
+            for name in SLOW_IMPORTS:
+                importlib.import_module(name)
 
     def serve(
         self, connection: dict[str, Any], options: dict[str, Any], id: str
