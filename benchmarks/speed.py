@@ -1,11 +1,13 @@
 """Tokens a second, ours and torch DDP's, on the same cores, rows and precision."""
 
-import statistics
 from collections.abc import Callable
 from pathlib import Path
+from statistics import mean, median
 
 import harness
 from harness import Config, Run, ddp, run_parts, step_seconds, tokens_per_second
+
+ROUNDS = 3
 
 Contender = Callable[[Config, Path], list[dict]]
 
@@ -28,14 +30,19 @@ CONTENDERS: dict[str, Contender] = {
 
 
 def race(config: Config, folder: Path, warm_up: int, contenders: dict[str, Contender]) -> None:
-    """Each is compared with the first."""
-    first = None
-    for name, contender in contenders.items():
-        lines = contender(config, folder / name)[warm_up - 1 :]
-        seconds, rate = statistics.mean(step_seconds(lines)), tokens_per_second(lines)
-        first = first or rate
-        loss = f"  last loss {lines[-1]['loss']:.4f}" if "loss" in lines[-1] else ""
-        print(f"{name:14}{seconds:7.2f} s a step{rate:9.1f} tokens/s{rate / first:6.2f} x{loss}")
+    """They take turns, since the machine's speed drifts. Each is compared with the first."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for turn in range(1, ROUNDS + 1):
+        for name, contender in contenders.items():
+            lines = contender(config, folder / f"{name}-{turn}")[warm_up - 1 :]
+            rates[name].append(tokens_per_second(lines))
+            loss = f", last loss {lines[-1]['loss']:.4f}" if "loss" in lines[-1] else ""
+            print(f"round {turn}, {name}: {mean(step_seconds(lines)):.2f} s a step{loss}")
+    first, *_ = rates.values()
+    for name, own in rates.items():
+        ratios = [rate / peer for rate, peer in zip(own, first, strict=True)]
+        spread = f"({min(ratios):.2f} to {max(ratios):.2f})"
+        print(f"{name:14}{median(own):9.1f} tokens/s{median(ratios):6.2f} x {spread}")
 
 
 def chat(data: Path, folder: Path) -> None:
