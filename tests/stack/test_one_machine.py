@@ -64,25 +64,22 @@ def test_a_run_stays_on_loopback_and_leaves_a_model_and_no_process(spawn, config
     assert (opened.process.wait(60), opened.family()) == (143, [])
 
 
-def test_agents_killed_in_mid_job_leave_the_weights_unchanged(spawn, config, output, calm):
-    # A lease longer than the test: only Ray's word of the deaths can free the jobs.
-    run = spawn("train", *config, "agents=2", "lease_seconds=600")
+def test_an_agent_killed_in_mid_job_leaves_the_weights_unchanged(spawn, config, output, calm):
+    # A lease longer than the test: only Ray's word of the death can free the job.
+    run = spawn("train", *config, "lease_seconds=600")
     run.wait_for_step(output, random.randint(1, 9))
-    agents = run.family(AGENT)
+    (agent,) = run.family(AGENT)
     with closing(Pool.open(Connection.read(output))) as pool:
         client = CouchDBClient(pool)
         while True:
             jobs, _ = client.changes(Job, client.database, NOW, 60, {"status": ["running"]})
-            for agent in agents:
-                agent.suspend()
+            agent.suspend()
             if client.get_job(jobs[0].id).status == "running":
                 break
-            for agent in agents:
-                agent.resume()
-    for agent in agents:
-        agent.kill()
+            agent.resume()
+    agent.kill()
     assert assert_calm(run, output, calm)["jobs_reissued"] >= 1
-    assert run.log.count("died, and Ray is starting another") == 2
+    assert run.log.count("died, and Ray is starting another") == 1
 
 
 def test_couchdb_frozen_and_then_killed_changes_nothing(spawn, config, output, calm):

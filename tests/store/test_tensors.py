@@ -7,6 +7,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import safetensors.numpy
+from blake3 import blake3
 
 from cloud_agents.errors import BadResultError, MissingError, UnavailableError
 from cloud_agents.store.connection import Connection
@@ -53,6 +54,13 @@ def test_an_array_comes_back_bit_for_bit(tensors, area, length):
 def test_a_chunk_is_safetensors(tensors, chunks, area):
     tensors.put(area, "a", values(5))
     assert (safetensors.numpy.load(chunks.get(area, "a-0", 999))["values"] == values(5)).all()
+
+
+def test_a_manifest_has_the_hash_that_the_protocol_names(tensors, area):
+    array = values(600_000)
+    raw = array.tobytes()
+    digests = blake3(raw[: 2**21]).digest() + blake3(raw[2**21 :]).digest()
+    assert tensors.put(area, "a", array).hash == blake3(digests).hexdigest()
 
 
 def test_every_call_is_safe_to_make_again(chunks, area):
