@@ -1,5 +1,6 @@
 """What a step costs beyond its compute, and how long a start and `--help` take."""
 
+import random
 import statistics
 import subprocess
 import time
@@ -54,7 +55,10 @@ def step(data: Path, folder: Path) -> None:
 
 
 def views(data: Path, folder: Path) -> None:
-    """In one run the views are taken out and put back every second, so that drift cancels."""
+    """In one run the views are taken out and put back about every second, so that drift cancels.
+
+    The spells differ in length, lest work that comes at fixed times fall always on one side.
+    """
     run = Run(tiny(data) | {"max_steps": 10**6}, folder)
     run.wait_for_step(50)
     with closing(Pool.open(Connection.read(run.output))) as pool:
@@ -63,10 +67,10 @@ def views(data: Path, folder: Path) -> None:
 
         def pace() -> float:
             first = len(run.steps()) + 2
-            time.sleep(1)
+            time.sleep(random.uniform(0.6, 1.2))
             return median_step(run.steps()[first:])
 
-        for _ in range(60):
+        for _ in range(250):
             with_views = pace()
             documents.put(database, documents.get(database, design["_id"]) | {"_deleted": True})
             ratios.append(with_views / pace())
