@@ -19,6 +19,8 @@ from cloud_agents.reporting.painter import Painter
 quieten()
 
 with importing():
+    import hypothesis  # noqa: F401  Its plugins look for objects that a freeze would hide.
+
     from tests.support import samples
     from tests.support.lab import PASSWORD, Lab, calm_run
     from tests.support.programs import BUCKET, seaweedfs
