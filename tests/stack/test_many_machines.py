@@ -1,6 +1,7 @@
 """The database, the coordinator and each agent on a host of their own."""
 
 import os
+import re
 import subprocess
 import sys
 from contextlib import closing
@@ -69,7 +70,7 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
         monkeypatch.delenv(name)
     base = save_model(tmp_path / "base", attention_dropout=0.1)
     lab.settings |= pretrained(base, lora={"r": 4}, max_steps=30, tensor_store="couchdb")
-    lab.settings["gradient_accumulation_steps"] = 8
+    lab.settings["gradient_accumulation_steps"] = 3
     lab.add_agent(options={"model_folder": base})
     expected, output = lab.train(), tmp_path / "far apart"
 
@@ -85,14 +86,20 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
         env = os.environ | {"CLOUD_AGENTS_JOIN": token, "HTTPS_PROXY": f"http://{host}:3128"}
         blind = [*network.on(name), *HIDING, tmp_path_factory.getbasetemp(), *COMMAND]
         agents[name] = spawn("agent", "--name", name, "--threads", 1, command=blind, env=env)
+    for agent in agents.values():
+        agent.wait_until(lambda agent=agent: "Serving the pool" in agent.log)
     run = spawn("train", *config, command=boss)
 
-    run.wait_until(lambda: run.log.count(" joined ") >= 2 and losses(output))
+    receiving = "Receiving the base model through the pool"
+    run.wait_until(lambda: all(receiving in a.log for a in agents.values()) and losses(output))
+    agents["two"].process.suspend()  # Or it might finish the run within a lease.
+    network.plug("one", connected=False)
     for name, agent in agents.items():
         assert not subprocess.check_output([*network.on(name), "ss", "-Hltun"])
         assert not Path(f"/proc/{agent.process.pid}/root{tmp_path}").exists()
-    network.plug("one", connected=False)
-    run.wait_until(lambda: "has gone silent" in run.log)
+    run.wait_until(lambda: re.search(r"\bone\b.* has gone silent", run.log))
+    agents["two"].process.resume()
+    run.wait_for_step(output, len(losses(output)) + 2)
     network.plug("db", connected=False)
     assert psutil.wait_procs([run.process], timeout=4)[1], "the partition came after the end"
     network.plug("db", connected=True)
@@ -102,5 +109,4 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     assert (summary["weights_sha256"], summary["bit_exact"]) == (expected["weights_sha256"], True)
     assert losses(output) == lab.losses()
     assert ".two." in (output / "jobs.jsonl").read_text()
-    assert all("Receiving the base model through the pool" in a.log for a in agents.values())
     assert "CONNECT" in proxy.log

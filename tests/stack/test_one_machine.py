@@ -83,7 +83,9 @@ def test_an_agent_killed_in_mid_job_leaves_the_weights_unchanged(spawn, config, 
 
 
 def test_couchdb_frozen_and_then_killed_changes_nothing(spawn, config, output, calm):
-    run = spawn("train", *config, "lease_seconds=2", "tensor_store=couchdb")
+    run = spawn("train", *config, "lease_seconds=2", "tensor_store=couchdb", "agents=0")
+    run.wait_until(lambda: Connection.read(output))
+    spawn("agent", *config)
     run.wait_for_step(output, random.randint(1, 6))
     (first,) = run.family(COUCHDB)
     first.suspend()
