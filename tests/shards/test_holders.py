@@ -68,13 +68,19 @@ def burn_down(lab, run):
 
 
 def flip_a_bit(path, *, unseen=False):
+    """In one move, or a holder could see the new time before an `unseen` file has its old one."""
     before, content = path.stat(), bytearray(path.read_bytes())
     content[-1] ^= 1
-    with path.open("r+b") as file:
-        file.write(content)
+    (spoiled := path.with_suffix(".spoiled")).write_bytes(content)
     if unseen:
-        os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+        os.utime(spoiled, ns=(before.st_atime_ns, before.st_mtime_ns))
+    spoiled.replace(path)
     return bytes(content)
+
+
+def content_of(path):
+    with suppress(FileNotFoundError):
+        return path.read_bytes()
 
 
 def test_small_holders_share_the_shards_repair_them_and_give_the_run_back(
@@ -89,7 +95,7 @@ def test_small_holders_share_the_shards_repair_them_and_give_the_run_back(
 
     path = holders.files(manifest.shards[0])[0]
     spoiled = flip_a_bit(path)
-    wait_until(lambda: not path.exists() or path.read_bytes() != spoiled)
+    wait_until(lambda: content_of(path) != spoiled)
     holders.kill(holders.files(manifest.shards[-1])[0].parent.name)
     wait_until(lambda: all(len(holders.files(shard)) == 3 for shard in manifest.shards))
 
