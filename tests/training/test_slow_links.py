@@ -41,17 +41,20 @@ def assert_same(lab, summary, alone):
 
 
 def test_three_agents_of_which_one_dies_end_on_the_hash_of_one(lab, way):
-    died = []
+    fatal = []
 
     def die_once(job, compute):
-        if job.params.step >= 4 and not died:
-            died.append(next(agent for agent in agents if agent.id == job.agent))
-            died[0].halt.request(StoppedError())
+        if job.params.step >= 4 and job.attempt == 1 and not fatal:
+            fatal.append(job)
+            next(agent for agent in agents if agent.id == job.agent).halt.request(StoppedError())
         return compute()
 
     agents = lab.add_agents(3, meddle=die_once)
     summary = lab.train(lease_seconds=2, **way[0])
-    assert summary["jobs_reissued"] >= len(died) == 1
+    # Not `jobs_reissued`: a copy that was only meant to time its agent may do the job.
+    done = [job for job in lab.jobs() if job["status"] == "completed"]
+    finishers = {job["agent"] for job in done if job["key"] == fatal[0].key}
+    assert finishers and fatal[0].agent not in finishers
     assert_same(lab, summary, way[1])
 
 
