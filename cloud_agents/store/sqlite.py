@@ -16,6 +16,7 @@ from cloud_agents.errors import ConflictError, MissingError, StoreError, Unavail
 from cloud_agents.store.documents import NOW, PAGE, Changes, Json, Rules, Where
 
 FORMAT = 1
+BUSY_SECONDS = 30
 SCHEMA = f"""
 PRAGMA journal_mode = WAL;
 CREATE TABLE IF NOT EXISTS databases (name TEXT PRIMARY KEY);
@@ -32,12 +33,14 @@ class SqliteDocuments:
         self._path = path
         self._lock = threading.Lock()
         try:
-            self._sql = sqlite3.connect(path, 30, isolation_level=None, check_same_thread=False)
+            self._sql = sqlite3.connect(
+                path, BUSY_SECONDS, isolation_level=None, check_same_thread=False
+            )
             (found,) = self._sql.execute("PRAGMA user_version").fetchone()
             if found > FORMAT:
                 raise StoreError(f"{path} has format {found}, not {FORMAT}: upgrade cloud-agents")
             if not found:
-                self._sql.executescript(SCHEMA)
+                _set_up(self._sql)
             self._sql.execute("PRAGMA synchronous = NORMAL")
         except sqlite3.Error as error:
             raise StoreError(f"cannot open the database {path}: {error}") from None
@@ -141,6 +144,20 @@ class SqliteDocuments:
             yield bell
             with self._transaction(None, "IMMEDIATE") as sql:
                 sql.execute("DELETE FROM waiters WHERE port = ? OR until < ?", (port, time.time()))
+
+
+def _set_up(sql: sqlite3.Connection) -> None:
+    # Two that turn a new file to WAL together could deadlock, so SQLite refuses one with no wait.
+    deadline = time.monotonic() + BUSY_SECONDS
+    while True:
+        try:
+            sql.executescript(SCHEMA)
+        except sqlite3.OperationalError as error:
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)
+        else:
+            return
 
 
 def _fits(document: Json, where: Where) -> bool:
