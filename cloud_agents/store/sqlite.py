@@ -14,6 +14,7 @@ from contextlib import contextmanager, suppress
 
 from cloud_agents.errors import ConflictError, MissingError, StoreError, UnavailableError
 from cloud_agents.store.documents import NOW, PAGE, Changes, Json, Rules, Where
+from cloud_agents.store.patience import Patience
 
 FORMAT = 1
 BUSY_SECONDS = 30
@@ -40,9 +41,9 @@ class SqliteDocuments:
             if found > FORMAT:
                 raise StoreError(f"{path} has format {found}, not {FORMAT}: upgrade cloud-agents")
             if not found:
-                _set_up(self._sql)
+                Patience(seconds=BUSY_SECONDS).retry(_set_up, self._sql)
             self._sql.execute("PRAGMA synchronous = NORMAL")
-        except sqlite3.Error as error:
+        except (sqlite3.Error, UnavailableError) as error:
             raise StoreError(f"cannot open the database {path}: {error}") from None
 
     def create_database(self, name: str, rules: Rules) -> None:
@@ -147,17 +148,13 @@ class SqliteDocuments:
 
 
 def _set_up(sql: sqlite3.Connection) -> None:
-    # Two that turn a new file to WAL together could deadlock, so SQLite refuses one with no wait.
-    deadline = time.monotonic() + BUSY_SECONDS
-    while True:
-        try:
-            sql.executescript(SCHEMA)
-        except sqlite3.OperationalError as error:
-            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.01)
-        else:
-            return
+    try:
+        sql.executescript(SCHEMA)
+    except sqlite3.OperationalError as error:
+        # Two that turn a new file to WAL together could deadlock, so SQLite refuses one at once.
+        if error.sqlite_errorcode == sqlite3.SQLITE_BUSY:
+            raise UnavailableError(str(error)) from None
+        raise
 
 
 def _fits(document: Json, where: Where) -> bool:
