@@ -88,19 +88,19 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
         agents[name] = spawn("agent", "--name", name, "--threads", 1, command=blind, env=env)
     for agent in agents.values():
         agent.wait_until(lambda agent=agent: "Serving the pool" in agent.log)
+    agents["two"].process.suspend()  # So the first step proves that the other has joined.
     run = spawn("train", *config, command=boss)
 
-    receiving = "Receiving the base model through the pool"
-    run.wait_until(lambda: all(receiving in a.log for a in agents.values()) and losses(output))
-    agents["two"].process.suspend()  # Or it might finish the run within a lease.
+    run.wait_for_step(output, 1)
     network.plug("one", connected=False)
-    for name, agent in agents.items():
-        assert not subprocess.check_output([*network.on(name), "ss", "-Hltun"])
-        assert not Path(f"/proc/{agent.process.pid}/root{tmp_path}").exists()
     run.wait_until(lambda: re.search(r"\bone\b.* has gone silent", run.log))
     agents["two"].process.resume()
     run.wait_for_step(output, len(losses(output)) + 2)
     network.plug("db", connected=False)
+    for name, agent in agents.items():
+        assert "Receiving the base model through the pool" in agent.log
+        assert not subprocess.check_output([*network.on(name), "ss", "-Hltun"])
+        assert not Path(f"/proc/{agent.process.pid}/root{tmp_path}").exists()
     assert psutil.wait_procs([run.process], timeout=4)[1], "the partition came after the end"
     network.plug("db", connected=True)
     network.plug("one", connected=True)
@@ -108,5 +108,5 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     summary = run.summary(output)
     assert (summary["weights_sha256"], summary["bit_exact"]) == (expected["weights_sha256"], True)
     assert losses(output) == lab.losses()
-    assert ".two." in (output / "jobs.jsonl").read_text()
+    assert all(f".{name}." in (output / "jobs.jsonl").read_text() for name in agents)
     assert "CONNECT" in proxy.log
