@@ -32,7 +32,7 @@ setup(
             "py.typed",
             "cli/starter.yaml",
             "reporting/report.css",
-            "store/validators/*.js",
+            "pool/validators/*.js",
         ]
     },
     install_requires=[

@@ -22,8 +22,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cloud_agents import machine
 from cloud_agents.config import load_settings
-from cloud_agents.model import kernels
-from cloud_agents.model.optimizer import Optimizer
+from cloud_agents.engine import kernels
+from cloud_agents.engine.optimizer import Optimizer
 from cloud_agents.training.inputs import Inputs
 
 RANKS = 2
@@ -33,7 +33,7 @@ POWERSGD_RANK = 4
 def build(inputs: Inputs) -> torch.nn.Module:
     config = inputs.config
     if config.architecture:
-        sizes = {**config.architecture, "vocab_size": inputs.origin.vocab_size}
+        sizes = {**config.architecture, "vocab_size": inputs.source.vocab_size}
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
     model = AutoModelForCausalLM.from_pretrained(config.model_id, dtype=torch.float32)
     lora = LoraConfig(r=config.lora.r, lora_alpha=config.lora.alpha, target_modules="all-linear")
@@ -87,7 +87,7 @@ def train(rank: int, options: argparse.Namespace, meeting: str) -> None:
         model(**collate(rows[rank::RANKS] or rows), use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
         gradients = {name: each.grad for name, each in trained.items()}
-        optimizer.step(gradients, inputs.course.schedule.rate_at(step))
+        optimizer.step(gradients, inputs.fingerprint.schedule.rate_at(step))
         if rank == 0:
             tokens = sum(int(row.counted.sum()) for row in rows)
             print(json.dumps({"tokens": tokens, "elapsed": time.monotonic()}), flush=True)

@@ -9,11 +9,11 @@ from pathlib import Path
 from harness import AGENT, COMMAND, Run, median_step, run_parts, scratch, step_seconds
 from sleepy import slowed
 
-from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.model.replica import Replica
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.engine.replica import Replica
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 
 ENDLESS = {"max_steps": 10**6, "steps_per_epoch": 10**6}
 LEASE = 15

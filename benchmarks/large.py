@@ -9,7 +9,7 @@ from memory import peak
 
 from cloud_agents.config import load_settings
 from cloud_agents.data import load_tokenizer
-from cloud_agents.model.network import Network
+from cloud_agents.engine.network import Network
 from cloud_agents.training.inputs import Inputs
 
 STEPS = 2
@@ -32,9 +32,9 @@ def measure(config: Config, strategy: str, folder: Path) -> tuple[float, float, 
 
 def compare(large: Config, small: Config, folder: Path, strategies=STRATEGIES) -> None:
     """The bare process is the same one with a model of next to no weights."""
-    origin = Inputs.load(load_settings(large | JOB)).origin
-    trained = sum(torch.Size(shape).numel() for shape in origin.layout.values())
-    print(f"{trained:,} trained and {origin.frozen_weights:,} frozen weights")
+    source = Inputs.load(load_settings(large | JOB)).source
+    trained = sum(torch.Size(shape).numel() for shape in source.layout.values())
+    print(f"{trained:,} trained and {source.frozen_weights:,} frozen weights")
     single = None
     for strategy in strategies:
         bare = measure(small, strategy, folder / f"bare-{strategy}")
@@ -59,7 +59,7 @@ def full(data: Path, folder: Path) -> None:
 
 def lora(data: Path, folder: Path) -> None:
     def saved(config: Config, path: Path) -> Config:
-        recipe = Inputs.load(load_settings(config | JOB)).origin.recipe
+        recipe = Inputs.load(load_settings(config | JOB)).source.recipe
         Network.build(recipe, None).model.save_pretrained(path)
         load_tokenizer("bytes").save_pretrained(path)
         return config | {"architecture": None, "model_id": str(path), "lora": True}

@@ -12,9 +12,9 @@ from harness import COMMAND, Config, Run, chat, median_step, run_parts, scratch,
 
 from cloud_agents.config import load_settings
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
-from cloud_agents.store.views import VIEWS
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.views import VIEWS
 from cloud_agents.training.inputs import Inputs
 
 

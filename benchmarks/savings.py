@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import SLEEPY, Config, Run, recipe, run_parts, shakespeare
 
 from cloud_agents import machine
-from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.store import CheckpointStore
 
 PLAIN = {"agents": 0, "embedded_database": "sqlite", "precision": "fp32", "eval_steps": None}
 PYTHIA = os.environ.get("PYTHIA", "EleutherAI/pythia-14m")
@@ -21,7 +21,9 @@ def measure(config: Config, folder: Path, slowness: tuple[int, ...]) -> tuple[fl
     for factor in slowness:
         run.add_agent(command=[*SLEEPY, str(factor)])
     summary = run.finish()
-    weights = sum(map(math.prod, shelf.peek(run.output).course.origin.layout.values()))
+    weights = sum(
+        map(math.prod, CheckpointStore(run.output).peek().fingerprint.source.layout.values())
+    )
     moved = summary["bytes_up"] + summary["bytes_down"] - 4 * weights * len(slowness)
     print(f"  {folder.name}: loss {summary['eval_loss']:.4f}, {moved / 1e6:,.1f} MB")
     return summary["eval_loss"], moved

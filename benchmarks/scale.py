@@ -9,15 +9,15 @@ from pathlib import Path
 import psutil
 from harness import COUCHDB, Run, run_parts, step_seconds, tiny
 
-from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
 from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.store import accounts
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.http import Server
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool import accounts
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.http import Server
+from cloud_agents.pool.pool import Pool
 
 PROCESSES = 2
 JOBS = 1200  # How many are measured.

@@ -4,7 +4,7 @@ import sys
 import time
 
 from cloud_agents.cli import main
-from cloud_agents.model.replica import Replica
+from cloud_agents.engine.replica import Replica
 
 
 def slowed(compute, factor: float):

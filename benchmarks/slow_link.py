@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from harness import COMMAND, SLEEPY, Config, Run, ddp, recipe, run_parts, shakespeare, step_seconds
 from link import Host, slow_hosts
 
-from cloud_agents.store.connection import Connection
+from cloud_agents.pool.connection import Connection
 
 STEPS = 2000
 HOOKS = {"DDP": [], "DDP, fp16": ["--hook", "fp16"], "DDP, PowerSGD": ["--hook", "powersgd"]}

@@ -12,15 +12,15 @@ import torch
 from harness import run_parts
 
 from cloud_agents import machine
-from cloud_agents.codecs import CODECS
 from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.patience import Patience
-from cloud_agents.store.pool import Pool
-from cloud_agents.store.tensors import CHUNK_BYTES, STREAMS, Tensors
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.tensor_ops import Flat
-from cloud_agents.transfer.buckets import through
+from cloud_agents.transport.codecs import CODECS
+from cloud_agents.transport.tensors import CHUNK_BYTES, STREAMS, Tensors
+from cloud_agents.transport.vectors import round_trip
 
 CHUNKS, REPEATS, PASSWORD = 32, 7, "benchmark"
 
@@ -37,7 +37,7 @@ def coding(data: Path, folder: Path) -> None:
     flat = Flat({"values": (CHUNKS * CHUNK_BYTES // 4,)})
     flat.values.normal_()
     for name in ("fp16", "int8", "int4"):
-        found = median(rate(through, CODECS[name], flat) for _ in range(REPEATS))
+        found = median(rate(round_trip, CODECS[name], flat) for _ in range(REPEATS))
         print(f"{name}: {found:.0f} MB/s of fp32, coded and decoded")
 
 
@@ -49,7 +49,7 @@ def attachments(data: Path, folder: Path) -> None:
     with couchdb_server(couchdb_home(), folder, PASSWORD) as url:
         login = Connection(url=url, pool="pool", user=ADMIN, password=PASSWORD)
         with closing(Pool.open(login)) as pool:
-            tensors, rates = Tensors(pool.chunks("couchdb"), Patience()), []
+            tensors, rates = Tensors(pool.chunks("couchdb"), RetryPolicy()), []
 
             def curl(area: str, *flags: str) -> None:
                 quiet = ["--no-progress-meter", "--fail", "--noproxy", "*"]

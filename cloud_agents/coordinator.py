@@ -24,13 +24,13 @@ from cloud_agents.checkpoints.folder import SUMMARY, Identity, establish, read_i
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.loader import Overrides, Source
+from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import CloudAgentsError, StoppedError
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
-from cloud_agents.parallel.options import GroupOptions
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.console import Display, display
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
 
 if TYPE_CHECKING:
     from cloud_agents.training.inputs import Inputs
@@ -85,8 +85,8 @@ class Coordinator:
         # The agents import torch while we do, unless the run looks finished.
         agents = None if (root / SUMMARY).exists() else self._launch(config, stack)
 
-        from cloud_agents.reporting.painter import painting
-        from cloud_agents.training.attendance import Staffing
+        from cloud_agents.reporting.report_writer import painting
+        from cloud_agents.training.agent_monitor import Staffing
         from cloud_agents.training.inputs import Inputs
         from cloud_agents.training.records import finished_summary
         from cloud_agents.training.terms import Terms
@@ -109,7 +109,7 @@ class Coordinator:
             options = AgentOptions(
                 threads=threads,
                 trust_remote_code=config.trust_remote_code,
-                model_folder=inputs.origin.folder,
+                model_folder=inputs.source.folder,
                 launcher=launcher,
                 group=GroupOptions(config.agent_devices, config.agent_parallel),
             )

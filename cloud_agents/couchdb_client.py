@@ -25,11 +25,11 @@ from cloud_agents.jobs import (
     Result,
     Run,
 )
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.documents import BEGINNING, Json, Where
-from cloud_agents.store.patience import Patience
-from cloud_agents.store.pool import Pool
-from cloud_agents.store.tensors import Tensors
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.documents import BEGINNING, Json, Where
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.transport.tensors import Tensors
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -59,12 +59,12 @@ class CouchDBClient:
         pool: Pool | Source = None,
         *,
         term: Leader | None = None,
-        patience: Patience | None = None,
+        patience: RetryPolicy | None = None,
     ) -> None:
         if not isinstance(pool, Pool):
             pool = Pool.open(Connection.find(load_settings(pool)))
         self.pool = pool
-        self.patience = patience or Patience(seconds=5)
+        self.patience = patience or RetryPolicy(seconds=5)
         self.clock = self.patience.clock
         self._term = term
         self._documents = pool.documents
@@ -73,7 +73,9 @@ class CouchDBClient:
 
     def impatient(self) -> "CouchDBClient":
         """The same client, but one that does not wait out an outage."""
-        return CouchDBClient(self.pool, term=self._term, patience=Patience(self.clock, seconds=0))
+        return CouchDBClient(
+            self.pool, term=self._term, patience=RetryPolicy(self.clock, seconds=0)
+        )
 
     # The pool
 
@@ -192,7 +194,7 @@ class CouchDBClient:
 
     def get_latest_model_state(self) -> ModelState | None:
         """The newest published weights. They leave the store when their term ends."""
-        from cloud_agents.transfer.follower import Follower
+        from cloud_agents.transport.follower import Follower
 
         found = self._retry(self._documents.last, self.database, VERSION_PREFIX)
         if found is None:
@@ -203,7 +205,7 @@ class CouchDBClient:
 
     def get_gradients(self, source: Job | str, into: "Flat | None" = None) -> dict[str, "Tensor"]:
         """The summed gradients of a completed job, given the job or its `gradient_id`."""
-        from cloud_agents.transfer.buckets import receive
+        from cloud_agents.transport.vectors import receive
 
         job = self.get_job(source.rpartition(".")[2]) if isinstance(source, str) else source
         if job is None or job.result is None or job.result.gradient is None:

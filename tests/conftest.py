@@ -14,7 +14,7 @@ from cloud_agents.errors import StoreError
 from cloud_agents.launch.couchdb_server import couchdb_server
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.libraries import importing, quieten
-from cloud_agents.reporting.painter import Painter
+from cloud_agents.reporting.report_writer import ReportWriter
 
 quieten()
 
@@ -27,7 +27,7 @@ with importing():
     from tests.support.stack import Launched
 
 MANY_PROCESSES = ("deployment", "parallel", "stack")
-PICTURES = {name: getattr(Painter, name) for name in ("_draw", "_write_board")}
+PICTURES = {name: getattr(ReportWriter, name) for name in ("_draw", "_write_board")}
 
 
 @pytest.fixture(scope="session")
@@ -66,14 +66,14 @@ def _no_pictures():
     """They take a second a run. Tests that look at them ask for `pictures`."""
     with pytest.MonkeyPatch.context() as patch:
         for name in PICTURES:
-            patch.setattr(Painter, name, lambda _: None)
+            patch.setattr(ReportWriter, name, lambda _: None)
         yield
 
 
 @pytest.fixture
 def pictures(monkeypatch):
     for name, method in PICTURES.items():
-        monkeypatch.setattr(Painter, name, method)
+        monkeypatch.setattr(ReportWriter, name, method)
 
 
 @pytest.fixture(autouse=True)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.agent.pulse import Pulse
+from cloud_agents.engine import files
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
-from cloud_agents.model import files
-from cloud_agents.store.tensors import Tensors, chunks_in
+from cloud_agents.transport.tensors import Tensors, chunks_in
 
 log = logging.getLogger(__name__)
 
@@ -21,7 +21,7 @@ def obtain_base(
     options: AgentOptions,
     ask_pool: Callable[[], BaseFiles],
     tensors: Tensors,
-    pulse: Pulse,
+    counter: ProgressCounter,
 ) -> Path | None:
     """The folder of the base model, checked against the recipe's hash."""
     if recipe.remote_code and not options.trust_remote_code:
@@ -32,7 +32,7 @@ def obtain_base(
     if recipe.base is None:
         return None
     base, with_code = recipe.base, recipe.remote_code
-    for folder in _places(base, options, with_code, pulse):
+    for folder in _places(base, options, with_code, counter):
         if folder.is_dir() and files.folder_sha256(folder, with_code) == base.sha256:
             return folder
 
@@ -44,19 +44,21 @@ def obtain_base(
             if not files.is_model_file(name, with_code):
                 raise BadResultError(f"the pool offers {name!r}, which is not a model's file")
             chunks = chunks_in(manifest.length)
-            with pulse.downloading("the base model", manifest.length, chunks) as progress:
+            with counter.downloading("the base model", manifest.length, chunks) as progress:
                 tensors.get_file(manifest, partial / name, progress)
         if files.folder_sha256(partial, with_code) != base.sha256:
             raise BadResultError("the base model from the pool has the wrong hash")
     return folder
 
 
-def _places(base: Base, options: AgentOptions, with_code: bool, pulse: Pulse) -> Iterator[Path]:
+def _places(
+    base: Base, options: AgentOptions, with_code: bool, counter: ProgressCounter
+) -> Iterator[Path]:
     if options.model_folder:
         yield options.model_folder
     yield files.cached_folder(base.sha256)
     if base.hub_id:
         with suppress(ConfigError):
-            with pulse.downloading("the base model from the Hub"):
+            with counter.downloading("the base model from the Hub"):
                 folder = files.download(base.hub_id, base.commit, with_code)
             yield folder

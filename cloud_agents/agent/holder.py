@@ -4,11 +4,11 @@ import logging
 import math
 from contextlib import closing, suppress
 
-from cloud_agents.agent.presence import Presence
+from cloud_agents.agent.heartbeat import Heartbeater
+from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, ConfigError, DiskError, ForbiddenError, MissingError
 from cloud_agents.jobs import SHARDS_ID, Holding, Manifest, ShardOrders, ShardRequest
-from cloud_agents.shards.disk import ShardDisk
 
 LOOK_SECONDS = 0.5
 SCRUB_SECONDS = 3600
@@ -22,8 +22,8 @@ log = logging.getLogger(__name__)
 class Holder:
     """Each heartbeat carries all that it holds, so a database that lost it learns it again."""
 
-    def __init__(self, disk: ShardDisk, client: CouchDBClient, presence: Presence) -> None:
-        self._disk, self._client, self._presence = disk, client, presence
+    def __init__(self, disk: ShardDisk, client: CouchDBClient, heartbeater: Heartbeater) -> None:
+        self._disk, self._client, self._heartbeater = disk, client, heartbeater
         self._clock = client.clock
         self._sent: dict[str, Manifest | None] = {}
         self._moved = 0
@@ -45,7 +45,7 @@ class Holder:
                 self._clock.sleep(LOOK_SECONDS)
 
     def _obey(self) -> None:
-        if not (leader := self._presence.leader):
+        if not (leader := self._heartbeater.leader):
             return
         client = CouchDBClient(self._client.pool, term=leader, patience=self._client.patience)
         # The orders may have changed while we followed them. The next look will tell.
@@ -85,10 +85,10 @@ class Holder:
         self._disk.check(request.sha256, self._advance, thorough=True)
 
     def _announce(self, load: int, *, checking: bool = False) -> None:
-        disk, leader, held = self._disk, self._presence.leader, self._disk.held
+        disk, leader, held = self._disk, self._heartbeater.leader, self._disk.held
         name = leader and leader.run_name
         sets = sorted(disk.sets.values(), key=lambda each: each.run_name == name)[-MAX_ANNOUNCED:]
-        before = self._presence.heartbeat.holding
+        before = self._heartbeater.heartbeat.holding
         holding = Holding(
             capacity=0,
             checking=checking,
@@ -101,18 +101,18 @@ class Holder:
         )
         with suppress(OSError):
             holding = holding.but(capacity=0 if self._is_resting or checking else disk.capacity())
-        self._presence.note(holding=holding)
+        self._heartbeater.note(holding=holding)
         if not before or (before.held, before.sent) != (holding.held, holding.sent):
-            self._presence.announce()
+            self._heartbeater.announce()
 
     def _advance(self) -> None:
         self._moved += 1
-        if holding := self._presence.heartbeat.holding:
-            self._presence.note(holding=holding.but(moved=self._moved))
+        if holding := self._heartbeater.heartbeat.holding:
+            self._heartbeater.note(holding=holding.but(moved=self._moved))
 
     @property
     def _id(self) -> str:
-        return self._presence.heartbeat.id
+        return self._heartbeater.heartbeat.id
 
     @property
     def _is_resting(self) -> bool:

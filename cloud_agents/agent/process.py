@@ -5,11 +5,11 @@ import time
 from typing import NoReturn
 
 from cloud_agents import machine
-from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import StoppedError
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 
 
 def serve(connection: Connection, options: AgentOptions, id: str | None = None) -> NoReturn:

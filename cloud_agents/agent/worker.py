@@ -8,16 +8,16 @@ from functools import partial
 
 import numpy as np
 
-from cloud_agents.agent.pulse import Pulse
-from cloud_agents.codecs import CODECS
+from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.engine.batch import Task, unpack
+from cloud_agents.engine.engine import Engine
 from cloud_agents.errors import BadResultError, CloudAgentsError, RankLostError
 from cloud_agents.jobs import Job, Manifest, Params, Result, Run, Seconds
-from cloud_agents.model.batch import Task, unpack
-from cloud_agents.model.engine import Engine
-from cloud_agents.store.tensors import Progress
-from cloud_agents.transfer.buckets import Code, Parcel, download, size_of, spans
-from cloud_agents.transfer.follower import Follower, first_need
+from cloud_agents.transport.codecs import CODECS
+from cloud_agents.transport.follower import Follower, first_need
+from cloud_agents.transport.tensors import OnProgress
+from cloud_agents.transport.vectors import Code, Parcel, download, size_of, spans
 
 # The most memory that is spent on moving one job's tensors while another computes.
 OVERLAP_BYTES = 256 * 2**20
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Supplies:
+class Prefetched:
     """What was downloaded ahead of a job."""
 
     tokens: np.ndarray | None = None
@@ -39,8 +39,8 @@ class Supplies:
 class Worker:
     """Each stage has a thread of its own, and takes the jobs in the same order."""
 
-    def __init__(self, build: Callable[[], Engine], pulse: Pulse) -> None:
-        self._build, self.pulse, self._progress = build, pulse, pulse.advance
+    def __init__(self, build: Callable[[], Engine], counter: ProgressCounter) -> None:
+        self._build, self.counter, self._progress = build, counter, counter.advance
         self._expected: Params | None = None
         self._start_engine()
 
@@ -49,9 +49,9 @@ class Worker:
         self._follower = Follower(self.engine.weights, self._downloading)
         self._parcel: Parcel | None = None
 
-    def fetch(self, job: Job, client: CouchDBClient) -> Supplies:
+    def fetch(self, job: Job, client: CouchDBClient) -> Prefetched:
         """Whatever fails here fails again in `compute`, which reports it."""
-        supplies, clock, began = Supplies(), client.clock, client.clock.now()
+        supplies, clock, began = Prefetched(), client.clock, client.clock.now()
         needed, self._expected = first_need(self._expected, job.params), job.params
 
         def tokens() -> None:
@@ -71,7 +71,7 @@ class Worker:
         return supplies
 
     def compute(
-        self, job: Job, supplies: Supplies, run: Run, client: CouchDBClient, on_pass: Progress
+        self, job: Job, supplies: Prefetched, run: Run, client: CouchDBClient, on_pass: OnProgress
     ) -> Callable[[], Result]:
         """Returns the last stage, which may run while the next job computes."""
         for _ in range(MAX_RESTARTS):
@@ -84,7 +84,7 @@ class Worker:
         return self._compute(job, supplies, run, client, on_pass)
 
     def _compute(
-        self, job: Job, supplies: Supplies, run: Run, client: CouchDBClient, on_pass: Progress
+        self, job: Job, supplies: Prefetched, run: Run, client: CouchDBClient, on_pass: OnProgress
     ) -> Callable[[], Result]:
         params, train, now = job.params, job.job_type == "gradient_computation", client.clock.now
         began = now()
@@ -121,8 +121,8 @@ class Worker:
         seconds = result.seconds.but(send=round(client.clock.now() - began, 4))
         return result.but(gradient_id=gradient.name, gradient=gradient, seconds=seconds)
 
-    def _downloading(self, weights: Manifest) -> AbstractContextManager[Progress]:
-        return self.pulse.downloading("the weights", size_of(weights), len(spans(weights.length)))
+    def _downloading(self, weights: Manifest) -> AbstractContextManager[OnProgress]:
+        return self.counter.downloading("the weights", size_of(weights), len(spans(weights.length)))
 
     def _tokens(self, job: Job, client: CouchDBClient) -> np.ndarray:
         if job.params.batch is None:

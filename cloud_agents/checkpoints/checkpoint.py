@@ -9,7 +9,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from cloud_agents.checkpoints.state import Course, RunState
+from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.tensor_ops import TensorOps
@@ -37,7 +37,7 @@ class Checkpoint:
 
     epoch: int
     state: RunState
-    course: Course
+    fingerprint: RunFingerprint
     config: dict[str, Any]
     weights: dict[str, Tensor]
     optimizer: dict[str, Any]
@@ -63,7 +63,7 @@ class Checkpoint:
         run = json.dumps(
             {
                 "state": self.state.model_dump(mode="json"),
-                "course": self.course.model_dump(mode="json"),
+                "course": self.fingerprint.model_dump(mode="json"),
                 "config": self.config,
             }
         )
@@ -94,7 +94,7 @@ class Checkpoint:
             checkpoint = cls(
                 contents["epoch"],
                 RunState.model_validate(run["state"]),
-                Course.model_validate(run["course"]),
+                RunFingerprint.model_validate(run["course"]),
                 run["config"],
                 contents["model_state_dict"],
                 contents["optimizer_state_dict"],

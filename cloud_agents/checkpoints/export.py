@@ -10,8 +10,8 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cloud_agents.checkpoints.state import Course, RunState
-from cloud_agents.model.network import Network
+from cloud_agents.checkpoints.state import RunFingerprint, RunState
+from cloud_agents.engine.network import Network
 from cloud_agents.tensor_ops import TensorOps
 
 
@@ -19,22 +19,26 @@ class Export:
     """The extra heads of multi-token prediction are left out."""
 
     def __init__(
-        self, course: Course, state: RunState, weights: Mapping[str, Tensor], tokenizer: Any
+        self,
+        fingerprint: RunFingerprint,
+        state: RunState,
+        weights: Mapping[str, Tensor],
+        tokenizer: Any,
     ) -> None:
-        self._course, self._state, self._tokenizer = course, state, tokenizer
+        self._fingerprint, self._state, self._tokenizer = fingerprint, state, tokenizer
         self._sha256 = TensorOps.sha256(weights)
-        origin = course.origin
-        self._folder = origin.locate()
-        network = Network.build(origin.recipe.but(gradient_checkpointing=False), self._folder)
+        source = fingerprint.source
+        self._folder = source.locate()
+        network = Network.build(source.recipe.but(gradient_checkpointing=False), self._folder)
         with torch.no_grad():
             for name, parameter in network.trained().items():
                 parameter.copy_(weights[name])
         self.model = network.model
-        self.has_adapter = origin.recipe.lora is not None
+        self.has_adapter = source.recipe.lora is not None
         self._stop_at_the_end_token()
 
     def write_adapter(self, folder: Path) -> None:
-        base = self._course.origin.base
+        base = self._fingerprint.source.base
         config = self.model.peft_config["default"]
         if base and base.hub_id:
             config.base_model_name_or_path, config.revision = base.hub_id, base.commit
@@ -65,7 +69,7 @@ class Export:
         self._card(library).save(folder / "README.md")
 
     def _card(self, library: str) -> ModelCard:
-        base, state = self._course.origin.base, self._state
+        base, state = self._fingerprint.source.base, self._state
         hub_id = base.hub_id if base else None
         data = ModelCardData(
             base_model=hub_id,
@@ -79,7 +83,7 @@ class Export:
             "tokens": state.tokens,
             "eval_loss": state.eval_loss if state.evaluated_at == state.step else None,
             "weights_sha256": self._sha256,
-            **self._course.settings,
+            **self._fingerprint.settings,
         }
         known = {name: value for name, value in facts.items() if value is not None}
         start = f"from {hub_id or 'a local model'}" if base else "from scratch"

@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict, Field
 
 from cloud_agents.config import Settings
+from cloud_agents.engine.schedule import Schedule
+from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
-from cloud_agents.model.origin import Origin
-from cloud_agents.model.schedule import Schedule
 
 # The settings that decide the result. Those that decide the tokens show in the data's hash.
 DECISIVE = {
@@ -43,22 +43,26 @@ DECISIVE_BY_MODE = {
 SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
 
 
-class Course(BaseModel):
-    """All that decides where the steps lead."""
+class RunFingerprint(BaseModel):
+    """A fingerprint holds all that decides where a run's steps lead."""
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     settings: dict[str, Any]
     split: dict[str, int]
     steps: int
     schedule: Schedule
-    origin: Origin
+    source: ModelSource = Field(validation_alias="origin", serialization_alias="origin")
 
     @classmethod
-    def of(cls, config: Settings, origin: Origin, data_sha256: str, steps: int) -> "Course":
+    def of(
+        cls, config: Settings, source: ModelSource, data_sha256: str, steps: int
+    ) -> "RunFingerprint":
         decisive = DECISIVE | DECISIVE_BY_MODE[config.mode]
         settings = config.model_dump(mode="json", include=decisive) | {
             "learning_rate": config.peak_learning_rate,
             "the global batch": config.global_batch,
-            "the base model's hash": origin.base and origin.base.sha256,
+            "the base model's hash": source.base and source.base.sha256,
             "data_sha256": data_sha256,
         }
         if config.mode == "local":
@@ -68,10 +72,10 @@ class Course(BaseModel):
             split={name: getattr(config, name) for name in SPLIT},
             steps=steps,
             schedule=Schedule.of(config, steps),
-            origin=origin,
+            source=source,
         )
 
-    def differences(self, earlier: "Course") -> list[str]:
+    def differences(self, earlier: "RunFingerprint") -> list[str]:
         found = [
             f"{name} was {was} and is now {self.settings.get(name)}"
             for name, was in earlier.settings.items()
@@ -81,7 +85,7 @@ class Course(BaseModel):
             found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
         return found
 
-    def require_continues(self, earlier: "Course", where: object) -> None:
+    def require_continues(self, earlier: "RunFingerprint", where: object) -> None:
         if differences := self.differences(earlier):
             raise ConfigError(
                 f"{where} holds a run with other data or settings:\n  "
@@ -138,12 +142,14 @@ class RunState(BaseModel):
         if loss < best:
             self.best_step, self.best_eval_loss = self.step, loss
 
-    def note_resume(self, earlier: Course, course: Course, coordinator: str) -> None:
-        """Say where the result will differ from that of one unbroken run of the new course."""
+    def note_resume(
+        self, earlier: RunFingerprint, fingerprint: RunFingerprint, coordinator: str
+    ) -> None:
+        """Say where the result will differ from that of one unbroken run of the new fingerprint."""
         at = f"after step {self.step}"
-        if course.split != earlier.split:
+        if fingerprint.split != earlier.split:
             self.end_exactness(f"the global batch was split another way {at}")
-        rates = (earlier.schedule.rate_at, course.schedule.rate_at)
+        rates = (earlier.schedule.rate_at, fingerprint.schedule.rate_at)
         if any(rates[0](step) != rates[1](step) for step in range(1, self.step + 1)):
             self.end_exactness(f"the run was made longer {at}, which moved its learning rates")
         if self.coordinator != coordinator:

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.config import Settings, load_settings
+from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
-from cloud_agents.parallel.options import GroupOptions
-from cloud_agents.store.connection import (
+from cloud_agents.pool.connection import (
     MAX_TOKEN,
     TOKEN_MARK,
     TOKEN_PREFIX,

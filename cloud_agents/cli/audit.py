@@ -3,12 +3,12 @@
 from argparse import Namespace
 from pathlib import Path
 
-from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.cli.arguments import settings_of
+from cloud_agents.engine.devices import choose_device
 from cloud_agents.errors import ConfigError
-from cloud_agents.model.devices import choose_device
 from cloud_agents.reporting.console import plain
 from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.replay import replay
@@ -17,13 +17,13 @@ from cloud_agents.training.replay import replay
 def run(arguments: Namespace) -> int:
     given, device = settings_of(arguments), choose_device(arguments.device)
     root = given.output_dir
-    end = Checkpoint.read(shelf.find(root, arguments.end))
+    end = Checkpoint.read(CheckpointStore(root).find(arguments.end))
     start = _start(root, arguments.start, end.state.step)
     # The files may have moved since. All else is as the checkpoint has it.
     moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer"}
     kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code"})
     inputs = Inputs.load(end.settings(**kept))
-    inputs.course.require_continues(end.course, root)
+    inputs.fingerprint.require_continues(end.fingerprint, root)
     agents = {line["step"]: line["agents"] for line in read_journal(root / LEDGER)}
 
     def report(step: int) -> None:
@@ -46,11 +46,11 @@ def run(arguments: Namespace) -> int:
 def _start(root: Path, which: str | None, end: int) -> Checkpoint | None:
     """None stands for the weights before the first step."""
     if which is None:
-        earlier = [path for step, path in shelf.by_step(root).items() if step < end]
+        earlier = [path for step, path in CheckpointStore(root).by_step().items() if step < end]
         return Checkpoint.read(earlier[-1]) if earlier else None
     if which == "0":
         return None
-    start = Checkpoint.read(shelf.find(root, which))
+    start = Checkpoint.read(CheckpointStore(root).find(which))
     if start.state.step >= end:
         raise ConfigError(f"--from is step {start.state.step}, which is not before step {end}")
     return start

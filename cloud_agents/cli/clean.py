@@ -8,7 +8,7 @@ from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError, MissingError
 from cloud_agents.launch.embedded import administered_pool
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.pool import Pool
 
 
 def run(arguments: Namespace) -> None:

@@ -8,8 +8,8 @@ from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError
 from cloud_agents.launch.embedded import administered_pool
-from cloud_agents.store.connection import FILE, SQLITE
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import FILE, SQLITE
+from cloud_agents.pool.pool import Pool
 
 
 def run(arguments: Namespace) -> None:

@@ -6,22 +6,22 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.export import Export
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.config import Settings
+from cloud_agents.engine.files import filling
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError
-from cloud_agents.model.files import filling
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.inputs import tokenizer_for
 
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    path = shelf.find(config.output_dir, arguments.checkpoint)
+    path = CheckpointStore(config.output_dir).find(arguments.checkpoint)
     checkpoint = Checkpoint.read(path)
-    if arguments.adapter and checkpoint.course.origin.recipe.lora is None:
+    if arguments.adapter and checkpoint.fingerprint.source.recipe.lora is None:
         raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
     kind, sha256 = "adapter" if arguments.adapter else "model", TensorOps.sha256(checkpoint.weights)
     name = f"{kind}-step-{checkpoint.state.step}-{sha256[:8]}"
@@ -42,12 +42,14 @@ def run(arguments: Namespace) -> None:
 
 def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> tuple[Export, Any]:
     """Its model and its tokenizer. Only the user, never the file, can allow a model's code."""
-    origin = checkpoint.course.origin
-    if origin.recipe.remote_code and not config.trust_remote_code:
+    source = checkpoint.fingerprint.source
+    if source.recipe.remote_code and not config.trust_remote_code:
         raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
     stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
-    tokenizer = tokenizer_for(stored, origin.base.commit if origin.base else None)
-    return Export(checkpoint.course, checkpoint.state, checkpoint.weights, tokenizer), tokenizer
+    tokenizer = tokenizer_for(stored, source.base.commit if source.base else None)
+    return Export(
+        checkpoint.fingerprint, checkpoint.state, checkpoint.weights, tokenizer
+    ), tokenizer
 
 
 def _push(folder: Path, repository: str, *, private: bool) -> None:

@@ -8,11 +8,11 @@ from pathlib import Path
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.errors import CloudAgentsError, ConfigError, LoginError
 from cloud_agents.launch.embedded import administered_pool
+from cloud_agents.pool import accounts
+from cloud_agents.pool.connection import Connection, read_certificate, split_login, write_secret
+from cloud_agents.pool.http import is_loopback
+from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.console import display
-from cloud_agents.store import accounts
-from cloud_agents.store.connection import Connection, read_certificate, split_login, write_secret
-from cloud_agents.store.http import is_loopback
-from cloud_agents.store.pool import Pool
 
 log = logging.getLogger(__name__)
 

@@ -6,8 +6,8 @@ from contextlib import closing
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.launch.embedded import administered_pool
-from cloud_agents.store import accounts
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool import accounts
+from cloud_agents.pool.pool import Pool
 
 
 def run(arguments: Namespace) -> None:

@@ -13,11 +13,11 @@ from cloud_agents.checkpoints.folder import SUMMARY, read_identity
 from cloud_agents.cli.arguments import connection_of, settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import UnavailableError
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.causes import Cause
 from cloud_agents.reporting.observer import Observer
 from cloud_agents.reporting.status import Status, rendered, status_of, status_without_pool
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
 
 WATCH_SECONDS = 2.0
 PIPED_WIDTH = 200

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from cloud_agents.errors import StoreError
 from cloud_agents.launch.child import Child
 from cloud_agents.launch.guard import LOCK, LOG
-from cloud_agents.store.http import Server
+from cloud_agents.pool.http import Server
 
 ADMIN = "admin"
 START_SECONDS = 60

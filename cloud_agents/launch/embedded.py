@@ -14,7 +14,7 @@ from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, StoreError
 from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.store.connection import FILE, SQLITE, Connection, tensor_location
+from cloud_agents.pool.connection import FILE, SQLITE, Connection, tensor_location
 
 log = logging.getLogger(__name__)
 

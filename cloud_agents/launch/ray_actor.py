@@ -8,7 +8,7 @@ from typing import Any
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import CloudAgentsError, StoppedError
 from cloud_agents.libraries import importing, quieten
-from cloud_agents.store.connection import Connection
+from cloud_agents.pool.connection import Connection
 
 SLOW_IMPORTS = ("cloud_agents.agent.process", "transformers.modeling_utils", "peft")
 

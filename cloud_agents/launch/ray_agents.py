@@ -16,9 +16,9 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.clock import Halt
 from cloud_agents.errors import CloudAgentsError, InputError
 from cloud_agents.launch.child import Child
-from cloud_agents.store import accounts
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool import accounts
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 
 log = logging.getLogger(__name__)
 

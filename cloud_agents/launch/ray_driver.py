@@ -18,14 +18,14 @@ from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from cloud_agents import machine
-from cloud_agents.agent.presence import agent_id
+from cloud_agents.agent.heartbeat import agent_id
 from cloud_agents.clock import Clock
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError
 from cloud_agents.launch.child import adopt_orphans, end_descendants
 from cloud_agents.launch.ray_actor import AgentActor
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
 FAREWELL_SECONDS = 3

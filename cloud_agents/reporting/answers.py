@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from transformers import AutoModelForCausalLM
 
-from cloud_agents.model.generation import answer
+from cloud_agents.engine.generation import answer
 from cloud_agents.training.inputs import Inputs
 
 STREAM_PROMPT = 16  # Tokens of a window that serve as its prompt.
@@ -21,7 +21,7 @@ def compare_answers(inputs: Inputs) -> Iterator[str]:
         rows.append((tokens[:cut].tolist(), tokens[cut:][counted[cut:]].tolist()))
 
     answers = {}
-    folders = {"before": inputs.origin.folder, "after": inputs.config.output_dir / "model"}
+    folders = {"before": inputs.source.folder, "after": inputs.config.output_dir / "model"}
     for label, folder in folders.items():
         if folder and rows:
             model = AutoModelForCausalLM.from_pretrained(

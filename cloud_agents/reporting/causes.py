@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cloud_agents.jobs import Heartbeat
-from cloud_agents.progress import Progress, Wait
+from cloud_agents.pool.progress import RunProgress, Wait
 from cloud_agents.reporting.observer import Snapshot
 from cloud_agents.reporting.units import duration, size
 
@@ -43,7 +43,7 @@ def cause_of(seen: Snapshot, own_run: str | None) -> Cause:
     return _of_agents(seen, progress, leader.database)
 
 
-def _of_agents(seen: Snapshot, progress: Progress, database: str | None) -> Cause:
+def _of_agents(seen: Snapshot, progress: RunProgress, database: str | None) -> Cause:
     step = min(progress.step + 1, progress.steps)
     what = "The evaluation" if progress.phase == "evaluating" else f"Step {step}"
     ours = {agent.id: agent for agent in seen.agents if agent.serves == database}
@@ -82,7 +82,7 @@ def _without_agents(what: str, agents: list[Heartbeat]) -> Cause:
     )
 
 
-def _is_late(wait: Wait, progress: Progress) -> bool:
+def _is_late(wait: Wait, progress: RunProgress) -> bool:
     if (told := progress.agents.get(wait.agent or "")) and told.remark == "stalled":
         return True
     return wait.usual is not None and wait.seconds > LATE_FACTOR * wait.usual + LATE_SECONDS

@@ -18,11 +18,11 @@ from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, MissingError, NoPoolError, UnavailableError
 from cloud_agents.jobs import PROTOCOL
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.couch import CouchDocuments
-from cloud_agents.store.http import Server, is_loopback
-from cloud_agents.store.patience import Patience
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.couch import CouchDocuments
+from cloud_agents.pool.http import Server, is_loopback
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
 
 LITTLE_DISK, NO_DISK = 5e9, 0.2e9
 SLOW_TRIP_SECONDS = 0.1
@@ -91,7 +91,7 @@ def _versions() -> Finding:
 
 
 def _device() -> Finding:
-    from cloud_agents.model import devices  # The other checks need not wait for torch.
+    from cloud_agents.engine import devices  # The other checks need not wait for torch.
 
     device = devices.choose_device()
     gigabytes = devices.memory(device) / 1e9
@@ -115,7 +115,7 @@ def _login(pool: Pool, connection: Connection) -> Finding:
     couchdb = str(pool.documents.server.json("GET")["version"])
     text = f"{connection.user}, {role} of {pool.name} on CouchDB {couchdb} at {connection.url}"
     with suppress(MissingError):  # No run has made the pool yet.
-        leader = CouchDBClient(pool, patience=Patience(seconds=0)).get_leader()
+        leader = CouchDBClient(pool, patience=RetryPolicy(seconds=0)).get_leader()
         if leader and not leader.released:
             store = pool.chunks(leader.tensor_store)
             if leader.tensor_store != "couchdb" and not store.areas(pool.name):

@@ -10,7 +10,7 @@ from typing import Any
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
-from cloud_agents.pace import Pace
+from cloud_agents.reporting.pace import Pace
 from cloud_agents.text import CONTROL
 
 PLAIN_LINE_SECONDS = 5.0

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 import yaml
 
-from cloud_agents.codecs import CODECS, for_updates
 from cloud_agents.data import render_example
-from cloud_agents.model.devices import bytes_per_weight
+from cloud_agents.engine.devices import bytes_per_weight
 from cloud_agents.reporting.units import size
 from cloud_agents.training.inputs import Inputs
+from cloud_agents.transport.codecs import CODECS, for_updates
 
 BARE_PROCESS = 500e6  # Python with torch and transformers imported
 ACTIVATIONS_PER_WIDTH = 28  # values that a layer keeps, for each token and unit of width
@@ -27,17 +27,17 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
     shown = {key: value for key, value in shown.items() if value is not None}
     yield "# Settings\n" + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
-    trained = sum(math.prod(shape) for shape in inputs.origin.layout.values())
+    trained = sum(math.prod(shape) for shape in inputs.source.layout.values())
     jobs = min(config.jobs_per_step, len(corpus.train))
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
     yield f"global batch: {config.global_batch} sequences in {jobs} jobs"
-    yield f"weights: {trained:,} trained, {inputs.origin.frozen_weights:,} frozen"
+    yield f"weights: {trained:,} trained, {inputs.source.frozen_weights:,} frozen"
     yield f"memory of an agent: up to about {size(_agent_memory(inputs, trained))}"
     per_weight = 20 if config.optimizer == "adamw" or config.mode == "local" else 12
     per_weight += 4 * (config.compression != "none")
     coordinator = BARE_PROCESS + per_weight * trained
-    export = coordinator + 4 * (trained + inputs.origin.frozen_weights)
+    export = coordinator + 4 * (trained + inputs.source.frozen_weights)
     yield f"memory of the coordinator: about {size(coordinator)}, {size(export)} to export"
     up = jobs * CODECS[config.compression].size(trained) / config.steps_per_round
     down = for_updates(config.compression).size(trained) / config.steps_per_round
@@ -52,14 +52,14 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
 
 def _agent_memory(inputs: Inputs, trained: int) -> float:
     """For a micro-batch of the longest rows, with no saving from its padding or its prompts."""
-    config, origin = inputs.config, inputs.origin
+    config, source = inputs.config, inputs.source
     value = 2 if config.precision in ("bf16", "fp16") else 4
-    layers = 2 if config.gradient_checkpointing else origin.layers
-    per_token = value * ACTIVATIONS_PER_WIDTH * origin.width * layers
-    per_token += 4 * LOGIT_COPIES * origin.vocab_size * (1 + origin.recipe.mtp_heads)
+    layers = 2 if config.gradient_checkpointing else source.layers
+    per_token = value * ACTIVATIONS_PER_WIDTH * source.width * layers
+    per_token += 4 * LOGIT_COPIES * source.vocab_size * (1 + source.recipe.mtp_heads)
     rows, longest = inputs.corpus.train, config.max_length
     if len(rows) <= ROWS_MEASURED:
         longest = max(len(rows[index].tokens) for index in range(len(rows)))
     activations = per_token * config.batch_size * longest
     per_weight = bytes_per_weight(local=config.mode == "local")
-    return BARE_PROCESS + per_weight * trained + value * origin.frozen_weights + activations
+    return BARE_PROCESS + per_weight * trained + value * source.frozen_weights + activations

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.errors import MissingError
 from cloud_agents.jobs import BEATS_PER_LEASE, SHARDS_ID, Document, Heartbeat, Leader, ShardOrders
-from cloud_agents.progress import PROGRESS_ID, QUEUED_BEAT_SECONDS, Progress, Queued
-from cloud_agents.store.documents import BEGINNING
+from cloud_agents.pool.documents import BEGINNING
+from cloud_agents.pool.progress import PROGRESS_ID, QUEUED_BEAT_SECONDS, Queued, RunProgress
 
 LOOK_SECONDS = 0.2
 LEAST_PATIENCE = 4.0  # An idle agent beats every 3 seconds.
@@ -18,7 +18,7 @@ class Snapshot:
 
     leader: Leader | None
     leader_is_alive: bool
-    progress: Progress | None
+    progress: RunProgress | None
     agents: list[Heartbeat]
     heard: dict[str, float]
     queued: list[Queued]
@@ -68,7 +68,7 @@ class Observer:
         agents = [self._agents[id] for id in sorted(heard)]
         return Snapshot(leader, alive, progress, agents, heard, queued, orders), doubts
 
-    def _read(self) -> tuple[Leader | None, Progress | None, ShardOrders | None]:
+    def _read(self) -> tuple[Leader | None, RunProgress | None, ShardOrders | None]:
         client, pool = self._client, self._client.pool.name
         leader = progress = orders = None
         try:
@@ -82,7 +82,7 @@ class Observer:
             )
             self._queued |= {each.id: each for each in entries}
             if leader and leader.database:
-                progress = client.read(Progress, leader.database, PROGRESS_ID)
+                progress = client.read(RunProgress, leader.database, PROGRESS_ID)
                 orders = client.read(ShardOrders, leader.database, SHARDS_ID)
         except MissingError:  # No run has made the pool yet, or this one was cleaned away.
             self._since = dict.fromkeys(self._since, BEGINNING)

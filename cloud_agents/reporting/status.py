@@ -6,12 +6,12 @@ from rich.console import Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
+from cloud_agents.checkpoints.shards.holders import HolderIndex
 from cloud_agents.jobs import Heartbeat, ShardSet
 from cloud_agents.reporting.causes import Cause, cause_of
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.observer import Snapshot
 from cloud_agents.reporting.units import duration, size
-from cloud_agents.shards.census import Census
 
 FORMAT = 1
 PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "seconds_left")
@@ -34,14 +34,16 @@ def status_of(seen: Snapshot, own_run: str | None) -> Status:
             "term": leader.term,
             **progress,
         }
-    census = Census(seen.agents)
-    sets = {each.id: each for each in (*(seen.orders.sets if seen.orders else []), *census.sets())}
+    holder_index = HolderIndex(seen.agents)
+    sets = {
+        each.id: each for each in (*(seen.orders.sets if seen.orders else []), *holder_index.sets())
+    }
     ours = [each for each in sets.values() if leader is None or each.run_name == leader.run_name]
     return status | {
         "agents": [_agent(agent, seen) for agent in seen.agents],
         "queued": [{"name": each.run_name, "machine": each.machine} for each in seen.queued],
         "checkpoints": [
-            _checkpoint(each, census, seen) for each in sorted(ours, key=lambda s: s.version)
+            _checkpoint(each, holder_index, seen) for each in sorted(ours, key=lambda s: s.version)
         ],
     }
 
@@ -60,13 +62,13 @@ def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
     }
 
 
-def _checkpoint(manifest: ShardSet, census: Census, seen: Snapshot) -> Status:
+def _checkpoint(manifest: ShardSet, holder_index: HolderIndex, seen: Snapshot) -> Status:
     names = {agent.id: agent.name for agent in seen.agents}
     shards = [
         {
             **shard.model_dump(),
-            "holders": [names[holder] for holder in census.holders(shard)],
-            "copies": (copies := census.copies(shard)),
+            "holders": [names[holder] for holder in holder_index.holders(shard)],
+            "copies": (copies := holder_index.copies(shard)),
             "available": copies > 0,
             "redundant": copies > 1,
         }

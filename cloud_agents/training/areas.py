@@ -3,10 +3,10 @@
 from contextlib import suppress
 from functools import partial
 
-from cloud_agents.codecs import for_updates
 from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
+from cloud_agents.transport.codecs import for_updates
 
 # A database costs 40 ms to make and drop. A folder costs nothing, and if it goes early its
 # pages are used again and never reach the disk.

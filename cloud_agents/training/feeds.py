@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.jobs import Heartbeat, Job
-from cloud_agents.store.documents import BEGINNING, Where
-from cloud_agents.training.roster import LOOKS_PER_LEASE
+from cloud_agents.pool.documents import BEGINNING, Where
+from cloud_agents.scheduler.roster import LOOKS_PER_LEASE
 
 ANSWERS: Where = {
     "status": ["running", "completed", "failed"],

@@ -8,11 +8,11 @@ from typing import Any
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.engine.batch import counted_tokens
+from cloud_agents.engine.local_steps import added
 from cloud_agents.jobs import Outcome
-from cloud_agents.model.batch import counted_tokens
-from cloud_agents.model.local_steps import added
 from cloud_agents.tensor_ops import Flat
-from cloud_agents.training.results import Gradient
+from cloud_agents.training.reducer import Gradient
 
 SUMMARY_FORMAT = 1
 

@@ -14,7 +14,7 @@ from cloud_agents.data import Corpus, Example
 EVALUATION_JOB_FACTOR = 8  # Without gradients, a job of this many times the rows is still short.
 
 
-class Share(NamedTuple):
+class JobSpec(NamedTuple):
     """One job's part of the batches of a round, which begins at `step`."""
 
     step: int
@@ -54,20 +54,20 @@ class Plan:
     def is_between_rounds(self, step: int) -> bool:
         return self._end_of_round(step - 1) == step
 
-    def jobs_for(self, steps: range) -> list[Share]:
+    def jobs_for(self, steps: range) -> list[JobSpec]:
         train, jobs = self._corpus.train, self._config.jobs_per_step
         dealt = [deal([train[index] for index in self.batch(step)], jobs) for step in steps]
         return [
-            Share(steps.start, number, list(hands), self._seed(steps.start, number))
+            JobSpec(steps.start, number, list(hands), self._seed(steps.start, number))
             for number, hands in enumerate(zip_longest(*dealt, fillvalue=[]))
         ]
 
-    def evaluation_jobs(self, step: int) -> list[Share]:
+    def evaluation_jobs(self, step: int) -> list[JobSpec]:
         config, held_out = self._config, self._corpus.held_out
         rounds = math.ceil(len(held_out) / (config.global_batch * EVALUATION_JOB_FACTOR))
         rows = [held_out[index] for index in range(len(held_out))]
         hands = deal(rows, rounds * config.jobs_per_step)
-        return [Share(step, number, [hand], 0) for number, hand in enumerate(hands)]
+        return [JobSpec(step, number, [hand], 0) for number, hand in enumerate(hands)]
 
     def _end_of_round(self, step: int) -> int:
         length = self._config.steps_per_round

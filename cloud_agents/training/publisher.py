@@ -4,8 +4,8 @@ from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import Params, Update
 from cloud_agents.tensor_ops import Flat
 from cloud_agents.training.areas import Areas
-from cloud_agents.training.model import Model
-from cloud_agents.transfer.buckets import Parcel, hash_of
+from cloud_agents.training.weights import Model
+from cloud_agents.transport.vectors import Parcel, hash_of
 
 
 class Publisher:

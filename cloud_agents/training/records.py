@@ -6,19 +6,19 @@ from pathlib import Path
 
 import torch
 
-from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
 from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
 from cloud_agents.checkpoints.journal import EVENTS, LEDGER, METRICS, Journal, Line
+from cloud_agents.checkpoints.shards.replicator import Replicator
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock
+from cloud_agents.engine import devices
 from cloud_agents.errors import ConfigError
-from cloud_agents.model import devices
-from cloud_agents.shards.keeper import Keeper
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.metrics import Summary, summarise
-from cloud_agents.training.model import Model
+from cloud_agents.training.weights import Model
 
 log = logging.getLogger(__name__)
 
@@ -32,14 +32,14 @@ def is_over(inputs: Inputs, state: RunState) -> bool:
 def finished_summary(inputs: Inputs) -> Summary | None:
     """The summary, if the output folder holds this very run, finished. Refuses another run."""
     root = inputs.config.output_dir
-    if not (earlier := shelf.peek(root)):
+    if not (earlier := CheckpointStore(root).peek()):
         if (root / SUMMARY).exists():
             raise ConfigError(
                 f"{root} holds a finished model but no checkpoint, and a run would replace it. "
                 "Choose another output_dir, or empty this one."
             )
         return None
-    inputs.course.require_continues(earlier.course, root)
+    inputs.fingerprint.require_continues(earlier.fingerprint, root)
     try:
         summary: Summary = json.loads((root / SUMMARY).read_bytes())
     except (OSError, ValueError):
@@ -54,15 +54,15 @@ class Records:
         folder: TermFolder,
         clock: Clock,
         checkpoint: Checkpoint | None,
-        keeper: Keeper | None,
+        replicator: Replicator | None,
     ) -> None:
-        self._keeper = keeper
+        self._replicator = replicator
         self._inputs, self._folder, self._clock = inputs, folder, clock
         coordinator = f"{devices.hardware(torch.device('cpu'))}, {devices.libraries()}"
         self.state = checkpoint.state if checkpoint else RunState()
         if checkpoint:
-            inputs.course.require_continues(checkpoint.course, folder.root)
-            self.state.note_resume(checkpoint.course, inputs.course, coordinator)
+            inputs.fingerprint.require_continues(checkpoint.fingerprint, folder.root)
+            self.state.note_resume(checkpoint.fingerprint, inputs.fingerprint, coordinator)
             if not inputs.plan.is_between_rounds(self.state.step):
                 self.state.end_exactness(f"a round was cut short at step {self.state.step}")
             log.info("Resuming after step %d.", self.state.step)
@@ -78,8 +78,8 @@ class Records:
         self._began = clock.now() - self.state.seconds
         if checkpoint:
             self.note("resumed")
-        if keeper and checkpoint:
-            keeper.offer(shelf.by_step(folder.root)[self.state.step])
+        if replicator and checkpoint:
+            replicator.offer(CheckpointStore(folder.root).by_step()[self.state.step])
 
     @property
     def elapsed(self) -> float:
@@ -107,7 +107,7 @@ class Records:
         checkpoint = Checkpoint(
             epoch=(self.state.step - 1) // self._inputs.plan.steps_per_epoch,
             state=self.state,
-            course=self._inputs.course,
+            fingerprint=self._inputs.fingerprint,
             config=storable(config),
             weights=self.model.weights.named,
             optimizer=self.model.masters.optimizer.torch.state_dict(),
@@ -115,12 +115,12 @@ class Records:
         )
         self.metrics.sync()
         self.ledger.sync()
-        path = shelf.save(
+        path = CheckpointStore(self._folder.root).save(
             self._folder, checkpoint, ends_epoch=self._ends_epoch(), limit=config.save_total_limit
         )
         self._saved, self._saved_at = self._position, self._clock.now()
-        if self._keeper:
-            self._keeper.offer(path)
+        if self._replicator:
+            self._replicator.offer(path)
         return path
 
     def finish(self) -> Summary:
@@ -128,8 +128,8 @@ class Records:
         inputs, weights = self._inputs, self.model.weights
         self.state.seconds = self.elapsed
         inputs.export(weights, self.state, self._folder)
-        if self._keeper:
-            self._keeper.wait()
+        if self._replicator:
+            self._replicator.wait()
         sha256 = TensorOps.sha256(weights.named)
         summary = summarise(self.state, inputs.corpus.sha256, sha256, inputs.plan.steps)
         with self._folder.writing(SUMMARY) as partial:

@@ -10,8 +10,8 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
 from cloud_agents.tensor_ops import Flat, TensorOps
 from cloud_agents.training.inputs import Inputs
-from cloud_agents.training.model import Model
-from cloud_agents.training.plan import Share
+from cloud_agents.training.plan import JobSpec
+from cloud_agents.training.weights import Model
 
 
 class Replay(NamedTuple):
@@ -34,12 +34,12 @@ def replay(
         raise ConfigError("a run in mode: async depends on timings, so it cannot be replayed")
     recorded = end.state.profile
     replica = inputs.replica(device, (recorded and recorded.threads) or 1)
-    model, target = Model(inputs, start), Flat(inputs.origin.layout)
+    model, target = Model(inputs, start), Flat(inputs.source.layout)
     target.fill(end.weights)
     moved = float(torch.dist(model.weights.values, target.values))
     received = Flat(target.layout)
 
-    def gradient(share: Share) -> tuple[Flat, int]:
+    def gradient(share: JobSpec) -> tuple[Flat, int]:
         tokens = inputs.compute(replica, share).tokens
         received.values.copy_(replica.gradients.values)
         return received, tokens

@@ -6,20 +6,20 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, closing, nullcontext
 from dataclasses import dataclass
 
-from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.folder import TermFolder, last_term
+from cloud_agents.checkpoints.shards.files import run_key
+from cloud_agents.checkpoints.shards.replicator import Replicator
+from cloud_agents.checkpoints.shards.restore import Restorer
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import LEADER_ID, RUN_ID, Leader, Run
-from cloud_agents.shards.files import run_key
-from cloud_agents.shards.keeper import Keeper
-from cloud_agents.shards.restore import Restorer
-from cloud_agents.store.patience import Patience
-from cloud_agents.store.pool import Pool
-from cloud_agents.training.attendance import Staffing
+from cloud_agents.pool.lease import Lease
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.training.agent_monitor import Staffing
 from cloud_agents.training.inputs import Inputs
-from cloud_agents.training.lease import Lease
 from cloud_agents.training.metrics import Summary
 from cloud_agents.training.records import Records, finished_summary
 from cloud_agents.training.trainer import Trainer, Watcher
@@ -54,7 +54,7 @@ class Terms:
 
     def _term(self, alone: bool) -> Summary:
         root, halt = self.inputs.config.output_dir, Halt(self.halt)
-        client = CouchDBClient(self.pool, patience=Patience(self.clock, halt))
+        client = CouchDBClient(self.pool, patience=RetryPolicy(self.clock, halt))
         lease = Lease.acquire(client, self._claim(), lambda: last_term(root), alone=alone)
         deposed = False
         try:
@@ -76,13 +76,13 @@ class Terms:
                 self._note_dispute()
 
     def _open(self, client: CouchDBClient, lease: Lease) -> None:
-        origin = self.inputs.origin
+        source = self.inputs.source
         client.patience.retry(self.pool.documents.create_database, client.database, "jobs")
         run = Run(
             id=RUN_ID,
-            recipe=origin.recipe,
-            layout=origin.layout,
-            frozen_weights=origin.frozen_weights,
+            recipe=source.recipe,
+            layout=source.layout,
+            frozen_weights=source.frozen_weights,
             codec=self.inputs.config.compression,
             inner=self.inputs.inner,
         )
@@ -93,14 +93,14 @@ class Terms:
 
     def _resume(self, client: CouchDBClient, folder: TermFolder) -> Records:
         """A folder without a checkpoint first gets the holders' newest, if they have one."""
-        config, course = self.inputs.config, self.inputs.course
-        checkpoint, keeper = shelf.newest(folder), None
+        config, fingerprint = self.inputs.config, self.inputs.fingerprint
+        checkpoint, replicator = CheckpointStore(folder.root).newest(folder), None
         if config.checkpoint_replicas:
             if checkpoint is None:
-                Restorer(client, config, course, folder).restore()
-                checkpoint = shelf.newest(folder)
-            keeper = Keeper(client, config, run_key(config.name, course))
-        return Records(self.inputs, folder, self.clock, checkpoint, keeper)
+                Restorer(client, config, fingerprint, folder).restore()
+                checkpoint = CheckpointStore(folder.root).newest(folder)
+            replicator = Replicator(client, config, run_key(config.name, fingerprint))
+        return Records(self.inputs, folder, self.clock, checkpoint, replicator)
 
     def _claim(self) -> Leader:
         return Leader(

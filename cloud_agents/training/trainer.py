@@ -6,18 +6,18 @@ from typing import Protocol
 from cloud_agents import machine
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.engine.local_steps import added
 from cloud_agents.errors import CloudAgentsError, DeposedError
 from cloud_agents.jobs import Params
-from cloud_agents.model.local_steps import added
+from cloud_agents.reporting.link_advice import LinkAdvice
+from cloud_agents.reporting.progress_writer import ProgressWriter
+from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.training.agent_monitor import AgentMonitor, Staffing
 from cloud_agents.training.areas import Areas
-from cloud_agents.training.attendance import Attendance, Staffing
-from cloud_agents.training.bulletin import Bulletin
-from cloud_agents.training.flows import AsTheyCome, Flow, InStep
 from cloud_agents.training.inputs import Inputs
-from cloud_agents.training.link_advice import LinkAdvice
 from cloud_agents.training.metrics import Summary, Tally, perplexity
+from cloud_agents.training.modes import AsyncMode, Flow, SyncMode
 from cloud_agents.training.publisher import Publisher
-from cloud_agents.training.queue import JobQueue
 from cloud_agents.training.records import Records, is_over
 from cloud_agents.training.workshop import Workshop
 
@@ -43,11 +43,11 @@ class Trainer:
         self._model = records.model
         self._areas = Areas(client, len(self._model.weights), self._config)
         self._publisher = Publisher(client, self._model, self._areas)
-        attendance = Attendance(client, inputs, self._areas, staffing)
-        self._queue = JobQueue(
+        attendance = AgentMonitor(client, inputs, self._areas, staffing)
+        self._queue = Scheduler(
             client, self._config.job_timeout, self._state, attendance, records.note
         )
-        self._bulletin = Bulletin(client, self._queue, self._state, self._plan.steps)
+        self._bulletin = ProgressWriter(client, self._queue, self._state, self._plan.steps)
         self._workshop = Workshop(client, self._queue, inputs, self._state)
         self._advice = LinkAdvice(self._config)
         self._half_applied = False
@@ -91,9 +91,9 @@ class Trainer:
             previous = self._publisher.in_full(state.previous_step, self._model.previous)
         version = self._publish()
         if self._config.mode == "async":
-            return AsTheyCome(self._config, self._plan, self._workshop, self._queue, state), version
+            return AsyncMode(self._config, self._plan, self._workshop, self._queue, state), version
         overlap = (previous or version) if self._config.overlaps_rounds else None
-        return InStep(self._plan, self._workshop, overlap), version
+        return SyncMode(self._plan, self._workshop, overlap), version
 
     def _publish(self) -> Params:
         """The last version is the masters themselves, which are also what is exported."""
@@ -137,7 +137,7 @@ class Trainer:
         """Local steps are heard of together, so their times are spread over the round."""
         each = (self._records.elapsed - began) / len(lines)
         for done, line in enumerate(lines, 1):
-            line["learning_rate"] = self._inputs.course.schedule.rate_at(line["step"])
+            line["learning_rate"] = self._inputs.fingerprint.schedule.rate_at(line["step"])
             self._log(line, began + done * each)
 
     def _log(self, line: Line, elapsed: float) -> None:

@@ -7,22 +7,22 @@ import torch
 
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.engine.batch import counted_tokens, pack
+from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Job, JobType, Outcome, Params, Seconds
-from cloud_agents.model.batch import counted_tokens, pack
-from cloud_agents.model.replica import Replica
+from cloud_agents.scheduler.audit import Auditor
+from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.scheduler.work import Work
 from cloud_agents.tensor_ops import Flat
-from cloud_agents.training.auditor import Auditor
 from cloud_agents.training.inputs import Inputs
-from cloud_agents.training.plan import Share
-from cloud_agents.training.queue import JobQueue
-from cloud_agents.training.results import (
+from cloud_agents.training.plan import JobSpec
+from cloud_agents.training.reducer import (
     Gradient,
     checked_outcome,
     fetch_gradient,
     require_run_settings,
 )
-from cloud_agents.training.work import Work
-from cloud_agents.transfer.follower import Follower
+from cloud_agents.transport.follower import Follower
 
 COORDINATOR = "coordinator"
 EVALUATION_COST = 0.4  # of training on the same tokens
@@ -30,15 +30,15 @@ EVALUATION_COST = 0.4  # of training on the same tokens
 
 class Workshop:
     def __init__(
-        self, client: CouchDBClient, queue: JobQueue, inputs: Inputs, state: RunState
+        self, client: CouchDBClient, queue: Scheduler, inputs: Inputs, state: RunState
     ) -> None:
         self._client, self._queue, self._inputs = client, queue, inputs
         self._auditor = Auditor(inputs.config, client.clock, queue.roster, state)
         # Results wait in the store and pass through here one at a time, however many there are.
-        self._buffer = Flat(inputs.origin.layout)
+        self._buffer = Flat(inputs.source.layout)
 
     def post(
-        self, shares: Sequence[Share], version: Params, job_type: JobType = "gradient_computation"
+        self, shares: Sequence[JobSpec], version: Params, job_type: JobType = "gradient_computation"
     ) -> list[Work]:
         making = [partial(self._work, share, version, job_type) for share in shares]
         works: list[Work] = self._client.clock.side_by_side(making)
@@ -49,12 +49,12 @@ class Workshop:
         first = self._gradient(work, self._buffer)
         return self._auditor.review(work, first, partial(self._again, work))
 
-    def evaluations(self, shares: Sequence[Share], version: Params) -> Iterator[Outcome]:
+    def evaluations(self, shares: Sequence[JobSpec], version: Params) -> Iterator[Outcome]:
         for work in self.post(shares, version, "evaluation"):
             if job := self._queue.settle(work, partial(checked_outcome, work)):
                 yield checked_outcome(work, job)
 
-    def _work(self, share: Share, version: Params, job_type: JobType) -> Work:
+    def _work(self, share: JobSpec, version: Params, job_type: JobType) -> Work:
         training, rows = job_type == "gradient_computation", share.rows
         key = f"step-{share.step:07}-{'job' if training else 'test'}-{share.number:04}"
         params = version.but(

@@ -12,7 +12,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from cloud_agents.model.replica import Replica
+from cloud_agents.engine.replica import Replica
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained
 

@@ -7,7 +7,7 @@ import threading
 import pytest
 
 from cloud_agents.launch.couchdb_server import free_port
-from cloud_agents.store.chunks import FolderChunks
+from cloud_agents.transport.chunks import FolderChunks
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -24,7 +24,7 @@ def release():
 @pytest.fixture
 def status(lab, command, monkeypatch):
     """Asks until the cause is the expected one."""
-    monkeypatch.setattr("cloud_agents.training.bulletin.EVERY_SECONDS", 0.2)
+    monkeypatch.setattr("cloud_agents.reporting.progress_writer.EVERY_SECONDS", 0.2)
 
     def status(cause, **changes):
         def asked():

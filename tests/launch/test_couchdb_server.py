@@ -6,9 +6,9 @@ import pytest
 
 from cloud_agents.errors import StoreError
 from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.patience import Patience
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
 from tests.support.lab import PASSWORD, wait_until
 from tests.support.stack import alive
 
@@ -25,7 +25,7 @@ def test_a_server_that_aborts_comes_back_with_its_documents(couchdb_build, tmp_p
             pool.documents.put("p", {"_id": "kept"})
             server.send_signal(signal.SIGUSR1)  # Erlang's own way to crash, with exit status 1.
             wait_until(lambda: not alive(server))
-            assert Patience(seconds=60).retry(pool.documents.get, "p", "kept")
+            assert RetryPolicy(seconds=60).retry(pool.documents.get, "p", "kept")
     assert not any(map(alive, ours))
 
 

@@ -3,8 +3,8 @@ from contextlib import closing
 import pytest
 import torch
 
-from cloud_agents.parallel.group import Groups
-from cloud_agents.parallel.options import GroupOptions
+from cloud_agents.engine.parallel.group import Groups
+from cloud_agents.engine.parallel.options import GroupOptions
 
 
 @pytest.fixture(scope="module", params=["cpu", "cuda"])

@@ -7,11 +7,11 @@ import pytest
 import torch
 
 from cloud_agents.config import load_settings
+from cloud_agents.engine.batch import Task
+from cloud_agents.engine.parallel.group import Groups
+from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError, DivergedError
 from cloud_agents.jobs import Run
-from cloud_agents.model.batch import Task
-from cloud_agents.parallel.group import Groups
-from cloud_agents.parallel.options import GroupOptions
 from cloud_agents.training.inputs import Inputs
 from tests.support.families import saved
 from tests.support.samples import examples, pretrained
@@ -28,11 +28,11 @@ class Pair:
         saved(folder, family, **model or {})
         settings = {"data": rows, "max_length": 96, "precision": "fp32", **settings}
         self.inputs = inputs = Inputs.load(load_settings(pretrained(folder, **settings)))
-        origin, plain = inputs.origin, groups.options
-        run = Run(id="run", recipe=origin.recipe, layout=origin.layout, inner=inputs.inner)
+        source, plain = inputs.source, groups.options
+        run = Run(id="run", recipe=source.recipe, layout=source.layout, inner=inputs.inner)
         groups.options = replace(plain, **options)
         try:
-            self.group = groups.build(run, origin.folder if origin.recipe.base else None)
+            self.group = groups.build(run, source.folder if source.recipe.base else None)
         finally:
             groups.options = plain
         self.single = inputs.replica(torch.device("cpu"), 1)

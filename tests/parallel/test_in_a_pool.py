@@ -4,11 +4,11 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from cloud_agents.engine.parallel.choice import choose
+from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe, Run
-from cloud_agents.parallel.choice import choose
-from cloud_agents.parallel.options import GroupOptions
-from cloud_agents.training.dispatch import Dispatch, Offer
+from cloud_agents.scheduler.dispatch import Dispatch, Offer
 from tests.support import reference
 from tests.support.lab import wait_until
 from tests.support.reference import flat
@@ -62,7 +62,7 @@ def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
 )
 def test_auto_chooses_by_the_model_and_the_memory(monkeypatch, weights, chosen):
     sizes = {"cuda": 40e9, "cpu": 200e9}
-    monkeypatch.setattr("cloud_agents.model.devices.memory", lambda device: sizes[device.type])
+    monkeypatch.setattr("cloud_agents.engine.devices.memory", lambda device: sizes[device.type])
     run = Run(
         id="run", recipe=Recipe(architecture={}, precision="fp32"), layout={"w": (int(weights),)}
     )

@@ -1,6 +1,6 @@
 import pytest
 
-from cloud_agents.store.connection import Connection
+from cloud_agents.pool.connection import Connection
 
 
 @pytest.fixture

@@ -8,13 +8,13 @@ import numpy as np
 import pytest
 
 from cloud_agents.agent.base_model import obtain_base
+from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.agent.pulse import Pulse
+from cloud_agents.engine import files
 from cloud_agents.errors import BadResultError, CloudAgentsError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
-from cloud_agents.model import files
-from cloud_agents.store.patience import Patience
-from cloud_agents.store.tensors import Tensors
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.transport.tensors import Tensors
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained, save_model
 
@@ -58,12 +58,12 @@ def test_a_local_model_comes_through_the_pool_and_a_wrong_copy_is_not_used(lab, 
     [("../../escape", "not a model's file"), ("run.py", "not a model's"), ("config.json", "hash")],
 )
 def test_the_pool_cannot_choose_an_agents_files(lab, name, fault):
-    tensors = Tensors(lab.pool.chunks("folder"), Patience())
+    tensors = Tensors(lab.pool.chunks("folder"), RetryPolicy())
     tensors.create_area("area")
     offered = BaseFiles(id="base", files={name: tensors.put("area", "a", np.ones(3, np.uint8))})
     recipe = Recipe(architecture={}, base=Base(sha256="0" * 64))
     with pytest.raises(BadResultError, match=fault):
-        obtain_base(recipe, AgentOptions(), lambda: offered, tensors, Pulse())
+        obtain_base(recipe, AgentOptions(), lambda: offered, tensors, ProgressCounter())
     assert not files.cached_folder("0" * 64).exists()
 
 
@@ -120,7 +120,7 @@ def test_doctor_checks_everything_and_says_what_to_change(lab, invite, command, 
 def test_a_wrong_bucket_is_explained_before_the_run_starts(lab, bucket, monkeypatch, fault, named):
     if fault == "no login":
         # Should the check fail, the library must not go and ask a metadata address.
-        monkeypatch.setattr("cloud_agents.store.s3.S3Store", None)
+        monkeypatch.setattr("cloud_agents.transport.s3.S3Store", None)
         monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     elif fault == "wrong login":
         monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "another")

@@ -8,8 +8,8 @@ import pytest
 
 from cloud_agents.errors import LoginError
 from cloud_agents.jobs import Job
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 from tests.support.lab import PASSWORD, wait_until
 
 pytestmark = pytest.mark.two_jobs

@@ -10,8 +10,8 @@ import pytest
 from cloud_agents.config import load_settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.launch.embedded import administered_pool
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 from tests.released import record
 from tests.released.record import MODES, RUN, curve
 from tests.support.lab import wait_until

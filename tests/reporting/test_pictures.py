@@ -25,7 +25,7 @@ def test_the_report_is_kept_current_while_the_run_goes_on(lab, monkeypatch):
             wait_until(lambda: "<dd>3 of 8<" in (lab.output / "report.html").read_text())
         return compute()
 
-    monkeypatch.setattr("cloud_agents.reporting.painter.RELOAD_SECONDS", 0.1)
+    monkeypatch.setattr("cloud_agents.reporting.report_writer.RELOAD_SECONDS", 0.1)
     lab.add_agent(meddle=hold_until_it_shows)
     assert lab.train()["jobs_reissued"] == 0
     assert "refresh" not in (lab.output / "report.html").read_text()

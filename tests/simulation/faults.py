@@ -1,8 +1,8 @@
 """The stores as a process sees them: through a link that fails, from a process that dies."""
 
 from cloud_agents.errors import ConflictError, MissingError, UnavailableError
-from cloud_agents.store.documents import BEGINNING
-from cloud_agents.store.sqlite import SqliteDocuments
+from cloud_agents.pool.documents import BEGINNING
+from cloud_agents.pool.sqlite import SqliteDocuments
 from tests.simulation.world import Signal
 
 LEASE = 3.0

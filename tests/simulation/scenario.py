@@ -17,12 +17,13 @@ from unittest.mock import patch
 
 from greenlet import getcurrent
 
-from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.checkpoints import folder, shelf
+from cloud_agents.checkpoints import folder
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Halt
-from cloud_agents.store.pool import Pool
-from cloud_agents.training.attendance import Staffing
+from cloud_agents.pool.pool import Pool
+from cloud_agents.training.agent_monitor import Staffing
 from cloud_agents.training.terms import Terms
 from tests.simulation.faults import LinkedChunks, LinkedDocuments, Server, Weather
 from tests.simulation.toy import TimedReplica, ToyInputs
@@ -72,7 +73,7 @@ class Scenario:
         assert {each["weights_sha256"] for each in self.summaries} == {summary["weights_sha256"]}
         result = {name: summary[name] for name in kept} | {"metrics": lines}
         if self.inputs.config.mode == "async":  # Only the counts are promised.
-            last = shelf.peek(self.root).state
+            last = CheckpointStore(self.root).peek().state
             result = {name: summary[name] for name in ("steps", "examples", "tokens")}
             result |= {"lines": [line["step"] for line in lines], "unapplied": last.unapplied}
         return Ending(result, +self.world.faults, self.world.now)

@@ -3,8 +3,8 @@ from collections import Counter
 import pytest
 
 from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.areas import Areas
-from cloud_agents.training.queue import JobQueue
 from tests.simulation.faults import RATES
 from tests.simulation.scenario import LINKS, calm_result, simulate, verify
 
@@ -42,7 +42,7 @@ def without_the_fence_in_the_database(patch):
 
 def without_the_one_result_rule(patch):
     """A second result for a piece of work counts as the next piece's."""
-    answer = JobQueue._answer
+    answer = Scheduler._answer
 
     def count_late_results(queue, event):
         job = event.job
@@ -54,7 +54,7 @@ def without_the_one_result_rule(patch):
     def fetch_unchecked(client, work, job, into):
         client.get_gradients(job, into)
 
-    patch.setattr(JobQueue, "_answer", count_late_results)
+    patch.setattr(Scheduler, "_answer", count_late_results)
     patch.setattr("cloud_agents.training.workshop.fetch_gradient", fetch_unchecked)
     patch.setattr("cloud_agents.training.workshop.require_run_settings", lambda *_: None)
     patch.setattr("cloud_agents.training.workshop.checked_outcome", lambda _, j: j.result.outcome)

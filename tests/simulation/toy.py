@@ -7,10 +7,10 @@ from torch import nn
 
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus
+from cloud_agents.engine.network import Network
+from cloud_agents.engine.replica import Replica
+from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import Recipe
-from cloud_agents.model.network import Network
-from cloud_agents.model.origin import Origin
-from cloud_agents.model.replica import Replica
 from cloud_agents.tensor_ops import Flat, layout_of
 from cloud_agents.training.inputs import Inputs
 from tests.simulation.faults import LEASE
@@ -60,10 +60,10 @@ class ToyInputs(Inputs):
         layout = layout_of(dict(Bigrams().named_parameters()))
         sizes = {"vocab_size": VOCABULARY, "width": WIDTH, "layers": 1, "frozen_weights": 0}
         config = Settings(output_dir=output_dir, **SETTINGS | changes)
-        return cls(config, CORPUS, Origin(recipe=RECIPE, layout=layout, **sizes), None)
+        return cls(config, CORPUS, ModelSource(recipe=RECIPE, layout=layout, **sizes), None)
 
     def initial_weights(self):
-        weights = Flat(self.origin.layout)
+        weights = Flat(self.source.layout)
         weights.values.copy_(torch.arange(len(weights.values)).sin())
         return weights
 

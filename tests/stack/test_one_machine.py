@@ -10,12 +10,12 @@ from contextlib import closing
 
 import psutil
 
-from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import Job
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.documents import NOW
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.documents import NOW
+from cloud_agents.pool.pool import Pool
 from tests.support.lab import losses, wait_until
 from tests.support.stack import COMMAND, alive
 
@@ -122,6 +122,6 @@ def test_ctrl_c_saves_and_stops_and_a_second_coordinator_is_refused(spawn, confi
     assert run.family()
     os.killpg(run.process.pid, signal.SIGINT)
     assert run.process.wait(60) == 130
-    assert shelf.peek(output).state.step == losses(output)[-1][0]
+    assert CheckpointStore(output).peek().state.step == losses(output)[-1][0]
     assert "Traceback" not in run.log
     assert not run.family()

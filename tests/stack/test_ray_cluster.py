@@ -73,6 +73,9 @@ def test_ray_launches_an_agent_of_two_devices_whose_ranks_end_with_it(lab, spawn
         job["result"]["outcome"]["profile"]["devices"] for job in lab.jobs() if job["result"]
     }
     assert profiles == {2}
-    assert sum("cloud_agents.parallel.serve" in each.cmdline() for each in launcher.family()) == 2
+    assert (
+        sum("cloud_agents.engine.parallel.serve" in each.cmdline() for each in launcher.family())
+        == 2
+    )
     launcher.process.kill()
     wait_until(lambda: not launcher.family())

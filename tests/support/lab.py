@@ -7,14 +7,14 @@ import time
 from concurrent.futures import Future
 from contextlib import closing
 
-from cloud_agents.agent.loop import Agent
+from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.worker import Worker
 from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.store.connection import Connection
-from cloud_agents.store.pool import Pool
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
 
 PASSWORD = "a-password-of-the-tests"
 

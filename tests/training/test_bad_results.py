@@ -6,8 +6,8 @@ import math
 import numpy as np
 import pytest
 
+from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import JobFailedError
-from cloud_agents.model.replica import Replica
 from tests.support.lab import wait_until
 
 

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from cloud_agents.checkpoints import shelf
 from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import ConfigError, DiskError, StoppedError
-from cloud_agents.training.model import Model
+from cloud_agents.training.weights import Model
 from tests.support.lab import metrics, wait_until
 from tests.support.samples import write_rows
 
@@ -31,7 +31,7 @@ def assert_calm(lab, summary, calm):
 @pytest.mark.parametrize("step", [2, 4, 7])
 def test_a_stopped_run_resumes_to_the_unbroken_runs_weights(lab, calm, step):
     assert isinstance(lab.train_until(step), StoppedError)
-    assert shelf.peek(lab.output).state.step == step
+    assert CheckpointStore(lab.output).peek().state.step == step
     lab.add_agents(2)
     assert_calm(lab, lab.train(), calm)
     assert [line["step"] for line in metrics(lab.output) if "eval_loss" in line] == [0, 8]
@@ -194,7 +194,7 @@ def test_rotation_keeps_the_newest_and_the_best(lab):
         max_steps=11, steps_per_epoch=100, save_steps=1, eval_steps=2, save_total_limit=2
     )
     assert saved(lab) == ["step_10", "step_11", "step_2"]
-    assert shelf.find(lab.output, "best").name == "checkpoint_step_2.pt"
+    assert CheckpointStore(lab.output).find("best").name == "checkpoint_step_2.pt"
     assert summary["best_step"] == 2
 
 

@@ -8,8 +8,8 @@ import pytest
 
 from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
-from cloud_agents.model.replica import Replica
-from cloud_agents.store.connection import Connection
+from cloud_agents.engine.replica import Replica
+from cloud_agents.pool.connection import Connection
 from tests.support.lab import until_all_have_worked, wait_until
 
 

@@ -8,10 +8,10 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError, StoppedError
-from cloud_agents.model.replica import Replica
-from cloud_agents.store.chunks import FolderChunks
+from cloud_agents.transport.chunks import FolderChunks
 from tests.support import reference, samples
 from tests.support.lab import Lab, metrics, wait_until
 
@@ -60,7 +60,7 @@ def test_three_agents_of_which_one_dies_end_on_the_hash_of_one(lab, way):
 
 def test_a_resumed_run_ends_on_the_same_hash_and_its_audit_agrees(lab, way, command):
     assert isinstance(lab.train_until(4, **way[0]), StoppedError)
-    assert 0 < shelf.peek(lab.output).state.step <= 4
+    assert 0 < CheckpointStore(lab.output).peek().state.step <= 4
     lab.add_agents(2)
     assert_same(lab, lab.train(**way[0]), way[1])
     assert "The hashes agree" in command("audit", *lab.command_line(**way[0])).out
@@ -79,7 +79,7 @@ def test_int8_moves_a_fifth_of_the_bytes_for_the_same_loss(lab, calm):
 def test_what_agents_hold_stays_close_to_the_masters_however_long_the_run(lab):
     lab.add_agent()
     lab.train(compression="int4", max_steps=40, jobs_per_step=1, lr_scheduler="constant")
-    last = shelf.peek(lab.output)
+    last = CheckpointStore(lab.output).peek()
     gaps = [(last.published["current"][name] - w).abs().max() for name, w in last.weights.items()]
     # One step's rounding is at most a fourteenth of its largest move. Forty would add up to more.
     assert 0 < max(gaps) < 3e-3 / 14
@@ -174,7 +174,7 @@ def test_local_steps_count_and_log_as_steps_do(lab, calm):
     assert [summary[k] for k in ("steps", "examples", "tokens")] == [8, 54, calm["tokens"]]
     assert [step for step, _ in lab.losses()] == list(range(1, 9))
     assert [line["step"] for line in metrics(lab.output) if "eval_loss" in line] == [0, 3, 4, 7, 8]
-    assert list(shelf.by_step(lab.output))[-1] == 8
+    assert list(CheckpointStore(lab.output).by_step())[-1] == 8
 
 
 def test_an_audit_has_the_coordinator_recompute_a_coded_round(lab, way):

@@ -8,12 +8,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from cloud_agents.checkpoints import shelf
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock
 from cloud_agents.coordinator import Coordinator
+from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import JobFailedError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Result
-from cloud_agents.model.replica import Replica
 from tests.support.lab import wait_until
 
 
@@ -105,7 +105,7 @@ def test_three_real_errors_save_the_run_and_stop_it_with_the_agents_text(lab):
     with pytest.raises(JobFailedError, match=r"3 times.*RuntimeError: the fan fell off"):
         lab.train()
     assert max(map(failures.count, failures)) == 3
-    assert shelf.peek(lab.output).state.step == 2
+    assert CheckpointStore(lab.output).peek().state.step == 2
 
 
 def test_an_agent_that_fails_what_others_complete_is_set_aside(lab, calm, caplog):

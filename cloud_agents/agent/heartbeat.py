@@ -1,0 +1,133 @@
+"""An agent's heartbeat, and its watch on the pool's leader."""
+
+import queue
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import DeposedError, ForbiddenError, MissingError
+from cloud_agents.jobs import BEATS_PER_LEASE, Document, Download, Heartbeat, Leader
+from cloud_agents.transport.tensors import OnProgress
+
+IDLE_BEAT_SECONDS = 3.0
+MAX_REFUSALS = 15
+
+
+def agent_id(login: str, name: str, nonce: str) -> str:
+    """New for each process, so that a restarted agent never takes an old claim for its own."""
+    login, name = (
+        re.sub(r"[^a-z0-9_-]+", "-", part.lower()).lstrip("-_") for part in (login, name)
+    )
+    return f"{login[:100] or 'agent'}.{name[:32] or 'agent'}.{nonce}"
+
+
+class ProgressCounter:
+    """Counts finished micro-batches and moved chunks, which show that the agent does not hang."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._downloads: dict[object, Download] = {}
+
+    @property
+    def download(self) -> Download | None:
+        return next(iter(list(self._downloads.values())), None)
+
+    def advance(self) -> None:
+        self.count += 1
+
+    @contextmanager
+    def downloading(self, what: str, size: int = 0, chunks: int = 1) -> Iterator[OnProgress]:
+        """Yields what to call after each chunk. A size of 0 is one that is not known."""
+        key, done = object(), 0
+
+        def progress() -> None:
+            nonlocal done
+            done += 1
+            self.advance()
+            self._downloads[key] = Download(
+                what=what, size=size, done=min(size, size * done // chunks)
+            )
+
+        self._downloads[key] = Download(what=what, size=size)
+        try:
+            yield progress
+        finally:
+            del self._downloads[key]
+
+
+class Heartbeater:
+    """`beat` has a thread of its own, so a job may take far longer than the lease."""
+
+    def __init__(
+        self, client: CouchDBClient, heartbeat: Heartbeat, vitals: Callable[[], dict[str, Any]]
+    ) -> None:
+        self._vitals, self._lock = vitals, threading.Lock()
+        self.heartbeat = heartbeat
+        self.leader: Leader | None = None
+        self._new_lease = client.clock.inbox()
+        self._client = client
+        self._rev: str | None = None
+        self._beats = self._looks = self._newest_look = self._refusals = 0
+
+    def note(self, **changes: Any) -> None:
+        """For the next beat to tell."""
+        with self._lock:
+            self.heartbeat = self.heartbeat.but(**changes)
+
+    def announce(self, **changes: Any) -> None:
+        self.note(**changes)
+        self._write(self._client)
+
+    def leave(self) -> None:
+        """Say so in one try, since an agent that is told to stop cannot wait for the database."""
+        self.note(state="left")
+        self._write(self._client.impatient())
+
+    def beat(self) -> None:
+        while not self._client.patience.halt.reason:
+            self.look()
+            self._write(self._client)
+            lease = self.leader.lease_seconds if self.leader else float("inf")
+            with suppress(queue.Empty):
+                self._new_lease.get(timeout=min(IDLE_BEAT_SECONDS, lease / BEATS_PER_LEASE))
+
+    def look(self) -> Leader | None:
+        """Read who leads. A changes feed would wake every agent at every other's heartbeat."""
+        self._looks = number = self._looks + 1
+        try:
+            found, self._refusals = self._client.get_leader(), 0
+        except MissingError:  # No coordinator has made the pool yet, or it was lost.
+            found = None
+        except ForbiddenError:  # A pool that is being made admits its agents a moment later.
+            found, self._refusals = None, self._refusals + 1
+            if self._refusals > MAX_REFUSALS:
+                raise
+        if number > self._newest_look:  # The other thread may have overtaken us.
+            before, self._newest_look = self.leader, number
+            self.leader = found if found and found.database and not found.released else None
+            if self.leader and not (before and before.database == self.leader.database):
+                self._new_lease.put(None)
+        return self.leader
+
+    def require_term(self, database: str) -> None:
+        self._client.patience.halt.check()
+        if self.leader is None or self.leader.database != database:
+            raise DeposedError("the term is over")
+
+    def _write(self, client: CouchDBClient) -> None:
+        """Several threads write. Each try takes the newest state, so none undoes another."""
+        with suppress(ForbiddenError, MissingError):  # `look` judges these.
+            while True:
+                self._beats += 1
+                now = {"beat": self._beats, "rev": self._rev}
+                heartbeat = self.heartbeat.but(
+                    **now, **self._vitals(), updated_at=client.clock.date()
+                )
+                if written := client.swap(client.pool.name, heartbeat):
+                    self._rev = written.rev
+                    return
+                stored = client.read(Document, client.pool.name, heartbeat.id)
+                self._rev = stored.rev if stored else None

@@ -1,0 +1,161 @@
+"""An agent's work in one term. While one job computes, the next comes in and the last goes out."""
+
+import logging
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from typing import NoReturn, TypeVar
+
+from cloud_agents.agent.heartbeat import Heartbeater
+from cloud_agents.agent.worker import Prefetched, Worker
+from cloud_agents.clock import Halt, wait_for
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import (
+    CloudAgentsError,
+    DeposedError,
+    DivergedError,
+    LoginError,
+    StoppedError,
+)
+from cloud_agents.jobs import MAX_TEXT, Job, Result, Run
+from cloud_agents.pool.documents import NOW, Where
+from cloud_agents.pool.retry import RetryPolicy
+
+# Work ends a wait at once. This only bounds how late an idle agent notices a halt or a new term.
+WAIT_SECONDS = 1.0
+# After a job as short as this, the next one's claim is written together with its result.
+QUICK_SECONDS = 0.05
+NOT_THE_JOBS_FAULT = (DeposedError, LoginError, StoppedError)
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class _CancelledError(Exception):
+    """The coordinator no longer wants the job, or another agent has it."""
+
+
+@dataclass
+class Ticket:
+    job: Job
+    supplies: Prefetched = field(default_factory=Prefetched)
+    cancelled: bool = False
+
+
+class TermSession:
+    def __init__(
+        self, heartbeater: Heartbeater, worker: Worker, run: Run, client: CouchDBClient
+    ) -> None:
+        self._heartbeater, self._worker, self._run = heartbeater, worker, run
+        self._id, self._clock = heartbeater.heartbeat.id, client.clock
+        self._halt = Halt(client.patience.halt)
+        self._client = CouchDBClient(
+            client.pool, term=client.term, patience=RetryPolicy(client.clock, self._halt)
+        )
+        self._tickets: dict[str, Ticket] = {}
+        self._to_compute, self._to_write = client.clock.inbox(), client.clock.inbox()
+
+    def work(self) -> NoReturn:
+        # Nothing is offered to us before we say that we are ready, and a run's history is long.
+        since = self._client.changes(Job, self._client.database, NOW, 0)[1]
+        self._check()
+        self._heartbeater.announce(state="ready", needs_base=False)
+        self._start("intake", partial(self._take_in, since))
+        self._start("outbox", self._write)
+        seconds = QUICK_SECONDS
+        try:
+            while True:
+                ticket = wait_for(self._to_compute, self._check)
+                self._check()
+                began = self._clock.now()
+                self._compute(ticket, quick=seconds < QUICK_SECONDS)
+                seconds = self._clock.now() - began
+        finally:
+            self._halt.request(DeposedError("the term is over"))
+
+    def _take_in(self, since: str) -> None:
+        client = self._client
+        offers: Where = {"status": ["pending", "cancelled"], "offered_to": [self._id, None]}
+        # CouchDB's wait never ends while others keep it busy, unless something matches.
+        versions: Where = {"job_type": ["model_update"]}
+        while True:
+            self._check()
+            jobs, since = client.changes(
+                Job, client.database, since, WAIT_SECONDS, offers, versions
+            )
+            if not jobs:
+                self._heartbeater.look()
+            for job in sorted(jobs, key=lambda job: job.id):
+                known = self._tickets.get(job.id)
+                if job.status == "cancelled" and known:
+                    known.cancelled = True
+                elif job.status == "pending" and not (known and known.job.offered_to):
+                    self._tickets[job.id] = ticket = Ticket(job)
+                    if job.offered_to:
+                        ticket.supplies = self._worker.fetch(job, client)
+                    self._to_compute.put(ticket)
+
+    def _compute(self, ticket: Ticket, *, quick: bool) -> None:
+        def on_pass() -> None:
+            self._worker.counter.advance()
+            self._halt.check()
+            if ticket.cancelled:
+                raise _CancelledError
+
+        job, ticket.job = ticket.job, ticket.job.taken_by(self._id, self._clock.date())
+        if job.offered_to is None:
+            self._claim(ticket)
+        elif not quick:  # No other agent may take it, so we need not wait for the answer.
+            self._to_write.put(partial(self._claim, ticket))
+        send: Callable[[], Result] = Result
+        with suppress(_CancelledError):
+            on_pass()
+            found = self._attempt(ticket.job, partial(self._perform, ticket, on_pass))
+            send = (lambda: found) if isinstance(found, Result) else found
+        self._to_write.put(partial(self._finish, ticket, send))
+
+    def _perform(self, ticket: Ticket, on_pass: Callable[[], None]) -> Callable[[], Result]:
+        return self._worker.compute(ticket.job, ticket.supplies, self._run, self._client, on_pass)
+
+    def _write(self) -> None:
+        while True:
+            wait_for(self._to_write, self._halt.check)()
+
+    def _claim(self, ticket: Ticket) -> None:
+        if not ticket.cancelled and (claimed := self._client.claim_job(ticket.job)):
+            ticket.job = claimed
+        else:
+            ticket.cancelled = True
+
+    def _finish(self, ticket: Ticket, send: Callable[[], Result]) -> None:
+        if not ticket.cancelled:
+            self._client.finish_job(ticket.job, self._attempt(ticket.job, send))
+        if self._tickets.get(ticket.job.id) is ticket:
+            del self._tickets[ticket.job.id]
+
+    def _attempt(self, job: Job, stage: Callable[[], T]) -> T | Result:
+        try:
+            return stage()
+        except (*NOT_THE_JOBS_FAULT, _CancelledError):
+            raise
+        except Exception as error:
+            self._check()
+            log.warning("%s failed: %s", job.id, describe(error))
+            return Result(error=describe(error), diverged=isinstance(error, DivergedError))
+
+    def _start(self, name: str, function: Callable[[], None]) -> None:
+        def run() -> None:
+            self._halt.guard(function)()
+            self._to_compute.put(None)  # So that its error is raised at once.
+
+        self._clock.spawn(name, run)
+
+    def _check(self) -> None:
+        self._halt.check()
+        self._heartbeater.require_term(self._client.database)
+
+
+def describe(error: Exception) -> str:
+    kind = "" if isinstance(error, CloudAgentsError) else f"{type(error).__name__}: "
+    return f"{kind}{error}"[:MAX_TEXT]

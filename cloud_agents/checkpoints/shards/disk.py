@@ -1,0 +1,127 @@
+"""A holder's folder. Shards are named by their hashes, and have their manifests beside them."""
+
+import hashlib
+import logging
+import os
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+from pydantic import ValidationError
+
+from cloud_agents.errors import BadResultError, ConfigError
+from cloud_agents.jobs import Manifest, Shard, ShardSet
+from cloud_agents.transport.tensors import CHUNK_BYTES, OnProgress, Tensors, require_shape
+
+SHARD, MANIFEST, PARTIAL = ".safetensors", ".manifest.json", ".partial-shard"
+
+log = logging.getLogger(__name__)
+
+
+def has_hash(path: Path, sha256: str, progress: OnProgress) -> bool:
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(CHUNK_BYTES):
+            digest.update(block)
+            progress()
+    return digest.hexdigest() == sha256
+
+
+def download(
+    tensors: Tensors, source: Manifest, shard: Shard, to: Path, progress: OnProgress
+) -> None:
+    """The file appears whole and checked, or not at all."""
+    partial = to.with_name(PARTIAL)
+    try:
+        require_shape(source, "uint8", shard.size)
+        tensors.get_file(source, partial, progress)
+        with partial.open("r+b") as file:
+            os.fsync(file.fileno())
+        if not has_hash(partial, shard.sha256, progress):
+            raise BadResultError("the shard has the wrong hash")
+        partial.replace(to)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+class ShardDisk:
+    """It touches no file but those that its manifests name."""
+
+    def __init__(self, root: Path, limit: int | None) -> None:
+        self._root, self._limit = root, limit
+        self._lock = FileLock(root / ".lock", timeout=0, thread_local=False)
+        try:
+            root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self._lock.acquire()
+        except Timeout:
+            raise ConfigError(f"--shard-dir: another agent is using {root}") from None
+        except OSError as error:
+            raise ConfigError(f"--shard-dir: cannot write in {root} ({error.strerror})") from None
+        self.sets: dict[str, ShardSet] = {}
+        self._checked: dict[str, tuple[int, int]] = {}
+        for path in sorted(root.glob(f"*{MANIFEST}"), key=os.path.getmtime):
+            with suppress(OSError, ValidationError):
+                found = ShardSet.model_validate_json(path.read_bytes())
+                self.sets[found.id] = found
+
+    @property
+    def held(self) -> dict[str, int]:
+        """The size of each shard that was good when it was last read."""
+        return {sha256: size for sha256, (size, _) in self._checked.items()}
+
+    def capacity(self) -> int:
+        room = shutil.disk_usage(self._root).free + sum(self.held.values())
+        return min(room, self._limit or room)
+
+    def path(self, sha256: str) -> Path:
+        return self._root / f"{sha256}{SHARD}"
+
+    def add(self, manifest: ShardSet) -> None:
+        if manifest.id not in self.sets:
+            with (self._root / PARTIAL).open("w", encoding="utf-8") as file:
+                file.write(manifest.model_dump_json(indent=2))
+                file.flush()
+                os.fsync(file.fileno())
+            (self._root / PARTIAL).replace(self._root / f"{manifest.id}{MANIFEST}")
+            self.sets[manifest.id] = manifest
+
+    def receive(
+        self, tensors: Tensors, source: Manifest, shard: Shard, progress: OnProgress
+    ) -> None:
+        download(tensors, source, shard, path := self.path(shard.sha256), progress)
+        self._checked[shard.sha256] = _stamp(path)
+
+    def drop(self, id: str) -> None:
+        if dropped := self.sets.pop(id, None):
+            for sha256 in {shard.sha256 for shard in dropped.shards} - self._named():
+                self._checked.pop(sha256, None)
+                self.path(sha256).unlink(missing_ok=True)
+            (self._root / f"{id}{MANIFEST}").unlink(missing_ok=True)
+
+    def scrub(self, progress: OnProgress, *, thorough: bool) -> None:
+        """Read again the shards whose files have changed, or all, and remove the bad ones."""
+        for sha256 in self._named():
+            self.check(sha256, progress, thorough=thorough)
+
+    def check(self, sha256: str, progress: OnProgress, *, thorough: bool) -> None:
+        path = self.path(sha256)
+        with suppress(OSError):
+            is_known = self._checked.get(sha256) == (stamp := _stamp(path))
+            if (is_known and not thorough) or has_hash(path, sha256, progress):
+                self._checked[sha256] = stamp
+                return
+            log.warning("The shard %s is corrupt, and is removed.", path)
+            path.unlink()
+        self._checked.pop(sha256, None)
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def _named(self) -> set[str]:
+        return {shard.sha256 for each in self.sets.values() for shard in each.shards}
+
+
+def _stamp(path: Path) -> tuple[int, int]:
+    stat = path.stat()
+    return stat.st_size, stat.st_mtime_ns

@@ -1,0 +1,52 @@
+"""A model's layers, found from its structure, and even cuts through them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import nn
+
+from cloud_agents.engine.network import Network
+
+
+def blocks_of(model: Any) -> nn.ModuleList:
+    """The list of modules that holds the most weights. Lists of experts lie inside it."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=weights_in, default=nn.ModuleList())
+
+
+def weights_in(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
+def layer_of_each(network: Network) -> dict[str, int]:
+    """Embeddings are layer 0, the blocks count from 1, and all else is one more, the head.
+
+    A tied weight is an embedding.
+    """
+    blocks = blocks_of(network.model)
+    tables = [module for module in network.model.modules() if isinstance(module, nn.Embedding)]
+    found = {
+        id(p): 0 for m in (*tables, network.model.get_input_embeddings()) for p in m.parameters()
+    }
+    found |= {id(p): number for number, block in enumerate(blocks, 1) for p in block.parameters()}
+    return {name: found.get(id(p), len(blocks) + 1) for name, p in network.trained().items()}
+
+
+def even_cuts(costs: Sequence[int], count: int) -> list[range]:
+    """`count` runs of neighbours, none empty, the costliest of which costs the least."""
+
+    def filled(limit: int) -> list[int]:
+        starts, load = [0], 0
+        for index, cost in enumerate(costs):
+            only_one_each_is_left = len(costs) - index <= count - len(starts)
+            if index and (load + cost > limit or only_one_each_is_left):
+                starts, load = [*starts, index], 0
+            load += cost
+        return starts
+
+    low, high = max(costs), sum(costs)
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (low, middle) if len(filled(middle)) <= count else (middle + 1, high)
+    starts = filled(low)
+    return [range(*ends) for ends in zip(starts, [*starts[1:], len(costs)], strict=True)]

@@ -1,0 +1,102 @@
+"""A job of several optimizer steps. The optimizer starts afresh, so the job stays pure."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from cloud_agents.engine.batch import Row, Task
+from cloud_agents.engine.muon import Muon
+from cloud_agents.engine.optimizer import Optimizer
+from cloud_agents.engine.schedule import Schedule
+from cloud_agents.jobs import Inner, Outcome
+from cloud_agents.tensor_ops import TensorOps
+
+
+class Learner(Protocol):
+    """A model, or one device's part of it."""
+
+    def compute(
+        self,
+        rows: Sequence[Row],
+        batch_size: int,
+        seed: int,
+        *,
+        train: bool,
+        progress: Callable[[], None],
+    ) -> Outcome: ...
+
+    def held(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        """The weights and the gradients that are here."""
+
+    def gradient_norm(self) -> float: ...
+
+    def hidden_matrices(self) -> Collection[str]: ...
+
+
+def run_local_steps(
+    learner: Learner, task: Task, inner: Inner, progress: Callable[[], None]
+) -> Outcome:
+    """Leaves the weights as they were. The gradient is how far they fell, times the tokens."""
+    weights, gradients = learner.held()
+    start = {name: tensor.clone() for name, tensor in weights.items()}
+    optimizer = _InnerOptimizer(weights, learner, inner)
+    outcomes: dict[int, Outcome] = {}
+    norms = [0.0] * len(task.steps)
+    try:
+        for index, rows in enumerate(task.steps):
+            if not rows:  # The last batch of a pass may have too few rows for every job.
+                continue
+            seed = task.seed + index
+            outcome = learner.compute(rows, task.batch_size, seed, train=True, progress=progress)
+            outcomes[index] = outcome
+            for gradient in gradients.values():
+                gradient.div_(outcome.tokens)
+            norms[index] = norm = learner.gradient_norm()
+            TensorOps.gradient_clipping(gradients, inner.max_grad_norm, norm=norm, in_place=True)
+            optimizer.step(gradients, task.first_step + index)
+        tokens = sum(outcome.tokens for outcome in outcomes.values())
+        for name, gradient in gradients.items():
+            gradient.copy_(start[name]).sub_(weights[name]).mul_(tokens)
+    finally:
+        for name, tensor in weights.items():
+            tensor.copy_(start[name])
+    losses = [outcomes[index].loss if index in outcomes else 0.0 for index in range(len(norms))]
+    return added(list(outcomes.values())).but(step_losses=losses, step_norms=norms)
+
+
+def added(outcomes: Sequence[Outcome]) -> Outcome:
+    extra: Counter[str] = Counter()
+    for outcome in outcomes:
+        extra.update(outcome.extra_losses)
+    return outcomes[0].but(
+        loss=sum(outcome.loss for outcome in outcomes),
+        extra_losses=dict(extra),
+        tokens=sum(outcome.tokens for outcome in outcomes),
+        used_dropout=any(outcome.used_dropout for outcome in outcomes),
+        inexact=next(filter(None, (outcome.inexact for outcome in outcomes)), None),
+    )
+
+
+class _InnerOptimizer:
+    """Muon is for the matrices between the embeddings and the head. AdamW has the rest."""
+
+    def __init__(self, weights: Mapping[str, Tensor], learner: Learner, inner: Inner) -> None:
+        hidden = learner.hidden_matrices() if inner.optimizer == "muon" else ()
+        self._weights, self._inner, self._age = weights, inner, 0
+        self._schedule = Schedule(**inner.schedule)
+        self._muon = Muon({name: t for name, t in weights.items() if name in hidden}, inner.beta1)
+        self._rest = Optimizer(
+            {name: t for name, t in weights.items() if name not in hidden},
+            decay=inner.weight_decay,
+            betas=None if inner.optimizer == "sgd" else (inner.beta1, inner.beta2),
+            epsilon=inner.epsilon,
+        )
+
+    def step(self, gradients: Mapping[str, Tensor], step: int) -> None:
+        self._age += 1
+        warmth = min(1.0, self._age / max(1, self._inner.warmup_steps))
+        rate = self._schedule.rate_at(step) * self._inner.rate_factor * warmth
+        self._muon.step(self._weights, gradients, rate, self._inner.weight_decay)
+        self._rest.step(gradients, rate)

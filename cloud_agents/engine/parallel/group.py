@@ -1,0 +1,106 @@
+"""A model that lies in a group of processes. The agent's own process holds none of it."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from cloud_agents.engine.batch import Task
+from cloud_agents.engine.limits import Limits
+from cloud_agents.engine.parallel.choice import choose, devices_for
+from cloud_agents.engine.parallel.options import GroupOptions
+from cloud_agents.engine.parallel.processes import Processes
+from cloud_agents.engine.parallel.rank import Order, Report
+from cloud_agents.errors import DivergedError, RankLostError
+from cloud_agents.jobs import Layout, Memory, Outcome, Run
+
+log = logging.getLogger(__name__)
+
+
+class Groups:
+    """Builds one group after another, on the same processes for as long as they live."""
+
+    def __init__(self, options: GroupOptions, first: torch.device, threads: int) -> None:
+        self.options = options
+        self.processes: Processes | None = None
+        self._devices, self._threads = devices_for(options.devices, first), threads
+        self._limits = Limits()
+
+    def choose(self, run: Run) -> GroupOptions:
+        return choose(self.options, run, self._devices[0])
+
+    def build(self, run: Run, base: Path | None) -> "Group":
+        options = self.choose(run)
+        if self.processes is None or self.processes.closed:
+            log.info("Starting %d process(es) for %s.", options.devices, options)
+            self.processes = Processes(self._devices)
+        return Group(self.processes, Order(run.recipe, base, self._threads, options), self._limits)
+
+    def close(self) -> None:
+        if self.processes:
+            self.processes.close()
+
+
+class Group:
+    def __init__(self, processes: Processes, order: Order, limits: Limits) -> None:
+        self._processes, self._limits = processes, limits
+        (self.profile, layout), *_ = processes.call("load", order)
+        self._reports: list[Report] = processes.call("report")
+        self.weights = _Spread(processes, "weights", layout)
+        self.gradients = _Spread(processes, "gradients", layout)
+
+    @property
+    def advice(self) -> str | None:
+        return self._reports[0].advice
+
+    def memory(self) -> list[Memory]:
+        """As of the last job, since a rank that computes does not answer."""
+        return [report.memory for report in self._reports]
+
+    def begin_run(self) -> None:
+        self._limits.rows, self._limits.deterministic = None, True
+
+    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
+        try:
+            answers = self._processes.call("perform", task, self._limits, progress=progress)
+        except RuntimeError as error:
+            if not self._limits.tighten(error, min(task.batch_size, max(map(len, task.steps)))):
+                raise
+            raise RankLostError(f"the group starts again after: {error}") from None
+        advice, self._reports = self.advice, [report for _, report in answers]
+        if self.advice and not advice:
+            log.info("%s", self.advice)
+        outcomes = [outcome for outcome, _ in answers]
+        if isinstance(outcomes[0], DivergedError):
+            raise outcomes[0]
+        outcome: Outcome = outcomes[0].but(
+            used_dropout=any(each.used_dropout for each in outcomes),
+            inexact=next(filter(None, (each.inexact for each in outcomes)), None),
+        )
+        return outcome
+
+
+class _Spread:
+    """The weights or the gradients, one bucket at a time."""
+
+    device = torch.device("cpu")
+
+    def __init__(self, processes: Processes, kind: str, layout: Layout) -> None:
+        self.layout = layout
+        self._processes, self._kind = processes, kind
+        self._length = sum(torch.Size(shape).numel() for shape in layout.values())
+
+    def __len__(self) -> int:
+        return self._length
+
+    def read(self, span: slice) -> Tensor:
+        values = torch.zeros(span.stop - span.start)
+        for parts in self._processes.call("read", self._kind, span):
+            for start, part in parts:
+                values[start : start + len(part)] = torch.from_numpy(part)
+        return values
+
+    def write(self, span: slice, values: Tensor, *, add: bool = False) -> None:
+        self._processes.call("write", span, values.numpy(), add)

@@ -1,0 +1,54 @@
+"""The documents that are written only for people to watch. Nothing is decided by them."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from cloud_agents.jobs import Count, Document, Name, Record, Text
+
+PROGRESS_ID = "progress"
+QUEUED_PREFIX = "queued-"
+QUEUED_BEAT_SECONDS = 1.0
+
+Phase = Literal["starting", "training", "evaluating", "saving", "finishing", "finished"]
+
+
+class AgentProgress(Record):
+    """`silent` is the seconds since its last heartbeat, and `tokens` what it did in this term."""
+
+    silent: float
+    gone: bool
+    tokens: Count
+    tokens_per_second: float | None
+    remark: Text | None = None
+
+
+class Wait(Record):
+    """A job that the round lacks, with its agent's seconds on it and the fastest agent's need."""
+
+    key: Name
+    agent: Name | None
+    seconds: float = 0
+    usual: float | None = None
+
+
+class RunProgress(Document):
+    phase: Phase
+    step: Count
+    steps: Count
+    loss: float | None = None
+    eval_loss: float | None = None
+    seconds_left: float | None = None
+    agents: dict[Name, AgentProgress] = Field(default_factory=dict)
+    waits: list[Wait] = Field(default_factory=list)
+    updated_at: str | None = None
+
+
+class Queued(Document):
+    """A coordinator that waits for the pool."""
+
+    queued: Literal["waiting", "done"] = "waiting"
+    run_id: Name
+    run_name: str
+    machine: str
+    updated_at: str | None = None

@@ -1,0 +1,93 @@
+"""A thread that keeps a run's pictures current, at a small share of one core."""
+
+import logging
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
+from cloud_agents.errors import DeposedError
+from cloud_agents.reporting.history import History
+from cloud_agents.reporting.report import RELOAD_SECONDS, page
+
+if TYPE_CHECKING:
+    from cloud_agents.reporting.board import Board
+
+REPORT, PICTURE = "report.html", "metrics.png"
+SHARE_OF_TIME = 0.01
+PICTURE_SECONDS = 300
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def painting(folder: TermFolder, *, name: str, steps: int) -> Iterator[None]:
+    painter, ended = ReportWriter(folder, name, steps), threading.Event()
+
+    def keep() -> None:
+        pause, drawn = float(RELOAD_SECONDS), time.monotonic()
+        while not ended.wait(pause):
+            began, due = time.thread_time(), time.monotonic() - drawn > PICTURE_SECONDS
+            painter.paint("running", with_picture=due)
+            drawn = time.monotonic() if due else drawn
+            affordable = (time.thread_time() - began) / SHARE_OF_TIME
+            pause = min(PICTURE_SECONDS, max(RELOAD_SECONDS, affordable))
+
+    painter.paint("running", with_picture=False)
+    log.info("The report is at %s", folder.root / REPORT)
+    thread = threading.Thread(target=keep, name="painter", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()
+        finished = (folder.root / SUMMARY).exists()
+        painter.paint("finished" if finished else "stopped", with_picture=True)
+        painter.close()
+
+
+class ReportWriter:
+    def __init__(self, folder: TermFolder, name: str, steps: int) -> None:
+        self._folder, self._name, self._steps = folder, name, steps
+        self._history = History(folder.root)
+        self._board: Board | None = None
+        self._has_failed = False
+
+    def paint(self, state: str, *, with_picture: bool) -> None:
+        """No picture is worth a run, so a failure here is only a warning."""
+        try:
+            self._history.catch_up()
+            with self._folder.writing(REPORT) as partial:
+                text = page(self._history, self._name, self._steps, state)
+                partial.write_text(text, "utf-8", errors="replace")
+            if self._history.step:
+                self._write_board()
+            if self._history.step and with_picture:
+                self._draw()
+        except DeposedError:
+            pass
+        except Exception as error:
+            if not self._has_failed:
+                log.warning("Cannot keep the run's pictures current: %s", error)
+            self._has_failed = True
+
+    def close(self) -> None:
+        if self._board:
+            self._board.close()
+
+    def _draw(self) -> None:
+        from cloud_agents.reporting.plots import draw
+
+        with self._folder.writing(PICTURE) as partial:
+            draw(self._history, partial)
+
+    def _write_board(self) -> None:
+        if find_spec("tensorboard"):
+            from cloud_agents.reporting.board import Board
+
+            self._board = self._board or Board(self._folder)
+            self._board.catch_up()

@@ -1,0 +1,1 @@
+"""Jobs to agents: the queue, the choice of agent, and audits. Nothing here imports torch."""

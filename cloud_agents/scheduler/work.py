@@ -1,0 +1,51 @@
+"""A piece of work, and the attempts at it. However many finish, one result counts."""
+
+from collections import deque
+from dataclasses import dataclass, field
+
+from cloud_agents.jobs import Job, JobType, Params
+from cloud_agents.training.plan import JobSpec
+
+
+@dataclass(eq=False)
+class Work:
+    """`cost` is in tokens trained on. Agents in `barred` have had their say on it.
+
+    Work that is `eager` goes to any agent with room for it, and waits for no faster one.
+    """
+
+    key: str
+    job_type: JobType
+    params: Params
+    share: JobSpec
+    cost: float
+    eager: bool = False
+    issued: int = 0
+    attempts: list["Attempt"] = field(default_factory=list)
+    completed: deque[Job] = field(default_factory=deque)
+    deaths: int = 0
+    errors: int = 0
+    failed_at: float = 0.0
+    failed_by: set[str] = field(default_factory=set)
+    barred: set[str] = field(default_factory=set)
+
+    def next_job(self, agent: str | None) -> Job:
+        self.issued += 1
+        return Job(
+            id=f"{self.key}-attempt-{self.issued}",
+            job_type=self.job_type,
+            key=self.key,
+            attempt=self.issued,
+            offered_to=agent,
+            params=self.params,
+        )
+
+
+@dataclass(eq=False)
+class Attempt:
+    """An open job document. It has no agent if none was there when it was written."""
+
+    id: str
+    work: Work
+    agent: str | None
+    running: bool = False
