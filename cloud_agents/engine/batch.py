@@ -45,10 +45,6 @@ def unpack(packed: NDArray[np.int32]) -> list[list[Row]]:
     return steps
 
 
-def counted_tokens(rows: Sequence[Row]) -> int:
-    return sum(int(counted.sum()) for _, counted in rows)
-
-
 def by_length(rows: Sequence[Row]) -> list[list[Row]]:
     """Groups of rows so alike in length that padding them costs less than another pass."""
     groups: list[list[Row]] = []

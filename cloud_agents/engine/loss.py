@@ -1,52 +1,32 @@
-"""The losses of one padded batch, each a sum over its counted tokens."""
+"""What the engine needs to know of an objective."""
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Protocol
 
-import torch
 from torch import Tensor
-from torch.nn import functional
 
-from cloud_agents.engine.batch import Padded
+from cloud_agents.engine.batch import Padded, Row
 from cloud_agents.engine.network import Network
 
 
-def token_losses(
-    network: Network, batch: Padded, embedded: Tensor | None, *, with_heads: bool, with_router: bool
-) -> dict[str, Tensor]:
-    """Logits are made only where a token counts.
+class Loss(Protocol):
+    """A loss is a sum over rows and a divisor, so that any split of a batch gives the same mean.
 
-    The positions are picked on their way into the output layer, so that whatever the model
-    does after it, such as capping or scaling the logits, still happens.
-    A later stage of a pipeline has no embeddings, and gives something `embedded` in their place.
+    `rows_together` neighbours make one example, and no job or micro-batch may separate them.
     """
-    heads = list(network.heads) if with_heads else []
-    ahead = range(1, len(heads) + 2)
-    targets = [batch.tokens[:, n:][batch.counted[:, n:]] for n in ahead]
-    picked = False
 
-    def at_counted(values: Tensor, n: int) -> Tensor:
-        return values[:, :-n][batch.counted[:, n:]]
+    rows_together: int
 
-    def pick(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-        nonlocal picked
-        picked = True
-        own, *further = (at_counted(inputs[0], n) for n in ahead)
-        further = [h + functional.silu(head(h)) for head, h in zip(heads, further, strict=True)]
-        return torch.cat([own, *further])[None]
+    def divisor(self, rows: Sequence[Row]) -> int:
+        """Return what these rows add to the number by which the step's sums are divided."""
 
-    options: dict[str, Any] = {"output_router_logits": True} if with_router else {}
-    options |= {"input_ids": batch.tokens} if embedded is None else {"inputs_embeds": embedded}
-    with network.model.get_output_embeddings().register_forward_pre_hook(pick):
-        output = network.model(attention_mask=batch.attention, use_cache=False, **options)
-    if heads and not picked:
-        raise ValueError("this model's output layer cannot take multi_token_prediction")
-    logits = output.logits.squeeze(0) if picked else at_counted(output.logits, 1)
-
-    each = functional.cross_entropy(logits.float(), torch.cat(targets), reduction="none")
-    tokens = len(targets[0])
-    losses = {"loss": each[:tokens].sum()}
-    if heads:
-        losses["mtp_loss"] = each[tokens:].sum() / len(heads)
-    if with_router:
-        losses["aux_loss"] = output.aux_loss.float() * tokens
-    return losses
+    def sums(
+        self,
+        network: Network,
+        batch: Padded,
+        embedded: Tensor | None,
+        *,
+        with_heads: bool,
+        with_router: bool,
+    ) -> dict[str, Tensor]:
+        """Return `loss`, and any further losses by name, each summed over the batch."""

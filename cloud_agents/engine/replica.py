@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from cloud_agents import machine
 from cloud_agents.engine import devices, kernels
-from cloud_agents.engine.batch import Padded, Row, Task, by_length, counted_tokens
+from cloud_agents.engine.batch import Padded, Row, Task, by_length
 from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.local_steps import run_local_steps
-from cloud_agents.engine.loss import token_losses
+from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import GENERATOR, Network
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Layout, Memory, Outcome, Profile, Recipe
@@ -30,14 +30,16 @@ class Replica:
 
     advice: str | None = None
 
-    def __init__(self, network: Network, recipe: Recipe, device: torch.device, threads: int):
+    def __init__(
+        self, network: Network, recipe: Recipe, device: torch.device, threads: int, loss: Loss
+    ):
         self.profile = Profile(
             hardware=devices.hardware(device),
             libraries=devices.libraries(),
             precision=devices.choose_precision(recipe.precision, device),
             threads=threads if device.type == "cpu" else 0,
         )
-        self._network = network
+        self._network, self._loss = network, loss
         self._device = device
         self._threads = threads
         self._loss_weights = {
@@ -71,9 +73,11 @@ class Replica:
             parameter.grad = self.gradients.named[name]
 
     @classmethod
-    def build(cls, recipe: Recipe, base: Path | None, device: torch.device, threads: int) -> Self:
+    def build(
+        cls, recipe: Recipe, base: Path | None, device: torch.device, threads: int, loss: Loss
+    ) -> Self:
         network = Network.build(recipe, base, dtype=devices.stored_dtype(recipe, device))
-        return cls(network, recipe, device, threads)
+        return cls(network, recipe, device, threads, loss)
 
     def memory(self) -> list[Memory]:
         return [devices.memory_in_use(self._device)]
@@ -123,7 +127,7 @@ class Replica:
             {
                 "loss": losses.pop("loss"),
                 "extra_losses": losses,
-                "tokens": counted_tokens(rows),
+                "tokens": self._loss.divisor(rows),
                 "profile": self.profile,
                 "used_dropout": used_dropout,
                 "inexact": inexact,
@@ -193,7 +197,7 @@ class Replica:
 
     def _losses(self, batch: Padded, embedded: Tensor | None = None) -> dict[str, Tensor]:
         with self._autocast():
-            return token_losses(
+            return self._loss.sums(
                 self._network,
                 batch,
                 embedded,

@@ -13,16 +13,21 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.layers import layer_of_each
-from cloud_agents.engine.network import Network
+from cloud_agents.engine.loss import Loss
+from cloud_agents.engine.network import Network, initial_weights
+from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Layout, Recipe
-from cloud_agents.tensor_ops import layout_of
+from cloud_agents.tensor_ops import Flat, layout_of
 
 PICKLED_WEIGHTS = "pytorch_model*.bin*"
 
 
 class ModelSource(BaseModel):
-    """`base` and `folder` are the pretrained model, which agents may or may not need."""
+    """A source says how a run's model is built, and what its first weights are.
+
+    `base` and `folder` are the pretrained model, which agents may or may not need.
+    """
 
     recipe: Recipe
     layout: Layout
@@ -33,6 +38,14 @@ class ModelSource(BaseModel):
     width: int
     layers: int
     frozen_weights: int
+
+    def initial_weights(self) -> Flat:
+        return initial_weights(self.recipe, self.layout, self.folder)
+
+    def replica(self, device: torch.device, threads: int, loss: Loss) -> Replica:
+        """Build the model in this process, as an agent does. Its weights are not yet filled."""
+        base = self.folder if self.recipe.base else None
+        return Replica.build(self.recipe, base, device, threads, loss)
 
     def locate(self) -> Path | None:
         """The pretrained model's folder, also for a checkpoint that has changed machines."""

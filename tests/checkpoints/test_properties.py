@@ -5,6 +5,7 @@ from itertools import combinations
 
 import pytest
 import torch
+from cloud_agents.training.inputs import Inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -18,7 +19,6 @@ from cloud_agents.config import load_settings
 from cloud_agents.engine.layers import even_cuts
 from cloud_agents.jobs import Holding
 from cloud_agents.tensor_ops import TensorOps
-from cloud_agents.training.inputs import Inputs
 from cloud_agents.training.weights import Model
 from tests.support.families import FAMILIES, saved
 from tests.support.samples import pretrained

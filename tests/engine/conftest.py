@@ -2,7 +2,8 @@ import pytest
 import torch
 
 from cloud_agents.config import load_settings
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.objectives import SFT
+from cloud_agents.training.loading import load_run
 
 
 @pytest.fixture
@@ -10,9 +11,9 @@ def replica_of(rows):
     """An agent's replica at its first weights, for the given settings."""
 
     def build(**settings):
-        inputs = Inputs.load(load_settings({"data": rows, "max_length": 96, **settings}))
-        replica = inputs.replica(torch.device("cpu"), 1)
-        replica.weights.values.copy_(inputs.initial_weights().values)
+        _, fingerprint, _ = load_run(load_settings({"data": rows, "max_length": 96, **settings}))
+        replica = fingerprint.source.replica(torch.device("cpu"), 1, SFT)
+        replica.weights.values.copy_(fingerprint.source.initial_weights().values)
         return replica
 
     return build

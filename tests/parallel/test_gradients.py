@@ -12,7 +12,8 @@ from cloud_agents.engine.parallel.group import Groups
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError, DivergedError
 from cloud_agents.jobs import Run
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.objectives import SFT
+from cloud_agents.training.loading import load_run
 from tests.support.families import saved
 from tests.support.samples import examples, pretrained
 
@@ -27,17 +28,17 @@ class Pair:
     def __init__(self, groups, folder, rows, family, options, model=None, **settings):
         saved(folder, family, **model or {})
         settings = {"data": rows, "max_length": 96, "precision": "fp32", **settings}
-        self.inputs = inputs = Inputs.load(load_settings(pretrained(folder, **settings)))
-        source, plain = inputs.source, groups.options
-        run = Run(id="run", recipe=source.recipe, layout=source.layout, inner=inputs.inner)
+        self.plan, fingerprint, _ = load_run(load_settings(pretrained(folder, **settings)))
+        source, plain = fingerprint.source, groups.options
+        run = Run(id="run", recipe=source.recipe, layout=source.layout, inner=self.plan.inner)
         groups.options = replace(plain, **options)
         try:
-            self.group = groups.build(run, source.folder if source.recipe.base else None)
+            self.group = groups.build(run, source.folder if source.recipe.base else None, SFT)
         finally:
             groups.options = plain
-        self.single = inputs.replica(torch.device("cpu"), 1)
+        self.single = source.replica(torch.device("cpu"), 1, SFT)
         self.whole = slice(0, len(self.single.weights))
-        self.single.weights.values.copy_(inputs.initial_weights().values)
+        self.single.weights.values.copy_(source.initial_weights().values)
         self.group.weights.write(self.whole, self.single.weights.values)
         self.update()  # An adapter starts at zero, which would hide half of its gradient.
 
@@ -103,7 +104,7 @@ def test_the_routers_loss_is_that_of_whole_micro_batches(pair, strategy):
 def test_local_steps_lead_to_the_same_place(pair, strategy):
     local = {"optimizer": "adamw" if strategy == "fsdp" else "muon"}
     both = pair("llama", strategy, mode="local", local=local, learning_rate=1e-3, adam_epsilon=1e-3)
-    both.assert_agree(Task([UNEVEN, ONE_ROW, UNEVEN], 4, 0, True, 1, both.inputs.inner), 1e-3)
+    both.assert_agree(Task([UNEVEN, ONE_ROW, UNEVEN], 4, 0, True, 1, both.plan.inner), 1e-3)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

@@ -3,6 +3,7 @@
 from types import SimpleNamespace
 
 import torch
+from cloud_agents.training.inputs import Inputs
 from torch import nn
 
 from cloud_agents.config import Settings
@@ -12,7 +13,6 @@ from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import Recipe
 from cloud_agents.tensor_ops import Flat, layout_of
-from cloud_agents.training.inputs import Inputs
 from tests.simulation.faults import LEASE
 from tests.support.samples import examples
 

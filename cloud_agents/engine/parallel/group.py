@@ -9,6 +9,7 @@ from torch import Tensor
 
 from cloud_agents.engine.batch import Task
 from cloud_agents.engine.limits import Limits
+from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.engine.parallel.processes import Processes
@@ -31,12 +32,13 @@ class Groups:
     def choose(self, run: Run) -> GroupOptions:
         return choose(self.options, run, self._devices[0])
 
-    def build(self, run: Run, base: Path | None) -> "Group":
+    def build(self, run: Run, base: Path | None, loss: Loss) -> "Group":
         options = self.choose(run)
         if self.processes is None or self.processes.closed:
             log.info("Starting %d process(es) for %s.", options.devices, options)
             self.processes = Processes(self._devices)
-        return Group(self.processes, Order(run.recipe, base, self._threads, options), self._limits)
+        order = Order(run.recipe, base, self._threads, options, loss)
+        return Group(self.processes, order, self._limits)
 
     def close(self) -> None:
         if self.processes:

@@ -12,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cloud_agents.engine.batch import Row
+from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.loading import weightless
 from cloud_agents.engine.parallel.options import GroupOptions
@@ -27,6 +28,7 @@ class Order(NamedTuple):
     base: Path | None
     threads: int
     options: GroupOptions
+    loss: Loss
 
 
 class Report(NamedTuple):
@@ -44,7 +46,7 @@ class Rank(Replica):
         self.layout = layout_of(network.trained())
         ends = accumulate(map(math.prod, self.layout.values()), initial=0)
         self._starts = dict(zip(self.layout, ends, strict=False))
-        super().__init__(network, order.recipe, device, order.threads)
+        super().__init__(network, order.recipe, device, order.threads, order.loss)
         self.profile = self.profile.but(devices=self.size, parallel=str(order.options))
 
     def overlap(self, kind: str, span: slice, *, owned: bool) -> Iterator[tuple[int, Tensor]]:

@@ -1,8 +1,8 @@
 import pytest
 import torch
+from cloud_agents.engine.masters import Masters
 
 from cloud_agents.config import Settings
-from cloud_agents.engine.masters import Masters
 from cloud_agents.tensor_ops import Flat
 
 
