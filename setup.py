@@ -37,6 +37,7 @@ setup(
     },
     install_requires=[
         "blake3>=1,<2",
+        "charset-normalizer>=3.4,<4",
         "couchdb>=1.2,<2",
         "filelock>=3.16,<5",
         "httpx>=0.28,<1",

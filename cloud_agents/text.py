@@ -2,26 +2,22 @@
 
 import codecs
 import io
+import math
 import re
 import unicodedata
 from collections.abc import Iterator
+from itertools import filterfalse, islice
 from typing import IO
 
-WINDOWS = "cp1252"
+import charset_normalizer
+
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # What a terminal would obey.
 
-_BLOCK_BYTES = 1 << 18
+_BLOCK_BYTES = 4096
+_SAMPLE_BLOCKS = 64
 _REMEDY = "Save it as UTF-8."
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _ARCHIVES = (b"PK\x03\x04", b"\x1f\x8b", b"\xd0\xcf\x11\xe0", b"%PDF-", b"PAR1")
-_ASCII = bytes(range(128))
+_MARK = re.compile(rb"\xef\xbb\xbf|\xff\xfe(\0\0)?|(\0\0)?\xfe\xff")
 _FOREIGN_WORD = re.compile(rb"[\x80-\x9f\xa1-\xff]{4,}")
 
 
@@ -30,8 +26,18 @@ class NotTextError(ValueError):
 
 
 def open_text(stream: IO[bytes]) -> io.TextIOWrapper:
-    """A seekable stream as text with Unix line ends. It is checked first, so reads cannot fail."""
-    encoding = _encoding_of(stream)
+    """Opens a seekable stream as text with Unix line ends. It is checked first: no read fails."""
+    sample = _sample(stream)
+    if sample.startswith(_ARCHIVES):
+        raise NotTextError(f"is not a text file. Check its extension, or export it. {_REMEDY}")
+    allowed = _allowed(sample)
+    # Any finite threshold refuses some valid text, such as emoji, code, or a lone "€".
+    match = charset_normalizer.from_bytes(
+        sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    # A sample with no match is damaged or ends inside a character. The check tells which.
+    encoding = (match.encoding if match else allowed[0]).replace("utf_8", "utf_8_sig")
+    _check(stream, encoding)
     stream.seek(0)
     return io.TextIOWrapper(stream, encoding=encoding, newline=None)
 
@@ -53,29 +59,36 @@ def shared_start(part: str, text: str) -> int:
     return next((index for index, (ours, theirs) in pairs if ours != theirs), len(text))
 
 
-def _encoding_of(stream: IO[bytes]) -> str:
-    stream.seek(0)
-    head = stream.read(4096)
-    if head.startswith(_ARCHIVES):
-        raise NotTextError(f"is not a text file. Check its extension, or export it. {_REMEDY}")
-    declared = next((name for mark, name in _MARKS if head.startswith(mark)), _bare_utf16(head))
-    line = _first_bad_line(stream, declared or "utf-8")
-    if line is None:
-        return declared or "utf-8"
-    if not declared and _looks_western(stream) and _first_bad_line(stream, WINDOWS) is None:
-        return WINDOWS
-    raise NotTextError(f"is damaged at line {line}, or has an unknown encoding. {_REMEDY}")
+def _sample(stream: IO[bytes]) -> bytes:
+    """Returns the byte-order mark, or else the head and the first blocks that are not ASCII."""
+    blocks = _blocks(stream)
+    head = next(blocks, b"")
+    if mark := _MARK.match(head):
+        return mark[0]
+    return b"".join([head, *islice(filterfalse(bytes.isascii, blocks), _SAMPLE_BLOCKS)])
 
 
-def _bare_utf16(head: bytes) -> str | None:
-    """Without a mark, UTF-16 shows in the zero half of each ASCII character."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if abs(even - odd) * 8 <= len(head):
-        return None
-    return "utf-16-be" if even > odd else "utf-16-le"
+def _allowed(sample: bytes) -> list[str]:
+    """Lists the encodings that the library may choose from.
+
+    Nearly any bytes decode as UTF-16 and as Windows-1252. Given both freely, it reads some
+    English as Chinese, and damaged UTF-8 or Russian as accented Latin letters.
+    """
+    if _MARK.match(sample):
+        return ["utf_8", "utf_16", "utf_32"]
+    head = sample[:_BLOCK_BYTES]
+    zeros = head[::2].count(0) - head[1::2].count(0)
+    if abs(zeros) * 8 > len(head):
+        return ["utf_16_be" if zeros > 0 else "utf_16_le"]
+    beyond_ascii = len(sample) - len(sample.decode("ascii", "ignore"))
+    not_utf8 = len(sample) - len(sample.decode("utf-8", "ignore").encode())
+    in_foreign_words = sum(map(len, _FOREIGN_WORD.findall(sample)))
+    is_western = not_utf8 * 2 > beyond_ascii > in_foreign_words * 2
+    return ["utf_8", "cp1252"] if is_western else ["utf_8"]
 
 
-def _first_bad_line(stream: IO[bytes], encoding: str) -> int | None:
+def _check(stream: IO[bytes], encoding: str) -> None:
+    """Decodes the whole stream strictly, since damage may lie beyond the sample."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
     try:
@@ -83,18 +96,10 @@ def _first_bad_line(stream: IO[bytes], encoding: str) -> int | None:
             line += decoder.decode(block).count("\n")
         decoder.decode(b"", final=True)
     except UnicodeDecodeError as error:
-        return line + error.object[: error.start].count(b"\n")
-    return None
-
-
-def _looks_western(stream: IO[bytes]) -> bool:
-    """Nearly any bytes decode as Windows-1252, so damaged UTF-8 and other scripts are ruled out."""
-    beyond_ascii = not_utf8 = in_foreign_words = 0
-    for block in _blocks(stream):
-        beyond_ascii += len(block.translate(None, _ASCII))
-        not_utf8 += len(block) - len(block.decode(errors="ignore").encode())
-        in_foreign_words += sum(map(len, _FOREIGN_WORD.findall(block)))
-    return not_utf8 * 2 > beyond_ascii > in_foreign_words * 2
+        line += error.object[: error.start].count(b"\n")
+        raise NotTextError(
+            f"is damaged at line {line}, or has an unknown encoding. {_REMEDY}"
+        ) from None
 
 
 def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
