@@ -9,9 +9,8 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from cloud_agents.config import trainer_names
-from cloud_agents.config.fields import FIELDS, is_free_form
+from cloud_agents.config.fields import FIELDS, expand_home, interpret, is_free_form, untyped
 from cloud_agents.config.files import read_settings_file
-from cloud_agents.config.values import expand_home, interpret, untyped
 from cloud_agents.config.yaml_tree import Bare, Section, key_for_display, parse_yaml
 from cloud_agents.errors import ConfigError
 
@@ -91,12 +90,12 @@ def _assign(key: str, value: object, origin: str, where: str) -> Iterator[Assign
     field = FIELDS[key]
     if isinstance(value, BaseModel):
         value = value.model_dump(exclude_unset=True)
-    if field.has_keys and isinstance(value, Mapping):
+    if "object" in field.kinds and isinstance(value, Mapping):
         yield Assignment(key, {}, where)
         yield from _flatten(value, origin, prefix=f"{key}.")
         return
     value = interpret(trainer_names.our_value(key, value), field)
-    if field.group and field.is_optional and isinstance(value, bool):
+    if field.is_group and "null" in field.kinds and isinstance(value, bool):
         value = {} if value else None
     yield Assignment(key, expand_home(value) if key in _MAY_BE_PATHS else value, where)
 

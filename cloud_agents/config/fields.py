@@ -1,88 +1,127 @@
-"""What the schema says about each key: that it exists, and which values it takes."""
+"""Says which settings exist, and turns what was written for one into the kind that it takes."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
-from types import NoneType, UnionType
-from typing import Annotated, Literal, Union, get_args, get_origin
+from typing import Any, NamedTuple
 
-from pydantic import SecretStr
+from cloud_agents.config.schema import Settings
+from cloud_agents.config.yaml_tree import MAX_DEPTH, Bare
+from cloud_agents.errors import ConfigError
 
-from cloud_agents.config.schema import Group, Settings
-
-
-@dataclass(frozen=True)
-class Field:
-    """`accepts` holds the types of a setting's values, and the words that it takes literally."""
-
-    accepts: tuple[object, ...]
-
-    @property
-    def is_text(self) -> bool:
-        return any(kind in self.accepts for kind in (str, Path, SecretStr))
-
-    @property
-    def is_optional(self) -> bool:
-        return NoneType in self.accepts
-
-    @property
-    def choices(self) -> list[str]:
-        return [word for word in self.accepts if isinstance(word, str)]
-
-    @property
-    def group(self) -> type[Group] | None:
-        classes = (kind for kind in self.accepts if isinstance(kind, type))
-        return next((kind for kind in classes if issubclass(kind, Group)), None)
-
-    @property
-    def has_keys(self) -> bool:
-        return self.group is not None or dict in self.accepts
-
-    @property
-    def description(self) -> str:
-        if self.has_keys:
-            return "a group of settings, written as {name: value}"
-        kinds = [_DESCRIPTIONS[kind] for kind in self.accepts if kind in _DESCRIPTIONS]
-        return " or ".join([*kinds, *self.choices])
-
-
-_DESCRIPTIONS: dict[object, str] = {
-    bool: "true or false",
-    int: "a whole number",
-    float: "a number",
-    str: "text",
-    SecretStr: "text",
-    Path: "a path",
-    list: "a list of texts",
+_NULLS = ("", "~", "null", "Null", "NULL")
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WHOLE = re.compile(r"[-+]?\d{1,18}")
+_NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
+_DESCRIPTIONS = {
+    "boolean": "true or false",
+    "integer": "a whole number",
+    "number": "a number",
+    "string": "text",
+    "password": "text",
+    "path": "a path",
+    "array": "a list of texts",
 }
 
 
-def _alternatives(annotation: object) -> Iterator[object]:
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        yield from _alternatives(arguments[0])
-    elif origin is Literal:
-        yield from arguments
-    elif origin in (Union, UnionType):
-        for argument in arguments:
-            yield from _alternatives(argument)
-    else:
-        yield origin or annotation
+class Field(NamedTuple):
+    """A setting takes values of these JSON Schema types or formats, or one of these words."""
+
+    kinds: list[str]
+    choices: list[str]
+    is_group: bool
+
+    @property
+    def is_text(self) -> bool:
+        return any(kind in self.kinds for kind in ("string", "password", "path"))
+
+    @property
+    def description(self) -> str:
+        if "object" in self.kinds:
+            return "a group of settings, written as {name: value}"
+        kinds = [_DESCRIPTIONS[kind] for kind in self.kinds if kind in _DESCRIPTIONS]
+        return " or ".join([*kinds, *self.choices])
 
 
-def _fields_of(group: type[Group], prefix: str = "") -> Iterator[tuple[str, Field]]:
-    for name, info in group.model_fields.items():
-        field = Field(tuple(_alternatives(info.annotation)))
-        yield prefix + name, field
-        if field.group:
-            yield from _fields_of(field.group, f"{prefix}{name}.")
+def _fields_of(schema: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Field]]:
+    for name, setting in schema["properties"].items():
+        kinds: list[str] = []
+        choices: list[str] = []
+        members: list[tuple[str, Field]] = []
+        for written in setting.get("anyOf", [setting]):
+            option = _SCHEMA["$defs"].get(written.get("$ref"), written)
+            if "properties" in option:
+                kinds.append("object")
+                members += _fields_of(option, f"{prefix}{name}.")
+            elif "enum" in option or "const" in option:
+                choices += option.get("enum") or [option["const"]]
+            else:
+                kinds.append(option.get("format", option["type"]))
+        yield prefix + name, Field(kinds, choices, is_group=bool(members))
+        yield from members
 
 
-FIELDS = dict(_fields_of(Settings))
+_SCHEMA = Settings.model_json_schema(ref_template="{model}")
+FIELDS = dict(_fields_of(_SCHEMA))
 """Every setting by its dotted key."""
 
 
 def is_free_form(key: str) -> bool:
-    """Whether the key lies in a group whose keys the schema leaves open, like `architecture`."""
-    group, dot, _ = key.partition(".")
-    return bool(dot) and group in FIELDS and dict in FIELDS[group].accepts
+    """Tells whether the key lies in a group whose keys are left open, like `architecture`."""
+    name, dot, _ = key.partition(".")
+    field = FIELDS.get(name)
+    return bool(dot and field and "object" in field.kinds and not field.is_group)
+
+
+def interpret(value: object, field: Field) -> object:
+    if field.is_text:
+        if isinstance(value, list | tuple):
+            return [_as_text(item) for item in value]
+        return _as_text(value)
+    value = untyped(value)
+    if isinstance(value, str) and value.lower() in field.choices:
+        return value.lower()
+    return value
+
+
+def untyped(value: object, depth: int = 0) -> object:
+    """Reads every bare word in the value as what it looks like."""
+    if depth > MAX_DEPTH:
+        raise ConfigError(f"A setting is nested more than {MAX_DEPTH} levels deep. Flatten it.")
+    if isinstance(value, Mapping):
+        return {key: untyped(item, depth + 1) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [untyped(item, depth + 1) for item in value]
+    return _scalar(value) if isinstance(value, Bare) else value
+
+
+def _scalar(text: Bare) -> object:
+    """Reads a bare word. PyYAML would take 1e-4 for text, 010 for eight and 1:30 for ninety."""
+    if text in _NULLS or text == "None":
+        return None
+    word = text.lower().replace("_", "")
+    if _WHOLE.fullmatch(word):
+        return int(word)
+    if _NUMBER.fullmatch(word):
+        return float(word)
+    return _WORDS.get(word, str(text))
+
+
+def _as_text(value: object) -> object:
+    if isinstance(value, Bare) and value in _NULLS:
+        return None
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    return str(value) if isinstance(value, str) else value
+
+
+def expand_home(value: object) -> object:
+    """Expands a leading `~`. `Path` would also change what follows it, such as `s3://`."""
+    if isinstance(value, list):
+        return [expand_home(item) if isinstance(item, str) else item for item in value]
+    if isinstance(value, str) and (home := re.match(r"~[\w.-]*(?=[/\\]|$)", value)):
+        with suppress(RuntimeError):
+            return str(Path(home[0]).expanduser()) + value[home.end() :]
+    return value

@@ -6,9 +6,9 @@ from typing import Any
 
 from cloud_agents.config.assignments import Assignment, from_argument, from_file, from_mapping
 from cloud_agents.config.environment import from_environment
+from cloud_agents.config.fields import expand_home
 from cloud_agents.config.schema import Settings
 from cloud_agents.config.validation import validate
-from cloud_agents.config.values import expand_home
 from cloud_agents.errors import ConfigError
 
 Source = Settings | Mapping[str, Any] | str | Path | None

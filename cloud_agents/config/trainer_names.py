@@ -1,6 +1,6 @@
 """What Hugging Face's Trainer, TRL and PEFT call the settings, and what to write for the rest."""
 
-from cloud_agents.config.values import untyped
+from cloud_agents.config.fields import untyped
 
 SAME_MEANING = {
     "base_model": "model_id",

@@ -36,7 +36,7 @@ def _refuse_what_pydantic_would_take(assignment: Assignment) -> None:
     if key not in FIELDS:
         return
     field = FIELDS[key]
-    is_misplaced_boolean = isinstance(value, bool) and bool not in field.accepts
+    is_misplaced_boolean = isinstance(value, bool) and "boolean" not in field.kinds
     items = value if isinstance(value, list) else [value]
     is_blank = not items or any(isinstance(item, str) and not item.strip() for item in items)
     if is_misplaced_boolean or is_blank or any(map(_has_nul, items)):
