@@ -10,9 +10,11 @@ from pydantic import BaseModel
 
 from cloud_agents.config import trainer_names
 from cloud_agents.config.fields import FIELDS, expand_home, interpret, is_free_form, untyped
-from cloud_agents.config.files import read_settings_file
 from cloud_agents.config.yaml_tree import Bare, Section, key_for_display, parse_yaml
 from cloud_agents.errors import ConfigError
+from cloud_agents.text import NotTextError, decode
+
+MAX_BYTES = 64 * 1024
 
 _COMMAND_LINE = "the command line"
 _MAY_BE_PATHS = (
@@ -30,6 +32,27 @@ class Assignment(NamedTuple):
     key: str
     value: object
     origin: str
+
+
+def read_settings_file(path: Path) -> str:
+    """Reads a small file of settings, however it was saved."""
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise ConfigError(f"{path} does not exist. Check the path of the config.") from None
+    except OSError as error:
+        raise ConfigError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    if len(data) > MAX_BYTES:
+        raise ConfigError(
+            f"{path} is larger than {MAX_BYTES // 1024} KiB, the limit for settings. "
+            "If it holds training data, name it with  data=FILE"
+        )
+    try:
+        # Text copied from a web page has no-break spaces where spaces were meant.
+        return decode(data).replace("\N{NO-BREAK SPACE}", " ")
+    except NotTextError as error:
+        raise ConfigError(f"{path} {error}") from None
 
 
 def from_file(path: Path) -> list[Assignment]:

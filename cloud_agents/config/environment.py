@@ -9,9 +9,8 @@ from dotenv.parser import parse_stream
 from dotenv.variables import parse_variables
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
-from cloud_agents.config.assignments import Assignment, from_mapping
+from cloud_agents.config.assignments import Assignment, from_mapping, read_settings_file
 from cloud_agents.config.fields import FIELDS
-from cloud_agents.config.files import read_settings_file
 from cloud_agents.config.yaml_tree import Bare, key_for_display
 from cloud_agents.errors import ConfigError
 
@@ -54,7 +53,11 @@ def _assignments(variables: Mapping[str, str], origin: str) -> list[Assignment]:
 
 
 def _read_dotenv() -> dict[str, str]:
-    """pydantic-settings would need to be told the encoding, and skips lines it cannot parse."""
+    """Reads `.env` with python-dotenv's parser.
+
+    `dotenv_values`, which pydantic-settings calls, would skip a line that it cannot parse, and
+    expand `${...}` in a password in single quotes.
+    """
     # Some people call their virtual environment .env.
     if not DOTENV.is_file():
         return {}
@@ -64,14 +67,9 @@ def _read_dotenv() -> dict[str, str]:
         name = key_for_display(statement)
         if binding.key and binding.value is not None:
             is_literal = statement.partition("=")[2].lstrip().startswith("'")
-            variables[binding.key] = (
-                binding.value if is_literal else _expand(binding.value, variables)
-            )
+            known = {**variables, **os.environ}
+            expanded = "".join(atom.resolve(known) for atom in parse_variables(binding.value))
+            variables[binding.key] = binding.value if is_literal else expanded
         elif name.lower() in Environment.model_fields:
             raise ConfigError(f"{DOTENV}: the line of {name} cannot be read. Write {name}='value'")
     return {name.lower(): text for name, text in variables.items()}
-
-
-def _expand(text: str, variables: Mapping[str, str]) -> str:
-    known = {**variables, **os.environ}
-    return "".join(atom.resolve(known) for atom in parse_variables(text))

@@ -1,18 +1,24 @@
-"""Lays the sources of settings over one another."""
+"""Lays the sources of settings over one another, and says which value the schema refuses."""
 
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import SecretStr, ValidationError
+from pydantic_core import ErrorDetails
+
 from cloud_agents.config.assignments import Assignment, from_argument, from_file, from_mapping
 from cloud_agents.config.environment import from_environment
-from cloud_agents.config.fields import expand_home
+from cloud_agents.config.fields import FIELDS, expand_home
 from cloud_agents.config.schema import Settings
-from cloud_agents.config.validation import validate
 from cloud_agents.errors import ConfigError
 
 Source = Settings | Mapping[str, Any] | str | Path | None
 Overrides = Sequence[str] | Mapping[str, Any]
+
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
+_SECRET = ("couchdb_password", "couchdb_url")
 
 
 def load_settings(source: Source = None, overrides: Overrides = ()) -> Settings:
@@ -28,7 +34,7 @@ def load_settings(source: Source = None, overrides: Overrides = ()) -> Settings:
     winners = _winners([*ambient, *chosen.values()])
     if "model_id" in winners and winners["model_id"].value is None:
         del winners["model_id"]
-    return validate(_nest(winners), winners)
+    return _validate(winners)
 
 
 def _from_source(source: Source) -> list[Assignment]:
@@ -48,7 +54,7 @@ def _from_overrides(overrides: Overrides) -> list[Assignment]:
 
 
 def _winners(assignments: Sequence[Assignment]) -> dict[str, Assignment]:
-    """The last word on each key. Groups merge, and anything else replaces what was below it."""
+    """Keeps the last word on each key. Groups merge, and any other value replaces them whole."""
     winners: dict[str, Assignment] = {}
     for assignment in assignments:
         key, value, origin = assignment
@@ -74,6 +80,7 @@ def _starts_from_scratch(chosen: Mapping[str, Assignment]) -> bool:
 
 
 def _nest(winners: Mapping[str, Assignment]) -> dict[str, Any]:
+    """Turns dotted keys into groups. A deep merge would keep what an override means to replace."""
     values: dict[str, Any] = {}
     for key in sorted(winners, key=lambda key: key.count(".")):
         *groups, name = key.split(".")
@@ -85,3 +92,55 @@ def _nest(winners: Mapping[str, Assignment]) -> dict[str, Any]:
         value = winners[key].value
         parent[name] = dict(value) if isinstance(value, dict) else value
     return values
+
+
+def _validate(winners: Mapping[str, Assignment]) -> Settings:
+    for assignment in winners.values():
+        _refuse_what_pydantic_would_take(assignment)
+    try:
+        return Settings.model_validate(_nest(winners))
+    except ValidationError as error:
+        details = error.errors(include_input=False)[0]
+    path = [str(part) for part in details["loc"]]
+    for key in (".".join(path[:2]), ".".join(path[:1])):
+        if key in winners and key in FIELDS:
+            raise _wrong_value(winners[key], _requirement(key, details))
+    raise ConfigError(details["msg"].removeprefix("Value error, "))
+
+
+def _refuse_what_pydantic_would_take(assignment: Assignment) -> None:
+    key, value, _ = assignment
+    if key not in FIELDS:
+        return
+    field = FIELDS[key]
+    is_misplaced_boolean = isinstance(value, bool) and "boolean" not in field.kinds
+    items = value if isinstance(value, list) else [value]
+    is_blank = not items or any(isinstance(item, str) and not item.strip() for item in items)
+    has_nul = any(isinstance(item, str) and "\0" in item for item in items)
+    if is_misplaced_boolean or is_blank or has_nul:
+        raise _wrong_value(assignment, field.description)
+
+
+def _requirement(key: str, details: ErrorDetails) -> str:
+    context = details.get("ctx", {})
+    if "pattern" in context:
+        return f"text that matches {context['pattern']}"
+    bounds = (f"{words} {context[name]}" for name, words in _BOUNDS.items() if name in context)
+    return next(bounds, FIELDS[key].description)
+
+
+def _wrong_value(assignment: Assignment, requirement: str) -> ConfigError:
+    key, value, origin = assignment
+    if value is None:
+        return ConfigError(f"{origin}: {key} has no value. Give it {requirement}, or remove it.")
+    if key in _SECRET or isinstance(value, SecretStr) or not isinstance(value, str | int | float):
+        return ConfigError(f"{origin}: {key} must be {requirement}.")
+    return ConfigError(f"{origin}: {key} must be {requirement}, not {_quote(value)}.")
+
+
+def _quote(value: str | int | float) -> str:
+    if not isinstance(value, str):
+        return str(value).lower()
+    # A line that is indented too far continues the value above it, and may hold a password.
+    shown = re.sub(r"(?is)(password|://).*", r"\1...", value)
+    return f'"{shown[:60]}"'
