@@ -10,7 +10,7 @@ from torch import Tensor
 
 from cloud_agents.jobs import Inner
 
-Row = tuple[NDArray[np.int32], NDArray[np.bool_]]
+TokenRow = tuple[NDArray[np.int32], NDArray[np.bool_]]
 
 # On a CPU, one more pass through the model costs about as much as this many tokens.
 PASS_COST = 24
@@ -19,7 +19,7 @@ PASS_COST = 24
 class Task(NamedTuple):
     """A job as the model sees it. It has several `steps` only with an `inner` optimizer."""
 
-    steps: Sequence[Sequence[Row]]
+    steps: Sequence[Sequence[TokenRow]]
     batch_size: int
     seed: int
     train: bool = True
@@ -27,7 +27,7 @@ class Task(NamedTuple):
     inner: Inner | None = None
 
 
-def pack(steps: Sequence[Sequence[Row]]) -> NDArray[np.int32]:
+def pack(steps: Sequence[Sequence[TokenRow]]) -> NDArray[np.int32]:
     """For each step: how many rows, their lengths, then each token doubled, plus 1 if it counts."""
     parts: list[ArrayLike] = []
     for rows in steps:
@@ -36,7 +36,7 @@ def pack(steps: Sequence[Sequence[Row]]) -> NDArray[np.int32]:
     return np.concatenate(parts).astype(np.int32)
 
 
-def unpack(packed: NDArray[np.int32]) -> list[list[Row]]:
+def unpack(packed: NDArray[np.int32]) -> list[list[TokenRow]]:
     steps = []
     while len(packed):
         lengths, body = np.split(packed[1:], [packed[0]])
@@ -45,9 +45,9 @@ def unpack(packed: NDArray[np.int32]) -> list[list[Row]]:
     return steps
 
 
-def by_length(rows: Sequence[Row]) -> list[list[Row]]:
+def by_length(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
     """Groups of rows so alike in length that padding them costs less than another pass."""
-    groups: list[list[Row]] = []
+    groups: list[list[TokenRow]] = []
     for row in sorted(rows, key=lambda row: -len(row[0])):
         if groups and len(groups[-1][0][0]) - len(row[0]) < PASS_COST:
             groups[-1].append(row)
@@ -62,7 +62,7 @@ class Padded(NamedTuple):
     attention: Tensor
 
     @classmethod
-    def of(cls, rows: Sequence[Row], device: torch.device) -> "Padded":
+    def of(cls, rows: Sequence[TokenRow], device: torch.device) -> "Padded":
         shape = (len(rows), max(len(tokens) for tokens, _ in rows))
         tokens, attention = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         counted = np.zeros(shape, bool)

@@ -6,7 +6,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from cloud_agents.engine.batch import Row, Task
+from cloud_agents.engine.batch import Task, TokenRow
 from cloud_agents.engine.muon import Muon
 from cloud_agents.engine.optimizer import Optimizer
 from cloud_agents.engine.schedule import Schedule
@@ -19,7 +19,7 @@ class Learner(Protocol):
 
     def compute(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[TokenRow],
         batch_size: int,
         seed: int,
         *,

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from cloud_agents.engine.batch import Padded, Row
+from cloud_agents.engine.batch import Padded, TokenRow
 from cloud_agents.engine.network import Network
 
 
@@ -17,7 +17,7 @@ class Loss(Protocol):
 
     rows_together: int
 
-    def divisor(self, rows: Sequence[Row]) -> int:
+    def divisor(self, rows: Sequence[TokenRow]) -> int:
         """Return what these rows add to the number by which the step's sums are divided."""
 
     def sums(

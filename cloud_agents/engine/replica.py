@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from cloud_agents import machine
 from cloud_agents.engine import devices, kernels
-from cloud_agents.engine.batch import Padded, Row, Task, by_length
+from cloud_agents.engine.batch import Padded, Task, TokenRow, by_length
 from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.local_steps import run_local_steps
 from cloud_agents.engine.loss import Loss
@@ -103,7 +103,7 @@ class Replica:
 
     def compute(
         self,
-        rows: Sequence[Row],
+        rows: Sequence[TokenRow],
         batch_size: int,
         seed: int,
         *,
@@ -135,7 +135,11 @@ class Replica:
         )
 
     def _adapting(
-        self, batches: list[Sequence[Row]], seed: int, train: bool, progress: Callable[[], None]
+        self,
+        batches: list[Sequence[TokenRow]],
+        seed: int,
+        train: bool,
+        progress: Callable[[], None],
     ) -> dict[str, float]:
         """Start the job again after an overflow, a lack of memory or a missing kernel."""
         scales = list(FP16_SCALES if train and self.profile.precision == "fp16" else [1.0])
@@ -167,7 +171,11 @@ class Replica:
         return [self.gradients.values]
 
     def _accumulate(
-        self, batches: list[Sequence[Row]], scale: float, train: bool, progress: Callable[[], None]
+        self,
+        batches: list[Sequence[TokenRow]],
+        scale: float,
+        train: bool,
+        progress: Callable[[], None],
     ) -> dict[str, float]:
         if self._training != train:
             self._network.model.train(train)
@@ -181,7 +189,7 @@ class Replica:
         return dict(totals)
 
     def _run(
-        self, batches: list[Sequence[Row]], scale: float, progress: Callable[[], None]
+        self, batches: list[Sequence[TokenRow]], scale: float, progress: Callable[[], None]
     ) -> Counter[str]:
         totals: Counter[str] = Counter()
         for rows in self._passes(batches):
@@ -189,7 +197,7 @@ class Replica:
             progress()
         return totals
 
-    def _one_pass(self, rows: Sequence[Row], scale: float) -> dict[str, float]:
+    def _one_pass(self, rows: Sequence[TokenRow], scale: float) -> dict[str, float]:
         losses = self._losses(Padded.of(rows, self._device))
         if self._training:
             self._objective(losses, scale).backward()
@@ -217,7 +225,7 @@ class Replica:
     def _with_router(self) -> bool:
         return bool(self._training) and self._loss_weights["aux_loss"] > 0
 
-    def _passes(self, batches: list[Sequence[Row]]) -> Iterator[Sequence[Row]]:
+    def _passes(self, batches: list[Sequence[TokenRow]]) -> Iterator[Sequence[TokenRow]]:
         """A CPU gains nothing from padding. The router's loss needs its micro-batch whole."""
         whole = self._with_router or self._device.type != "cpu"
         for batch in batches:

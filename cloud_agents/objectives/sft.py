@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus, prepare
-from cloud_agents.engine.batch import Padded, Row
+from cloud_agents.engine.batch import Padded, TokenRow
 from cloud_agents.engine.network import Network
 from cloud_agents.jobs import Outcome
 
@@ -29,7 +29,7 @@ class NextToken:
     ) -> Corpus:
         return prepare(config, tokenizer, vocab_size=vocab_size, progress=progress)
 
-    def divisor(self, rows: Sequence[Row]) -> int:
+    def divisor(self, rows: Sequence[TokenRow]) -> int:
         return sum(int(counted.sum()) for _, counted in rows)
 
     def metrics(self, outcome: Outcome) -> dict[str, float]:

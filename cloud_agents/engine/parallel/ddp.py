@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 
 from cloud_agents.engine import devices
-from cloud_agents.engine.batch import Row
+from cloud_agents.engine.batch import TokenRow
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.rank import Rank
 
@@ -18,18 +18,18 @@ FP16_TOP = 2**15
 
 class DataParallel(Rank):
     def _skeleton(self, device: torch.device) -> Network:
-        recipe = self._order.recipe
-        return Network.build(recipe, self._order.base, dtype=devices.stored_dtype(recipe, device))
+        recipe = self._spec.recipe
+        return Network.build(recipe, self._spec.base, dtype=devices.stored_dtype(recipe, device))
 
     def _owns(self, name: str) -> bool:
         return self.rank == 0
 
     def _run(
-        self, batches: list[Sequence[Row]], scale: float, progress: Callable[[], None]
+        self, batches: list[Sequence[TokenRow]], scale: float, progress: Callable[[], None]
     ) -> Counter[str]:
         own = super()._run([rows for rows in self._own_rows(batches) if rows], scale, progress)
         for bucket in self.gradients.values.split(BUCKET) if self._training else ():
-            if self._order.options.reduce_fp16:
+            if self._spec.options.reduce_fp16:
                 self._reduce_in_fp16(bucket)
             else:
                 dist.all_reduce(bucket)

@@ -11,7 +11,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
-from cloud_agents.engine.batch import Row
+from cloud_agents.engine.batch import TokenRow
 from cloud_agents.engine.layers import blocks_of
 from cloud_agents.engine.network import HEADS
 from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors
@@ -23,7 +23,7 @@ class FullySharded(Rank):
         return self._shards
 
     def _place(self) -> None:
-        model, device, offload = self._network.model, self._device, self._order.options.offload
+        model, device, offload = self._network.model, self._device, self._spec.options.offload
         options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (self.size,))}
         if offload:
             options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
@@ -50,8 +50,8 @@ class FullySharded(Rank):
         )
 
     def _load_base(self) -> None:
-        if self._order.base:
-            reader = BaseReader(self._order.recipe, self._order.base, self._network)
+        if self._spec.base:
+            reader = BaseReader(self._spec.recipe, self._spec.base, self._network)
             for name, tensor in frozen_tensors(self._network).items():
                 first = self._first_row(len(tensor)) if isinstance(tensor, DTensor) else 0
                 reader.fill(name, _local(tensor), first)
@@ -67,7 +67,7 @@ class FullySharded(Rank):
         return list(self._shards[1].values())
 
     def _run(
-        self, batches: list[Sequence[Row]], scale: float, progress: Callable[[], None]
+        self, batches: list[Sequence[TokenRow]], scale: float, progress: Callable[[], None]
     ) -> Counter[str]:
         own: Counter[str] = Counter()
         for rows in self._own_rows(batches):

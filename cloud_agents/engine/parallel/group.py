@@ -13,7 +13,7 @@ from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.engine.parallel.processes import Processes
-from cloud_agents.engine.parallel.rank import Order, Report
+from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
 from cloud_agents.errors import DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Outcome, Run
 
@@ -37,8 +37,8 @@ class Groups:
         if self.processes is None or self.processes.closed:
             log.info("Starting %d process(es) for %s.", options.devices, options)
             self.processes = Processes(self._devices)
-        order = Order(run.recipe, base, self._threads, options, loss)
-        return Group(self.processes, order, self._limits)
+        spec = ReplicaSpec(run.recipe, base, self._threads, options, loss)
+        return Group(self.processes, spec, self._limits)
 
     def close(self) -> None:
         if self.processes:
@@ -46,20 +46,20 @@ class Groups:
 
 
 class Group:
-    def __init__(self, processes: Processes, order: Order, limits: Limits) -> None:
+    def __init__(self, processes: Processes, spec: ReplicaSpec, limits: Limits) -> None:
         self._processes, self._limits = processes, limits
-        (self.profile, layout), *_ = processes.call("load", order)
-        self._reports: list[Report] = processes.call("report")
-        self.weights = _Spread(processes, "weights", layout)
-        self.gradients = _Spread(processes, "gradients", layout)
+        (self.profile, layout), *_ = processes.call("load", spec)
+        self._statuses: list[RankStatus] = processes.call("status")
+        self.weights = _GroupVector(processes, "weights", layout)
+        self.gradients = _GroupVector(processes, "gradients", layout)
 
     @property
     def advice(self) -> str | None:
-        return self._reports[0].advice
+        return self._statuses[0].advice
 
     def memory(self) -> list[Memory]:
         """As of the last job, since a rank that computes does not answer."""
-        return [report.memory for report in self._reports]
+        return [status.memory for status in self._statuses]
 
     def begin_run(self) -> None:
         self._limits.rows, self._limits.deterministic = None, True
@@ -71,7 +71,7 @@ class Group:
             if not self._limits.tighten(error, min(task.batch_size, max(map(len, task.steps)))):
                 raise
             raise RankLostError(f"the group starts again after: {error}") from None
-        advice, self._reports = self.advice, [report for _, report in answers]
+        advice, self._statuses = self.advice, [status for _, status in answers]
         if self.advice and not advice:
             log.info("%s", self.advice)
         outcomes = [outcome for outcome, _ in answers]
@@ -84,7 +84,7 @@ class Group:
         return outcome
 
 
-class _Spread:
+class _GroupVector:
     """The weights or the gradients, one bucket at a time."""
 
     device = torch.device("cpu")

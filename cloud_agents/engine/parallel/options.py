@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Literal
 
-Strategy = Literal["ddp", "fsdp", "pipeline"]
+StrategyName = Literal["ddp", "fsdp", "pipeline"]
 
 
 @dataclass(frozen=True)
@@ -11,7 +11,7 @@ class GroupOptions:
     """With `micro_batches` of "auto", a pipeline follows its own advice."""
 
     devices: int = 1
-    parallel: Strategy | Literal["auto"] = "auto"
+    parallel: StrategyName | Literal["auto"] = "auto"
     reduce_fp16: bool = False
     offload: bool = False
     micro_batches: int | Literal["auto"] | None = None

@@ -12,10 +12,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from cloud_agents.engine.batch import Padded, Row
+from cloud_agents.engine.batch import Padded, TokenRow
 from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors, move_buffers
 from cloud_agents.engine.parallel.rank import Rank
-from cloud_agents.engine.parallel.stages import Cut, HandOver
+from cloud_agents.engine.parallel.stages import EndOfStage, Stage
 from cloud_agents.jobs import Outcome
 
 MICRO_BATCHES_PER_STAGE = 2
@@ -29,17 +29,19 @@ def recommended(seconds: Sequence[float], rows: int) -> int:
 
 
 class Pipelined(Rank):
-    def compute(self, rows: Sequence[Row], batch_size: int, seed: int, **options: Any) -> Outcome:
+    def compute(
+        self, rows: Sequence[TokenRow], batch_size: int, seed: int, **options: Any
+    ) -> Outcome:
         outcome = super().compute(rows, batch_size, seed, **options)
-        if self._order.options.micro_batches == "auto":
+        if self._spec.options.micro_batches == "auto":
             return outcome.but(inexact="a pipeline chose its micro-batches by its timings")
         return outcome
 
     def _place(self) -> None:
         network, device, last = self._network, self._device, self.size - 1
-        self._cut, self._seconds = Cut(network.model, self.rank, self.size), [0.0] * self.size
+        self._stage, self._seconds = Stage(network.model, self.rank, self.size), [0.0] * self.size
         self._embedding = network.model.get_input_embeddings().weight
-        holders = self._cut.holders() | {id(p): [last] for p in network.heads.parameters()}
+        holders = self._stage.holders() | {id(p): [last] for p in network.heads.parameters()}
         self._holders = {name: holders[id(p)] for name, p in network.trained().items()}
         shared = sorted({tuple(stages) for stages in self._holders.values() if len(stages) > 1})
         self._sharers = {stages: dist.new_group(list(stages)) for stages in shared}
@@ -52,19 +54,19 @@ class Pipelined(Rank):
                 shape = (0,) if parameter.requires_grad else parameter.shape
                 empty = torch.empty(shape, dtype=parameter.dtype, device=device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
-        if self._order.base:
-            reader = BaseReader(self._order.recipe, self._order.base, network)
+        if self._spec.base:
+            reader = BaseReader(self._spec.recipe, self._spec.base, network)
             for name in (name for name, tensor in frozen.items() if not tensor.is_meta):
                 reader.fill(name, frozen[name])
         self._adopt(own, {name: self.layout[name] for name in own})
-        self._cut.replace_the_others()
+        self._stage.replace_the_others()
         move_buffers(network.model, device)
         tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
         with torch.no_grad(), self._autocast():
-            tuples = self.rank == 0 and self._cut.first_block_returns_a_tuple(tokens)
-            self._cut.blocks_return_tuples = bool(self._total(tuples)[0])
+            tuples = self.rank == 0 and self._stage.first_block_returns_a_tuple(tokens)
+            self._stage.blocks_return_tuples = bool(self._total(tuples)[0])
             if self.rank > 0:
-                self._cut.require_only_hidden_states(self._hidden(tokens.shape, device))
+                self._stage.require_only_hidden_states(self._hidden(tokens.shape, device))
 
     def _hidden(self, shape: Sequence[int], device: torch.device | str) -> Tensor:
         """As the stages hand it over."""
@@ -75,7 +77,7 @@ class Pipelined(Rank):
         return self._holders[name][0] == self.rank
 
     def _run(
-        self, batches: list[Sequence[Row]], scale: float, progress: Callable[[], None]
+        self, batches: list[Sequence[TokenRow]], scale: float, progress: Callable[[], None]
     ) -> Counter[str]:
         rows, own = [row for batch in batches for row in batch], Counter[str]()
         parts = self._micro_batches(rows, len(batches[0]))
@@ -90,7 +92,7 @@ class Pipelined(Rank):
             progress()
             return output
 
-        self._flow(_Stage(forward), parts)
+        self._flow(_StageModule(forward), parts)
         if self._training:
             self._note_time(
                 spent / sum(part.tokens.numel() for part in parts), len(rows), len(parts)
@@ -100,9 +102,9 @@ class Pipelined(Rank):
                     dist.all_reduce(gradient, group=self._sharers[stages])
         return self._total_losses(own)
 
-    def _micro_batches(self, rows: list[Row], most_rows: int) -> list[Padded]:
+    def _micro_batches(self, rows: list[TokenRow], most_rows: int) -> list[Padded]:
         """All have one shape, since the stages must know what they will receive."""
-        wanted = self._order.options.micro_batches
+        wanted = self._spec.options.micro_batches
         if wanted == "auto" and max(self._seconds):
             wanted = recommended(self._seconds, len(rows))
         count = wanted if isinstance(wanted, int) else MICRO_BATCHES_PER_STAGE * self.size
@@ -134,11 +136,11 @@ class Pipelined(Rank):
         self, batch: Padded, hidden: Tensor | None, scale: float, own: Counter[str]
     ) -> Tensor:
         if hidden is not None:
-            self._cut.incoming = hidden
+            self._stage.incoming = hidden
         try:
             losses = self._losses(batch, hidden)
-        except HandOver as over:
-            return over.hidden.to(self._embedding.dtype)
+        except EndOfStage as end:
+            return end.hidden.to(self._embedding.dtype)
         own.update({name: loss.item() for name, loss in losses.items()})
         return self._objective(losses, scale)[None]
 
@@ -156,7 +158,7 @@ class Pipelined(Rank):
         self.advice = None if best == used else text
 
 
-class _Stage(nn.Module):
+class _StageModule(nn.Module):
     """Every rank has the job's tokens, so a micro-batch travels as its number."""
 
     def __init__(self, forward: Callable[[Tensor | None, int], Tensor]) -> None:

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cloud_agents.engine.batch import Row
+from cloud_agents.engine.batch import TokenRow
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.loading import weightless
@@ -23,7 +23,7 @@ from cloud_agents.tensor_ops import TensorOps, is_finite, layout_of
 SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
 
 
-class Order(NamedTuple):
+class ReplicaSpec(NamedTuple):
     recipe: Recipe
     base: Path | None
     threads: int
@@ -31,7 +31,7 @@ class Order(NamedTuple):
     loss: Loss
 
 
-class Report(NamedTuple):
+class RankStatus(NamedTuple):
     memory: Memory
     advice: str | None
 
@@ -39,15 +39,15 @@ class Report(NamedTuple):
 class Rank(Replica):
     """A subclass says which values it holds, and which of those it answers for."""
 
-    def __init__(self, order: Order, device: torch.device) -> None:
+    def __init__(self, spec: ReplicaSpec, device: torch.device) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self._order = order
+        self._spec = spec
         network = self._skeleton(device)
         self.layout = layout_of(network.trained())
         ends = accumulate(map(math.prod, self.layout.values()), initial=0)
         self._starts = dict(zip(self.layout, ends, strict=False))
-        super().__init__(network, order.recipe, device, order.threads, order.loss)
-        self.profile = self.profile.but(devices=self.size, parallel=str(order.options))
+        super().__init__(network, spec.recipe, device, spec.threads, spec.loss)
+        self.profile = self.profile.but(devices=self.size, parallel=str(spec.options))
 
     def overlap(self, kind: str, span: slice, *, owned: bool) -> Iterator[tuple[int, Tensor]]:
         """The values here that lie in a span of the whole vector, with their places in the span."""
@@ -57,7 +57,9 @@ class Rank(Replica):
             if first < last and (not owned or self._owns(name)):
                 yield start + first, tensor.view(-1)[first:last]
 
-    def compute(self, rows: Sequence[Row], batch_size: int, seed: int, **options: Any) -> Outcome:
+    def compute(
+        self, rows: Sequence[TokenRow], batch_size: int, seed: int, **options: Any
+    ) -> Outcome:
         # With one seed, all ranks would drop the same units.
         return super().compute(rows, batch_size, seed + self.rank * SEED_STRIDE, **options)
 
@@ -66,7 +68,7 @@ class Rank(Replica):
         return math.sqrt(self._total(TensorOps.norm(owned) ** 2)[0])
 
     def _skeleton(self, device: torch.device) -> Network:
-        return weightless(self._order.recipe, self._order.base, device)
+        return weightless(self._spec.recipe, self._spec.base, device)
 
     def _owns(self, name: str) -> bool:
         return True
@@ -94,7 +96,7 @@ class Rank(Replica):
         totals.update(dict(zip(names, self._total(*(own[name] for name in names)), strict=True)))
         return totals
 
-    def _own_rows(self, batches: list[Sequence[Row]]) -> list[Sequence[Row]]:
+    def _own_rows(self, batches: list[Sequence[TokenRow]]) -> list[Sequence[TokenRow]]:
         """As many parts on each rank, some maybe empty. The router's loss needs whole ones."""
         if size := self.limits.rows:
             batches = [rows[i : i + size] for rows in batches for i in range(0, len(rows), size)]

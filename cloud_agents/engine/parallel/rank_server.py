@@ -15,7 +15,7 @@ from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.parallel.ddp import DataParallel
 from cloud_agents.engine.parallel.fsdp import FullySharded
 from cloud_agents.engine.parallel.pipeline import Pipelined
-from cloud_agents.engine.parallel.rank import Order, Rank, Report
+from cloud_agents.engine.parallel.rank import Rank, RankStatus, ReplicaSpec
 from cloud_agents.errors import CloudAgentsError, DivergedError
 from cloud_agents.jobs import Layout, Outcome, Profile
 
@@ -42,27 +42,27 @@ class RankServer:
             except Exception as error:  # A library's own kind may not survive pickling.
                 self._link.send(("error", RuntimeError(f"{type(error).__name__}: {error}")))
 
-    def load(self, order: Order) -> tuple[Profile, Layout]:
+    def load(self, spec: ReplicaSpec) -> tuple[Profile, Layout]:
         vars(self).pop("rank", None)  # Two models may not fit.
         gc.collect()
-        if order.options.parallel == "ddp":
+        if spec.options.parallel == "ddp":
             machine.keep_freed_memory()
         else:
             machine.keep_no_large_blocks()
-        torch.set_num_threads(order.threads)
-        self.rank = STRATEGIES[order.options.parallel](order, self._device)
+        torch.set_num_threads(spec.threads)
+        self.rank = STRATEGIES[spec.options.parallel](spec, self._device)
         return self.rank.profile, self.rank.layout
 
-    def report(self) -> Report:
-        return Report(devices.memory_in_use(self._device), self.rank.advice)
+    def status(self) -> RankStatus:
+        return RankStatus(devices.memory_in_use(self._device), self.rank.advice)
 
-    def perform(self, task: Task, limits: Limits) -> tuple[Outcome | DivergedError, Report]:
+    def perform(self, task: Task, limits: Limits) -> tuple[Outcome | DivergedError, RankStatus]:
         self.rank.limits = limits
         try:
             outcome = self.rank.perform(task, lambda: self._link.send(("progress", None)))
         except DivergedError as error:  # All ranks agree on this, so the group may go on.
-            return error, self.report()
-        return outcome, self.report()
+            return error, self.status()
+        return outcome, self.status()
 
     def read(self, kind: str, span: slice) -> list[tuple[int, np.ndarray]]:
         parts = self.rank.overlap(kind, span, owned=True)

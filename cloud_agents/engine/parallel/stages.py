@@ -1,6 +1,6 @@
 """Cutting a Hugging Face model into pipeline stages, without knowing its forward method.
 
-Each stage runs the model's own code, in which the other stages' blocks have stand-ins.
+Each stage runs the model's own code, in which the other stages' blocks have placeholders.
 """
 
 from contextlib import suppress
@@ -13,14 +13,14 @@ from cloud_agents.engine.layers import blocks_of, even_cuts, weights_in
 from cloud_agents.errors import ConfigError
 
 
-class HandOver(Exception):  # noqa: N818
+class EndOfStage(Exception):  # noqa: N818
     """Leaves the model's forward method with the hidden states for the next stage."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
-class Cut:
+class Stage:
     """One stage's share of a model. `incoming` is what the stage before it handed over."""
 
     def __init__(self, model: Any, stage: int, stages: int) -> None:
@@ -49,13 +49,13 @@ class Cut:
     def replace_the_others(self) -> None:
         for index, block in enumerate(self.blocks):
             if index not in self.own:
-                self.blocks[index] = _StandIn(self, block, earlier=index < self.own.start)
+                self.blocks[index] = _PlaceholderBlock(self, block, earlier=index < self.own.start)
 
     def first_block_returns_a_tuple(self, tokens: Tensor) -> bool:
-        """Stand-ins must answer as the blocks do."""
+        """Placeholders must answer as the blocks do."""
         answers: list[Any] = []
         hook = self.blocks[0].register_forward_hook(lambda _, __, output: answers.append(output))
-        with hook, suppress(HandOver):
+        with hook, suppress(EndOfStage):
             self._model(input_ids=tokens, use_cache=False)
         return isinstance(answers[0], tuple)
 
@@ -64,20 +64,20 @@ class Cut:
         self.incoming = hidden
         try:
             output = self._model(inputs_embeds=hidden * torch.nan, use_cache=False).logits
-        except HandOver as over:
-            output = over.hidden
+        except EndOfStage as end:
+            output = end.hidden
         if output.isnan().any():
             raise ConfigError("this model's later layers read the embeddings. Give --parallel fsdp")
 
 
-class _StandIn(nn.Module):
-    def __init__(self, cut: Cut, block: nn.Module, *, earlier: bool) -> None:
+class _PlaceholderBlock(nn.Module):
+    def __init__(self, stage: Stage, block: nn.Module, *, earlier: bool) -> None:
         super().__init__()
-        self._cut, self._earlier = cut, earlier
+        self._stage, self._earlier = stage, earlier
         # A model may ask a block what kind of attention it has.
         vars(self).update({k: v for k, v in vars(block).items() if not k.startswith("_")})
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor | tuple[Tensor]:
         if not self._earlier:
-            raise HandOver(hidden_states)
-        return (self._cut.incoming,) if self._cut.blocks_return_tuples else self._cut.incoming
+            raise EndOfStage(hidden_states)
+        return (self._stage.incoming,) if self._stage.blocks_return_tuples else self._stage.incoming
