@@ -14,7 +14,7 @@ from cloud_agents.engine import devices, kernels
 from cloud_agents.engine.batch import Padded, Task, TokenRow, by_length
 from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.local_steps import run_local_steps
-from cloud_agents.engine.loss import Loss
+from cloud_agents.engine.loss import Loss, predict
 from cloud_agents.engine.network import GENERATOR, Network
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Layout, Memory, Outcome, Profile, Recipe
@@ -205,13 +205,14 @@ class Replica:
 
     def _losses(self, batch: Padded, embedded: Tensor | None = None) -> dict[str, Tensor]:
         with self._autocast():
-            return self._loss.sums(
+            prediction = predict(
                 self._network,
                 batch,
                 embedded,
                 with_heads=bool(self._training),
                 with_router=self._with_router,
             )
+            return self._loss.sums(prediction, batch)
 
     def _objective(self, losses: Mapping[str, Tensor], scale: float) -> Tensor:
         return torch.stack([scale * self._loss_weights[n] * losses[n] for n in losses]).sum()

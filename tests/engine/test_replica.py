@@ -6,6 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from cloud_agents.engine import replica as module
+from cloud_agents.objectives import SFT
 from tests.support.samples import examples, save_model
 
 ROWS = examples([40, 38, 36, 35])
@@ -63,15 +64,15 @@ def test_an_fp16_overflow_is_done_again_at_a_lower_scale(replica_of, base_model,
 
 
 def test_out_of_memory_splits_the_micro_batch_and_says_so(replica_of, base_model, monkeypatch):
-    replica, losses = replica_of(model_id=base_model), module.token_losses
+    replica, losses = replica_of(model_id=base_model), SFT.sums
     whole, before = gradient(replica)
 
-    def one_row_fits(network, batch, *more, **options):
+    def one_row_fits(prediction, batch):
         if len(batch.tokens) > 1:
             torch.empty(2**60, dtype=torch.uint8)
-        return losses(network, batch, *more, **options)
+        return losses(prediction, batch)
 
-    monkeypatch.setattr(module, "token_losses", one_row_fits)
+    monkeypatch.setattr(SFT, "sums", one_row_fits)
     split, after = gradient(replica)
     assert distance(split, whole) < 1e-5
     assert (before.inexact, after.tokens) == (None, before.tokens)
