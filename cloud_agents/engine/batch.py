@@ -1,7 +1,7 @@
 """A job's rows as one flat array, and as the padded tensors that a model reads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 from cloud_agents.jobs import Inner
 
 TokenRow = tuple[NDArray[np.int32], NDArray[np.bool_]]
+MicroBatch = Sequence[TokenRow]
+T = TypeVar("T")
 
 # On a CPU, one more pass through the model costs about as much as this many tokens.
 PASS_COST = 24
@@ -43,6 +45,11 @@ def unpack(packed: NDArray[np.int32]) -> list[list[TokenRow]]:
         *rows, packed = np.split(body, lengths.cumsum())
         steps.append([(row >> 1, (row & 1).astype(bool)) for row in rows])
     return steps
+
+
+def in_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
+    """Split the items into parts of this size. The last may be shorter."""
+    return [items[start : start + size] for start in range(0, len(items), size)]
 
 
 def by_length(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:

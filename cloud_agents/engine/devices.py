@@ -5,7 +5,7 @@ import os
 import platform
 from functools import cache
 from importlib.metadata import version
-from typing import Literal
+from typing import Literal, NamedTuple, Self
 
 import torch
 
@@ -14,6 +14,26 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Memory, Precision, Recipe, Run
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
+
+
+class PrecisionPolicy(NamedTuple):
+    """A policy says in which precision a model computes, and how its loss is scaled.
+
+    Every job tries the scales from the first, so that it does not depend on the jobs before it.
+    """
+
+    name: Precision
+    loss_scales: tuple[float, ...]
+
+    @classmethod
+    def of(cls, recipe: Recipe, device: torch.device) -> Self:
+        name = choose_precision(recipe.precision, device)
+        return cls(name, FP16_SCALES if name == "fp16" else (1.0,))
+
+    def autocast(self, device: torch.device) -> torch.autocast:
+        half = None if self.name == "fp32" else DTYPES[self.name]
+        return torch.autocast(device.type, half, bool(half))
 
 
 def choose_device(wanted: str = "auto") -> torch.device:

@@ -1,47 +1,36 @@
 """A job of several optimizer steps. The optimizer starts afresh, so the job stays pure."""
 
+import math
 from collections import Counter
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Protocol
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from cloud_agents.engine.batch import Task, TokenRow
+from cloud_agents.engine.batch import Task
 from cloud_agents.engine.muon import Muon
+from cloud_agents.engine.network import Network
 from cloud_agents.engine.optimizer import Optimizer
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.jobs import Inner, Outcome
 from cloud_agents.tensor_ops import TensorOps
 
-
-class Learner(Protocol):
-    """A model, or one device's part of it."""
-
-    def compute(
-        self,
-        rows: Sequence[TokenRow],
-        batch_size: int,
-        seed: int,
-        *,
-        train: bool,
-        progress: Callable[[], None],
-    ) -> Outcome: ...
-
-    def held(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
-        """The weights and the gradients that are here."""
-
-    def gradient_norm(self) -> float: ...
-
-    def hidden_matrices(self) -> Collection[str]: ...
+if TYPE_CHECKING:
+    from cloud_agents.engine.replica import Replica
 
 
 def run_local_steps(
-    learner: Learner, task: Task, inner: Inner, progress: Callable[[], None]
+    replica: "Replica", task: Task, inner: Inner, progress: Callable[[], None]
 ) -> Outcome:
-    """Leaves the weights as they were. The gradient is how far they fell, times the tokens."""
-    weights, gradients = learner.held()
+    """Take the task's optimizer steps, and then put the weights back as they were.
+
+    The job's gradient is how far they fell, times the tokens.
+    """
+    parameters = replica.strategy.parameters
+    weights, gradients = parameters.weights, parameters.gradients
+    owned = {name: gradient for name, gradient in gradients.items() if name in parameters.owned}
     start = {name: tensor.clone() for name, tensor in weights.items()}
-    optimizer = _InnerOptimizer(weights, learner, inner)
+    optimizer = _InnerOptimizer(weights, replica.network, inner)
     outcomes: dict[int, Outcome] = {}
     norms = [0.0] * len(task.steps)
     try:
@@ -49,11 +38,11 @@ def run_local_steps(
             if not rows:  # The last batch of a pass may have too few rows for every job.
                 continue
             seed = task.seed + index
-            outcome = learner.compute(rows, task.batch_size, seed, train=True, progress=progress)
+            outcome = replica.compute(rows, task.batch_size, seed, train=True, progress=progress)
             outcomes[index] = outcome
             for gradient in gradients.values():
                 gradient.div_(outcome.tokens)
-            norms[index] = norm = learner.gradient_norm()
+            norms[index] = norm = math.sqrt(replica.strategy.total(TensorOps.norm(owned) ** 2))
             TensorOps.gradient_clipping(gradients, inner.max_grad_norm, norm=norm, in_place=True)
             optimizer.step(gradients, task.first_step + index)
         tokens = sum(outcome.tokens for outcome in outcomes.values())
@@ -82,8 +71,8 @@ def added(outcomes: Sequence[Outcome]) -> Outcome:
 class _InnerOptimizer:
     """Muon is for the matrices between the embeddings and the head. AdamW has the rest."""
 
-    def __init__(self, weights: Mapping[str, Tensor], learner: Learner, inner: Inner) -> None:
-        hidden = learner.hidden_matrices() if inner.optimizer == "muon" else ()
+    def __init__(self, weights: Mapping[str, Tensor], network: Network, inner: Inner) -> None:
+        hidden = network.hidden_matrices() if inner.optimizer == "muon" else ()
         self._weights, self._inner, self._age = weights, inner, 0
         self._schedule = Schedule(**inner.schedule)
         self._muon = Muon({name: t for name, t in weights.items() if name in hidden}, inner.beta1)

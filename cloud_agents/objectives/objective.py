@@ -10,7 +10,7 @@ from cloud_agents.jobs import Outcome
 
 
 class Objective(Loss, Protocol):
-    """An objective is a loss, with the examples that it learns from and the metrics that it logs."""
+    """An objective is a loss, with the examples that it learns from and the metrics it logs."""
 
     name: str
 

@@ -5,7 +5,7 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from cloud_agents.engine import replica as module
+from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.objectives import SFT
 from tests.support.samples import examples, save_model
 
@@ -52,11 +52,11 @@ def test_half_precision_stays_near_fp32(replica_of, base_model, lora, precision,
     assert 1e-5 < distance(half, full) < budget
 
 
-def test_an_fp16_overflow_is_done_again_at_a_lower_scale(replica_of, base_model, monkeypatch):
+def test_an_fp16_overflow_is_done_again_at_a_lower_scale(replica_of, base_model):
     replica = replica_of(model_id=base_model, precision="fp16")
-    monkeypatch.setattr(module, "FP16_SCALES", (2.0**4,))
+    replica.precision = PrecisionPolicy("fp16", (2.0**4,))
     expected, _ = gradient(replica)
-    monkeypatch.setattr(module, "FP16_SCALES", (2.0**30, 2.0**4))
+    replica.precision = PrecisionPolicy("fp16", (2.0**30, 2.0**4))
     passes = []
     replica.compute(ROWS, 4, 0, train=True, progress=lambda: passes.append(1))
     assert len(passes) == 2

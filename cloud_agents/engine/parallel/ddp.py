@@ -1,43 +1,45 @@
-"""Every rank has the whole model and some of a job's rows."""
+"""The `ddp` strategy, for a model that fits on each device."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
 
-from cloud_agents.engine import devices
-from cloud_agents.engine.batch import TokenRow
+from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.network import Network
-from cloud_agents.engine.parallel.rank import Rank
+from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum, own_share
+from cloud_agents.engine.strategy import PassRunner, SingleDevice, Strategy
 
 BUCKET = 2**23
 FP16_TOP = 2**15
 
 
-class DataParallel(Rank):
-    def _skeleton(self, device: torch.device) -> Network:
-        recipe = self._spec.recipe
-        return Network.build(recipe, self._spec.base, dtype=devices.stored_dtype(recipe, device))
+class DataParallel(Strategy):
+    """Every rank has the whole model and some of a job's rows."""
 
-    def _owns(self, name: str) -> bool:
-        return self.rank == 0
+    def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
+        self._options, self._device = spec.options, device
+        self._single = SingleDevice(network, device)
+        self.parameters = self._single.parameters
+        if dist.get_rank() > 0:
+            self.parameters.owned = ()
 
-    def _run(
-        self, batches: list[Sequence[TokenRow]], scale: float, progress: Callable[[], None]
-    ) -> Counter[str]:
-        own = super()._run([rows for rows in self._own_rows(batches) if rows], scale, progress)
-        for bucket in self.gradients.values.split(BUCKET) if self._training else ():
-            if self._spec.options.reduce_fp16:
-                self._reduce_in_fp16(bucket)
-            else:
-                dist.all_reduce(bucket)
-        return self._total_losses(own)
+    def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
+        own = self._single.run(runner, [batch for batch in own_share(runner, batches) if batch])
+        if runner.train:
+            reduce = self._reduce_in_fp16 if self._options.reduce_fp16 else dist.all_reduce
+            for bucket in self._single.parameters.flat_gradients.values.split(BUCKET):
+                reduce(bucket)
+        return all_losses(own)
+
+    def total(self, value: float) -> float:
+        return all_sum([value], self._device)[0]
 
     def _reduce_in_fp16(self, bucket: torch.Tensor) -> None:
-        """Scaled by a power of two, so that the sum neither overflows nor vanishes."""
-        (bound,) = self._total(float(bucket.abs().max()))
+        """Sum the bucket in fp16, scaled by a power of two against overflow and underflow."""
+        bound = self.total(float(bucket.abs().max()))
         scale = 2.0 ** min(100, -math.frexp(bound / FP16_TOP)[1])
         dist.all_reduce(halves := bucket.mul_(scale).half())
         bucket.copy_(halves).div_(scale)

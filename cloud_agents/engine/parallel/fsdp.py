@@ -1,82 +1,86 @@
-"""Every rank has some rows of each tensor, and gathers one block at a time to compute."""
+"""The `fsdp` strategy, for a model that fits only on all devices together."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
-from cloud_agents.engine.batch import TokenRow
+from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.layers import blocks_of
-from cloud_agents.engine.network import HEADS
+from cloud_agents.engine.network import HEADS, Network
 from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors
-from cloud_agents.engine.parallel.rank import Rank
+from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum, own_share
+from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy
 
 
-class FullySharded(Rank):
-    def held(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
-        return self._shards
+class FullySharded(Strategy):
+    """Every rank has some rows of each tensor, and gathers one block at a time to compute."""
 
-    def _place(self) -> None:
-        model, device, offload = self._network.model, self._device, self._spec.options.offload
-        options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (self.size,))}
-        if offload:
-            options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
-        blocks = blocks_of(model)
-        model.add_module(HEADS, self._network.heads)
-        # What is in no block stays together at the root, as tied weights must.
-        for module in (*blocks, model):
-            sharded: FSDPModule = fully_shard(module, **options)
-            sharded.set_gradient_divide_factor(1.0)
-            sharded.set_force_sum_reduction_for_comms(True)
-
-        buffers = dict(model.named_buffers(remove_duplicate=False))
-        model.to_empty(device="cpu" if offload else device)
-        for path, buffer in buffers.items():
-            owner, _, name = path.rpartition(".")
-            setattr(model.get_submodule(owner), name, buffer.to(device))
-        self._load_base()
-        trained = self._network.trained()
-        for parameter in trained.values():
+    def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
+        self._device = device
+        _shard(network, device, spec.options.offload)
+        if spec.base:
+            reader = BaseReader(spec.recipe, spec.base, network)
+            for name, tensor in frozen_tensors(network).items():
+                reader.fill(name, _local(tensor), _first_row(tensor))
+        weights, gradients, offsets = {}, {}, {}
+        for name, parameter in network.trained().items():
             parameter.grad = torch.zeros_like(parameter)
-        self._shards = (
-            {name: _local(parameter) for name, parameter in trained.items()},
-            {name: _local(parameter.grad) for name, parameter in trained.items()},
-        )
+            weights[name], gradients[name] = _local(parameter), _local(parameter.grad)
+            offsets[name] = _first_row(parameter) * math.prod(parameter.shape[1:])
+        buffers = list(gradients.values())
+        self.parameters = LocalParameters(weights, gradients, buffers, set(weights), offsets)
 
-    def _load_base(self) -> None:
-        if self._spec.base:
-            reader = BaseReader(self._spec.recipe, self._spec.base, self._network)
-            for name, tensor in frozen_tensors(self._network).items():
-                first = self._first_row(len(tensor)) if isinstance(tensor, DTensor) else 0
-                reader.fill(name, _local(tensor), first)
-
-    def _first_row(self, rows: int) -> int:
-        return min(rows, self.rank * math.ceil(rows / self.size))
-
-    def _start_of(self, name: str) -> int:
-        rows, *rest = self.layout[name]
-        return super()._start_of(name) + self._first_row(rows) * math.prod(rest)
-
-    def _buffers(self) -> list[Tensor]:
-        return list(self._shards[1].values())
-
-    def _run(
-        self, batches: list[Sequence[TokenRow]], scale: float, progress: Callable[[], None]
-    ) -> Counter[str]:
+    def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
+        if runner.train:
+            for buffer in self.parameters.buffers:
+                buffer.zero_()
         own: Counter[str] = Counter()
-        for rows in self._own_rows(batches):
-            # A rank without rows must still lend its shards, so it computes one for nothing.
-            losses = self._one_pass(rows or batches[-1][-1:], scale if rows else 0.0)
-            own.update(losses if rows else {})
-            progress()
-        self._network.model.reshard()  # An evaluation leaves the root gathered, and soon stale.
-        return self._total_losses(own)
+        for batch in own_share(runner, batches):
+            if batch:
+                own.update(runner.run_whole(batch))
+            else:  # A rank without rows must still lend its shards, so it computes for nothing.
+                replace(runner, scale=0.0).run_whole(batches[-1][-1:])
+        runner.network.model.reshard()  # An evaluation leaves the root gathered, and soon stale.
+        return all_losses(own)
+
+    def total(self, value: float) -> float:
+        return all_sum([value], self._device)[0]
+
+
+def _shard(network: Network, device: torch.device, offload: bool) -> None:
+    """Shard a model that has no weights yet, and give this rank's shards their memory."""
+    model = network.model
+    options: dict[str, Any] = {"mesh": init_device_mesh(device.type, (dist.get_world_size(),))}
+    if offload:
+        options["offload_policy"] = CPUOffloadPolicy(pin_memory=device.type == "cuda")
+    blocks = blocks_of(model)
+    model.add_module(HEADS, network.heads)
+    # What is in no block stays together at the root, as tied weights must.
+    for module in (*blocks, model):
+        sharded: FSDPModule = fully_shard(module, **options)
+        sharded.set_gradient_divide_factor(1.0)
+        sharded.set_force_sum_reduction_for_comms(True)
+
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    model.to_empty(device="cpu" if offload else device)
+    for path, buffer in buffers.items():
+        owner, _, name = path.rpartition(".")
+        setattr(model.get_submodule(owner), name, buffer.to(device))
+
+
+def _first_row(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 0
+    return min(len(tensor), dist.get_rank() * math.ceil(len(tensor) / dist.get_world_size()))
 
 
 def _local(tensor: Any) -> Tensor:

@@ -62,7 +62,7 @@ class Group:
         return [status.memory for status in self._statuses]
 
     def begin_run(self) -> None:
-        self._limits.rows, self._limits.deterministic = None, True
+        self._limits.max_size, self._limits.deterministic = None, True
 
     def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
         try:

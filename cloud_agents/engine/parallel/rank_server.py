@@ -1,25 +1,36 @@
 """A rank's side of its link. It does what its agent orders, in step with the other ranks."""
 
 import gc
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import accumulate
 from multiprocessing.connection import Connection
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from cloud_agents import machine
 from cloud_agents.engine import devices
 from cloud_agents.engine.batch import Task
 from cloud_agents.engine.limits import Limits
+from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.ddp import DataParallel
 from cloud_agents.engine.parallel.fsdp import FullySharded
+from cloud_agents.engine.parallel.loading import weightless
 from cloud_agents.engine.parallel.pipeline import Pipelined
-from cloud_agents.engine.parallel.rank import Rank, RankStatus, ReplicaSpec
+from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
+from cloud_agents.engine.replica import Replica
+from cloud_agents.engine.strategy import Strategy
 from cloud_agents.errors import CloudAgentsError, DivergedError
 from cloud_agents.jobs import Layout, Outcome, Profile
+from cloud_agents.tensor_ops import layout_of
 
-STRATEGIES: dict[str, type[Rank]] = {
+SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
+STRATEGIES: dict[str, Callable[[ReplicaSpec, Network, torch.device], Strategy]] = {
     "ddp": DataParallel,
     "fsdp": FullySharded,
     "pipeline": Pipelined,
@@ -27,7 +38,10 @@ STRATEGIES: dict[str, type[Rank]] = {
 
 
 class RankServer:
-    rank: Rank
+    """A server answers its agent's calls, each of which names one of its methods."""
+
+    _replica: Replica
+    _starts: dict[str, int]
 
     def __init__(self, link: Connection, device: torch.device) -> None:
         self._link, self._device = link, device
@@ -43,35 +57,57 @@ class RankServer:
                 self._link.send(("error", RuntimeError(f"{type(error).__name__}: {error}")))
 
     def load(self, spec: ReplicaSpec) -> tuple[Profile, Layout]:
-        vars(self).pop("rank", None)  # Two models may not fit.
+        vars(self).pop("_replica", None)  # Two models may not fit.
         gc.collect()
-        if spec.options.parallel == "ddp":
+        torch.set_num_threads(spec.threads)
+        recipe, options, device = spec.recipe, spec.options, self._device
+        if options.parallel == "ddp":
             machine.keep_freed_memory()
+            network = Network.build(recipe, spec.base, dtype=devices.stored_dtype(recipe, device))
         else:
             machine.keep_no_large_blocks()
-        torch.set_num_threads(spec.threads)
-        self.rank = STRATEGIES[spec.options.parallel](spec, self._device)
-        return self.rank.profile, self.rank.layout
+            network = weightless(recipe, spec.base, device)
+        layout = layout_of(network.trained())
+        starts = accumulate(map(math.prod, layout.values()), initial=0)
+        self._starts = dict(zip(layout, starts, strict=False))
+        strategy = partial(STRATEGIES[options.parallel], spec)
+        replica = Replica(network, recipe, device, spec.threads, spec.loss, strategy=strategy)
+        replica.profile = replica.profile.but(devices=dist.get_world_size(), parallel=str(options))
+        self._replica = replica
+        return replica.profile, layout
 
     def status(self) -> RankStatus:
-        return RankStatus(devices.memory_in_use(self._device), self.rank.advice)
+        return RankStatus(devices.memory_in_use(self._device), self._replica.advice)
 
     def perform(self, task: Task, limits: Limits) -> tuple[Outcome | DivergedError, RankStatus]:
-        self.rank.limits = limits
+        self._replica.limits = limits
+        # With one seed, all ranks would drop the same units.
+        task = task._replace(seed=task.seed + dist.get_rank() * SEED_STRIDE)
         try:
-            outcome = self.rank.perform(task, lambda: self._link.send(("progress", None)))
+            outcome = self._replica.perform(task, lambda: self._link.send(("progress", None)))
         except DivergedError as error:  # All ranks agree on this, so the group may go on.
             return error, self.status()
         return outcome, self.status()
 
     def read(self, kind: str, span: slice) -> list[tuple[int, np.ndarray]]:
-        parts = self.rank.overlap(kind, span, owned=True)
-        return [(start, part.cpu().numpy()) for start, part in parts]
+        owned = self._replica.strategy.parameters.owned
+        parts = self._overlap(kind, span)
+        return [(start, part.cpu().numpy()) for name, start, part in parts if name in owned]
 
     def write(self, span: slice, values: np.ndarray, add: bool) -> None:
-        for start, part in self.rank.overlap("weights", span, owned=False):
+        for _, start, part in self._overlap("weights", span):
             new = torch.from_numpy(values[start : start + len(part)]).to(part.device)
             (part.add_ if add else part.copy_)(new)
+
+    def _overlap(self, kind: str, span: slice) -> Iterator[tuple[str, int, Tensor]]:
+        """Yield this rank's values in a span of the whole vector, with their names and places."""
+        parameters = self._replica.strategy.parameters
+        tensors = parameters.gradients if kind == "gradients" else parameters.weights
+        for name, tensor in tensors.items():
+            start = self._starts[name] + parameters.offsets.get(name, 0) - span.start
+            first, last = max(0, -start), min(tensor.numel(), span.stop - span.start - start)
+            if first < last:
+                yield name, start + first, tensor.view(-1)[first:last]
 
 
 def join(link: Connection, rank: int, size: int, device_name: str, meeting: str) -> RankServer:

@@ -1,0 +1,156 @@
+"""How a model lies on its devices and runs micro-batches there. `parallel` has the other ways."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from torch import Tensor, nn
+
+from cloud_agents import machine
+from cloud_agents.engine.batch import MicroBatch, Padded, by_length, in_parts
+from cloud_agents.engine.devices import PrecisionPolicy
+from cloud_agents.engine.loss import Loss, predict
+from cloud_agents.engine.network import Network
+from cloud_agents.jobs import Layout, Recipe
+from cloud_agents.tensor_ops import Flat, layout_of
+
+WORTH_RELEASING = 2**22
+
+
+@dataclass
+class PassRunner:
+    """A runner makes the forward and backward passes of one job, at one loss scale."""
+
+    network: Network
+    recipe: Recipe
+    loss: Loss
+    precision: PrecisionPolicy
+    device: torch.device
+    train: bool
+    scale: float
+    max_size: int | None
+    progress: Callable[[], None]
+
+    @property
+    def with_router(self) -> bool:
+        return self.train and self.recipe.router_aux_loss_coef > 0
+
+    def forward(self, batch: Padded, embedded: Tensor | None = None) -> dict[str, Tensor]:
+        with self.precision.autocast(self.device):
+            prediction = predict(
+                self.network, batch, embedded, with_heads=self.train, with_router=self.with_router
+            )
+            return self.loss.sums(prediction, batch)
+
+    def scaled_loss(self, losses: Mapping[str, Tensor]) -> Tensor:
+        """Return the one number that the backward pass starts from."""
+        weights = {
+            "loss": 1.0,
+            "aux_loss": self.recipe.router_aux_loss_coef,
+            "mtp_loss": self.recipe.mtp_loss_weight,
+        }
+        return torch.stack([self.scale * weights[name] * losses[name] for name in losses]).sum()
+
+    def run_whole(self, batch: MicroBatch) -> dict[str, float]:
+        """Run the micro-batch in exactly one pass, and return its losses."""
+        losses = self.forward(Padded.of(batch, self.device))
+        if self.train:
+            self.scaled_loss(losses).backward()
+        self.progress()
+        return {name: loss.item() for name, loss in losses.items()}
+
+    def run(self, batches: Sequence[MicroBatch]) -> Counter[str]:
+        """Run the micro-batches in the passes that suit the device, and add up their losses.
+
+        A CPU gains nothing from padding, but the router's loss needs its micro-batch whole.
+        """
+        if self.device.type == "cpu" and not self.with_router:
+            batches = [part for batch in batches for part in by_length(batch)]
+        totals: Counter[str] = Counter()
+        for batch in self.fitted(batches):
+            totals.update(self.run_whole(batch))
+        return totals
+
+    def fitted(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
+        """Split the micro-batches that are known not to fit in memory."""
+        return [part for batch in batches for part in in_parts(batch, self.max_size or len(batch))]
+
+
+@dataclass
+class LocalParameters:
+    """These are the trained tensors, or the parts of them, that lie on one device.
+
+    `buffers` are all the memory of the gradients. Of several devices that hold the same values,
+    only one has them in `owned`. A part of a tensor begins at its value in `offsets`.
+    """
+
+    weights: Mapping[str, Tensor]
+    gradients: Mapping[str, Tensor]
+    buffers: list[Tensor]
+    owned: Collection[str]
+    offsets: Mapping[str, int] = field(default_factory=dict)
+
+
+class FlatParameters(LocalParameters):
+    """These parameters and their gradients are views of two flat buffers, ready to be sent."""
+
+    def __init__(
+        self, trained: Mapping[str, nn.Parameter], layout: Layout, device: torch.device
+    ) -> None:
+        self.flat_weights = weights = Flat(layout, device)
+        for name, parameter in trained.items():
+            parameter.data = weights.named[name]
+        if len(weights) > WORTH_RELEASING:
+            machine.release_freed_memory()  # Where the parameters were.
+        self.flat_gradients = gradients = Flat(layout, device)
+        for name, parameter in trained.items():
+            parameter.grad = gradients.named[name]
+        super().__init__(weights.named, gradients.named, [gradients.values], owned=layout)
+
+    @contextmanager
+    def accumulating(self, train: bool) -> Iterator[None]:
+        """With `train`, replace the gradients by the sum of the backward passes in this block."""
+        if train:
+            self.flat_gradients.values.zero_()
+        yield
+
+
+class Strategy(Protocol):
+    """A strategy puts a model on its device as it is made, and then runs jobs there.
+
+    `can_retry` is false in a group: the other ranks wait for this one, so the agent starts them
+    all again. `inexact` says why the same job may give other bits.
+    """
+
+    parameters: LocalParameters
+    can_retry: bool = False
+    advice: str | None = None
+    inexact: str | None = None
+
+    def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
+        """Return the losses of the whole job. When training, leave its gradient in `parameters`."""
+
+    def total(self, value: float) -> float:
+        """Return the sum of a value over all the model's devices."""
+
+
+class SingleDevice(Strategy):
+    """The whole model lies on one device."""
+
+    parameters: FlatParameters
+    can_retry = True
+
+    def __init__(self, network: Network, device: torch.device) -> None:
+        network.model.to(device)
+        trained = network.trained()
+        self.parameters = FlatParameters(trained, layout_of(trained), device)
+
+    def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
+        with self.parameters.accumulating(runner.train):
+            return runner.run(batches)
+
+    def total(self, value: float) -> float:
+        return value
