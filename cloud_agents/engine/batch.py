@@ -11,7 +11,9 @@ from torch import Tensor
 from cloud_agents.jobs import Inner
 
 TokenRow = tuple[NDArray[np.int32], NDArray[np.bool_]]
-MicroBatch = Sequence[TokenRow]
+# The rows of one example, such as a pair. Batches are split only between examples.
+ExampleRows = Sequence[TokenRow]
+MicroBatch = Sequence[ExampleRows]
 T = TypeVar("T")
 
 # On a CPU, one more pass through the model costs about as much as this many tokens.
@@ -19,7 +21,10 @@ PASS_COST = 24
 
 
 class Task(NamedTuple):
-    """A job as the model sees it. It has several `steps` only with an `inner` optimizer."""
+    """A task is a job as the model sees it. Its `batch_size` counts examples, not rows.
+
+    It has several `steps` only with an `inner` optimizer.
+    """
 
     steps: Sequence[Sequence[TokenRow]]
     batch_size: int
@@ -52,24 +57,31 @@ def in_parts(items: Sequence[T], size: int) -> list[Sequence[T]]:
     return [items[start : start + size] for start in range(0, len(items), size)]
 
 
-def by_length(rows: Sequence[TokenRow]) -> list[list[TokenRow]]:
-    """Groups of rows so alike in length that padding them costs less than another pass."""
-    groups: list[list[TokenRow]] = []
-    for row in sorted(rows, key=lambda row: -len(row[0])):
-        if groups and len(groups[-1][0][0]) - len(row[0]) < PASS_COST:
-            groups[-1].append(row)
+def by_length(batch: MicroBatch) -> Sequence[MicroBatch]:
+    """Split a batch into parts so alike in length that padding costs less than another pass."""
+    parts: list[list[ExampleRows]] = []
+    for example in sorted(batch, key=_length, reverse=True):
+        if parts and _length(parts[-1][0]) - _length(example) < PASS_COST:
+            parts[-1].append(example)
         else:
-            groups.append([row])
-    return groups
+            parts.append([example])
+    return parts
+
+
+def _length(example: ExampleRows) -> int:
+    return max(len(tokens) for tokens, _ in example)
 
 
 class Padded(NamedTuple):
+    """A padded batch has one line for each row, and the rows of an example are neighbours."""
+
     tokens: Tensor
     counted: Tensor
     attention: Tensor
 
     @classmethod
-    def of(cls, rows: Sequence[TokenRow], device: torch.device) -> "Padded":
+    def of(cls, batch: MicroBatch, device: torch.device) -> "Padded":
+        rows = [row for example in batch for row in example]
         shape = (len(rows), max(len(tokens) for tokens, _ in rows))
         tokens, attention = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
         counted = np.zeros(shape, bool)

@@ -11,7 +11,7 @@ OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
 class Limits:
     """Limits record what a device has turned out not to be able to do.
 
-    `max_size` is the largest micro-batch for one pass, once a larger one did not fit.
+    `max_size` is the most examples in one pass, once more did not fit.
     """
 
     max_size: int | None = None

@@ -26,6 +26,7 @@ class Loss(Protocol):
     """A loss is a sum over rows and a divisor, so that any split of a batch gives the same mean.
 
     `rows_together` neighbours make one example, and no job or micro-batch may separate them.
+    An example in which no token counts must add nothing: a pipeline fills up its batches with such.
     """
 
     rows_together: int

@@ -93,7 +93,10 @@ class Replica:
         progress: Callable[[], None] = lambda: None,
     ) -> Outcome:
         """Return the rows' summed losses. With `train`, leave their gradient in `gradients`."""
-        batches = in_parts(rows, batch_size)
+        together = self._loss.rows_together
+        if len(rows) % together:
+            raise ValueError(f"{len(rows)} rows do not make whole examples of {together} rows")
+        batches = in_parts(in_parts(rows, together), batch_size)
         if self._training != train:
             self.network.model.train(train)
             self._training = train

@@ -10,9 +10,9 @@ from cloud_agents.training.loading import load_run
 def replica_of(rows):
     """An agent's replica at its first weights, for the given settings."""
 
-    def build(**settings):
+    def build(loss=SFT, **settings):
         _, fingerprint, _ = load_run(load_settings({"data": rows, "max_length": 96, **settings}))
-        replica = fingerprint.source.replica(torch.device("cpu"), 1, SFT)
+        replica = fingerprint.source.replica(torch.device("cpu"), 1, loss)
         replica.weights.values.copy_(fingerprint.source.initial_weights().values)
         return replica
 

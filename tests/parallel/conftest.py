@@ -1,3 +1,4 @@
+import os
 from contextlib import closing
 
 import pytest
@@ -14,5 +15,10 @@ def groups(request):
     if not count:
         pytest.skip("this machine has no CUDA device")
     first = torch.device("cpu" if request.param == "cpu" else "cuda:0")
-    with closing(Groups(GroupOptions(count), first, 1)) as groups:
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        closing(Groups(GroupOptions(count), first, 1)) as groups,
+    ):
+        # A rank must be able to import a test's own loss.
+        patch.setenv("PYTHONPATH", str(request.config.rootpath), prepend=os.pathsep)
         yield groups

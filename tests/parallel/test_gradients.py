@@ -14,6 +14,7 @@ from cloud_agents.errors import ConfigError, DivergedError
 from cloud_agents.jobs import Run
 from cloud_agents.objectives import SFT
 from cloud_agents.training.loading import load_run
+from tests.engine.pair_loss import PAIRS, PairLoss
 from tests.support.families import saved
 from tests.support.samples import examples, pretrained
 
@@ -25,7 +26,7 @@ LORA = {"r": 3, "alpha": 8}
 class Pair:
     """A group and a single device, with the same weights."""
 
-    def __init__(self, groups, folder, rows, family, options, model=None, **settings):
+    def __init__(self, groups, folder, rows, family, options, model=None, loss=SFT, **settings):
         saved(folder, family, **model or {})
         settings = {"data": rows, "max_length": 96, "precision": "fp32", **settings}
         self.plan, fingerprint, _ = load_run(load_settings(pretrained(folder, **settings)))
@@ -33,10 +34,10 @@ class Pair:
         run = Run(id="run", recipe=source.recipe, layout=source.layout, inner=self.plan.inner)
         groups.options = replace(plain, **options)
         try:
-            self.group = groups.build(run, source.folder if source.recipe.base else None, SFT)
+            self.group = groups.build(run, source.folder if source.recipe.base else None, loss)
         finally:
             groups.options = plain
-        self.single = source.replica(torch.device("cpu"), 1, SFT)
+        self.single = source.replica(torch.device("cpu"), 1, loss)
         self.whole = slice(0, len(self.single.weights))
         self.single.weights.values.copy_(source.initial_weights().values)
         self.group.weights.write(self.whole, self.single.weights.values)
@@ -92,6 +93,13 @@ def test_other_families_are_split_by_their_structure(pair, strategy, family):
 def test_checkpointing_and_extra_heads_are_split_too(pair, strategy):
     both = pair("llama", strategy, gradient_checkpointing=True, multi_token_prediction=True)
     both.assert_agree(Task([UNEVEN], 4, 0))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_the_rows_of_an_example_stay_on_one_rank(pair, strategy):
+    both = pair("llama", strategy, loss=PairLoss())
+    for rows, batch_size in [(PAIRS, 3), (PAIRS, 1), (PAIRS[:2], 4)]:
+        both.assert_agree(Task([rows], batch_size, 0))
 
 
 @pytest.mark.parametrize("strategy", ["ddp", "fsdp"])

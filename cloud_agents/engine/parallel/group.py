@@ -48,6 +48,7 @@ class Groups:
 class Group:
     def __init__(self, processes: Processes, spec: ReplicaSpec, limits: Limits) -> None:
         self._processes, self._limits = processes, limits
+        self._rows_together = spec.loss.rows_together
         (self.profile, layout), *_ = processes.call("load", spec)
         self._statuses: list[RankStatus] = processes.call("status")
         self.weights = _GroupVector(processes, "weights", layout)
@@ -68,7 +69,8 @@ class Group:
         try:
             answers = self._processes.call("perform", task, self._limits, progress=progress)
         except RuntimeError as error:
-            if not self._limits.tighten(error, min(task.batch_size, max(map(len, task.steps)))):
+            examples = max(map(len, task.steps)) // self._rows_together
+            if not self._limits.tighten(error, min(task.batch_size, examples)):
                 raise
             raise RankLostError(f"the group starts again after: {error}") from None
         advice, self._statuses = self.advice, [status for _, status in answers]

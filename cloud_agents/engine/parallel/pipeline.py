@@ -11,7 +11,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from cloud_agents.engine.batch import MicroBatch, Padded, TokenRow
+from cloud_agents.engine.batch import ExampleRows, MicroBatch, Padded
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors, move_buffers
@@ -25,9 +25,9 @@ NEW_TIMING = 0.2  # Its weight in the moving average.
 IDLE_SHARE = 0.1
 
 
-def recommended(seconds: Sequence[float], rows: int) -> int:
+def recommended(seconds: Sequence[float], examples: int) -> int:
     """The fewest micro-batches with which filling and draining add a tenth to the slowest stage."""
-    return max(1, min(rows, math.ceil((sum(seconds) / max(seconds) - 1) / IDLE_SHARE)))
+    return max(1, min(examples, math.ceil((sum(seconds) / max(seconds) - 1) / IDLE_SHARE)))
 
 
 class Pipelined(Strategy):
@@ -59,8 +59,8 @@ class Pipelined(Strategy):
                 self._stage.require_only_hidden_states(self._hidden(tokens.shape, device))
 
     def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
-        rows, own = [row for batch in batches for row in batch], Counter[str]()
-        parts = self._micro_batches(rows, runner.max_size or len(batches[0]))
+        examples, own = [example for batch in batches for example in batch], Counter[str]()
+        parts = self._micro_batches(examples, runner.max_size or len(batches[0]))
         spent = 0.0
 
         def forward(hidden: Tensor | None, number: int) -> Tensor:
@@ -76,7 +76,7 @@ class Pipelined(Strategy):
             self._flow(_StageModule(forward), parts, runner.train)
         if runner.train:
             tokens = sum(part.tokens.numel() for part in parts)
-            self._note_time(spent / tokens, len(rows), len(parts))
+            self._note_time(spent / tokens, len(examples), len(parts))
             for name, gradient in self.parameters.gradients.items():
                 if len(stages := self._holders[name]) > 1:
                     dist.all_reduce(gradient, group=self._sharers[stages])
@@ -108,16 +108,17 @@ class Pipelined(Strategy):
         """Return ones in the form of the hidden states that pass between stages."""
         return torch.ones(*shape, self._width, dtype=self._embedding.dtype, device=device)
 
-    def _micro_batches(self, rows: list[TokenRow], max_size: int) -> list[Padded]:
-        """All have one shape, since the stages must know what they will receive."""
+    def _micro_batches(self, examples: list[ExampleRows], max_size: int) -> list[Padded]:
+        """Split the job into batches of one shape, since a stage must know what it will receive."""
         wanted = self._wanted
         if wanted == "auto" and max(self._seconds):
-            wanted = recommended(self._seconds, len(rows))
+            wanted = recommended(self._seconds, len(examples))
         count = wanted if isinstance(wanted, int) else MICRO_BATCHES_PER_STAGE * self._size
-        size = min(math.ceil(len(rows) / count), max_size)
-        filler = (rows[-1][0], np.zeros_like(rows[-1][1]))
-        whole = Padded.of(rows + [filler] * (-len(rows) % size), self._device)
-        return [Padded(*part) for part in zip(*(each.split(size) for each in whole), strict=True)]
+        size = min(math.ceil(len(examples) / count), max_size)
+        filler = [(tokens, np.zeros_like(counted)) for tokens, counted in examples[-1]]
+        whole = Padded.of(examples + [filler] * (-len(examples) % size), self._device)
+        columns = (tensor.split(size * len(filler)) for tensor in whole)
+        return [Padded(*part) for part in zip(*columns, strict=True)]
 
     def _flow(self, module: nn.Module, parts: list[Padded], train: bool) -> None:
         first, last, count = self._rank == 0, self._rank == self._size - 1, len(parts)
@@ -150,7 +151,7 @@ class Pipelined(Strategy):
         own.update({name: loss.item() for name, loss in losses.items()})
         return runner.scaled_loss(losses)[None]
 
-    def _note_time(self, seconds: float, rows: int, used: int) -> None:
+    def _note_time(self, seconds: float, examples: int, used: int) -> None:
         timed = all_sum(
             [seconds * (rank == self._rank) for rank in range(self._size)], self._device
         )
@@ -158,7 +159,7 @@ class Pipelined(Strategy):
         self._seconds = [
             old + weight * (new - old) for old, new in zip(self._seconds, timed, strict=True)
         ]
-        best = recommended(self._seconds, rows)
+        best = recommended(self._seconds, examples)
         shares = ", ".join(f"{each / sum(self._seconds):.0%}" for each in self._seconds)
         text = (
             f"The stages take {shares} of the time. Try --micro-batches {best} in place of {used}."
