@@ -155,5 +155,6 @@ class Replica:
         if scale != 1:
             for buffer in buffers:
                 buffer.div_(scale)
-        finite = all(is_finite(buffer) for buffer in buffers if buffer.numel())
+        # A sum is the quickest check, but finite values can overflow it.
+        finite = all(math.isfinite(buffer.sum()) or is_finite(buffer) for buffer in buffers)
         return not self.strategy.total(float(not finite))

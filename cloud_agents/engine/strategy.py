@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
 
 import torch
@@ -106,16 +107,31 @@ class FlatParameters(LocalParameters):
         if len(weights) > WORTH_RELEASING:
             machine.release_freed_memory()  # Where the parameters were.
         self.flat_gradients = gradients = Flat(layout, device)
-        for name, parameter in trained.items():
-            parameter.grad = gradients.named[name]
+        self._pairs = [(parameter, gradients.named[name]) for name, parameter in trained.items()]
+        for parameter, view in self._pairs:
+            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, view))
         super().__init__(weights.named, gradients.named, [gradients.values], owned=layout)
 
     @contextmanager
     def accumulating(self, train: bool) -> Iterator[None]:
-        """With `train`, replace the gradients by the sum of the backward passes in this block."""
-        if train:
-            self.flat_gradients.values.zero_()
+        """With `train`, replace the gradients by the sum of the backward passes in this block.
+
+        A parameter's first gradient overwrites the old one, which saves zeroing the buffer.
+        """
+        pairs = self._pairs if train else []
+        for parameter, _ in pairs:
+            parameter.grad = None
         yield
+        for parameter, view in pairs:
+            if parameter.grad is None:
+                view.zero_()
+
+
+def _move_gradient(view: Tensor, parameter: Tensor) -> None:
+    """Move a first gradient into the flat buffer, where autograd then adds the later ones."""
+    if parameter.grad is not None and parameter.grad is not view:
+        # Unlike a copy, this turns -0.0 into 0.0, as adding to a zeroed buffer does.
+        parameter.grad = torch.add(parameter.grad, 0.0, out=view)
 
 
 class Strategy(Protocol):

@@ -32,8 +32,8 @@ class NextToken:
         return sum(int(counted.sum()) for _, counted in rows)
 
     def metrics(self, outcome: Outcome) -> dict[str, float]:
-        sums = {"loss": outcome.loss, **outcome.extra_losses}
-        return {str(name): total / outcome.tokens for name, total in sums.items()}
+        sums = [("loss", outcome.loss), *outcome.extra_losses.items()]
+        return {name: total / outcome.tokens for name, total in sums}
 
     def sums(self, prediction: Prediction, batch: Padded) -> dict[str, Tensor]:
         each = functional.cross_entropy(prediction.logits, prediction.targets, reduction="none")

@@ -30,6 +30,18 @@ def test_a_job_does_not_depend_on_the_jobs_before_it(replica_of, tmp_path):
     assert torch.equal(gradient(replica)[0], first)
 
 
+def test_a_weight_that_a_job_does_not_use_has_a_zero_gradient(replica_of, base_model, monkeypatch):
+    replica, sums = replica_of(model_id=base_model), SFT.sums
+    assert gradient(replica)[0].any()
+
+    def detached(prediction, batch):
+        logits = prediction.logits.detach().requires_grad_()
+        return sums(prediction._replace(logits=logits), batch)
+
+    monkeypatch.setattr(SFT, "sums", detached)
+    assert not gradient(replica)[0].any()
+
+
 def test_no_row_attends_to_another(replica_of, base_model):
     replica = replica_of(model_id=base_model)
     apart = sum(gradient(replica, [row])[0] for row in ROWS)
