@@ -3,22 +3,78 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import Protocol, Self
 
 import torch
 
 from cloud_agents.engine import devices, kernels
 from cloud_agents.engine.batch import MicroBatch, Task, TokenRow, in_parts
 from cloud_agents.engine.devices import PrecisionPolicy
-from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.local_steps import run_local_steps
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import GENERATOR, Network
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, SingleDevice, Strategy
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Memory, Outcome, Profile, Recipe
-from cloud_agents.tensor_ops import is_finite
+from cloud_agents.tensor_ops import Vector, is_finite
+
+OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+
+
+class Engine(Protocol):
+    """An engine is what an agent computes with: a model on one device, or on a group of them."""
+
+    @property
+    def profile(self) -> Profile: ...
+
+    @property
+    def weights(self) -> Vector: ...
+
+    @property
+    def gradients(self) -> Vector: ...
+
+    @property
+    def advice(self) -> str | None:
+        """Return a better setting for this agent, if one is known."""
+
+    def memory(self) -> list[Memory]: ...
+
+    def begin_run(self) -> None: ...
+
+    def perform(self, task: Task, progress: Callable[[], None]) -> Outcome:
+        """Compute a task, and leave `weights` unchanged. Training fills `gradients`."""
+
+
+@dataclass
+class Limits:
+    """Limits record what a device has turned out not to be able to do.
+
+    `max_size` is the most examples in one pass, once more did not fit.
+    """
+
+    max_size: int | None = None
+    deterministic: bool = True
+
+    def tighten(self, error: Exception, size: int) -> bool:
+        """Learn from a micro-batch's error, and return whether another try is worthwhile."""
+        full = isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY)
+        if full and (size := self.max_size or size) > 1:
+            self.max_size = size // 2
+        elif "deterministic implementation" in str(error) and self.deterministic:
+            self.deterministic = False
+        else:
+            return False
+        return True
+
+    def inexact(self, device: torch.device) -> str | None:
+        """Return why a device without these limits may get other bits."""
+        if self.max_size:
+            return "an agent ran out of memory and split its micro-batches"
+        if not self.deterministic:
+            return f"the model needs a kernel that is not deterministic on {device.type}"
+        return None
 
 
 class Replica:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from cloud_agents.engine.batch import Task
-from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.engine.parallel.processes import Processes
 from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
+from cloud_agents.engine.replica import Limits
 from cloud_agents.errors import DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Outcome, Run
 

@@ -1,4 +1,4 @@
-"""The processes of a group, as the agent sees them. If one fails, all are ended."""
+"""Starting, calling and ending the processes of a group. Each of them runs this module."""
 
 import os
 import shutil
@@ -10,19 +10,24 @@ import threading
 from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
-
-import torch
+from typing import TYPE_CHECKING, Any
 
 from cloud_agents.errors import ConfigError, RankLostError
+from cloud_agents.libraries import importing, quieten
+
+if TYPE_CHECKING:
+    import torch
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 
 
 class Processes:
-    """Each has a socket for orders, and ends itself when its standard input closes."""
+    """These are a group's processes, as the agent sees them. If one fails, all are ended.
 
-    def __init__(self, devices: Sequence[torch.device]) -> None:
+    Each has a socket for calls, and ends itself when its standard input closes.
+    """
+
+    def __init__(self, devices: Sequence["torch.device"]) -> None:
         if os.name != "posix":
             raise ConfigError("an agent of several devices needs Linux or macOS")
         self.closed = False
@@ -37,13 +42,7 @@ class Processes:
         for rank, device in enumerate(devices):
             ours, theirs = socket.socketpair()
             words = [theirs.fileno(), rank, len(devices), device, self._folder / "meeting"]
-            command = [
-                sys.executable,
-                "-P",
-                "-m",
-                "cloud_agents.engine.parallel.serve",
-                *map(str, words),
-            ]
+            command = [sys.executable, "-P", "-m", __name__, *map(str, words)]
             with theirs:
                 process = subprocess.Popen(
                     command,
@@ -58,7 +57,10 @@ class Processes:
     def call(
         self, name: str, *arguments: Any, progress: Callable[[], None] | None = None
     ) -> list[Any]:
-        """Each rank's answer. If `progress` raises, the ranks still finish what they began."""
+        """Call a `RankServer` method on every rank, and return their answers.
+
+        If `progress` raises, the ranks still finish what they began.
+        """
         with self._lock:
             try:
                 if self.closed:
@@ -102,3 +104,27 @@ class Processes:
                     except Exception as error:
                         interruption = error
         return [answers[link] for link in self._links], interruption
+
+
+def main() -> None:
+    """Serve as one rank. torch is imported last, so that a starting rank too ends with its agent."""
+    descriptor, rank, size, device, meeting = sys.argv[1:]
+    threading.Thread(target=_end_with_the_agent, daemon=True).start()
+    quieten()
+    with importing():
+        from cloud_agents.engine.parallel.rank_server import join
+
+    server = join(Connection(int(descriptor)), int(rank), int(size), device, meeting)
+    try:
+        server.serve()
+    except (EOFError, ConnectionError):
+        os._exit(0)
+
+
+def _end_with_the_agent() -> None:
+    os.read(0, 1)
+    os._exit(0)
+
+
+if __name__ == "__main__":
+    main()
