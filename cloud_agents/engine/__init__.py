@@ -1,1 +1,1 @@
-"""The model on both sides: an agent's replica, and the coordinator's master weights."""
+"""A model on devices: building it, computing its gradients and updating its weights."""

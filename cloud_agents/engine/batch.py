@@ -35,7 +35,10 @@ class Task(NamedTuple):
 
 
 def pack(steps: Sequence[Sequence[TokenRow]]) -> NDArray[np.int32]:
-    """For each step: how many rows, their lengths, then each token doubled, plus 1 if it counts."""
+    """Return the rows of all steps as one array.
+
+    A step is its number of rows, their lengths, and each token doubled, plus 1 if it counts.
+    """
     parts: list[ArrayLike] = []
     for rows in steps:
         parts.append([len(rows), *(len(tokens) for tokens, _ in rows)])

@@ -56,13 +56,13 @@ def choose_precision(wanted: Precision | Literal["auto"], device: torch.device) 
 
 
 def stored_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
-    """Of the model as it is loaded. Only a frozen base is held in half precision."""
+    """Return the type in which to load the model. Only a frozen base is in half precision."""
     return DTYPES[choose_precision(recipe.precision, device) if recipe.lora else "fp32"]
 
 
 @cache
 def hardware(device: torch.device) -> str:
-    """The device's type, then its class: devices of one class run the same kernels."""
+    """Name the device's type and class. Devices of one class run the same kernels."""
     if device.type == "cuda":
         return f"cuda {torch.cuda.get_device_name(device)}"
     cpu = torch.cpu.get_capabilities()
@@ -87,19 +87,19 @@ def memory_in_use(device: torch.device) -> Memory:
 
 
 def memory_needed(run: Run, device: torch.device) -> int:
-    """For the weights, the gradients and an inner optimizer. Activations come on top."""
+    """Return the bytes for weights, gradients and an inner optimizer, without activations."""
     trained = sum(map(math.prod, run.layout.values()))
     frozen_bytes = stored_dtype(run.recipe, device).itemsize * run.frozen_weights
     return bytes_per_weight(local=run.inner is not None) * trained + frozen_bytes
 
 
 def bytes_per_weight(*, local: bool) -> int:
-    """Of a trained one on an agent. Local steps add two moments and the weights to go back to."""
+    """Return an agent's bytes for a trained weight. Local steps add two moments and a copy."""
     return 20 if local else 8
 
 
 def require_room(needed: int, device: torch.device) -> None:
-    """Say so beforehand: Linux kills a process that asks for too much, and tells nobody why."""
+    """Raise if the device is too small, since Linux would kill the process without a message."""
     if needed > memory(device):
         raise ConfigError(
             f"the weights and gradients need {needed / 1e9:.3g} GB, "
@@ -113,7 +113,7 @@ def libraries() -> str:
 
 
 def seed(number: int, device: torch.device) -> None:
-    """`torch.manual_seed` is slow: it records a stack trace for each kind of absent device."""
+    """Seed the device. `torch.manual_seed` is slow: it records a trace for each absent device."""
     (torch.default_generator if device.type == "cpu" else torch).manual_seed(number)
 
 

@@ -42,7 +42,7 @@ def files_sha256(paths: list[Path]) -> str:
 
 
 def check_index(folder: Path) -> None:
-    """An index of shards could send the loader to any file on this machine."""
+    """Refuse an index of shards that would send the loader to other files on this machine."""
     if (folder / INDEX).exists():
         shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
         if not all(WEIGHTS.fullmatch(shard) for shard in shards):
@@ -50,7 +50,7 @@ def check_index(folder: Path) -> None:
 
 
 def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> Path:
-    """The model's folder in the Hub's cache. Its name is the commit."""
+    """Download the model and return its folder in the Hub's cache, whose name is the commit."""
     patterns = ["config.json", "generation_config.json", "model*.safetensors*", *also]
     try:
         if not try_to_load_from_cache(hub_id, "config.json", revision=revision):
@@ -74,7 +74,7 @@ def cached_folder(sha256: str) -> Path:
 
 @contextmanager
 def filling(folder: Path) -> Iterator[Path]:
-    """A folder to write in, which takes the given one's name only once it is whole."""
+    """Yield a folder to write in, which takes the given one's name only once it is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
         partial = Path(scratch, "partial")

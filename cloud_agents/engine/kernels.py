@@ -10,7 +10,7 @@ SMALLEST_SIDE = 64  # Below this, calling oneDNN costs more than it saves.
 
 
 def fuse_activations(model: nn.Module) -> None:
-    """GPT-2's GELU is spelt out in eight operations, and torch has it as one."""
+    """Replace GPT-2's GELU, which is spelt out in eight operations, by torch's single one."""
     for module in model.modules():
         if type(module).__name__ == "NewGELUActivation":
             module.forward = partial(nn.functional.gelu, approximate="tanh")
@@ -18,7 +18,7 @@ def fuse_activations(model: nn.Module) -> None:
 
 @cache
 def favours_onednn() -> bool:
-    """torch gives fp32 products to MKL, which leaves AMD's AVX-512 unused. oneDNN uses it."""
+    """Return whether oneDNN is faster here than torch's MKL, which leaves AMD's AVX-512 unused."""
     cpu = torch.cpu.get_capabilities()
     return bool(
         "AMD" in cpu.get("cpu_name", "")

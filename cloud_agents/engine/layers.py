@@ -9,7 +9,7 @@ from cloud_agents.engine.network import Network
 
 
 def blocks_of(model: Any) -> nn.ModuleList:
-    """The list of modules that holds the most weights. Lists of experts lie inside it."""
+    """Return the list of modules that holds the most weights. Lists of experts lie inside it."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return max(lists, key=weights_in, default=nn.ModuleList())
 
@@ -19,9 +19,9 @@ def weights_in(module: nn.Module) -> int:
 
 
 def layer_of_each(network: Network) -> dict[str, int]:
-    """Embeddings are layer 0, the blocks count from 1, and all else is one more, the head.
+    """Return the layer of each trained tensor.
 
-    A tied weight is an embedding.
+    Embeddings and tied weights are layer 0, the blocks count from 1, and all else is the last.
     """
     blocks = blocks_of(network.model)
     tables = [module for module in network.model.modules() if isinstance(module, nn.Embedding)]
@@ -33,7 +33,7 @@ def layer_of_each(network: Network) -> dict[str, int]:
 
 
 def even_cuts(costs: Sequence[int], count: int) -> list[range]:
-    """`count` runs of neighbours, none empty, the costliest of which costs the least."""
+    """Split the costs into `count` ranges, none empty, so that the largest sum is least."""
 
     def filled(limit: int) -> list[int]:
         starts, load = [0], 0

@@ -56,6 +56,7 @@ def run_local_steps(
 
 
 def added(outcomes: Sequence[Outcome]) -> Outcome:
+    """Return one outcome with the summed losses and tokens of several."""
     extra: Counter[str] = Counter()
     for outcome in outcomes:
         extra.update(outcome.extra_losses)
@@ -69,7 +70,7 @@ def added(outcomes: Sequence[Outcome]) -> Outcome:
 
 
 class _InnerOptimizer:
-    """Muon is for the matrices between the embeddings and the head. AdamW has the rest."""
+    """This optimizer takes a job's local steps. Muon, if chosen, has only the hidden matrices."""
 
     def __init__(self, weights: Mapping[str, Tensor], network: Network, inner: Inner) -> None:
         hidden = network.hidden_matrices() if inner.optimizer == "muon" else ()

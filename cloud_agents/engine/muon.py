@@ -16,7 +16,7 @@ VALUES_AT_ONCE = 2**24
 
 
 class Muon:
-    """Holds the momentum of the matrices of each shape as one stack."""
+    """This optimizer stacks the matrices of each shape, so that one product serves them all."""
 
     def __init__(self, matrices: Mapping[str, Tensor], beta: float) -> None:
         alike = defaultdict(list)

@@ -25,7 +25,7 @@ GENERATOR = threading.RLock()
 
 @dataclass
 class Network:
-    """A causal language model, with one extra head for each further token that it predicts."""
+    """A network is a causal language model, with an extra head for each further token ahead."""
 
     model: Any
     heads: nn.ModuleList
@@ -49,24 +49,27 @@ class Network:
             return cls(_with_lora(model, recipe.lora) if recipe.lora else model, heads)
 
     def trained(self) -> dict[str, nn.Parameter]:
-        """The trained tensors by name. Tied ones appear once."""
+        """Return the trained tensors by name. Tied ones appear once."""
         named = [*self.model.named_parameters(), *self.heads.named_parameters(HEADS)]
         return {name: parameter for name, parameter in named if parameter.requires_grad}
 
     def hidden_matrices(self) -> set[str]:
-        """The names of the trained matrices, other than embeddings and the output layer."""
+        """Return the names of the trained matrices, other than embeddings and the output layer."""
         tables = [module for module in self.model.modules() if isinstance(module, nn.Embedding)]
         ends = {id(module.weight) for module in (*tables, self.model.get_output_embeddings())}
         return {name for name, p in self.trained().items() if p.ndim == 2 and id(p) not in ends}
 
     def frozen_weights(self) -> int:
-        """How many stored values training leaves alone, buffers included."""
+        """Count the stored values that training leaves alone, buffers included."""
         stored = self.model.state_dict(keep_vars=True).values()
         return sum(t.numel() for t in {id(t): t for t in stored if not t.requires_grad}.values())
 
 
 def initial_weights(recipe: Recipe, layout: Layout, folder: Path | None) -> Flat:
-    """An adapter is filled from the seed and each tensor's name, with no base model in memory."""
+    """Return the trained weights before the first step.
+
+    An adapter is filled from the seed and each tensor's name, with no base model in memory.
+    """
     weights = Flat(layout)
     if recipe.lora is None:
         weights.fill(Network.build(recipe, folder).trained())

@@ -9,7 +9,7 @@ from cloud_agents.config import Settings
 
 @dataclass(frozen=True)
 class Schedule:
-    """Rises to `peak` at step `warmup`, then falls to reach `floor` just after step `end`."""
+    """The rate rises to `peak` at step `warmup`, and falls to `floor` just after step `end`."""
 
     shape: str
     peak: float
@@ -24,7 +24,7 @@ class Schedule:
         return cls(config.lr_scheduler, config.peak_learning_rate, config.min_lr, warmup, end)
 
     def rate_at(self, step: int) -> float:
-        """Steps count from 1."""
+        """Return the learning rate of a step. Steps count from 1."""
         if step <= self.warmup:
             return self.peak * step / self.warmup
         if self.shape == "constant":
@@ -32,7 +32,7 @@ class Schedule:
         return self.floor + (self.peak - self.floor) * self.share_left(step)
 
     def share_left(self, step: int) -> float:
-        """Of the fall: 1 until it begins, and 0 at its end."""
+        """Return how much of the fall is left: 1 until it begins, and 0 at its end."""
         if step <= self.warmup or self.shape == "constant":
             return 1.0
         done = min(1.0, (step - 1 - self.warmup) / max(1, self.end - self.warmup))

@@ -48,7 +48,7 @@ class ModelSource(BaseModel):
         return Replica.build(self.recipe, base, device, threads, loss)
 
     def locate(self) -> Path | None:
-        """The pretrained model's folder, also for a checkpoint that has changed machines."""
+        """Return the pretrained model's folder, also if the checkpoint has changed machines."""
         if self.base is None or self.folder is None:
             return None
         code = self.recipe.remote_code
@@ -65,7 +65,7 @@ class Pretrained(NamedTuple):
 
 
 def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | None:
-    """`earlier` keeps a resumed run on the commit that it began with, though the Hub moved on."""
+    """Find or download the model. `earlier` keeps a resumed run on its first commit."""
     if config.architecture is not None:
         return None
     commit = earlier.commit if earlier and earlier.hub_id == config.model_id else None
@@ -184,7 +184,7 @@ def _pretrained(config: Settings, revision: str | None) -> Pretrained:
 
 
 def _as_safetensors(folder: Path, config: Settings) -> Path:
-    """Agents load no pickle, so an older model is converted here, once."""
+    """Convert an older model to safetensors, once, since agents load no pickle."""
     pickles = sorted(folder.glob(PICKLED_WEIGHTS))
     if not pickles:
         raise ConfigError(f"model_id: {config.model_id} has no model.safetensors file")

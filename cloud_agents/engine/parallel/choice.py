@@ -13,7 +13,7 @@ SHARE_FOR_WEIGHTS = 0.6  # of a device. The rest is for activations.
 
 
 def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOptions:
-    """`ddp` is the fastest, so it is taken wherever the model fits."""
+    """Settle the strategy for a run. `ddp` is the fastest, so it is taken wherever it fits."""
     needed, on_cpu = devices.memory_needed(run, device), device.type == "cpu"
     room = SHARE_FOR_WEIGHTS * devices.memory(device) / (options.devices if on_cpu else 1)
     muon = run.inner is not None and run.inner.optimizer == "muon"

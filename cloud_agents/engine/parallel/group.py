@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 
 class Groups:
-    """Builds one group after another, on the same processes for as long as they live."""
+    """This builds one group after another, on the same processes for as long as they live."""
 
     def __init__(self, options: GroupOptions, first: torch.device, threads: int) -> None:
         self.options = options
@@ -46,6 +46,8 @@ class Groups:
 
 
 class Group:
+    """A group is an engine that passes each call on to its ranks."""
+
     def __init__(self, processes: Processes, spec: ReplicaSpec, limits: Limits) -> None:
         self._processes, self._limits = processes, limits
         self._rows_together = spec.loss.rows_together
@@ -59,7 +61,7 @@ class Group:
         return self._statuses[0].advice
 
     def memory(self) -> list[Memory]:
-        """As of the last job, since a rank that computes does not answer."""
+        """Return each rank's memory after the last job, since a busy rank does not answer."""
         return [status.memory for status in self._statuses]
 
     def begin_run(self) -> None:
@@ -87,7 +89,7 @@ class Group:
 
 
 class _GroupVector:
-    """The weights or the gradients, one bucket at a time."""
+    """This vector reaches the ranks' weights or gradients, one span at a time."""
 
     device = torch.device("cpu")
 

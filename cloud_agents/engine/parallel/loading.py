@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 def weightless(recipe: Recipe, base: Path | None, device: torch.device) -> Network:
-    """Parameters are on the meta device. Buffers are real, since most are in no file."""
+    """Build a network with parameters on the meta device. Buffers are real: few are in a file."""
 
     def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         if parameter.is_meta:  # Left as it is, a tied weight stays tied.
@@ -32,7 +32,7 @@ def weightless(recipe: Recipe, base: Path | None, device: torch.device) -> Netwo
 
 
 def frozen_tensors(network: Network) -> dict[str, Tensor]:
-    """The parameters and stored buffers that training leaves alone. Tied ones appear once."""
+    """Return the parameters and stored buffers that training leaves alone, tied ones once."""
     stored = network.model.state_dict(keep_vars=True)
     first_names = {id(tensor): name for name, tensor in reversed(stored.items())}
     return {name: stored[name] for name in first_names.values() if not stored[name].requires_grad}
@@ -45,6 +45,8 @@ def move_buffers(model: nn.Module, device: torch.device) -> None:
 
 
 class BaseReader:
+    """A reader copies single tensors, or some of their rows, out of a base model's files."""
+
     def __init__(self, recipe: Recipe, base: Path, network: Network) -> None:
         self._recipe, self._base = recipe, base
         self._prefix = f"{network.model.base_model_prefix}."
@@ -55,7 +57,7 @@ class BaseReader:
                     self._places |= dict.fromkeys(file.keys(), path)
 
     def fill(self, name: str, part: Tensor, first_row: int = 0) -> None:
-        """A file is opened anew for each tensor, so that what was read of it leaves memory."""
+        """Read a tensor's rows. Its file is opened anew, so that what was read leaves memory."""
         plain = name.removeprefix("base_model.model.").replace(".base_layer", "")
         key = next(
             (k for k in (plain, plain.removeprefix(self._prefix)) if k in self._places), None
@@ -69,7 +71,7 @@ class BaseReader:
 
     @cached_property
     def _converted(self) -> Mapping[str, Tensor]:
-        """transformers renames or joins some models' tensors as it loads them."""
+        """Load the whole model, for the tensors that transformers renames or joins."""
         log.info("This model's files need converting, so each rank loads all of it once.")
         plain = self._recipe.but(lora=None, gradient_checkpointing=False)
         return dict(Network.build(plain, self._base, dtype="auto").model.state_dict())

@@ -8,7 +8,7 @@ StrategyName = Literal["ddp", "fsdp", "pipeline"]
 
 @dataclass(frozen=True)
 class GroupOptions:
-    """With `micro_batches` of "auto", a pipeline follows its own advice."""
+    """These options set up a group. With `micro_batches="auto"`, a pipeline follows its advice."""
 
     devices: int = 1
     parallel: StrategyName | Literal["auto"] = "auto"
@@ -21,7 +21,7 @@ class GroupOptions:
         return self.devices > 1 or self.parallel != "auto" or self.offload
 
     def __str__(self) -> str:
-        """The strategy, with those of its options that change a gradient's bits."""
+        """Name the strategy, with those of its options that change a gradient's bits."""
         if self.parallel == "ddp" and self.reduce_fp16:
             return "ddp in fp16"
         if self.parallel == "pipeline" and self.micro_batches:

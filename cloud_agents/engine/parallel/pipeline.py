@@ -26,7 +26,7 @@ IDLE_SHARE = 0.1
 
 
 def recommended(seconds: Sequence[float], examples: int) -> int:
-    """The fewest micro-batches with which filling and draining add a tenth to the slowest stage."""
+    """Return the fewest micro-batches with which filling and draining add only a tenth in time."""
     return max(1, min(examples, math.ceil((sum(seconds) / max(seconds) - 1) / IDLE_SHARE)))
 
 
@@ -168,7 +168,7 @@ class Pipelined(Strategy):
 
 
 class _StageModule(nn.Module):
-    """Every rank has the job's tokens, so a micro-batch travels as its number."""
+    """torch's schedule calls this with a micro-batch's number, since every rank has the tokens."""
 
     def __init__(self, forward: Callable[[Tensor | None, int], Tensor]) -> None:
         super().__init__()

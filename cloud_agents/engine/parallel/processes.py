@@ -107,7 +107,7 @@ class Processes:
 
 
 def main() -> None:
-    """Serve as one rank. torch is imported last, so that a starting rank too ends with its agent."""
+    """Serve as one rank. It watches its agent from the start, since importing torch is slow."""
     descriptor, rank, size, device, meeting = sys.argv[1:]
     threading.Thread(target=_end_with_the_agent, daemon=True).start()
     quieten()

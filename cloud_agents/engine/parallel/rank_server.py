@@ -1,4 +1,4 @@
-"""A rank's side of its link. It does what its agent orders, in step with the other ranks."""
+"""A rank's side of its link. It does what its agent asks, in step with the other ranks."""
 
 import gc
 import math
@@ -110,7 +110,7 @@ class RankServer:
 
 
 def join(link: Connection, rank: int, size: int, device_name: str, meeting: str) -> RankServer:
-    """Returns when all `size` ranks have met, through the file `meeting`."""
+    """Join the group, and return when all `size` ranks have met through the file `meeting`."""
     device = devices.choose_device(device_name)
     options: dict[str, Any] = {"backend": "gloo"}
     if device.type == "cuda":

@@ -14,14 +14,14 @@ from cloud_agents.errors import ConfigError
 
 
 class EndOfStage(Exception):  # noqa: N818
-    """Leaves the model's forward method with the hidden states for the next stage."""
+    """This leaves the model's forward method with the hidden states for the next stage."""
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
 
 
 class Stage:
-    """One stage's share of a model. `incoming` is what the stage before it handed over."""
+    """A stage is one rank's share of a model. `incoming` is what the one before handed over."""
 
     def __init__(self, model: Any, stage: int, stages: int) -> None:
         self.blocks = blocks_of(model)
@@ -36,7 +36,7 @@ class Stage:
         self._model = model
 
     def holders(self) -> dict[int, list[int]]:
-        """The stages that need each parameter, by its id. Small ones outside blocks go to all."""
+        """Return the stages that need each parameter, by id. Loose ones, like a norm, go to all."""
         last, model = len(self._cuts) - 1, self._model
         parts = [(model.get_input_embeddings(), 0), (model.get_output_embeddings(), last)]
         parts += [(self.blocks[i], stage) for stage, cut in enumerate(self._cuts) for i in cut]
@@ -52,7 +52,7 @@ class Stage:
                 self.blocks[index] = _PlaceholderBlock(self, block, earlier=index < self.own.start)
 
     def first_block_returns_a_tuple(self, tokens: Tensor) -> bool:
-        """Placeholders must answer as the blocks do."""
+        """Find out how the blocks answer, since placeholders must do the same."""
         answers: list[Any] = []
         hook = self.blocks[0].register_forward_hook(lambda _, __, output: answers.append(output))
         with hook, suppress(EndOfStage):
@@ -60,7 +60,10 @@ class Stage:
         return isinstance(answers[0], tuple)
 
     def require_only_hidden_states(self, hidden: Tensor) -> None:
-        """A later stage has no embeddings. If its blocks read them, these NaNs come through."""
+        """Refuse a model whose later blocks read the embeddings, which only stage 0 has.
+
+        NaNs take their place, and come through if they are read.
+        """
         self.incoming = hidden
         try:
             output = self._model(inputs_embeds=hidden * torch.nan, use_cache=False).logits
@@ -71,6 +74,8 @@ class Stage:
 
 
 class _PlaceholderBlock(nn.Module):
+    """This replaces a block of another stage. It gives this stage its input, or ends it."""
+
     def __init__(self, stage: Stage, block: nn.Module, *, earlier: bool) -> None:
         super().__init__()
         self._stage, self._earlier = stage, earlier
