@@ -19,8 +19,10 @@ FP16_TOP = 2**15
 class DataParallel(Strategy):
     """Every rank has the whole model and some of a job's rows."""
 
+    total = staticmethod(all_sum)
+
     def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
-        self._options, self._device = spec.options, device
+        self._reduce = _all_reduce_in_fp16 if spec.options.reduce_fp16 else dist.all_reduce
         self._single = SingleDevice(network, device)
         self.parameters = self._single.parameters
         if dist.get_rank() > 0:
@@ -29,17 +31,14 @@ class DataParallel(Strategy):
     def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
         own = self._single.run(runner, [batch for batch in own_share(runner, batches) if batch])
         if runner.train:
-            reduce = self._reduce_in_fp16 if self._options.reduce_fp16 else dist.all_reduce
             for bucket in self._single.parameters.flat_gradients.values.split(BUCKET):
-                reduce(bucket)
+                self._reduce(bucket)
         return all_losses(own)
 
-    def total(self, value: float) -> float:
-        return all_sum([value], self._device)[0]
 
-    def _reduce_in_fp16(self, bucket: torch.Tensor) -> None:
-        """Sum the bucket in fp16, scaled by a power of two against overflow and underflow."""
-        bound = self.total(float(bucket.abs().max()))
-        scale = 2.0 ** min(100, -math.frexp(bound / FP16_TOP)[1])
-        dist.all_reduce(halves := bucket.mul_(scale).half())
-        bucket.copy_(halves).div_(scale)
+def _all_reduce_in_fp16(bucket: torch.Tensor) -> None:
+    """Sum the bucket in fp16, scaled by a power of two against overflow and underflow."""
+    bound = all_sum(float(bucket.abs().max()))
+    scale = 2.0 ** min(100, -math.frexp(bound / FP16_TOP)[1])
+    dist.all_reduce(halves := bucket.mul_(scale).half())
+    bucket.copy_(halves).div_(scale)

@@ -24,8 +24,9 @@ from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy
 class FullySharded(Strategy):
     """Every rank has some rows of each tensor, and gathers one block at a time to compute."""
 
+    total = staticmethod(all_sum)
+
     def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
-        self._device = device
         _shard(network, device, spec.options.offload)
         if spec.base:
             reader = BaseReader(spec.recipe, spec.base, network)
@@ -51,9 +52,6 @@ class FullySharded(Strategy):
                 replace(runner, scale=0.0).run_whole(batches[-1][-1:])
         runner.network.model.reshard()  # An evaluation leaves the root gathered, and soon stale.
         return all_losses(own)
-
-    def total(self, value: float) -> float:
-        return all_sum([value], self._device)[0]
 
 
 def _shard(network: Network, device: torch.device, offload: bool) -> None:

@@ -15,7 +15,7 @@ from cloud_agents.engine.batch import ExampleRows, MicroBatch, Padded
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors, move_buffers
-from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum
+from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, Strategy
 from cloud_agents.tensor_ops import layout_of
@@ -34,6 +34,7 @@ class Pipelined(Strategy):
     """Every rank has some of the layers, and micro-batches flow through them."""
 
     parameters: FlatParameters
+    total = staticmethod(all_sum)
 
     def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
         self._rank, self._size, self._device = dist.get_rank(), dist.get_world_size(), device
@@ -54,7 +55,7 @@ class Pipelined(Strategy):
         tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
         with torch.no_grad(), PrecisionPolicy.of(spec.recipe, device).autocast(device):
             tuples = self._rank == 0 and self._stage.first_block_returns_a_tuple(tokens)
-            self._stage.blocks_return_tuples = bool(self.total(tuples))
+            self._stage.blocks_return_tuples = bool(all_sum(tuples))
             if self._rank > 0:
                 self._stage.require_only_hidden_states(self._hidden(tokens.shape, device))
 
@@ -81,9 +82,6 @@ class Pipelined(Strategy):
                 if len(stages := self._holders[name]) > 1:
                     dist.all_reduce(gradient, group=self._sharers[stages])
         return all_losses(own)
-
-    def total(self, value: float) -> float:
-        return all_sum([value], self._device)[0]
 
     def _load(self, spec: ReplicaSpec, network: Network, held: set[int]) -> None:
         """Give memory to the parameters whose ids are in `held`, and drop the other blocks."""
@@ -152,9 +150,7 @@ class Pipelined(Strategy):
         return runner.scaled_loss(losses)[None]
 
     def _note_time(self, seconds: float, examples: int, used: int) -> None:
-        timed = all_sum(
-            [seconds * (rank == self._rank) for rank in range(self._size)], self._device
-        )
+        timed = all_gather(seconds)
         weight = NEW_TIMING if max(self._seconds) else 1.0
         self._seconds = [
             old + weight * (new - old) for old, new in zip(self._seconds, timed, strict=True)

@@ -31,19 +31,24 @@ class RankStatus(NamedTuple):
     advice: str | None
 
 
-def all_sum(values: Sequence[float], device: torch.device) -> list[float]:
-    """Return the sum of each value over all ranks."""
-    summed = torch.tensor(values, dtype=torch.float64, device=device)
-    dist.all_reduce(summed)
-    return summed.tolist()
+def all_sum(value: float) -> float:
+    """Return the sum of a value over all ranks."""
+    device = "cuda" if dist.get_backend() == "nccl" else "cpu"
+    dist.all_reduce(summed := torch.tensor([value], dtype=torch.float64, device=device))
+    return summed.item()
+
+
+def all_gather(value: Any) -> list[Any]:
+    """Return every rank's value, in the order of the ranks."""
+    gathered = [None] * dist.get_world_size()
+    dist.all_gather_object(gathered, value)
+    return gathered
 
 
 def all_losses(own: Counter[str]) -> Counter[str]:
-    """Return the sum of each loss over all ranks. One that computed none knows no names."""
-    gathered: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(gathered, own)
+    """Return the sum of each loss over all ranks, some of which may have computed none."""
     totals: Counter[str] = Counter()
-    for losses in gathered:
+    for losses in all_gather(own):
         totals.update(losses)
     return totals
 
