@@ -1,4 +1,4 @@
-# A pool on this machine: CouchDB and two agents. docs/deployment.md says how to use it.
+# A pool on this machine: CouchDB, its gateway and two agents. docs/deployment.md says how to use it.
 name: cloud-agents
 
 x-ours: &ours
@@ -16,12 +16,33 @@ services:
     restart: unless-stopped
     command: [with-password, /docker-entrypoint.sh, /opt/couchdb/bin/couchdb]
     environment: *admin
-    ports: ["${POOL_ADDRESS:-127.0.0.1}:${POOL_PORT:-5984}:5984"]
+    networks:
+      behind: {aliases: [database]}
     volumes: [database:/opt/couchdb/data, secrets:/secrets]
     # Erlang sizes its tables by this limit, and Docker's default makes them gigabytes.
     ulimits: {nofile: 65536}
     healthcheck:
       test: [CMD, curl, --fail, --silent, "http://127.0.0.1:5984/_up"]
+      interval: 5s
+      start_period: 30s
+
+  # The pool's one address. To every other service, and in tokens, its name is couchdb.
+  gateway:
+    <<: *ours
+    restart: unless-stopped
+    command: [cloud-agents, gateway, --couchdb, "http://database:5984", --folder, /tensors,
+              --listen, 0.0.0.0, --port, "5984"]
+    networks:
+      default: {aliases: [couchdb]}
+      behind: {}
+    ports: ["${POOL_ADDRESS:-127.0.0.1}:${POOL_PORT:-5984}:5984"]
+    volumes: [tensors:/tensors]
+    # Weights and gradients that do not fit here lie in the volume.
+    shm_size: 2gb
+    depends_on:
+      couchdb: {condition: service_healthy}
+    healthcheck:
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:5984/_up')"]
       interval: 5s
       start_period: 30s
 
@@ -33,7 +54,7 @@ services:
     environment: *admin
     volumes: [secrets:/secrets:ro, join:/join]
     depends_on:
-      couchdb: {condition: service_healthy}
+      gateway: {condition: service_healthy}
 
   agent:
     <<: *ours
@@ -63,7 +84,7 @@ services:
     volumes: [./config:/project/config:ro, runs:/runs, secrets:/secrets:ro, cache:/cache]
     stop_grace_period: 5m
     depends_on:
-      couchdb: {condition: service_healthy}
+      gateway: {condition: service_healthy}
 
   # docker compose --profile tls up
   tls:
@@ -80,9 +101,12 @@ services:
     ports: ["${POOL_TLS_ADDRESS:-127.0.0.1}:${POOL_TLS_PORT:-6984}:6984"]
     volumes: [certificates:/certificates]
     depends_on:
-      couchdb: {condition: service_healthy}
+      gateway: {condition: service_healthy}
     healthcheck:
       test: [CMD, nc, -z, 127.0.0.1, "6984"]
       interval: 30s
 
-volumes: {database: {}, secrets: {}, join: {}, cache: {}, runs: {}, certificates: {}}
+networks:
+  behind: {internal: true}
+
+volumes: {database: {}, tensors: {}, secrets: {}, join: {}, cache: {}, runs: {}, certificates: {}}

@@ -36,6 +36,7 @@ setup(
         ]
     },
     install_requires=[
+        "aiohttp>=3.12,<4",
         "blake3>=1,<2",
         "charset-normalizer>=3.4,<4",
         "couchdb>=1.2,<2",

@@ -23,14 +23,14 @@ class Inbox(Protocol):
 
 
 class Clock:
-    """The real world."""
+    """This is the real world's clock. A simulation hands out its own."""
 
     def now(self) -> float:
         """Seconds on a clock that never jumps. It means nothing on another machine."""
         return time.monotonic()
 
     def date(self) -> str:
-        """The time of day, for people to read. Nothing is ever decided by it."""
+        """Return the time of day, for people to read. Nothing is ever decided by it."""
         return datetime.now(UTC).isoformat(timespec="milliseconds")
 
     def sleep(self, seconds: float) -> None:
@@ -43,7 +43,7 @@ class Clock:
         return queue.SimpleQueue()
 
     def side_by_side(self, functions: Sequence[Callable[[], Any]]) -> list[Any]:
-        """What each returns, or the first one's error. Their round trips overlap."""
+        """Call them all, so that their round trips overlap, and return what each returns."""
         answers: list[Any] = [None] * len(functions)
         waiting, ended = deque(enumerate(functions)), self.inbox()
 
@@ -74,12 +74,12 @@ class Clock:
         return secrets.token_hex(4)
 
     def chance(self) -> float:
-        """A number from 0 up to 1 that nobody can foresee."""
+        """Return a number from 0 up to 1 that nobody can foresee."""
         return secrets.SystemRandom().random()
 
 
 def wait_for(inbox: Inbox, check: Callable[[], None] = lambda: None) -> Any:
-    """The next message. `check` may end the wait with an error."""
+    """Return the next message. `check` may end the wait with an error."""
     while True:
         with suppress(queue.Empty):
             return inbox.get(timeout=CHECK_SECONDS)
@@ -107,13 +107,18 @@ class Halt:
         if reason := self.reason:
             raise reason
 
-    def guard(self, function: Callable[[], None]) -> Callable[[], None]:
-        """Wrap a thread's body so that its failure halts its owner, rather than go unseen."""
+    def guard(self, function: Callable[[], None], wakes: Inbox | None = None) -> Callable[[], None]:
+        """Wrap a thread's body so that its failure halts its owner, rather than go unseen.
+
+        An owner that waits on `wakes` then gets None there, and so notices at once.
+        """
 
         def guarded() -> None:
             try:
                 function()
             except Exception as error:
                 self.request(error)
+                if wakes:
+                    wakes.put(None)
 
         return guarded

@@ -11,6 +11,7 @@ import asyncio
 import logging
 import shlex
 import shutil
+import socket
 import sys
 import textwrap
 from contextlib import ExitStack, closing, suppress
@@ -23,17 +24,20 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints.folder import SUMMARY, Identity, establish, read_identity
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings, load_settings
-from cloud_agents.config.loader import Overrides, Source
+from cloud_agents.config.loader import ConfigSource, Overrides
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.jobs import LEADER_ID, Leader, TensorStoreKind
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import Display, display
+from cloud_agents.transport.stores import choose_store
 
 if TYPE_CHECKING:
-    from cloud_agents.training.inputs import Inputs
+    from cloud_agents.training.loading import LoadedRun
 
 __all__ = ["Coordinator"]
 
@@ -43,15 +47,18 @@ log = logging.getLogger("cloud_agents.coordinator")
 
 
 class Coordinator:
-    """`config` is a YAML file, a mapping or `Settings`. Without it, the environment decides."""
+    """Trains one run. `config` is a YAML file, a mapping or `Settings`, or else the environment.
 
-    def __init__(self, config: Source = None) -> None:
+    `loaded` is set once the run has begun, and `stop` would save it.
+    """
+
+    def __init__(self, config: ConfigSource = None) -> None:
         self._source = config
         self._halt = Halt()
-        self.inputs: Inputs | None = None
+        self.loaded: LoadedRun | None = None
 
     async def coordinate_training(self, overrides: Overrides = ()) -> dict[str, Any]:
-        """`train`, in a thread. Cancelling it saves a checkpoint and stops the run."""
+        """Run `train` in a thread. Cancelling it saves a checkpoint and stops the run."""
         run = asyncio.ensure_future(asyncio.to_thread(self.train, overrides))
         try:
             return await asyncio.shield(run)
@@ -63,7 +70,7 @@ class Coordinator:
 
     def train(self, overrides: Overrides = ()) -> dict[str, Any]:
         """Train or resume, and return what `summary.json` holds."""
-        self.inputs = None
+        self.loaded = None
         try:
             with display() as shown, ExitStack() as stack:
                 return self._train(load_settings(self._source, overrides), shown, stack)
@@ -71,7 +78,7 @@ class Coordinator:
             self._halt = Halt()
 
     def stop(self, signal_number: int = 2) -> None:
-        """From any thread: have `train` save a checkpoint and raise `StoppedError`."""
+        """Have `train` save a checkpoint and raise `StoppedError`. Any thread may call this."""
         self._halt.request(StoppedError(signal_number))
 
     def _train(self, config: Settings, shown: Display, stack: ExitStack) -> dict[str, Any]:
@@ -81,23 +88,25 @@ class Coordinator:
         )
         threads = config.agent_threads or identity.agent_threads
         config = config.model_copy(update={"agent_threads": threads})
-        external = _checked(Connection.external(config)) if config.couchdb_url else None
+        external = _checked(config) if config.couchdb_url else None
         # The agents import torch while we do, unless the run looks finished.
         agents = None if (root / SUMMARY).exists() else self._launch(config, stack)
 
-        from cloud_agents.reporting.report_writer import painting
-        from cloud_agents.training.agent_monitor import Staffing
-        from cloud_agents.training.inputs import Inputs
-        from cloud_agents.training.records import finished_summary
-        from cloud_agents.training.terms import Terms
+        from cloud_agents.checkpoints.export import export_run
+        from cloud_agents.reporting.reports import reports
+        from cloud_agents.training.agent_monitor import Launch
+        from cloud_agents.training.leader import lead
+        from cloud_agents.training.loading import load_run
+        from cloud_agents.training.saver import finished_summary
+        from cloud_agents.training.term import TermRunner
 
-        inputs = Inputs.load(config, shown.tokenising)
-        if summary := finished_summary(inputs):
+        plan, fingerprint, tokenizer = loaded = load_run(config, shown.tokenising)
+        if summary := finished_summary(root, plan, fingerprint):
             how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
             log.info("The run in %s is already finished. To go on, %s.", root, how)
-            self.inputs = inputs
+            self.loaded = loaded
             return summary
-        for note in inputs.corpus.notes:
+        for note in plan.corpus.notes:
             log.warning("%s", textwrap.shorten(note, 300, placeholder=" ... (--dry-run lists all)"))
         agents = agents or self._launch(config, stack)
         identity = establish(root, identity)
@@ -109,20 +118,25 @@ class Coordinator:
             options = AgentOptions(
                 threads=threads,
                 trust_remote_code=config.trust_remote_code,
-                model_folder=inputs.source.folder,
+                model_folder=fingerprint.source.folder,
                 launcher=launcher,
                 group=GroupOptions(config.agent_devices, config.agent_parallel),
             )
             agents.serve(connection, options)
 
+        kind, store = RetryPolicy(clock, self._halt).call(choose_store, pool, config.tensor_store)
         place = [] if external else [f"output_dir={root}"]
-        staffing = Staffing(launcher, shlex.join([_program(), "agent", *place]))
-        painter = partial(painting, name=config.name, steps=inputs.plan.steps)
-        self.inputs = inputs
-        terms = Terms(
-            inputs, identity.run_id, pool, clock, self._halt, shown.training, staffing, painter
+        runner = TermRunner(
+            config,
+            plan,
+            fingerprint,
+            store,
+            export=partial(export_run, fingerprint, tokenizer),
+            launch=Launch(launcher, shlex.join([_program(), "agent", *place])),
+            reports=partial(reports, config, plan.steps, shown),
         )
-        return terms.run(alone=external is None)
+        self.loaded, claim = loaded, _claim(config, identity.run_id, connection, kind)
+        return lead(runner, pool, claim, clock, self._halt, alone=external is None)
 
     def _launch(self, config: Settings, stack: ExitStack) -> RayAgents | None:
         count = None if config.agents == "auto" else config.agents
@@ -135,14 +149,30 @@ class Coordinator:
 
 
 def _program() -> str:
-    """As the user can type it. The scripts install it without putting it on the PATH."""
+    """Return the command as the user can type it. The scripts do not put it on the PATH."""
     beside_python = shutil.which(PROGRAM, path=Path(sys.executable).parent)
     return PROGRAM if shutil.which(PROGRAM) else beside_python or PROGRAM
 
 
-def _checked(connection: Connection) -> Connection:
-    """Fail now on a wrong address or login. Later, an outage is waited out."""
-    with closing(Pool.open(connection)) as pool:
+def _claim(config: Settings, run_id: str, connection: Connection, store: TensorStoreKind) -> Leader:
+    """Return the leader document that each term fills in."""
+    has_gateway = store in ("mapped", "gateway") and connection.url.startswith("http")
+    return Leader(
+        id=LEADER_ID,
+        term=0,
+        holder="nobody",
+        run_id=run_id,
+        run_name=config.name,
+        machine=socket.gethostname(),
+        lease_seconds=config.lease_seconds,
+        tensor_store=store,
+        gateway_url=(connection.lan_url or connection.url) if has_gateway else None,
+    )
+
+
+def _checked(config: Settings) -> Connection:
+    """Return the connection, or fail now on a wrong one. Later, an outage is waited out."""
+    with closing(Pool.open(Connection.external(config))) as pool:
         pool.require_admin()
-        pool.chunks(pool.tensor_store).areas(pool.name)
-    return connection
+        choose_store(pool, config.tensor_store)[1].areas(pool.name)
+    return pool.connection

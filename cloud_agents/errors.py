@@ -2,7 +2,7 @@
 
 
 class CloudAgentsError(Exception):
-    """The root of them all. The command prints the text and exits with `exit_status`."""
+    """This is the root of them all. The command prints the text and exits with `exit_status`."""
 
     exit_status = 1
 

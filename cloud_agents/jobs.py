@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PROTOCOL = 1
+PROTOCOL = 2
 LEADER_ID = "leader"
 RUN_ID = "run"
 BASE_ID = "base"
@@ -18,7 +18,7 @@ DIED = "its process died"
 JobType = Literal["gradient_computation", "model_update", "evaluation"]
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 AgentState = Literal["idle", "loading", "ready", "unfit", "left"]
-TensorStoreKind = Literal["couchdb", "folder", "s3"]
+TensorStoreKind = Literal["mapped", "gateway", "couchdb", "folder", "s3"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Coding = Literal["none", "fp16", "int8", "int4"]
 
@@ -52,18 +52,21 @@ class Document(Record):
 
 
 class Manifest(Record):
-    """Where a flat array's chunks lie in the tensor store, and what they must hash to."""
+    """A manifest says where a flat array lies in the tensor store, and what it must hash to.
+
+    A gradient that was written straight into the mapped store has no hash.
+    """
 
     area: Name
     name: Name
     dtype: Literal["float32", "int32", "uint8"]
     length: Count
-    hash: Hash
+    hash: Hash | None
     codec: Coding = "none"
 
 
 class Profile(Record):
-    """All that decides a gradient's last bits, apart from the job."""
+    """This is all that decides a gradient's last bits, apart from the job."""
 
     hardware: Text
     libraries: Text
@@ -103,12 +106,12 @@ class Params(Record):
     tokens: Count = 0
 
     @property
-    def weights_hash(self) -> str:
+    def weights_hash(self) -> str | None:
         return self.update.hash if self.update else self.weights.hash
 
 
 class Outcome(Record):
-    """What a computation found. Losses are sums over the counted tokens.
+    """This is what a computation found. Losses are sums over the counted tokens.
 
     `inexact` says why another agent of the same profile may get other bits.
     A job of local steps also gives the loss and the gradient's norm of each.
@@ -125,7 +128,10 @@ class Outcome(Record):
 
 
 class Seconds(Record):
-    """Where a job's time went, by its agent's clock. One job's transfers overlap another's work."""
+    """This is where a job's time went, by its agent's clock.
+
+    One job's transfers overlap another's work.
+    """
 
     fetch: Duration = 0
     compute: Duration = 0
@@ -145,7 +151,7 @@ class Result(Record):
 
 
 class Job(Document):
-    """One attempt at a piece of work. Attempts at the same work share a `key`."""
+    """This is one attempt at a piece of work. Attempts at the same work share a `key`."""
 
     job_type: JobType
     status: Status = "pending"
@@ -164,12 +170,12 @@ class Job(Document):
 
     @property
     def gradient_id(self) -> str:
-        """It begins with the agent's id, as all that an agent creates must."""
+        """Return the gradient's id, which begins with its agent's, as all that it creates must."""
         return f"{self.agent}.{self.id}"
 
 
 class Memory(Record):
-    """One device's bytes in use."""
+    """These are one device's bytes in use."""
 
     current: Count
     peak: Count
@@ -191,7 +197,7 @@ class Shard(Record):
 
 
 class ShardSet(Record):
-    """One checkpoint's manifest. `run` is a hash of the run's name, settings and data."""
+    """This is one checkpoint's manifest. `run` is a hash of the run's name, settings and data."""
 
     format: int = SHARD_FORMAT
     run: Hash
@@ -205,7 +211,9 @@ class ShardSet(Record):
 
 
 class Holding(Record):
-    """What a holder announces. `sent` answers requests: None is for a shard that proved bad.
+    """This is what a holder announces.
+
+    `sent` answers requests: None is for a shard that proved bad.
 
     While it is `checking` its files after a start, it may have more than `held` says.
     """
@@ -228,7 +236,10 @@ class ShardRequest(Record):
 
 
 class ShardOrders(Document):
-    """All that the coordinator wants of the holders. They compare it with what they have."""
+    """This is all that the coordinator wants of the holders.
+
+    They compare it with what they have.
+    """
 
     replicas: Count
     sets: list[ShardSet] = Field(default_factory=list)
@@ -239,7 +250,7 @@ class ShardOrders(Document):
 
 
 class Heartbeat(Document):
-    """An agent's sign of life. Its id is the agent's, and begins with the agent's login."""
+    """This is an agent's sign of life. Its id is the agent's, and begins with the agent's login."""
 
     protocol: int = PROTOCOL
     name: Text
@@ -260,7 +271,10 @@ class Heartbeat(Document):
 
 
 class Leader(Document):
-    """Who holds the pool. `database` is the term's, and is set once it is ready for agents."""
+    """The leader holds the pool. `database` is the term's, and is set once it is ready for agents.
+
+    `gateway_url` is only ever shown, to the owner of an agent that has another address.
+    """
 
     protocol: int = PROTOCOL
     term: Count
@@ -270,6 +284,7 @@ class Leader(Document):
     machine: str
     lease_seconds: float
     tensor_store: TensorStoreKind
+    gateway_url: Text | None = None
     database: Name | None = None
     released: bool = False
     beat: Count = 0
@@ -285,7 +300,10 @@ class Base(Record):
 
 
 class Recipe(Record):
-    """How to build the model. Without a `base`, the published weights are the whole of it."""
+    """This is how to build the model.
+
+    Without a `base`, the published weights are the whole of it.
+    """
 
     architecture: dict[str, Any]
     base: Base | None = None
@@ -300,7 +318,7 @@ class Recipe(Record):
 
 
 class Inner(Record):
-    """The optimizer that a job of local steps starts afresh, and its learning rates."""
+    """This is the optimizer that a job of local steps starts afresh, and its learning rates."""
 
     optimizer: Literal["adamw", "muon", "sgd"]
     beta1: float
@@ -314,16 +332,20 @@ class Inner(Record):
 
 
 class Run(Document):
-    """What an agent needs before a term's first job. `layout` orders the trained tensors."""
+    """This is what an agent needs before a term's first job.
+
+    `layout` orders the trained tensors.
+    """
 
     recipe: Recipe
     layout: Layout
+    objective: Name = "sft"
     frozen_weights: Count = 0
     codec: Coding = "none"
     inner: Inner | None = None
 
 
 class BaseFiles(Document):
-    """The base model's files, for agents that have no other way to get them."""
+    """These are the base model's files, for agents that have no other way to get them."""
 
     files: dict[str, Manifest]

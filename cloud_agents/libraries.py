@@ -16,7 +16,7 @@ def quieten() -> None:
 
 @contextmanager
 def importing() -> Iterator[None]:
-    """What torch's import makes lasts as long as the process. The collector need not walk it."""
+    """Import with the garbage collector off, since what torch's import makes lasts for ever."""
     gc.disable()
     try:
         yield

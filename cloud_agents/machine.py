@@ -18,7 +18,7 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 
 
 def cores(cgroup: Path = CGROUP) -> int:
-    """The cores that this process can keep busy."""
+    """Return the cores that this process can keep busy."""
     count = psutil.cpu_count(logical=False) or os.cpu_count() or 1
     if hasattr(os, "sched_getaffinity"):
         count = min(count, len(os.sched_getaffinity(0)))
@@ -31,7 +31,7 @@ def cores(cgroup: Path = CGROUP) -> int:
 
 
 def memory(cgroup: Path = CGROUP) -> int:
-    """The bytes of memory that this process may use."""
+    """Return the bytes of memory that this process may use."""
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
 
@@ -46,7 +46,10 @@ def resident() -> tuple[int, int]:
 
 
 def agent_threads() -> int:
-    """An agent's threads. They change a gradient's last bits, so only the machine decides them."""
+    """Return an agent's threads.
+
+    They change a gradient's last bits, so only the machine decides them.
+    """
     return max(1, cores() // LOCAL_CPU_AGENTS)
 
 
@@ -66,7 +69,7 @@ def keep_freed_memory() -> None:
 
 
 def keep_no_large_blocks() -> None:
-    """The opposite: slower, but blocks of many sizes leave no holes in the heap."""
+    """Have glibc give large blocks back. It is slower, but leaves no holes in the heap."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, 2**21)
 
@@ -84,7 +87,7 @@ def _glibc() -> ctypes.CDLL | None:
 
 
 def _numbers(path: Path) -> list[int]:
-    """The numbers in a cgroup file, where "max" and -1 stand for no limit."""
+    """Return the numbers in a cgroup file, where "max" and -1 stand for no limit."""
     try:
         return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:

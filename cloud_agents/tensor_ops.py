@@ -29,7 +29,7 @@ class GradientSum:
                 raise ValueError(f"the gradients of {name} differ in shape")
 
     def divided_by(self, count: int) -> dict[str, Tensor]:
-        """This uses the sum up."""
+        """Return the sum divided by `count`. It is divided in place, which uses the sum up."""
         if not self.terms:
             raise ValueError("there are no gradients to average")
         total, self._total = self._total, {}
@@ -67,7 +67,7 @@ class TensorOps:
 
     @staticmethod
     def sha256(tensors: Named) -> str:
-        """A hash of names, shapes and bits, whatever the mapping's order."""
+        """Return a hash of names, shapes and bits, whatever the mapping's order."""
         digest = hashlib.sha256()
         for name in sorted(tensors):
             tensor = tensors[name].detach().cpu().contiguous()
@@ -77,7 +77,7 @@ class TensorOps:
 
 
 class Vector(Protocol):
-    """The trained tensors end to end, wherever they are held. Threads may share one."""
+    """The trained tensors end to end, wherever they are held."""
 
     @property
     def layout(self) -> Layout: ...
@@ -113,7 +113,10 @@ class Flat:
         return self.values[span]
 
     def write(self, span: slice, values: Tensor, *, add: bool = False) -> None:
-        (self.values[span].add_ if add else self.values[span].copy_)(values)
+        if add:
+            self.values[span].add_(values)
+        else:
+            copy(values, self.values[span])
 
     def clone(self) -> "Flat":
         twin = Flat(self.layout, self.device)
@@ -125,10 +128,18 @@ class Flat:
             view.copy_(tensors[name].detach())
 
 
+def copy(values: Tensor, into: Tensor) -> None:
+    """Copy between any devices. On one thread of a CPU, NumPy is nearly twice as fast."""
+    if values.is_cpu and into.is_cpu and torch.get_num_threads() == 1:
+        into.numpy()[...] = values.numpy()
+    else:
+        into.copy_(values)
+
+
 def layout_of(tensors: Named) -> Layout:
     return {name: tuple(tensor.shape) for name, tensor in tensors.items()}
 
 
 def is_finite(values: Tensor) -> bool:
-    """A NaN or an infinity shows in the extremes, which need no second buffer to find."""
+    """Say whether all are finite. The extremes show that, and need no second buffer."""
     return all(map(math.isfinite, torch.aminmax(values)))

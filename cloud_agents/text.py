@@ -47,12 +47,12 @@ def decode(data: bytes) -> str:
 
 
 def normalise(text: str) -> str:
-    """One spelling for what systems store differently: line ends, and letters with accents."""
+    """Spell line ends and letters with accents in one way, since systems differ in them."""
     return unicodedata.normalize("NFC", text.replace("\r\n", "\n").replace("\r", "\n"))
 
 
 def shared_start(part: str, text: str) -> int:
-    """How many characters the two have in common before they first differ."""
+    """Return how many characters the two have in common before they first differ."""
     if text.startswith(part):
         return len(part)
     pairs = enumerate(zip(part, text, strict=False))

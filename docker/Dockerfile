@@ -22,7 +22,7 @@ COPY pyproject.toml setup.py ./
 COPY cloud_agents cloud_agents
 RUN pip install --no-cache-dir --constraint constraints.txt '.[s3]' \
     && useradd --uid 5984 --create-home pool \
-    && install -d -o 5984 -g 5984 -m 700 /cache /join /runs /secrets
+    && install -d -o 5984 -g 5984 -m 700 /cache /join /runs /secrets /tensors
 USER 5984:5984
 WORKDIR /home/pool
 CMD ["cloud-agents", "agent"]

@@ -5,29 +5,33 @@ import os
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 from typing import NamedTuple
+from unittest.mock import Mock
 
 import pytest
 
 from cloud_agents.cli.entry import execute
 from cloud_agents.config.environment import Environment
 from cloud_agents.errors import StoreError
-from cloud_agents.launch.couchdb_server import couchdb_server
 from cloud_agents.launch.programs import couchdb_home
+from cloud_agents.launch.servers import couchdb_server
 from cloud_agents.libraries import importing, quieten
-from cloud_agents.reporting.report_writer import ReportWriter
+from cloud_agents.pool.connection import Connection
 
 quieten()
 
 with importing():
     import hypothesis  # noqa: F401  Its plugins look for objects that a freeze would hide.
 
+    from cloud_agents.reporting import board, plots
     from tests.support import samples
+    from tests.support.gateway import Gateway
     from tests.support.lab import PASSWORD, Lab, calm_run
     from tests.support.programs import BUCKET, seaweedfs
     from tests.support.stack import Launched
 
 MANY_PROCESSES = ("deployment", "parallel", "stack")
-PICTURES = {name: getattr(ReportWriter, name) for name in ("_draw", "_write_board")}
+WHOLE_RUNS = {"calm_runs", "lab", "s3_server", "spawn"}
+DRAW, BOARD = plots.draw, board.Board
 
 
 @pytest.fixture(scope="session")
@@ -65,15 +69,15 @@ def _shared_cores():
 def _no_pictures():
     """They take a second a run. Tests that look at them ask for `pictures`."""
     with pytest.MonkeyPatch.context() as patch:
-        for name in PICTURES:
-            patch.setattr(ReportWriter, name, lambda _: None)
+        patch.setattr(plots, "draw", lambda history, path: path.touch())
+        patch.setattr(board, "Board", Mock())
         yield
 
 
 @pytest.fixture
 def pictures(monkeypatch):
-    for name, method in PICTURES.items():
-        monkeypatch.setattr(ReportWriter, name, method)
+    monkeypatch.setattr(plots, "draw", DRAW)
+    monkeypatch.setattr(board, "Board", BOARD)
 
 
 @pytest.fixture(autouse=True)
@@ -85,6 +89,13 @@ def _own_folder(tmp_path, monkeypatch):
 def couchdb_url(couchdb_build, tmp_path_factory):
     with couchdb_server(couchdb_build, tmp_path_factory.mktemp("couchdb"), PASSWORD) as url:
         yield url
+
+
+@pytest.fixture(scope="session")
+def gateway(couchdb_url, tmp_path_factory):
+    """In front of the shared CouchDB, which the tests also reach directly."""
+    with closing(Gateway(couchdb_url, tmp_path_factory.mktemp("gateway"))) as gateway:
+        yield gateway
 
 
 @pytest.fixture(scope="session")
@@ -120,6 +131,19 @@ def run_settings(rows, request):
 def lab(couchdb_url, run_settings, tmp_path):
     with closing(Lab(couchdb_url, tmp_path, run_settings)) as lab:
         yield lab
+
+
+@pytest.fixture
+def invite(lab, command):
+    """Invites a name to the lab's pool, which then keeps its tensors in attachments."""
+    lab.settings["tensor_store"] = "couchdb"
+
+    def invite(name, *flags):
+        ended = command("invite", name, *lab.command_line(), *flags)
+        assert (ended.status, len(ended.out.split())) == (0, 1), ended.err
+        return Connection.from_token(ended.out)
+
+    return invite
 
 
 @pytest.fixture(scope="session")
@@ -184,6 +208,8 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: group(item) != "processes")
     for item in items:
         item.add_marker(pytest.mark.xdist_group(group(item)))
+        if group(item) == "processes" or WHOLE_RUNS & set(item.fixturenames):
+            item.add_marker(pytest.mark.full_stack)
 
 
 @pytest.hookimpl(wrapper=True)

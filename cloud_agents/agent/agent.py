@@ -5,7 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -14,14 +14,13 @@ from cloud_agents.agent.heartbeat import Heartbeater, ProgressCounter, agent_id
 from cloud_agents.agent.holder import Holder
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.session import NOT_THE_JOBS_FAULT, WAIT_SECONDS, TermSession, describe
-from cloud_agents.agent.worker import Worker
+from cloud_agents.agent.worker import LoadedModel, Worker
 from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.clock import Clock, Halt
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine import devices
-from cloud_agents.engine.engine import Engine
+from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.group import Groups
-from cloud_agents.engine.replica import Replica
+from cloud_agents.engine.replica import Engine, Replica
 from cloud_agents.errors import (
     CloudAgentsError,
     DeposedError,
@@ -29,18 +28,27 @@ from cloud_agents.errors import (
     ProtocolError,
     StoppedError,
 )
-from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Recipe, Run
+from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Leader, Recipe, Run
+from cloud_agents.objectives import OBJECTIVES
+from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.transport.chunks import Chunks
+from cloud_agents.transport.stores import open_store
+from cloud_agents.transport.tensors import Tensors
 
 FIRST_WAIT_SECONDS = 0.05
 
-Build = Callable[[Recipe, Path | None, torch.device, int], Engine]
+Build = Callable[[Recipe, Path | None, torch.device, int, Loss], Engine]
+OpenStore = Callable[[Pool, Leader], Chunks]
+
 log = logging.getLogger(__name__)
 
 
 class Agent:
+    """An agent is handed how it builds its model, reaches the tensors and does a job."""
+
     def __init__(
         self,
         pool: Pool,
@@ -48,15 +56,18 @@ class Agent:
         clock: Clock | None = None,
         build: Build = Replica.build,
         id: str | None = None,
+        open_store: OpenStore = open_store,
+        worker: type[Worker] = Worker,
     ) -> None:
         self.halt = Halt()
         self._clock = clock or Clock()
-        self._options = options
+        self._pool, self._options = pool, options
+        self._open_store, self._worker = open_store, worker
         self._device = devices.choose_device(options.device)
         self._build, self._counter = build, ProgressCounter()
         group = options.group
         self._groups = Groups(group, self._device, options.threads) if group.is_group else None
-        self._client = CouchDBClient(pool, patience=RetryPolicy(self._clock, self.halt))
+        client = PoolClient(pool, RetryPolicy(self._clock, self.halt))
         self.id = id or agent_id(pool.login, options.name, self._clock.nonce())
         heartbeat = Heartbeat(
             id=self.id,
@@ -65,12 +76,14 @@ class Agent:
             device=f"{group.devices} x " * (group.devices > 1) + devices.hardware(self._device),
             launcher=options.launcher,
         )
-        self._heartbeater = Heartbeater(self._client, heartbeat, self._vitals)
-        self._kept: tuple[object, Worker] | None = None
+        self._heartbeater = Heartbeater(client, self._clock, self.halt, heartbeat, self._vitals)
+        self._kept: tuple[object, LoadedModel] | None = None
         self._holder = None
         if options.shard_dir:
             disk = ShardDisk(options.shard_dir, options.shard_bytes)
-            self._holder = Holder(disk, self._client, self._heartbeater)
+            self._holder = Holder(
+                disk, pool, self._tensors, self._heartbeater, self._clock, self.halt
+            )
 
     def start(self) -> None:
         """Work in the background. Whatever ends the agent is left in `halt`."""
@@ -92,11 +105,8 @@ class Agent:
         while True:
             self.halt.check()
             if leader := self._heartbeater.look():
-                client = CouchDBClient(
-                    self._client.pool, term=leader, patience=self._client.patience
-                )
                 with suppress(DeposedError, MissingError):
-                    self._serve(client)
+                    self._serve(leader)
                 self.halt.check()
                 log.info("Done with the run %s for now. Waiting for a run.", leader.run_name)
                 self._heartbeater.announce(state="idle", serves=None, reason=None, needs_base=False)
@@ -104,52 +114,65 @@ class Agent:
             self._clock.sleep(pause)
             pause = min(1.2 * pause, WAIT_SECONDS)
 
-    def _serve(self, client: CouchDBClient) -> None:
-        log.info("Joining the run %s.", client.term.run_name)
+    def _serve(self, leader: Leader) -> None:
+        log.info("Joining the run %s.", leader.run_name)
+        halt = Halt(self.halt)
+        retry = RetryPolicy(self._clock, halt)
+        client = PoolClient(self._pool, retry, leader)
         self._heartbeater.announce(state="loading", serves=client.database)
         run = client.get_run()
         try:
-            worker = self._prepare(run, client)
+            tensors = self._tensors(leader, retry)
+            model = self._load(run, client, tensors)
         except (*NOT_THE_JOBS_FAULT, MissingError):
             raise
         except Exception as error:
-            log.warning("Staying out of this run: %s", describe(error))
-            self._heartbeater.announce(state="unfit", reason=describe(error), needs_base=False)
-            while True:
-                self._heartbeater.require_term(client.database)
-                self._clock.sleep(WAIT_SECONDS)
-        TermSession(self._heartbeater, worker, run, client).work()
+            self._stay_out(client.database, describe(error))
+        worker = self._worker(model, run, tensors, client.get_version, self._clock)
+        try:
+            TermSession(self._heartbeater, worker, client, self._clock, halt).work()
+        finally:
+            halt.request(DeposedError("the term is over"))
 
-    def _prepare(self, run: Run, client: CouchDBClient) -> Worker:
-        tensors = client.tensors  # Fails now if this machine lacks the run's store.
-        if self._groups:
-            needs: object = run.recipe, self._groups.choose(run)
-        else:
-            needs = run.recipe
+    def _stay_out(self, database: str, reason: str) -> NoReturn:
+        log.warning("Staying out of this run: %s", reason)
+        self._heartbeater.announce(state="unfit", reason=reason, needs_base=False)
+        while True:
+            self._heartbeater.require_term(database)
+            self._clock.sleep(WAIT_SECONDS)
+
+    def _tensors(self, leader: Leader, retry: RetryPolicy) -> Tensors:
+        return Tensors(retry.call(self._open_store, self._pool, leader), retry)
+
+    def _load(self, run: Run, client: PoolClient, tensors: Tensors) -> LoadedModel:
+        """Return the run's model, which may be the last run's."""
+        if run.objective not in OBJECTIVES:
+            raise ProtocolError(f"it knows no objective {run.objective}. Upgrade cloud-agents.")
+        if not self._groups:
             devices.require_room(devices.memory_needed(run, self._device), self._device)
-        if self._kept and self._kept[0] == needs:
-            self._kept[1].engine.begin_run()
-            return self._kept[1]
-        self._kept = None  # Two models may not fit.
-        ask = partial(self._ask_for_base, client)
-        base = obtain_base(run.recipe, self._options, ask, tensors, self._counter)
-        worker = Worker(partial(self._engine, run, base), self._counter)
-        if list(worker.engine.weights.layout.items()) != list(run.layout.items()):
-            raise ProtocolError(
-                f"with {worker.engine.profile.libraries} the model has other tensors than the "
-                "coordinator's. Install the versions that it has."
-            )
-        worker.engine.begin_run()
-        self._kept = needs, worker
-        return worker
+        needs = run.recipe, run.objective, self._groups and self._groups.choose(run)
+        if not (self._kept and self._kept[0] == needs):
+            self._kept = None  # Two models may not fit.
+            ask = partial(self._ask_for_base, client)
+            base = obtain_base(run.recipe, self._options, ask, tensors, self._counter)
+            model = LoadedModel(partial(self._engine, run, base), self._counter)
+            if list(model.engine.weights.layout.items()) != list(run.layout.items()):
+                raise ProtocolError(
+                    f"with {model.engine.profile.libraries} the model has other tensors than the "
+                    "coordinator's. Install the versions that it has."
+                )
+            self._kept = needs, model
+        self._kept[1].engine.begin_run()
+        return self._kept[1]
 
     def _engine(self, run: Run, base: Path | None) -> Engine:
+        loss = OBJECTIVES[run.objective]
         if self._groups:
-            return self._groups.build(run, base)
-        return self._build(run.recipe, base, self._device, self._options.threads)
+            return self._groups.build(run, base, loss)
+        return self._build(run.recipe, base, self._device, self._options.threads, loss)
 
     def _vitals(self) -> dict[str, Any]:
-        """What each heartbeat reads anew."""
+        """Return what each heartbeat reads anew."""
         vitals: dict[str, Any] = {
             "progress": self._counter.count,
             "download": self._counter.download,
@@ -158,7 +181,7 @@ class Agent:
             vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}
         return vitals
 
-    def _ask_for_base(self, client: CouchDBClient) -> BaseFiles:
+    def _ask_for_base(self, client: PoolClient) -> BaseFiles:
         self._heartbeater.announce(needs_base=True)
         since, where = BEGINNING, {"_id": [BASE_ID]}
         while True:

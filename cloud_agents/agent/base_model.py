@@ -1,6 +1,7 @@
 """Getting the frozen base model: from this machine, from the Hub, or through the pool."""
 
 import logging
+import math
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -11,7 +12,8 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.engine import files
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
-from cloud_agents.transport.tensors import Tensors, chunks_in
+from cloud_agents.transport.chunks import CHUNK_BYTES
+from cloud_agents.transport.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +25,7 @@ def obtain_base(
     tensors: Tensors,
     counter: ProgressCounter,
 ) -> Path | None:
-    """The folder of the base model, checked against the recipe's hash."""
+    """Return the folder of the base model, checked against the recipe's hash."""
     if recipe.remote_code and not options.trust_remote_code:
         raise ConfigError(
             "the run's model brings code of its own. To allow that, start the agent with "
@@ -43,7 +45,7 @@ def obtain_base(
         for name, manifest in ask_pool().files.items():
             if not files.is_model_file(name, with_code):
                 raise BadResultError(f"the pool offers {name!r}, which is not a model's file")
-            chunks = chunks_in(manifest.length)
+            chunks = math.ceil(manifest.length / CHUNK_BYTES)
             with counter.downloading("the base model", manifest.length, chunks) as progress:
                 tensors.get_file(manifest, partial / name, progress)
         if files.folder_sha256(partial, with_code) != base.sha256:

@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.errors import DeposedError, ForbiddenError, MissingError
-from cloud_agents.jobs import BEATS_PER_LEASE, Document, Download, Heartbeat, Leader
+from cloud_agents.jobs import BEATS_PER_LEASE, PROTOCOL, Document, Download, Heartbeat, Leader
+from cloud_agents.pool.client import PoolClient, other_protocol
+from cloud_agents.pool.liveness import Liveness
 from cloud_agents.transport.tensors import OnProgress
 
 IDLE_BEAT_SECONDS = 3.0
@@ -17,7 +19,7 @@ MAX_REFUSALS = 15
 
 
 def agent_id(login: str, name: str, nonce: str) -> str:
-    """New for each process, so that a restarted agent never takes an old claim for its own."""
+    """Return an id for this process alone, so that a restart takes no old claim for its own."""
     login, name = (
         re.sub(r"[^a-z0-9_-]+", "-", part.lower()).lstrip("-_") for part in (login, name)
     )
@@ -40,7 +42,7 @@ class ProgressCounter:
 
     @contextmanager
     def downloading(self, what: str, size: int = 0, chunks: int = 1) -> Iterator[OnProgress]:
-        """Yields what to call after each chunk. A size of 0 is one that is not known."""
+        """Yield what to call after each chunk. A size of 0 is one that is not known."""
         key, done = object(), 0
 
         def progress() -> None:
@@ -59,21 +61,27 @@ class ProgressCounter:
 
 
 class Heartbeater:
-    """`beat` has a thread of its own, so a job may take far longer than the lease."""
+    """Writes the heartbeat from a thread of its own, so a job may take longer than the lease."""
 
     def __init__(
-        self, client: CouchDBClient, heartbeat: Heartbeat, vitals: Callable[[], dict[str, Any]]
+        self,
+        client: PoolClient,
+        clock: Clock,
+        halt: Halt,
+        heartbeat: Heartbeat,
+        vitals: Callable[[], dict[str, Any]],
     ) -> None:
         self._vitals, self._lock = vitals, threading.Lock()
         self.heartbeat = heartbeat
         self.leader: Leader | None = None
-        self._new_lease = client.clock.inbox()
-        self._client = client
+        self._new_lease = clock.inbox()
+        self._client, self._clock, self._halt = client, clock, halt
+        self._liveness = Liveness()
         self._rev: str | None = None
         self._beats = self._looks = self._newest_look = self._refusals = 0
 
     def note(self, **changes: Any) -> None:
-        """For the next beat to tell."""
+        """Change what the next beat tells."""
         with self._lock:
             self.heartbeat = self.heartbeat.but(**changes)
 
@@ -87,7 +95,7 @@ class Heartbeater:
         self._write(self._client.impatient())
 
     def beat(self) -> None:
-        while not self._client.patience.halt.reason:
+        while not self._halt.reason:
             self.look()
             self._write(self._client)
             lease = self.leader.lease_seconds if self.leader else float("inf")
@@ -105,6 +113,9 @@ class Heartbeater:
             found, self._refusals = None, self._refusals + 1
             if self._refusals > MAX_REFUSALS:
                 raise
+        if found and found.protocol != PROTOCOL:
+            self._refuse_if_alive(found)
+            found = None
         if number > self._newest_look:  # The other thread may have overtaken us.
             before, self._newest_look = self.leader, number
             self.leader = found if found and found.database and not found.released else None
@@ -113,18 +124,24 @@ class Heartbeater:
         return self.leader
 
     def require_term(self, database: str) -> None:
-        self._client.patience.halt.check()
+        self._halt.check()
         if self.leader is None or self.leader.database != database:
             raise DeposedError("the term is over")
 
-    def _write(self, client: CouchDBClient) -> None:
-        """Several threads write. Each try takes the newest state, so none undoes another."""
+    def _refuse_if_alive(self, leader: Leader) -> None:
+        """Refuse an earlier release's coordinator, but not the document that a dead one left."""
+        self._liveness.look([leader], self._clock.now(), leader.lease_seconds)
+        if self._liveness.has_written(leader.id) and not leader.released:
+            raise other_protocol(leader.protocol)
+
+    def _write(self, client: PoolClient) -> None:
+        """Write the newest state at each try, so that none of the threads undoes another."""
         with suppress(ForbiddenError, MissingError):  # `look` judges these.
             while True:
                 self._beats += 1
                 now = {"beat": self._beats, "rev": self._rev}
                 heartbeat = self.heartbeat.but(
-                    **now, **self._vitals(), updated_at=client.clock.date()
+                    **now, **self._vitals(), updated_at=self._clock.date()
                 )
                 if written := client.swap(client.pool.name, heartbeat):
                     self._rev = written.rev

@@ -2,13 +2,18 @@
 
 import logging
 import math
+from collections.abc import Callable
 from contextlib import closing, suppress
 
 from cloud_agents.agent.heartbeat import Heartbeater
 from cloud_agents.checkpoints.shards.disk import ShardDisk
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.errors import BadResultError, ConfigError, DiskError, ForbiddenError, MissingError
-from cloud_agents.jobs import SHARDS_ID, Holding, Manifest, ShardOrders, ShardRequest
+from cloud_agents.jobs import SHARDS_ID, Holding, Leader, Manifest, ShardOrders, ShardRequest
+from cloud_agents.pool.client import PoolClient
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.transport.tensors import Tensors
 
 LOOK_SECONDS = 0.5
 SCRUB_SECONDS = 3600
@@ -20,11 +25,20 @@ log = logging.getLogger(__name__)
 
 
 class Holder:
-    """Each heartbeat carries all that it holds, so a database that lost it learns it again."""
+    """A holder keeps shards. Each heartbeat names them all, in case the database has lost that."""
 
-    def __init__(self, disk: ShardDisk, client: CouchDBClient, heartbeater: Heartbeater) -> None:
-        self._disk, self._client, self._heartbeater = disk, client, heartbeater
-        self._clock = client.clock
+    def __init__(
+        self,
+        disk: ShardDisk,
+        pool: Pool,
+        open_tensors: Callable[[Leader, RetryPolicy], Tensors],
+        heartbeater: Heartbeater,
+        clock: Clock,
+        halt: Halt,
+    ) -> None:
+        self._disk, self._pool, self._open_tensors = disk, pool, open_tensors
+        self._heartbeater, self._clock, self._halt = heartbeater, clock, halt
+        self._retry = RetryPolicy(clock, halt)
         self._sent: dict[str, Manifest | None] = {}
         self._moved = 0
         self._scrubbed, self._failed = self._clock.now(), -math.inf
@@ -32,7 +46,7 @@ class Holder:
     def hold(self) -> None:
         with closing(self._disk):
             self._announce(load=1, checking=True)
-            while not self._client.patience.halt.reason:
+            while not self._halt.reason:
                 thorough = self._clock.now() - self._scrubbed > SCRUB_SECONDS
                 self._disk.scrub(self._advance, thorough=thorough)
                 self._scrubbed = self._clock.now() if thorough else self._scrubbed
@@ -47,7 +61,7 @@ class Holder:
     def _obey(self) -> None:
         if not (leader := self._heartbeater.leader):
             return
-        client = CouchDBClient(self._client.pool, term=leader, patience=self._client.patience)
+        client = PoolClient(self._pool, self._retry, leader)
         # The orders may have changed while we followed them. The next look will tell.
         with suppress(ForbiddenError, MissingError):
             if not (orders := client.read(ShardOrders, client.database, SHARDS_ID)):
@@ -56,11 +70,11 @@ class Holder:
                 self._disk.drop(id)
             request = orders.request
             if request and request.agent == self._id and request.id not in self._sent:
-                self._send(request, client)
+                self._send(request, leader)
             if not self._is_resting:
-                self._take(orders, client)
+                self._take(orders, leader)
 
-    def _take(self, orders: ShardOrders, client: CouchDBClient) -> None:
+    def _take(self, orders: ShardOrders, leader: Leader) -> None:
         wanted = orders.wanted.get(self._id, [])
         for manifest in orders.sets:
             for shard in manifest.shards:
@@ -72,14 +86,16 @@ class Holder:
                         raise DiskError(f"there is no room for {shard.size / 1e6:,.0f} MB more")
                     self._announce(load=1)
                     self._disk.add(manifest)
-                    self._disk.receive(client.tensors, source, shard, self._advance)
+                    tensors = self._open_tensors(leader, self._retry)
+                    self._disk.receive(tensors, source, shard, self._advance)
 
-    def _send(self, request: ShardRequest, client: CouchDBClient) -> None:
+    def _send(self, request: ShardRequest, leader: Leader) -> None:
         self._announce(load=1)
         sent = None
         if request.sha256 in self._disk.held:
             path, name = self._disk.path(request.sha256), f"{self._id}.{request.id}"
-            sent = client.tensors.put_file(request.area, name, path, self._advance)
+            tensors = self._open_tensors(leader, self._retry)
+            sent = tensors.put_file(request.area, name, path, self._advance)
         self._sent = {request.id: sent}
         self._announce(load=0)
         self._disk.check(request.sha256, self._advance, thorough=True)

@@ -8,9 +8,8 @@ from functools import partial
 from typing import NoReturn, TypeVar
 
 from cloud_agents.agent.heartbeat import Heartbeater
-from cloud_agents.agent.worker import Prefetched, Worker
-from cloud_agents.clock import Halt, wait_for
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.agent.worker import Computed, Prefetched, Worker
+from cloud_agents.clock import Clock, Halt, Inbox, wait_for
 from cloud_agents.errors import (
     CloudAgentsError,
     DeposedError,
@@ -18,14 +17,15 @@ from cloud_agents.errors import (
     LoginError,
     StoppedError,
 )
-from cloud_agents.jobs import MAX_TEXT, Job, Result, Run
+from cloud_agents.jobs import MAX_TEXT, Job, Result
+from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.documents import NOW, Where
-from cloud_agents.pool.retry import RetryPolicy
 
 # Work ends a wait at once. This only bounds how late an idle agent notices a halt or a new term.
 WAIT_SECONDS = 1.0
 # After a job as short as this, the next one's claim is written together with its result.
-QUICK_SECONDS = 0.05
+# Nobody could watch it run, and a write takes the pool's machine about 20 ms of a core.
+QUICK_SECONDS = 1.0
 NOT_THE_JOBS_FAULT = (DeposedError, LoginError, StoppedError)
 
 T = TypeVar("T")
@@ -38,23 +38,26 @@ class _CancelledError(Exception):
 
 @dataclass
 class Ticket:
+    """A ticket is a job on its way through the agent."""
+
     job: Job
-    supplies: Prefetched = field(default_factory=Prefetched)
+    fetched: Prefetched = field(default_factory=Prefetched)
     cancelled: bool = False
 
 
 class TermSession:
+    """A session passes each job through four threads: intake, compute, upload and documents.
+
+    `halt` ends them all, and must also end the waits of `client` and `worker`.
+    """
+
     def __init__(
-        self, heartbeater: Heartbeater, worker: Worker, run: Run, client: CouchDBClient
+        self, heartbeater: Heartbeater, worker: Worker, client: PoolClient, clock: Clock, halt: Halt
     ) -> None:
-        self._heartbeater, self._worker, self._run = heartbeater, worker, run
-        self._id, self._clock = heartbeater.heartbeat.id, client.clock
-        self._halt = Halt(client.patience.halt)
-        self._client = CouchDBClient(
-            client.pool, term=client.term, patience=RetryPolicy(client.clock, self._halt)
-        )
+        self._heartbeater, self._worker, self._client = heartbeater, worker, client
+        self._id, self._clock, self._halt = heartbeater.heartbeat.id, clock, halt
         self._tickets: dict[str, Ticket] = {}
-        self._to_compute, self._to_write = client.clock.inbox(), client.clock.inbox()
+        self._to_compute, self._to_upload, self._to_write = (clock.inbox() for _ in range(3))
 
     def work(self) -> NoReturn:
         # Nothing is offered to us before we say that we are ready, and a run's history is long.
@@ -62,17 +65,15 @@ class TermSession:
         self._check()
         self._heartbeater.announce(state="ready", needs_base=False)
         self._start("intake", partial(self._take_in, since))
-        self._start("outbox", self._write)
+        self._start("upload", partial(self._make_calls, self._to_upload))
+        self._start("documents", partial(self._make_calls, self._to_write))
         seconds = QUICK_SECONDS
-        try:
-            while True:
-                ticket = wait_for(self._to_compute, self._check)
-                self._check()
-                began = self._clock.now()
-                self._compute(ticket, quick=seconds < QUICK_SECONDS)
-                seconds = self._clock.now() - began
-        finally:
-            self._halt.request(DeposedError("the term is over"))
+        while True:
+            ticket = wait_for(self._to_compute, self._check)
+            self._check()
+            began = self._clock.now()
+            self._compute(ticket, quick=seconds < QUICK_SECONDS)
+            seconds = self._clock.now() - began
 
     def _take_in(self, since: str) -> None:
         client = self._client
@@ -93,34 +94,37 @@ class TermSession:
                 elif job.status == "pending" and not (known and known.job.offered_to):
                     self._tickets[job.id] = ticket = Ticket(job)
                     if job.offered_to:
-                        ticket.supplies = self._worker.fetch(job, client)
+                        ticket.fetched = self._worker.fetch(job)
                     self._to_compute.put(ticket)
 
     def _compute(self, ticket: Ticket, *, quick: bool) -> None:
         def on_pass() -> None:
-            self._worker.counter.advance()
+            self._worker.model.counter.advance()
             self._halt.check()
             if ticket.cancelled:
                 raise _CancelledError
 
-        job, ticket.job = ticket.job, ticket.job.taken_by(self._id, self._clock.date())
+        job = ticket.job = ticket.job.taken_by(self._id, self._clock.date())
         if job.offered_to is None:
             self._claim(ticket)
         elif not quick:  # No other agent may take it, so we need not wait for the answer.
             self._to_write.put(partial(self._claim, ticket))
-        send: Callable[[], Result] = Result
+        found: Computed | Result = Result()
         with suppress(_CancelledError):
             on_pass()
-            found = self._attempt(ticket.job, partial(self._perform, ticket, on_pass))
-            send = (lambda: found) if isinstance(found, Result) else found
-        self._to_write.put(partial(self._finish, ticket, send))
+            found = self._attempt(job, partial(self._worker.compute, job, ticket.fetched, on_pass))
+        computed = Computed(found) if isinstance(found, Result) else found
+        self._to_upload.put(partial(self._upload, ticket, computed))
 
-    def _perform(self, ticket: Ticket, on_pass: Callable[[], None]) -> Callable[[], Result]:
-        return self._worker.compute(ticket.job, ticket.supplies, self._run, self._client, on_pass)
-
-    def _write(self) -> None:
-        while True:
-            wait_for(self._to_write, self._halt.check)()
+    def _upload(self, ticket: Ticket, computed: Computed) -> None:
+        result = computed.result
+        try:
+            if not ticket.cancelled:
+                result = self._attempt(ticket.job, partial(self._worker.send, computed))
+        finally:
+            if computed.gradient:
+                computed.gradient.buffer.release()
+        self._to_write.put(partial(self._finish, ticket, result))
 
     def _claim(self, ticket: Ticket) -> None:
         if not ticket.cancelled and (claimed := self._client.claim_job(ticket.job)):
@@ -128,13 +132,14 @@ class TermSession:
         else:
             ticket.cancelled = True
 
-    def _finish(self, ticket: Ticket, send: Callable[[], Result]) -> None:
+    def _finish(self, ticket: Ticket, result: Result) -> None:
         if not ticket.cancelled:
-            self._client.finish_job(ticket.job, self._attempt(ticket.job, send))
+            self._client.finish_job(ticket.job, result)
         if self._tickets.get(ticket.job.id) is ticket:
             del self._tickets[ticket.job.id]
 
     def _attempt(self, job: Job, stage: Callable[[], T]) -> T | Result:
+        """Run a stage, and turn its failure into the job's result."""
         try:
             return stage()
         except (*NOT_THE_JOBS_FAULT, _CancelledError):
@@ -144,12 +149,12 @@ class TermSession:
             log.warning("%s failed: %s", job.id, describe(error))
             return Result(error=describe(error), diverged=isinstance(error, DivergedError))
 
-    def _start(self, name: str, function: Callable[[], None]) -> None:
-        def run() -> None:
-            self._halt.guard(function)()
-            self._to_compute.put(None)  # So that its error is raised at once.
+    def _make_calls(self, calls: Inbox) -> None:
+        while True:
+            wait_for(calls, self._halt.check)()
 
-        self._clock.spawn(name, run)
+    def _start(self, name: str, body: Callable[[], None]) -> None:
+        self._clock.spawn(name, self._halt.guard(body, wakes=self._to_compute))
 
     def _check(self) -> None:
         self._halt.check()

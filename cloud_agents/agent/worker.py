@@ -5,128 +5,141 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
 from cloud_agents.agent.heartbeat import ProgressCounter
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.clock import Clock
 from cloud_agents.engine.batch import Task, unpack
-from cloud_agents.engine.engine import Engine
+from cloud_agents.engine.replica import Engine
 from cloud_agents.errors import BadResultError, CloudAgentsError, RankLostError
-from cloud_agents.jobs import Job, Manifest, Params, Result, Run, Seconds
+from cloud_agents.jobs import Job, Manifest, Result, Run, Seconds
 from cloud_agents.transport.codecs import CODECS
-from cloud_agents.transport.follower import Follower, first_need
-from cloud_agents.transport.tensors import OnProgress
-from cloud_agents.transport.vectors import Code, Parcel, download, size_of, spans
+from cloud_agents.transport.follower import Downloads, Follower, Lookup, first_need
+from cloud_agents.transport.tensors import OnProgress, Tensors
+from cloud_agents.transport.vectors import CodedVector, size_of, spans
 
-# The most memory that is spent on moving one job's tensors while another computes.
-OVERLAP_BYTES = 256 * 2**20
 MAX_RESTARTS = 4
 
 log = logging.getLogger(__name__)
 
 
-@dataclass
-class Prefetched:
-    """What was downloaded ahead of a job."""
-
-    tokens: np.ndarray | None = None
-    weights: dict[str, Code] = field(default_factory=dict)
-    seconds: float = 0.0
-    round_trip: float = 0.0
-
-
-class Worker:
-    """Each stage has a thread of its own, and takes the jobs in the same order."""
+class LoadedModel:
+    """An agent's engine, and the version that it holds. Both last from one term to the next."""
 
     def __init__(self, build: Callable[[], Engine], counter: ProgressCounter) -> None:
-        self._build, self.counter, self._progress = build, counter, counter.advance
-        self._expected: Params | None = None
-        self._start_engine()
+        self._build, self.counter = build, counter
+        self.restart()
 
-    def _start_engine(self) -> None:
+    def restart(self) -> None:
         self.engine = self._build()
-        self._follower = Follower(self.engine.weights, self._downloading)
-        self._parcel: Parcel | None = None
-
-    def fetch(self, job: Job, client: CouchDBClient) -> Prefetched:
-        """Whatever fails here fails again in `compute`, which reports it."""
-        supplies, clock, began = Prefetched(), client.clock, client.clock.now()
-        needed, self._expected = first_need(self._expected, job.params), job.params
-
-        def tokens() -> None:
-            supplies.tokens = self._tokens(job, client)
-            supplies.round_trip = clock.now() - began
-
-        def weights(manifest: Manifest) -> None:
-            with self._downloading(manifest) as progress:
-                supplies.weights[manifest.hash] = download(client.tensors, manifest, progress)
-
-        downloads: list[Callable[[], None]] = [tokens]
-        if needed and size_of(needed) <= OVERLAP_BYTES:
-            downloads.append(partial(weights, needed))
-        with suppress(CloudAgentsError):
-            clock.side_by_side(downloads)
-        supplies.seconds = clock.now() - began
-        return supplies
-
-    def compute(
-        self, job: Job, supplies: Prefetched, run: Run, client: CouchDBClient, on_pass: OnProgress
-    ) -> Callable[[], Result]:
-        """Returns the last stage, which may run while the next job computes."""
-        for _ in range(MAX_RESTARTS):
-            try:
-                return self._compute(job, supplies, run, client, on_pass)
-            except RankLostError as error:
-                on_pass()  # The agent may have ended the group itself, as it left.
-                log.warning("%s runs again: %s.", job.id, error)
-                self._start_engine()
-        return self._compute(job, supplies, run, client, on_pass)
-
-    def _compute(
-        self, job: Job, supplies: Prefetched, run: Run, client: CouchDBClient, on_pass: OnProgress
-    ) -> Callable[[], Result]:
-        params, train, now = job.params, job.job_type == "gradient_computation", client.clock.now
-        began = now()
-        tokens = self._tokens(job, client) if supplies.tokens is None else supplies.tokens
-        moved = self._follower.reach(params, client.tensors, client.get_version, supplies.weights)
-        supplies.weights.clear()
-        if self._parcel:
-            self._parcel.detach()
-        ready = now()
-        task = Task(unpack(tokens), params.batch_size, params.seed, train, params.step, run.inner)
-        result = Result(
-            outcome=self.engine.perform(task, on_pass),
-            weights_hash=params.weights_hash,
-            bytes_down=tokens.nbytes + moved,
-            seconds=Seconds(
-                fetch=round(supplies.seconds + ready - began, 4),
-                compute=round(now() - ready, 4),
-                round_trip=round(supplies.round_trip, 4),
-            ),
-        )
-        if not train:
-            return lambda: result
-        self._parcel = parcel = Parcel(self.engine.gradients, CODECS[run.codec])
-        if parcel.size <= OVERLAP_BYTES:
-            if self.engine.profile.parallel:  # A rank that dies later then costs this job nothing.
-                parcel.detach()
-            return partial(self._send, job, result, parcel, client)
-        sent = self._send(job, result, parcel, client)
-        return lambda: sent
-
-    def _send(self, job: Job, result: Result, parcel: Parcel, client: CouchDBClient) -> Result:
-        began, area = client.clock.now(), job.params.weights.area
-        gradient = parcel.send(client.tensors, area, job.gradient_id, self._progress)
-        seconds = result.seconds.but(send=round(client.clock.now() - began, 4))
-        return result.but(gradient_id=gradient.name, gradient=gradient, seconds=seconds)
+        self.follower = Follower(self.engine.weights, self._downloading)
 
     def _downloading(self, weights: Manifest) -> AbstractContextManager[OnProgress]:
         return self.counter.downloading("the weights", size_of(weights), len(spans(weights.length)))
 
-    def _tokens(self, job: Job, client: CouchDBClient) -> np.ndarray:
+
+@dataclass
+class Prefetched:
+    """This is what was downloaded into the host's memory while the job before still computed."""
+
+    tokens: np.ndarray | None = None
+    weights: Downloads = field(default_factory=dict)
+    seconds: float = 0.0
+    round_trip: float = 0.0
+
+
+class Computed(NamedTuple):
+    """A result whose gradient, if it has one, has left the device and is still to be sent."""
+
+    result: Result
+    gradient: CodedVector | None = None
+
+
+class Worker:
+    """Does one term's jobs. Each stage has its own thread, and only `compute` uses the device."""
+
+    def __init__(
+        self, model: LoadedModel, run: Run, tensors: Tensors, version_of: Lookup, clock: Clock
+    ) -> None:
+        self.model, self.run, self.tensors = model, run, tensors
+        self._version_of, self._clock, self._progress = version_of, clock, model.counter.advance
+        self._expected = model.follower.holds
+
+    def fetch(self, job: Job) -> Prefetched:
+        """Download ahead. Whatever fails here fails again in `compute`, which reports it."""
+        fetched, began = Prefetched(), self._clock.now()
+        needed, self._expected = first_need(self._expected, job.params), job.params
+
+        def tokens() -> None:
+            fetched.tokens = self._tokens(job)
+            fetched.round_trip = self._clock.now() - began
+
+        def weights(manifest: Manifest) -> None:
+            fetched.weights[manifest.hash] = self.model.follower.download(self.tensors, manifest)
+
+        with suppress(CloudAgentsError):
+            self._clock.side_by_side([tokens, partial(weights, needed)] if needed else [tokens])
+        fetched.seconds = self._clock.now() - began
+        return fetched
+
+    def compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
+        """Compute the job, and start a group of devices again if it loses one on the way."""
+        for _ in range(MAX_RESTARTS):
+            try:
+                return self._compute(job, fetched, on_pass)
+            except RankLostError as error:
+                on_pass()  # The agent may have ended the group itself, as it left.
+                log.warning("%s runs again: %s.", job.id, error)
+                self.model.restart()
+        return self._compute(job, fetched, on_pass)
+
+    def send(self, computed: Computed) -> Result:
+        """Store the gradient, and return the result that names it."""
+        (result, gradient), began = computed, self._clock.now()
+        if gradient is None:
+            return result
+        stored = gradient.send(self.tensors, self._progress)
+        seconds = result.seconds.but(send=round(self._clock.now() - began, 4))
+        return result.but(gradient_id=stored.name, gradient=stored, seconds=seconds)
+
+    def _compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
+        params, train, now = job.params, job.job_type == "gradient_computation", self._clock.now
+        began = now()
+        tokens = self._tokens(job) if fetched.tokens is None else fetched.tokens
+        moved = self.model.follower.reach(params, self.tensors, self._version_of, fetched.weights)
+        fetched.weights.clear()
+        ready = now()
+        rows = unpack(tokens)
+        task = Task(rows, params.batch_size, params.seed, train, params.step, self.run.inner)
+        outcome = self.model.engine.perform(task, on_pass)
+        seconds = Seconds(
+            fetch=round(fetched.seconds + ready - began, 4),
+            compute=round(now() - ready, 4),
+            round_trip=round(fetched.round_trip, 4),
+        )
+        result = Result(
+            outcome=outcome,
+            weights_hash=params.weights_hash,
+            bytes_down=tokens.nbytes + moved,
+            seconds=seconds,
+        )
+        return Computed(result, self._gradient_on_host(job) if train else None)
+
+    def _gradient_on_host(self, job: Job) -> CodedVector:
+        """Make the gradient's only copy. In the mapped store the coordinator adds it from there."""
+        values, place = self.model.engine.gradients, (job.params.weights.area, job.gradient_id)
+        coded = CodedVector.reserve(self.tensors, *place, len(values), CODECS[self.run.codec])
+        try:
+            return coded.encode(values)
+        except Exception:
+            coded.buffer.release()
+            raise
+
+    def _tokens(self, job: Job) -> np.ndarray:
         if job.params.batch is None:
             raise BadResultError(f"{job.id} brings no tokens")
         packed = np.empty(job.params.batch.length, np.int32)
-        client.tensors.get(job.params.batch, packed, self._progress)
+        self.tensors.get(job.params.batch, packed, self._progress)
         return packed

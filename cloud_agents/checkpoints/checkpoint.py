@@ -20,7 +20,7 @@ PATH_SETTINGS = ("model_id", "tokenizer", "data", "eval_data")
 
 
 def storable(config: Settings) -> dict[str, Any]:
-    """The settings without logins or addresses, and with paths that hold from anywhere."""
+    """Return the settings without logins or addresses, and with paths that hold from anywhere."""
 
     def anchored(value: Any) -> Any:
         if isinstance(value, list):
@@ -56,7 +56,7 @@ class Checkpoint:
         return found
 
     def settings(self, **changes: Any) -> Settings:
-        """The settings that the run had, with some changed."""
+        """Return the settings that the run had, with some changed."""
         return Settings.model_validate(self.config | changes)
 
     def write(self, path: Path) -> None:

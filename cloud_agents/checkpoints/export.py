@@ -10,13 +10,27 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError
 from torch import Tensor
 
+from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.engine.network import Network
-from cloud_agents.tensor_ops import TensorOps
+from cloud_agents.tensor_ops import Flat, TensorOps
+
+
+def export_run(
+    fingerprint: RunFingerprint, tokenizer: Any, weights: Flat, state: RunState, folder: TermFolder
+) -> None:
+    """Write a finished run's `model/`, and its `adapter/` if it has one."""
+    folder.require_space(2 * weights.values.nbytes + 4 * fingerprint.source.frozen_weights)
+    export = Export(fingerprint, state, weights.named, tokenizer)
+    if export.has_adapter:
+        with folder.writing("adapter") as partial:
+            export.write_adapter(partial)
+    with folder.writing("model") as partial:
+        export.write_model(partial)
 
 
 class Export:
-    """The extra heads of multi-token prediction are left out."""
+    """Writes a model with its trained weights, and without any multi-token prediction heads."""
 
     def __init__(
         self,
@@ -45,7 +59,7 @@ class Export:
         self._write(folder, "peft", save_embedding_layers=False)
 
     def write_model(self, folder: Path) -> None:
-        """This merges any adapter for good, so it comes last."""
+        """Write the whole model. This merges any adapter for good, so it comes last."""
         if self.has_adapter:
             self.model, self.has_adapter = self.model.merge_and_unload(), False
         self._write(folder, "transformers")

@@ -41,7 +41,10 @@ def read_identity(root: Path) -> Identity | None:
 
 
 def establish(root: Path, new: Identity) -> Identity:
-    """The folder's identity. Of two coordinators that find none, the same one wins for both."""
+    """Return the folder's identity.
+
+    Of two coordinators that find none, the same one wins for both.
+    """
     if found := read_identity(root):
         return found
     for name in ("model", "adapter", "checkpoints", "metrics.jsonl", SUMMARY):
@@ -106,7 +109,7 @@ class TermFolder:
 
     @contextmanager
     def writing(self, name: str) -> Iterator[Path]:
-        """A path for a file or a folder, which becomes `name` if the block ends well."""
+        """Yield a path for a file or a folder, which becomes `name` if the block ends well."""
         partial, final = self._own / Path(name).name, self.root / name
         with self._translated():
             try:
@@ -124,7 +127,7 @@ class TermFolder:
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
-        """A folder on the same disk, for files that go when the block ends."""
+        """Yield a folder on the same disk, for files that go when the block ends."""
         with self._translated():
             (path := self._own / "scratch").mkdir(exist_ok=True)
             try:

@@ -20,7 +20,7 @@ Line = dict[str, Any]
 
 
 def read_journal(path: Path) -> Iterator[Line]:
-    """Its whole lines. A crash may have left half of one."""
+    """Yield a journal's whole lines. A crash may have left half of one."""
     return Tail(path).new_lines()
 
 
@@ -44,7 +44,7 @@ class Tail:
 
 
 class Journal:
-    """Each term writes a file of its own over the last, so an old term appends to nothing."""
+    """Appends lines. Each term writes its own file over the last, which shuts an old term out."""
 
     def __init__(self, folder: TermFolder, name: str, keep: Callable[[Line], bool]) -> None:
         self._path = folder.root / name

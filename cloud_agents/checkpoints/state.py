@@ -9,7 +9,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Profile
+from cloud_agents.jobs import Outcome, Profile
 
 # The settings that decide the result. Those that decide the tokens show in the data's hash.
 DECISIVE = {
@@ -40,6 +40,7 @@ DECISIVE_BY_MODE = {
     "local": {"local_steps", "jobs_per_step"},
     "async": {"jobs_per_step"},
 }
+UNLESS_STATED = {"overlap": False}
 SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
 
 
@@ -65,6 +66,8 @@ class RunFingerprint(BaseModel):
             "the base model's hash": source.base and source.base.sha256,
             "data_sha256": data_sha256,
         }
+        if config.overlap:  # Holders know a run by its settings, so those without it stay the same.
+            settings["overlap"] = True
         if config.mode == "local":
             settings |= {f"local.{key}": value for key, value in config.local_settings.items()}
         return cls(
@@ -76,10 +79,11 @@ class RunFingerprint(BaseModel):
         )
 
     def differences(self, earlier: "RunFingerprint") -> list[str]:
+        now = UNLESS_STATED | self.settings
         found = [
-            f"{name} was {was} and is now {self.settings.get(name)}"
-            for name, was in earlier.settings.items()
-            if was != self.settings.get(name)
+            f"{name} was {was} and is now {now.get(name)}"
+            for name, was in (UNLESS_STATED | earlier.settings).items()
+            if was != now.get(name)
         ]
         if self.steps < earlier.steps:
             found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
@@ -95,7 +99,7 @@ class RunFingerprint(BaseModel):
 
 
 class RunState(BaseModel):
-    """The last round led from `previous_step` to `step`.
+    """The state says how far a run has come. Its last round led from `previous_step` to `step`.
 
     In `mode: async`, the jobs of `dealt` steps have been made, and all but the `unapplied` count.
     """
@@ -120,14 +124,21 @@ class RunState(BaseModel):
     inexact: list[str] = []
 
     def has_passed(self, every: int | None) -> bool:
-        """Whether one of the last round's steps is a multiple."""
+        """Say whether one of the last round's steps is a multiple."""
         return every is not None and self.step // every > self.previous_step // every
 
     def end_exactness(self, reason: str) -> None:
         if reason not in self.inexact:
             self.inexact.append(reason)
 
-    def note_profile(self, profile: Profile) -> None:
+    def note_result(self, job: tuple[int, int], examples: int, outcome: Outcome) -> None:
+        """Count the result of a step's job, which is now in the weights."""
+        self.unapplied = [each for each in self.unapplied if each != job]
+        self.examples += examples
+        self.tokens += outcome.tokens
+        if outcome.inexact:
+            self.end_exactness(outcome.inexact)
+        profile = outcome.profile
         self.profile = self.profile or profile
         if profile != self.profile and not any("numeric profile" in r for r in self.inexact):
             self.end_exactness(f"agents differed in numeric profile: {self.profile}; {profile}")

@@ -16,7 +16,10 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointStore:
-    """The checkpoints in one output folder. Anyone may read them, and only a term change them."""
+    """These are the checkpoints in one output folder.
+
+    Anyone may read them, and only a term change them.
+    """
 
     def __init__(self, root: Path) -> None:
         self._root = root

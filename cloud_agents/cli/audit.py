@@ -10,7 +10,7 @@ from cloud_agents.cli.arguments import settings_of
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.console import plain
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.loading import load_run
 from cloud_agents.training.replay import replay
 
 
@@ -22,15 +22,16 @@ def run(arguments: Namespace) -> int:
     # The files may have moved since. All else is as the checkpoint has it.
     moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer"}
     kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code"})
-    inputs = Inputs.load(end.settings(**kept))
-    inputs.fingerprint.require_continues(end.fingerprint, root)
+    config = end.settings(**kept)
+    plan, fingerprint, _ = load_run(config)
+    fingerprint.require_continues(end.fingerprint, root)
     agents = {line["step"]: line["agents"] for line in read_journal(root / LEDGER)}
 
     def report(step: int) -> None:
         jobs = (f"job {index} by {agent}" for index, agent in enumerate(agents.get(step, [])))
         print(plain(f"step {step}: {', '.join(jobs) or 'no record of its agents'}"), flush=True)
 
-    result = replay(inputs, start, end, device, report)
+    result = replay(config, plan, fingerprint, start, end, device, report)
     print(f"recorded: {result.recorded_sha256}\nreplayed: {result.replayed_sha256}")
     if result.recorded_sha256 == result.replayed_sha256:
         print("The hashes agree.")
@@ -44,7 +45,7 @@ def run(arguments: Namespace) -> int:
 
 
 def _start(root: Path, which: str | None, end: int) -> Checkpoint | None:
-    """None stands for the weights before the first step."""
+    """Return the checkpoint to start from. None stands for the weights before the first step."""
     if which is None:
         earlier = [path for step, path in CheckpointStore(root).by_step().items() if step < end]
         return Checkpoint.read(earlier[-1]) if earlier else None

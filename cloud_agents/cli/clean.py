@@ -1,5 +1,6 @@
 """`cloud-agents clean`"""
 
+import time
 from argparse import Namespace
 from contextlib import closing
 
@@ -9,6 +10,7 @@ from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError, MissingError
 from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.pool.pool import Pool
+from cloud_agents.transport.stores import reachable_stores
 
 
 def run(arguments: Namespace) -> None:
@@ -21,7 +23,7 @@ def run(arguments: Namespace) -> None:
             raise CloudAgentsError(f"the run {config.name} is still going. Stop it first.")
         prefix = pool.run_prefix(identity.run_id)
         removed = 0
-        for chunks in pool.tensor_stores.values():
+        for chunks in reachable_stores(pool).values():
             for area in chunks.areas(prefix):
                 chunks.drop_area(area)
                 removed += 1
@@ -32,12 +34,12 @@ def run(arguments: Namespace) -> None:
 
 
 def _is_running(client: CouchDBClient, run_id: str) -> bool:
-    """A killed coordinator leaves its lease behind, so see whether it is still renewed."""
+    """Say whether its lease is still renewed, since a killed coordinator leaves one behind."""
     try:
         leader = client.get_leader()
     except MissingError:
         return False
     if leader is None or leader.released or leader.run_id != run_id:
         return False
-    client.clock.sleep(leader.lease_seconds / 2)
+    time.sleep(leader.lease_seconds / 2)
     return client.get_leader() != leader

@@ -14,7 +14,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine.files import filling
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError
 from cloud_agents.tensor_ops import TensorOps
-from cloud_agents.training.inputs import tokenizer_for
+from cloud_agents.training.loading import tokenizer_for
 
 
 def run(arguments: Namespace) -> None:
@@ -41,15 +41,14 @@ def run(arguments: Namespace) -> None:
 
 
 def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> tuple[Export, Any]:
-    """Its model and its tokenizer. Only the user, never the file, can allow a model's code."""
+    """Return its model and tokenizer. Only the user, never the file, can allow a model's code."""
     source = checkpoint.fingerprint.source
     if source.recipe.remote_code and not config.trust_remote_code:
         raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
     stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
     tokenizer = tokenizer_for(stored, source.base.commit if source.base else None)
-    return Export(
-        checkpoint.fingerprint, checkpoint.state, checkpoint.weights, tokenizer
-    ), tokenizer
+    export = Export(checkpoint.fingerprint, checkpoint.state, checkpoint.weights, tokenizer)
+    return export, tokenizer
 
 
 def _push(folder: Path, repository: str, *, private: bool) -> None:

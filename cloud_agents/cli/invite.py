@@ -13,6 +13,7 @@ from cloud_agents.pool.connection import Connection, read_certificate, split_log
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.console import display
+from cloud_agents.transport.store_folder import tiers_of
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ def run(arguments: Namespace) -> None:
                 "or train and invite with open_to_lan=true.",
                 invited.url,
             )
-        if admin.tensors:
+        if admin.tensors and not tiers_of(Path(admin.tensors)):
             log.info("While tensors are in %s, its agents need --tensor-store.", admin.tensors)
         if target is None:
             print(invited.token())

@@ -17,6 +17,19 @@ def _amount(text: str) -> float:
     raise ArgumentTypeError(f"{text!r} is not a number above 0")
 
 
+def _port(text: str) -> int:
+    if _count(text) >= 2**16:
+        raise ArgumentTypeError(f"{text!r} is not a port")
+    return int(text)
+
+
+def _address(text: str) -> str:
+    """Parse an address without a login, since the gateway must have none of its own."""
+    if not text.startswith(("http://", "https://")) or "@" in text:
+        raise ArgumentTypeError("give it as http://host:port, without a login")
+    return text
+
+
 def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     """Each command is the function `run` of the module of its name."""
     parser = ArgumentParser(
@@ -52,11 +65,20 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     launch.add_argument("--ray-address", metavar="A", help="a Ray cluster to place them on")
 
     invite = command("invite", "print a join token for agents", ("name", "a name to revoke it by"))
-    invite.add_argument("--url", help="the database's address as the agents reach it")
+    invite.add_argument("--url", help="the pool's address as the agents reach it")
     invite.add_argument("--ca-file", metavar="PEM", help="the authority of a private certificate")
     invite.add_argument("--to", metavar="FILE", help="write it there, unless a good one is there")
 
     command("revoke", "withdraw a join token", ("name", "the name that it was invited by"))
+
+    gateway = commands.add_parser("gateway", help="serve tensors in front of a CouchDB")
+    gateway.add_argument("--couchdb", required=True, type=_address, metavar="URL")
+    gateway.add_argument("--folder", required=True, help="an empty one, for the tensors")
+    gateway.add_argument("--listen", default="127.0.0.1", metavar="ADDRESS")
+    gateway.add_argument("--port", type=_port, default=5984, metavar="N")
+    gateway.add_argument(
+        "--login-gb", type=_amount, metavar="GB", help="for one login (default: half the free disk)"
+    )
 
     status = command("status", "show the run, its agents, and what it is waiting for")
     _join_flags(status)

@@ -31,6 +31,6 @@ def _row(chance: random.Random) -> dict[str, str]:
 
 
 def reminders() -> str:
-    """As JSON Lines. `config/data/reminders.jsonl` is a copy."""
+    """Return the example rows as JSON Lines. `config/data/reminders.jsonl` is a copy."""
     chance = random.Random(0)
     return "".join(json.dumps(_row(chance)) + "\n" for _ in range(168))

@@ -11,6 +11,7 @@ from rich.live import Live
 
 from cloud_agents.checkpoints.folder import SUMMARY, read_identity
 from cloud_agents.cli.arguments import connection_of, settings_of
+from cloud_agents.clock import Clock
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import UnavailableError
 from cloud_agents.pool.connection import Connection
@@ -45,13 +46,13 @@ def _statuses(arguments: Namespace) -> Iterator[Status]:
     connection, root = connection_of(arguments), settings_of(arguments).output_dir
     with closing(Pool.open(connection)) as pool:
         client = CouchDBClient(pool).impatient()
-        observer = Observer(client)
+        observer = Observer(client, Clock())
         while True:
             identity = read_identity(root)
             try:
                 yield status_of(observer.snapshot(), identity.run_id if identity else None)
             except UnavailableError as error:
-                observer = Observer(client)
+                observer = Observer(client, Clock())
                 cause = Cause("unreachable", f"The database is unreachable: {error}.")
                 if (own := Connection.read(root)) and own.url == connection.url:
                     cause = _embedded_is_down(cause, finished=(root / SUMMARY).exists())

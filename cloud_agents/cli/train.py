@@ -20,9 +20,9 @@ def run(arguments: Namespace) -> None:
     coordinator = Coordinator(config)
 
     def stop(number: int, _: object) -> None:
-        """The first signal in training asks for a checkpoint. A second does not wait for it."""
+        """Ask for a checkpoint and a stop. A second signal does not wait for it."""
         _handle(interrupt)
-        if coordinator.inputs is None:
+        if coordinator.loaded is None:
             interrupt(number)
         coordinator.stop(number)
 
@@ -34,11 +34,13 @@ def run(arguments: Namespace) -> None:
     print(f"weights_sha256: {summary['weights_sha256']}")
     if not summary["bit_exact"]:
         print(plain(f"It is not bit-exact: {summary['bit_exact_reason']}."))
-    if config.show_answers and coordinator.inputs:
+    if config.show_answers and coordinator.loaded:
         from cloud_agents.reporting.answers import compare_answers
 
         print("Asking the model, as it was before and as it is now.", flush=True)
-        for line in compare_answers(coordinator.inputs):
+        plan, fingerprint, tokenizer = coordinator.loaded
+        base = fingerprint.source.folder
+        for line in compare_answers(config, plan.corpus.held_out, base, tokenizer):
             print(plain(line))
 
 
@@ -49,9 +51,9 @@ def _handle(handler: "signal._HANDLER") -> None:
 
 def _dry_run(config: Settings) -> None:
     from cloud_agents.reporting.dry_run import describe_run
-    from cloud_agents.training.inputs import Inputs
+    from cloud_agents.training.loading import load_run
 
     with display() as shown:
-        inputs = Inputs.load(config, shown.tokenising)
-    for line in describe_run(inputs):
+        plan, fingerprint, tokenizer = load_run(config, shown.tokenising)
+    for line in describe_run(config, plan, fingerprint.source, tokenizer):
         print(plain(line))

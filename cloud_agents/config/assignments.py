@@ -74,7 +74,7 @@ def from_mapping(mapping: Mapping[Any, object], origin: str) -> list[Assignment]
 
 
 def from_argument(argument: str) -> list[Assignment]:
-    """One `key=value` of the command line."""
+    """This is one `key=value` of the command line."""
     key, equals, text = (part.strip() for part in argument.partition("="))
     if not equals or not re.fullmatch(r"[\w.-]+", key):
         # The argument is not quoted: it may be half of a password with a space in it.

@@ -34,7 +34,7 @@ class Environment(BaseSettings):
 
 
 def from_environment() -> list[Assignment]:
-    """The assignments of `.env`, then those of the environment, which beat them."""
+    """Return the assignments of `.env`, then those of the environment, which beat them."""
     return [
         *_assignments(_read_dotenv(), str(DOTENV)),
         *_assignments(Environment().model_dump(exclude_none=True), "the environment"),

@@ -14,15 +14,15 @@ from cloud_agents.config.fields import FIELDS, expand_home
 from cloud_agents.config.schema import Settings
 from cloud_agents.errors import ConfigError
 
-Source = Settings | Mapping[str, Any] | str | Path | None
+ConfigSource = Settings | Mapping[str, Any] | str | Path | None
 Overrides = Sequence[str] | Mapping[str, Any]
 
 _BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 _SECRET = ("couchdb_password", "couchdb_url")
 
 
-def load_settings(source: Source = None, overrides: Overrides = ()) -> Settings:
-    """`overrides` beat `source`, which beats the environment, then `.env`, then the defaults.
+def load_settings(source: ConfigSource = None, overrides: Overrides = ()) -> Settings:
+    """Load the settings. `overrides` beat `source`, then the environment, `.env` and defaults.
 
     `source` is a YAML file, a mapping, or a `Settings`, of which the fields that were set count.
     `overrides` are `key=value` strings or a mapping, with dotted keys for groups.
@@ -37,7 +37,7 @@ def load_settings(source: Source = None, overrides: Overrides = ()) -> Settings:
     return _validate(winners)
 
 
-def _from_source(source: Source) -> list[Assignment]:
+def _from_source(source: ConfigSource) -> list[Assignment]:
     if source is None:
         return []
     if isinstance(source, Settings):

@@ -42,7 +42,7 @@ class MultiTokenPrediction(Group):
 
 
 class Local(Group):
-    """The two optimizers of `mode: local`. Those left out depend on the kind of run."""
+    """These are the two optimizers of `mode: local`. Those left out depend on the kind of run."""
 
     optimizer: Literal["adamw", "muon", "sgd"] | None = None
     rate_factor: Positive | None = None
@@ -59,7 +59,10 @@ LOCAL_FINE_TUNING = {"optimizer": "adamw", "rate_factor": 0.5, "beta1": 0.7}
 
 
 class Settings(Group):
-    """One run's settings. `load_settings` fills them from the command line, YAML and `.env`."""
+    """These are one run's settings.
+
+    `load_settings` fills them from the command line, YAML and `.env`.
+    """
 
     # The model
     model_id: str = DEFAULT_MODEL
@@ -132,6 +135,7 @@ class Settings(Group):
     # The links
     mode: Literal["sync", "local", "async"] = "sync"
     compression: Literal["none", "fp16", "int8", "int4"] = "none"
+    overlap: bool = False
     local_steps: Annotated[int, Field(ge=1, le=1000)] = 16
     local: Local = Local()
     max_staleness: Whole = 8
@@ -159,6 +163,9 @@ class Settings(Group):
             raise ValueError(f"min_lr is above learning_rate ({self.peak_learning_rate:g})")
         if self.early_stopping_patience and not self.eval_steps:
             raise ValueError("early_stopping_patience counts evaluations: set eval_steps too")
+        if self.overlap and self.mode != "sync":
+            instead = "Set local.overlap instead" if self.mode == "local" else "Remove it"
+            raise ValueError(f"overlap is for mode: sync, and this is mode: {self.mode}. {instead}")
         if self.ray_address and not (self.couchdb_url or self.open_to_lan):
             raise ValueError(
                 "the agents at ray_address must reach the database: set COUCHDB_URL, "
@@ -183,7 +190,7 @@ class Settings(Group):
 
     @property
     def overlaps_rounds(self) -> bool:
-        return self.mode == "local" and self.local.overlap
+        return self.local.overlap if self.mode == "local" else self.overlap
 
     @property
     def peak_learning_rate(self) -> float:

@@ -21,7 +21,7 @@ class Bare(str):
 
 
 class Section(dict[str, object]):
-    """A YAML mapping that knows the line of each key."""
+    """This is a YAML mapping that knows the line of each key."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -47,7 +47,7 @@ class ChatTemplate:
         self._answer_end = re.compile(rf"{to_suffix}(?:{plain})?(?:\s*(?:{special}))?")
 
     def prompt(self, text: str) -> str:
-        """What comes before the answer to `text`."""
+        """Return what comes before the answer to `text`."""
         rendered = self.render([Turn(USER, text), Turn(ASSISTANT, _MARKER)])
         return rendered.text.rpartition(_MARKER)[0]
 
@@ -59,7 +59,7 @@ class ChatTemplate:
             return Rendered(turns, self._apply(turns) + self._suffix)
 
     def answers(self, rendered: Rendered) -> Iterator[tuple[int, int]]:
-        """The start and end in the text of each answer with its end token, in order."""
+        """Return the start and end in the text of each answer with its end token, in order."""
         turns, text = rendered.turns, rendered.text
         for index, turn in enumerate(turns):
             if turn.role != ASSISTANT:
@@ -73,7 +73,7 @@ class ChatTemplate:
                 yield start, closing.end() if closing else end
 
     def _closing(self) -> str:
-        """What the template puts after the last answer."""
+        """Return what the template puts after the last answer."""
         try:
             text = self._apply([Turn(USER, "Hello"), Turn(ASSISTANT, _MARKER)])
         except TemplateRefusedError as error:

@@ -11,12 +11,12 @@ from cloud_agents.data.cache import Entry, cached
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.example import Corpus
 from cloud_agents.data.shapes import Shapes
-from cloud_agents.data.sources import Source, find_sources
+from cloud_agents.data.sources import DataSource, find_sources
 from cloud_agents.data.split import Selection, Split, split_rows, split_stream, spread
 from cloud_agents.data.tokenising import Tokenising
 from cloud_agents.errors import ConfigError, DataError
 
-Progress = Callable[[int, int], None]
+OnBytesRead = Callable[[int, int], None]
 
 _PROGRESS_STEPS = 1000
 
@@ -26,7 +26,7 @@ def prepare(
     tokenizer: PreTrainedTokenizerBase,
     *,
     vocab_size: int,
-    progress: Progress | None = None,
+    progress: OnBytesRead | None = None,
 ) -> Corpus:
     """Tokenises the data, unless the cache has it. `progress` is told bytes done and in all."""
     if not config.data:
@@ -61,7 +61,7 @@ def prepare(
 class _Meter:
     """Reports progress over several passes, forwards only and not for every row."""
 
-    def __init__(self, total: int, progress: Progress | None) -> None:
+    def __init__(self, total: int, progress: OnBytesRead | None) -> None:
         self._total = total
         self._progress = progress or (lambda done, total: None)
         self._finished = 0
@@ -78,7 +78,7 @@ class _Meter:
         self._progress(self._finished, self._total)
 
 
-def _check_vocabulary(sources: Sequence[Source], entry: Entry, vocab_size: int) -> None:
+def _check_vocabulary(sources: Sequence[DataSource], entry: Entry, vocab_size: int) -> None:
     for source, report in zip(sources, entry.manifest.sources, strict=True):
         if report.highest_token >= vocab_size:
             raise DataError(
@@ -88,7 +88,7 @@ def _check_vocabulary(sources: Sequence[Source], entry: Entry, vocab_size: int) 
             )
 
 
-def _notes(sources: Sequence[Source], entry: Entry) -> Iterator[str]:
+def _notes(sources: Sequence[DataSource], entry: Entry) -> Iterator[str]:
     for source, report in zip(sources, entry.manifest.sources, strict=True):
         yield from (f"{source.name}: {note}" for note in report.notes)
 

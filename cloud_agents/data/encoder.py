@@ -19,7 +19,7 @@ _CONTEXT_CHARACTERS = 64
 
 
 class Encoded(NamedTuple):
-    """An example of at most `max_length` tokens, of which perhaps none counts."""
+    """This is an example of at most `max_length` tokens, of which perhaps none counts."""
 
     example: Example
     was_cut: bool
@@ -28,7 +28,7 @@ class Encoded(NamedTuple):
 def encode_prompt(
     prompt: str, tokenizer: PreTrainedTokenizerBase, *, chat_template: bool | None
 ) -> list[int]:
-    """The tokens that training puts before the answer to `prompt`."""
+    """Return the tokens that training puts before the answer to `prompt`."""
     return Encoder(tokenizer, chat_template).prompt(normalise(prompt))
 
 
@@ -52,7 +52,7 @@ class Encoder:
         self._start: list[int] = probe["input_ids"][: mask.index(0)]
 
     def fingerprint(self) -> str:
-        """A hash of everything in the tokenizer that decides tokens or masks."""
+        """Return a hash of everything in the tokenizer that decides tokens or masks."""
         tokenizer = self._tokenizer
         parts = [
             tokenizer.backend_tokenizer.to_str(),
@@ -72,7 +72,7 @@ class Encoder:
         return list(encoding["input_ids"][:count])
 
     def stream(self, pieces: Iterable[str]) -> Iterator[NDArray[np.int32]]:
-        """The tokens that the pieces would have as one text."""
+        """Return the tokens that the pieces would have as one text."""
         start, context = self._start, ""
         for piece in pieces:
             yield np.array(start + self._continuation(context, piece), dtype=np.int32)
@@ -116,7 +116,10 @@ class Encoder:
         return encoding["input_ids"], counted
 
     def _continuation(self, context: str, text: str) -> list[int]:
-        """The tokens of `text` after `context`. Alone, SentencePiece would put a space first."""
+        """Return the tokens of `text` after `context`.
+
+        Alone, SentencePiece would put a space first.
+        """
         for lead in (context, "\n") if context else ():
             before, both = self._ids(lead), self._ids(lead + text)
             if both[: len(before)] == before:

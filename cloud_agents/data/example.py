@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 
 class Example(NamedTuple):
-    """One sequence. Its first token is never counted, and at least one other is."""
+    """This is one sequence. Its first token is never counted, and at least one other is."""
 
     tokens: NDArray[np.int32]
     counted: NDArray[np.bool_]
@@ -22,7 +22,7 @@ class Examples(Protocol):
 
 @dataclass(frozen=True)
 class Corpus:
-    """A run's data. `sha256` covers the tokens and masks of `train` and of `held_out`."""
+    """This is a run's data. `sha256` covers the tokens and masks of `train` and of `held_out`."""
 
     train: Examples
     held_out: Examples

@@ -17,7 +17,7 @@ _CARD = re.compile(rb"(?ms)\A---\s.*?^(configs|dataset_info):")
 
 
 class DatasetName(NamedTuple):
-    """`owner/name:subset@split`, where a folder may stand for `owner/name`."""
+    """This is `owner/name:subset@split`, where a folder may stand for `owner/name`."""
 
     path: str
     subset: str | None

@@ -17,7 +17,7 @@ class Place(NamedTuple):
 
 
 class Notes:
-    """One source's notes. They leave out its name, so that they outlast a renaming."""
+    """These are one source's notes. They leave out its name, so that they outlast a renaming."""
 
     def __init__(self) -> None:
         self._remarks: list[str] = []

@@ -11,7 +11,7 @@ OPEN, CLOSE = "[[", "]]"
 
 
 def render_example(example: Example, tokenizer: PreTrainedTokenizerBase) -> str:
-    """The example's text, with each run of counted tokens between [[ and ]]."""
+    """Return the example's text, with each run of counted tokens between [[ and ]]."""
     tokens = example.tokens.tolist()
 
     def decode(count: int) -> str:

@@ -24,7 +24,7 @@ _SAMPLE_ROWS = 8
 
 
 class Row(NamedTuple):
-    """A document, which counts whole, or a conversation, of which the answers count."""
+    """This is a document, which counts whole, or a conversation, of which the answers count."""
 
     place: Place
     content: str | list[Turn]

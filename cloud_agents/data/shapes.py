@@ -22,7 +22,7 @@ _KNOWN = (
 
 @dataclass(frozen=True)
 class Shape:
-    """The column for each part of an example, spelt as the file spells it."""
+    """This is the column for each part of an example, spelt as the file spells it."""
 
     text: str | None = None
     prompt: str | None = None
@@ -33,12 +33,12 @@ class Shape:
 
 
 def fold(name: str) -> str:
-    """A column's name without the case and spacing that people vary."""
+    """Return a column's name without the case and spacing that people vary."""
     return re.sub(r"[\s_\ufeff-]+", " ", normalise(name)).strip().casefold()
 
 
 class Shapes:
-    """The shapes that a run accepts: the one that `columns` names, or else the known ones."""
+    """A run accepts these shapes: the one that `columns` names, or else the known ones."""
 
     def __init__(self, columns: Columns) -> None:
         self._named: dict[str, str] = columns.model_dump(exclude_none=True)

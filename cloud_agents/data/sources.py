@@ -9,16 +9,19 @@ from cloud_agents.data.files import EXTENSIONS, DataFile, format_of
 from cloud_agents.data.hub import DatasetName, HubDataset
 from cloud_agents.errors import ConfigError
 
-Source = DataFile | HubDataset
+DataSource = DataFile | HubDataset
 
 _SPLITS = {"data": ("train",), "eval_data": ("validation", "test")}
 _FORMATS = f"Use one of {', '.join(EXTENSIONS)}; text formats may be gzipped."
 _PAPERWORK = ("readme", "license", "licence")
 
 
-def find_sources(key: str, names: str | list[str], notes: list[str]) -> list[Source]:
-    """The sources that the setting `key` names, in order. What is left out goes into `notes`."""
-    sources: list[Source] = []
+def find_sources(key: str, names: str | list[str], notes: list[str]) -> list[DataSource]:
+    """Return the sources that the setting `key` names, in order.
+
+    What is left out goes into `notes`.
+    """
+    sources: list[DataSource] = []
     for name in [names] if isinstance(names, str) else names:
         try:
             sources += _resolve(key, name, notes)
@@ -27,7 +30,7 @@ def find_sources(key: str, names: str | list[str], notes: list[str]) -> list[Sou
     return sources
 
 
-def _resolve(key: str, name: str, notes: list[str]) -> Iterable[Source]:
+def _resolve(key: str, name: str, notes: list[str]) -> Iterable[DataSource]:
     path = Path(name)
     if path.is_file():
         if not (file_format := format_of(path)):

@@ -12,7 +12,7 @@ from cloud_agents.data.example import Example, Examples
 
 
 class Selection:
-    """Some of the examples, in order."""
+    """These are some of the examples, in order."""
 
     def __init__(self, examples: Examples, indices: Sequence[int]) -> None:
         self._examples = examples
@@ -26,7 +26,7 @@ class Selection:
 
 
 class Remainder:
-    """All but some of the examples, in memory that grows only with those left out."""
+    """These are all but some of the examples, in memory that grows only with those left out."""
 
     def __init__(self, examples: Examples, left_out: Sequence[int]) -> None:
         self._examples = examples

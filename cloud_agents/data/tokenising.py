@@ -17,7 +17,7 @@ from cloud_agents.data.readers.record import Reading
 from cloud_agents.data.readers.streams import read_text, read_tokens
 from cloud_agents.data.rows import read_rows
 from cloud_agents.data.shapes import Shapes
-from cloud_agents.data.sources import Source
+from cloud_agents.data.sources import DataSource
 from cloud_agents.errors import DataError
 
 
@@ -28,7 +28,7 @@ class Tokenising:
     max_length: int
 
     def write(
-        self, sources: Sequence[Source], folder: Path, on_bytes: Callable[[int], None]
+        self, sources: Sequence[DataSource], folder: Path, on_bytes: Callable[[int], None]
     ) -> Manifest:
         """`on_bytes` is told how many of the sources' bytes have been read."""
         reports, done = [], 0
@@ -52,7 +52,7 @@ class Tokenising:
             examples=writer.examples, tokens=writer.tokens, sha256=writer.sha256, sources=reports
         )
 
-    def _blocks(self, source: Source, reading: Reading) -> tuple[bool, Iterator[Block]]:
+    def _blocks(self, source: DataSource, reading: Reading) -> tuple[bool, Iterator[Block]]:
         if isinstance(source, DataFile) and not source.holds_rows(reading):
             return True, _windows(self._stream(source), self.max_length, reading.notes)
         return False, self._rows(source, reading)
@@ -64,7 +64,7 @@ class Tokenising:
             else:
                 yield from self.encoder.stream(read_text(stream))
 
-    def _rows(self, source: Source, reading: Reading) -> Iterator[Block]:
+    def _rows(self, source: DataSource, reading: Reading) -> Iterator[Block]:
         limit = f"max_length ({self.max_length} tokens)"
         for place, content in read_rows(source.records(reading), self.shapes, reading):
             try:
@@ -102,7 +102,9 @@ def _block_of_windows(tokens: NDArray[np.int32], length: int) -> Block:
     return Block(tokens, counted, np.full(len(tokens) // length, length))
 
 
-def _nothing_to_train_on(sources: Sequence[Source], reports: Sequence[SourceReport]) -> DataError:
+def _nothing_to_train_on(
+    sources: Sequence[DataSource], reports: Sequence[SourceReport]
+) -> DataError:
     reasons = [
         f"{source.name}: {note[:300]}"
         for source, report in zip(sources, reports, strict=True)

@@ -12,7 +12,7 @@ class Turn(NamedTuple):
 
 
 def alternating(turns: Sequence[Turn]) -> list[Turn]:
-    """The form that every template takes: no system turn, and the user first and in turn."""
+    """Return the form that every template takes: no system turn, and the user first and in turn."""
     merged = [Turn(USER, "")]
     for role, content in turns:
         if (role == ASSISTANT) == (merged[-1].role == ASSISTANT):

@@ -8,7 +8,7 @@ from torch import Tensor
 
 
 def in_optimizer_order(tensors: Mapping[str, Tensor]) -> list[str]:
-    """The names, in the order by which an optimizer's state numbers them."""
+    """Return the names in the order by which an optimizer's state numbers them."""
     return sorted(tensors, key=lambda name: tensors[name].ndim <= 1)
 
 
@@ -17,6 +17,7 @@ class Optimizer:
 
     AdamW with a `lead` is for gradients that come late. Each at once has the effect that the
     momentum would have given it over so many steps, which keeps the delay from causing swings.
+    A `trend` adds that share of the change since the last gradient, as a guess at the next one.
     """
 
     def __init__(
@@ -28,8 +29,10 @@ class Optimizer:
         epsilon: float = 0.0,
         momentum: float = 0.0,
         lead: float = 0.0,
+        trend: float = 0.0,
     ) -> None:
         self._tensors, self._lead = tensors, lead if betas else 0.0
+        self._trend = trend
         groups: list[dict[str, Any]] = [
             {"params": [t for t in tensors.values() if t.ndim > 1], "weight_decay": decay},
             # Norms and biases have one dimension, and do not decay.
@@ -60,3 +63,8 @@ class Optimizer:
             news = gradients[name].sub(state["exp_avg"], alpha=1 / (1 - beta1**age))
             scale = state["exp_avg_sq"].div(1 - beta2**age).sqrt_().add_(epsilon)
             tensor.addcdiv_(news, scale, value=-rate * (1 - beta1**self._lead))
+            if self._trend:
+                last = state.get("last_gradient")
+                change = gradients[name] if last is None else gradients[name] - last
+                tensor.addcdiv_(change, scale, value=-rate * self._trend)
+                state["last_gradient"] = gradients[name].clone()

@@ -2,7 +2,6 @@
 
 import logging
 import secrets
-import shutil
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -12,8 +11,9 @@ from filelock import FileLock, Timeout
 
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, StoreError
-from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
+from cloud_agents.launch.guard import LOOPBACK
 from cloud_agents.launch.programs import couchdb_home
+from cloud_agents.launch.servers import ADMIN, STORE, mapped_store, pool_servers
 from cloud_agents.pool.connection import FILE, SQLITE, Connection, tensor_location
 
 log = logging.getLogger(__name__)
@@ -25,7 +25,7 @@ class InUseError(CloudAgentsError):
 
 @contextmanager
 def embedded_pool(config: Settings) -> Iterator[Connection]:
-    """The port and the password stay the same between runs, so waiting agents come back."""
+    """Run the pool. Its port and password stay the same between runs, so its agents come back."""
     folder = (config.output_dir / FILE).parent.resolve()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
@@ -39,9 +39,8 @@ def embedded_pool(config: Settings) -> Iterator[Connection]:
             ) from None
         connection = _start(config, stack)
         tensors = tensor_location(config.tensor_store)
-        if config.tensor_store == "auto" and not config.open_to_lan:
-            tensors = str(folder / "tensors")
-            stack.callback(shutil.rmtree, tensors, ignore_errors=True)
+        if config.tensor_store == "auto":
+            tensors = str(folder / STORE)
         connection = connection.model_copy(update={"tensors": tensors})
         connection.write(config.output_dir)
         yield connection
@@ -49,14 +48,16 @@ def embedded_pool(config: Settings) -> Iterator[Connection]:
 
 @contextmanager
 def administered_pool(config: Settings) -> Iterator[Connection]:
-    """The admin's way into the pool. An embedded one that no run has open is opened as it was."""
+    """Yield the admin's login. An embedded pool that no run has open is opened as it was."""
     if config.couchdb_url or not config.open_to_lan:
         connection = Connection.find(config)
         if config.couchdb_url:
             yield connection
             return
         kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
-        same = {"embedded_database": kind, "tensor_store": connection.tensors or "couchdb"}
+        is_own = connection.tensors == str((config.output_dir / FILE).parent.resolve() / STORE)
+        store = "auto" if is_own else connection.tensors or "couchdb"
+        same = {"embedded_database": kind, "tensor_store": store}
         reach = {"couchdb_database": connection.pool, "open_to_lan": bool(connection.lan_url)}
         config = config.model_copy(update={**same, **reach})
     with ExitStack() as stack:
@@ -78,6 +79,7 @@ def _start(config: Settings, stack: ExitStack) -> Connection:
             log.warning("Using SQLite, without Fauxton, since CouchDB is not to be had: %s.", error)
     elif needs_couchdb:
         raise ConfigError("tensor_store: couchdb and open_to_lan need embedded_database: couchdb")
+    stack.enter_context(mapped_store((config.output_dir / FILE).parent))
     path = (config.output_dir / FILE).resolve().with_name("pool.sqlite")
     return Connection(url=f"{SQLITE}{path}", pool=config.couchdb_database)
 
@@ -86,16 +88,16 @@ def _start_couchdb(config: Settings, stack: ExitStack) -> Connection:
     file, earlier = config.output_dir / FILE, Connection.read(config.output_dir)
     password = (earlier and earlier.password) or secrets.token_hex(16)
     port = urlsplit(earlier.url).port if earlier else None
-    address = "0.0.0.0" if config.open_to_lan else "127.0.0.1"
+    address = "0.0.0.0" if config.open_to_lan else LOOPBACK
     url = stack.enter_context(
-        couchdb_server(couchdb_home(), file.parent, password, port=port or 0, address=address)
+        pool_servers(couchdb_home(), file.parent, password, port=port or 0, address=address)
     )
     log.info("Fauxton is at %s/_utils/ and its login is in %s.", url, file)
     lan_url = None
     if config.open_to_lan:
-        lan_url = url.replace("127.0.0.1", socket.gethostname())
+        lan_url = url.replace(LOOPBACK, socket.gethostname())
         log.warning(
-            "The database is open to your network at %s, with no encryption. Whoever can listen "
+            "The pool is open to your network at %s, with no encryption. Whoever can listen "
             "there can read logins, data and weights. Do this only on a network that you trust.",
             lan_url,
         )

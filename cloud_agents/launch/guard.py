@@ -1,4 +1,7 @@
-"""The child that runs the embedded CouchDB, and starts it again whenever it dies."""
+"""The child that keeps an embedded pool up, and that tidies after it however its run ends.
+
+It makes the mapped store, runs CouchDB and the gateway, and starts either again when it dies.
+"""
 
 import json
 import os
@@ -6,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +17,12 @@ from filelock import FileLock
 
 from cloud_agents import machine
 from cloud_agents.launch.child import adopt_orphans, die_with_parent, end_descendants
+from cloud_agents.transport.store_folder import create_store, remove_store
 
-LOG = "couchdb.log"
+LOGS = {"couchdb": "couchdb.log", "gateway": "gateway.log"}
 LOCK = "couchdb.lock"
 RESTART_SECONDS = 0.5
+LOOPBACK = "127.0.0.1"
 SETTINGS = """\
 [couchdb]
 single_node = true
@@ -65,37 +71,60 @@ def main() -> None:
 
     threading.Thread(target=watch_parent, daemon=True).start()
     adopt_orphans()
-    with FileLock(Path(order["folder"], LOCK)), tempfile.TemporaryDirectory() as scratch:
-        server = _start(order, Path(scratch))
+    folder = Path(order["folder"])
+    with FileLock(folder / LOCK), tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        if store := order["store"] and Path(order["store"]):
+            remove_store(store)
+            create_store(store)
+            stack.callback(remove_store, store)
+        stack.callback(end_descendants)  # Neither has more to save, so a kill is their usual stop.
+        print(json.dumps({"ready": True}), flush=True)
+        names = [name for name in LOGS if order[name]]
+        servers = {name: _start(name, order, Path(scratch)) for name in names}
         while not orphaned.wait(0.1):
-            if server.poll() is not None and not orphaned.wait(RESTART_SECONDS):
+            dead = [name for name in names if servers[name].poll() is not None]
+            if dead and not orphaned.wait(RESTART_SECONDS):
                 if not has_answered.is_set():
-                    break  # The fault is in its setup, which a restart would not mend.
-                end_descendants()
-                server = _start(order, Path(scratch))
-        end_descendants()  # CouchDB only appends to its files, so a kill is its ordinary stop.
+                    break  # The fault is in the setup, which a restart would not mend.
+                if "couchdb" in dead:  # It leaves helpers behind.
+                    end_descendants()
+                    dead = names
+                servers |= {name: _start(name, order, Path(scratch)) for name in dead}
 
 
-def _start(order: dict[str, Any], scratch: Path) -> "subprocess.Popen[bytes]":
-    home, folder = Path(order["home"]), Path(order["folder"])
+def _start(name: str, order: dict[str, Any], scratch: Path) -> "subprocess.Popen[bytes]":
+    folder = Path(order["folder"])
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    (folder / "data").mkdir(exist_ok=True)
-    # CouchDB's settings cannot hold every path that a user may choose, but they can hold a link.
-    (scratch / "data").unlink(missing_ok=True)
-    (scratch / "data").symlink_to(folder / "data")
-    (scratch / "local.ini").write_text(SETTINGS.format(scratch=scratch, **order), "utf-8")
-    (scratch / "vm.args").write_text(ERLANG.format(threads=machine.agent_threads()), "utf-8")
-    env = {name: value for name, value in os.environ.items() if not name.startswith("COUCHDB_")}
+    command = _couchdb(order["couchdb"], folder, scratch) if name == "couchdb" else _gateway(order)
+    env = {key: value for key, value in os.environ.items() if not key.startswith("COUCHDB_")}
     env |= {"COUCHDB_ARGS_FILE": str(scratch / "vm.args"), "ERL_CRASH_DUMP_SECONDS": "0"}
-    with (folder / LOG).open("ab") as log:
+    with (folder / LOGS[name]).open("ab") as log:
         return subprocess.Popen(
-            [home / "bin/couchdb", "-couch_ini", home / "etc/default.ini", scratch / "local.ini"],
+            [str(word) for word in command],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=log,
             stderr=log,
             preexec_fn=die_with_parent,
         )
+
+
+def _couchdb(settings: dict[str, Any], folder: Path, scratch: Path) -> list[object]:
+    (folder / "data").mkdir(exist_ok=True)
+    # CouchDB's settings cannot hold every path that a user may choose, but they can hold a link.
+    (scratch / "data").unlink(missing_ok=True)
+    (scratch / "data").symlink_to(folder / "data")
+    (scratch / "local.ini").write_text(SETTINGS.format(scratch=scratch, **settings), "utf-8")
+    (scratch / "vm.args").write_text(ERLANG.format(threads=machine.agent_threads()), "utf-8")
+    home = Path(settings["home"])
+    return [home / "bin/couchdb", "-couch_ini", home / "etc/default.ini", scratch / "local.ini"]
+
+
+def _gateway(order: dict[str, Any]) -> list[object]:
+    command = [sys.executable, "-P", "-m", "cloud_agents.cli", "gateway"]
+    behind = ["--couchdb", f"http://{LOOPBACK}:{order['couchdb']['port']}"]
+    place = ["--listen", order["gateway"]["address"], "--port", order["gateway"]["port"]]
+    return [*command, *behind, *place, "--folder", order["store"]]
 
 
 if __name__ == "__main__":

@@ -28,7 +28,7 @@ def couchdb_home() -> Path:
 
 
 def installed(package: str, cache: Path) -> Path:
-    """The package's own prefix in the cache. It is downloaded the first time."""
+    """Return the package's own prefix in the cache. It is downloaded the first time."""
     prefix = cache / package
     try:
         cache.mkdir(parents=True, exist_ok=True)

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 
 def loopback_environment(home: Path) -> dict[str, str]:
-    """Without these, Ray listens on the network and probes the clouds' metadata addresses."""
+    """Return the variables that keep Ray off the network and the clouds' metadata addresses."""
     (home / "ray_bootstrap_config.yaml").write_text("{}\n", "utf-8")
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return {

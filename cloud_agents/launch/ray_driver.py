@@ -20,12 +20,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from cloud_agents import machine
 from cloud_agents.agent.heartbeat import agent_id
 from cloud_agents.clock import Clock
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError
 from cloud_agents.launch.child import adopt_orphans, end_descendants
 from cloud_agents.launch.ray_actor import AgentActor
+from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
 
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
 FAREWELL_SECONDS = 3
@@ -40,7 +41,7 @@ class Supervisor:
         self._actors: list[Any] = []
         self._groups: list[Any] = []
         self._serving: dict[Any, tuple[int, str]] = {}
-        self._client: CouchDBClient | None = None
+        self._client: PoolClient | None = None
         self._on_gpus = False
         self._out_of_memory = 0
 
@@ -48,7 +49,9 @@ class Supervisor:
         self._start_ray()
         self._add_actors()
         work = orders.get()
-        self._client = CouchDBClient(Pool.open(Connection(**work["connection"]))).impatient()
+        self._client = PoolClient(
+            Pool.open(Connection(**work["connection"])), RetryPolicy(seconds=0)
+        )
         while True:
             self._add_actors()
             busy = {slot for slot, _ in self._serving.values()}

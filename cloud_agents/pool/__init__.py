@@ -1,1 +1,1 @@
-"""The two seams, documents and tensors, with their back ends. Nothing here imports torch."""
+"""A pool's documents, logins and lease, and who in it is alive. Nothing here imports torch."""

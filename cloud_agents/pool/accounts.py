@@ -7,7 +7,6 @@ from contextlib import closing, contextmanager, suppress
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
 from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import couchdb
 
@@ -15,7 +14,7 @@ from cloud_agents.errors import ConfigError, MissingError, UnavailableError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.couch import CouchDocuments, agent_role
 from cloud_agents.pool.documents import Rules
-from cloud_agents.pool.http import SILENCE_SECONDS, is_loopback, trust
+from cloud_agents.pool.http import SILENCE_SECONDS, proxy_for, trust
 from cloud_agents.pool.pool import Pool
 
 # No dot, since an agent's ids are its login, a dot, and whatever it likes.
@@ -32,7 +31,10 @@ def login_of(pool: str, name: str) -> str:
 
 
 def invite(admin: Connection, name: str) -> Connection:
-    """A new login that may serve the pool and do nothing else. The server keeps only its hash."""
+    """Return a new login that may serve the pool and do nothing else.
+
+    The server keeps only its hash.
+    """
     login, password = login_of(admin.pool, name), secrets.token_urlsafe(24)
     with _users(admin) as users:
         if USER_ID + login in users:
@@ -95,7 +97,7 @@ def _users(admin: Connection) -> Iterator[Any]:
 
 
 class _Connections:
-    """The package's own pool knows neither private certificates nor proxies."""
+    """Connects for the `couchdb` package, which knows no private certificates or proxies."""
 
     def __init__(self, ca: str | None) -> None:
         self._ca = ca
@@ -104,8 +106,7 @@ class _Connections:
         parts = urlsplit(url)
         if parts.scheme == "http":
             return HTTPConnection(parts.netloc, timeout=SILENCE_SECONDS)
-        direct = is_loopback(url) or proxy_bypass(parts.netloc)
-        proxy = None if direct else getproxies().get("https")
+        proxy = proxy_for(url)
         place = urlsplit(proxy).netloc.rpartition("@")[2] if proxy else parts.netloc
         connection = HTTPSConnection(place, timeout=SILENCE_SECONDS, context=trust(url, self._ca))
         if proxy:

@@ -1,4 +1,4 @@
-"""Documents in CouchDB."""
+"""Documents in CouchDB, with the rules and the views of each kind of database."""
 
 import json
 from collections.abc import Sequence
@@ -8,10 +8,35 @@ from importlib.resources import files
 from cloud_agents.errors import ConflictError, MissingError, StoreError, UnavailableError
 from cloud_agents.pool.documents import PAGE, Changes, Json, Rules, Where
 from cloud_agents.pool.http import Server
-from cloud_agents.pool.views import VIEWS
 
 RULES_ID = "_design/rules"
 LAST_CHARACTER = "\ufff0"
+
+_IS_WORK = 'doc.job_type && doc.job_type !== "model_update"'
+_JOB = "{status: doc.status, agent: doc.agent, step: doc.params.step, finished: doc.finished_at}"
+_FAILURE = "{error: doc.result && doc.result.error, agent: doc.agent, finished: doc.finished_at}"
+_AGENT = "{state: doc.state, machine: doc.machine, device: doc.device, heard: doc.updated_at}"
+
+
+def _design(name: str, **views: tuple[str, str, str]) -> Json:
+    maps = {
+        view: {"map": f"function (doc) {{\n  if ({when}) {{\n    emit({key}, {value});\n  }}\n}}"}
+        for view, (when, key, value) in views.items()
+    }
+    return {"_id": f"_design/{name}", "autoupdate": False, "views": maps}
+
+
+# The views that Fauxton lists. CouchDB builds one only when somebody opens it.
+VIEWS: dict[Rules, Json] = {
+    "jobs": _design(
+        "jobs",
+        by_status=(_IS_WORK, "doc.status", _JOB),
+        by_step=(_IS_WORK, "doc.params.step", _JOB),
+        by_agent=(f"{_IS_WORK} && doc.agent", "doc.agent", _JOB),
+        failed=('doc.status === "failed"', "doc.params.step", _FAILURE),
+    ),
+    "pool": _design("agents", by_name=("doc.device && doc.state", "doc.name", _AGENT)),
+}
 
 
 def agent_role(pool: str) -> str:
@@ -19,7 +44,9 @@ def agent_role(pool: str) -> str:
 
 
 class CouchDocuments:
-    """In a `private` pool only the admin has access, until the first agent is invited.
+    """These are the documents of one server.
+
+    A `private` pool admits only the admin, until an invitation.
 
     A validator costs 3 ms a document, and would have nobody to refuse.
     """

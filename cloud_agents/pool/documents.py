@@ -36,7 +36,7 @@ class Documents(Protocol):
         """Create documents in one round trip. One that exists already stays as it is."""
 
     def last(self, database: str, prefix: str) -> Json | None:
-        """The document whose id sorts last among those with the prefix."""
+        """Return the document whose id sorts last among those with the prefix."""
 
     def changes(self, database: str, since: str, timeout: float, *where: Where) -> Changes:
         """Up to `PAGE` documents changed after `since`, waiting `timeout` for the first.

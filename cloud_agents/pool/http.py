@@ -1,19 +1,26 @@
-"""Requests to CouchDB, behind a session cookie, with every failure as one of our errors."""
+"""Requests to CouchDB or its gateway, in a session, with every failure as one of our errors."""
 
 import ipaddress
 import itertools
 import json
 import ssl
 import threading
+import time
+from collections.abc import Callable
+from functools import partial
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import httpx
 
 from cloud_agents.errors import (
     BadResultError,
+    CloudAgentsError,
     ConfigError,
     ConflictError,
+    DiskError,
     ForbiddenError,
     LoginError,
     MissingError,
@@ -23,12 +30,13 @@ from cloud_agents.errors import (
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
+IDLE_SECONDS = 20  # A router may forget an idle connection, and tell neither end.
 MAX_SESSIONS = 5
 # CouchDB serves a connection with one Erlang process, in whose mailbox unread messages gather.
 # Every request then searches through them, so connections must not grow old.
 REQUESTS_PER_CONNECTION = 100
 MAX_REPLY = 64 * 2**20
-ERRORS: dict[int, type[StoreError]] = {
+ERRORS: dict[int, type[CloudAgentsError]] = {
     # 202 is a cluster's word for a write that may have lost a race.
     202: ConflictError,
     401: ForbiddenError,
@@ -37,7 +45,9 @@ ERRORS: dict[int, type[StoreError]] = {
     408: UnavailableError,
     409: ConflictError,
     412: ConflictError,
+    422: BadResultError,
     429: UnavailableError,
+    507: DiskError,
 }
 
 
@@ -57,8 +67,17 @@ def trust(url: str, ca: str | None) -> ssl.SSLContext:
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
 
 
+def proxy_for(url: str) -> str | None:
+    parts, proxies = urlsplit(url), getproxies()
+    direct = is_loopback(url) or proxy_bypass(parts.netloc)
+    return None if direct else proxies.get(parts.scheme) or proxies.get("all")
+
+
 class Server:
-    """Safe to share between threads: each request in flight has a connection of its own."""
+    """This is the pool's address.
+
+    Threads may share it, since each request has a connection of its own.
+    """
 
     def __init__(self, url: str, user: str | None, password: str | None, ca: str | None) -> None:
         self.url = url.rstrip("/")
@@ -67,9 +86,11 @@ class Server:
         self._requests = itertools.count(1)
         self._refusal: LoginError | None = None
         self._lock = threading.Lock()
+        self._trust, self._has_proxy = trust(url, ca), bool(proxy_for(url))
+        self._idle: list[tuple[HTTPConnection, float]] = []
         try:
             self._http = httpx.Client(
-                verify=trust(url, ca),
+                verify=self._trust,
                 trust_env=not is_loopback(url),
                 limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
                 headers={"Accept": "application/json", "Accept-Encoding": "identity"},
@@ -88,20 +109,42 @@ class Server:
             raise UnavailableError(f"{self.url} does not answer as CouchDB does") from None
 
     def request(self, method: str, *path: str, **options: Any) -> bytes:
+        return self._as_user(method, path, partial(self._send, method, path, **options))
+
+    def upload(self, *path: str, params: dict[str, int], data: memoryview) -> None:
+        """PUT a body straight from the caller's buffer. httpx copies, at a third of the speed."""
+        if self._has_proxy:
+            self.request("PUT", *path, params=params, content=bytes(data))
+        else:
+            self._as_user("PUT", path, partial(self._exchange, "PUT", path, params, data))
+
+    def download(self, *path: str, params: dict[str, int], into: memoryview) -> None:
+        """GET a body of a known size straight into the caller's buffer."""
+        if self._has_proxy:
+            body = self.request("GET", *path, params=params, limit=len(into))
+            self._require_size(len(body), into)
+            into[:] = body
+        else:
+            self._as_user("GET", path, partial(self._exchange, "GET", path, params, into))
+
+    def close(self) -> None:
+        self._http.close()
+        self._close_idle()
+
+    def _as_user(
+        self, method: str, path: tuple[str, ...], send: Callable[[], tuple[int, bytes]]
+    ) -> bytes:
         expired = 0
         # A server that restarts forgets its sessions, and may do so again while we renew ours.
         for _ in range(MAX_SESSIONS if self._login else 1):
             session = self._log_in(expired) if self._sessions == expired else self._sessions
-            status, body = self._send(method, path, **options)
+            status, body = send()
             if status != 401:
                 break
             expired = session
         if status in (200, 201) or (status == 202 and len(path) == 1):
             return body
         raise self._error(status, body, f"{method} /{'/'.join(path)}")
-
-    def close(self) -> None:
-        self._http.close()
 
     def _log_in(self, expired: int) -> int:
         with self._lock:
@@ -129,7 +172,7 @@ class Server:
         limit: int = MAX_REPLY,
         **options: Any,
     ) -> tuple[int, bytes]:
-        url = "/".join([self.url, *(quote(part, safe="") for part in path)])
+        url = self._url_of(path)
         timeout = httpx.Timeout(SILENCE_SECONDS + wait, connect=CONNECT_SECONDS)
         if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
             options["headers"] = {**options.get("headers", {}), "Connection": "close"}
@@ -142,16 +185,62 @@ class Server:
                     if size > (limit if reply.is_success else MAX_REPLY):
                         raise BadResultError(f"/{'/'.join(path)} is larger than {limit} bytes")
         except httpx.RequestError as error:
-            cause = str(error) or type(error).__name__
-            raise UnavailableError(f"cannot reach CouchDB at {self.url} ({cause})") from None
+            raise self._unreachable(error) from None
         return reply.status_code, b"".join(parts)
 
-    def _error(self, status: int, body: bytes, request: str) -> StoreError:
+    def _exchange(
+        self, method: str, path: tuple[str, ...], params: dict[str, int], buffer: memoryview
+    ) -> tuple[int, bytes]:
+        connection, target = self._connection(), urlsplit(self._url_of(path)).path
+        cookies = "; ".join(f"{each.name}={each.value}" for each in list(self._http.cookies.jar))
+        try:
+            body = buffer if method == "PUT" else None
+            connection.request(method, f"{target}?{urlencode(params)}", body, {"Cookie": cookies})
+            reply = connection.getresponse()
+            if (method, reply.status) == ("GET", 200):
+                self._require_size(reply.readinto(buffer) + len(reply.read(1)), buffer)
+            text = reply.read(MAX_REPLY)
+        except (OSError, HTTPException, UnavailableError) as error:
+            connection.close()
+            self._close_idle()  # Whatever broke this one has likely broken them too.
+            raise self._unreachable(error) from None
+        self._idle.append((connection, time.monotonic()))
+        return reply.status, text
+
+    def _connection(self) -> HTTPConnection:
+        with self._lock:
+            while self._idle:
+                connection, since = self._idle.pop()
+                if time.monotonic() - since < IDLE_SECONDS:
+                    return connection
+                connection.close()
+        parts = urlsplit(self.url)
+        if parts.scheme == "http":
+            return HTTPConnection(parts.netloc, timeout=SILENCE_SECONDS)
+        return HTTPSConnection(parts.netloc, timeout=SILENCE_SECONDS, context=self._trust)
+
+    def _close_idle(self) -> None:
+        with self._lock:
+            while self._idle:
+                self._idle.pop()[0].close()
+
+    def _url_of(self, path: tuple[str, ...]) -> str:
+        return "/".join([self.url, *(quote(part, safe="") for part in path)])
+
+    def _require_size(self, size: int, buffer: memoryview) -> None:
+        if size != len(buffer):
+            raise UnavailableError(f"{self.url} did not send the {len(buffer)} bytes of a chunk")
+
+    def _unreachable(self, error: Exception) -> UnavailableError:
+        cause = str(error) or type(error).__name__
+        return UnavailableError(f"cannot reach CouchDB at {self.url} ({cause})")
+
+    def _error(self, status: int, body: bytes, request: str) -> CloudAgentsError:
         try:
             reason = str(json.loads(body)["reason"])
         except (ValueError, KeyError, TypeError):
             # A proxy speaks for a server that is down, and its 404 says nothing of our data.
-            kind = StoreError if status == 413 else UnavailableError
-            return kind(f"{self.url} answered {status} to {request}")
-        kind = UnavailableError if status >= 500 else ERRORS.get(status, StoreError)
-        return kind(f"CouchDB at {self.url} answered {status} to {request}: {reason}")
+            unknown = StoreError if status == 413 else UnavailableError
+            return unknown(f"{self.url} answered {status} to {request}")
+        kind = ERRORS.get(status, UnavailableError if status >= 500 else StoreError)
+        return kind(f"the pool at {self.url} answered {status} to {request}: {reason}")

@@ -24,7 +24,7 @@ class AgentProgress(Record):
 
 
 class Wait(Record):
-    """A job that the round lacks, with its agent's seconds on it and the fastest agent's need."""
+    """The round lacks this job. Its agent has had `seconds`, and the fastest needs `usual`."""
 
     key: Name
     agent: Name | None
@@ -45,7 +45,7 @@ class RunProgress(Document):
 
 
 class Queued(Document):
-    """A coordinator that waits for the pool."""
+    """This is a coordinator that waits for the pool."""
 
     queued: Literal["waiting", "done"] = "waiting"
     run_id: Name

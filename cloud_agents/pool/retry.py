@@ -19,18 +19,18 @@ log = logging.getLogger(__name__)
 
 @dataclass
 class RetryPolicy:
-    """Tries again, with growing pauses, for `seconds` or until it is halted."""
+    """A policy tries a call again, with growing pauses, for `seconds` or until it is halted."""
 
     clock: Clock = field(default_factory=Clock)
     halt: Halt = field(default_factory=Halt)
     seconds: float = float("inf")
     _complained: bool = False
 
-    def retry(self, call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    def call(self, function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
         start, pause, failed = self.clock.now(), FIRST_PAUSE, False
         while True:
             try:
-                answer = call(*args, **kwargs)
+                answer = function(*args, **kwargs)
             except UnavailableError as error:
                 waited, failed = self.clock.now() - start, True
                 if waited >= self.seconds:

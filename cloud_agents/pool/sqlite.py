@@ -41,7 +41,7 @@ class SqliteDocuments:
             if found > FORMAT:
                 raise StoreError(f"{path} has format {found}, not {FORMAT}: upgrade cloud-agents")
             if not found:
-                RetryPolicy(seconds=BUSY_SECONDS).retry(_set_up, self._sql)
+                RetryPolicy(seconds=BUSY_SECONDS).call(_set_up, self._sql)
             self._sql.execute("PRAGMA synchronous = NORMAL")
         except (sqlite3.Error, UnavailableError) as error:
             raise StoreError(f"cannot open the database {path}: {error}") from None

@@ -1,31 +1,35 @@
 """The model's answers to held-out prompts, before training and after."""
 
 from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
 
 from transformers import AutoModelForCausalLM
 
+from cloud_agents.config import Settings
+from cloud_agents.data import Examples
 from cloud_agents.engine.generation import answer
-from cloud_agents.training.inputs import Inputs
 
 STREAM_PROMPT = 16  # Tokens of a window that serve as its prompt.
 SHORTEST, LONGEST = 32, 256
 
 
-def compare_answers(inputs: Inputs) -> Iterator[str]:
-    held_out, tokenizer = inputs.corpus.held_out, inputs.tokenizer
+def compare_answers(
+    config: Settings, held_out: Examples, base: Path | None, tokenizer: Any
+) -> Iterator[str]:
     rows = []
-    for index in range(min(inputs.config.show_answers, len(held_out))):
+    for index in range(min(config.show_answers, len(held_out))):
         tokens, counted = held_out[index]
         cut = int(counted.argmax())
         cut = cut if cut > 1 else min(STREAM_PROMPT, len(tokens) // 2)
         rows.append((tokens[:cut].tolist(), tokens[cut:][counted[cut:]].tolist()))
 
     answers = {}
-    folders = {"before": inputs.source.folder, "after": inputs.config.output_dir / "model"}
+    folders = {"before": base, "after": config.output_dir / "model"}
     for label, folder in folders.items():
         if folder and rows:
             model = AutoModelForCausalLM.from_pretrained(
-                folder, dtype="float32", trust_remote_code=inputs.config.trust_remote_code
+                folder, dtype="float32", trust_remote_code=config.trust_remote_code
             )
             answers[label] = [
                 answer(model, tokenizer, prompt, min(LONGEST, max(SHORTEST, len(wanted) + 8)))

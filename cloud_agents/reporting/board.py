@@ -9,7 +9,7 @@ FOLDER = "tensorboard"
 
 
 class Board:
-    """Each term writes them anew, so that a resumed run shows no step twice."""
+    """Writes the event files anew in each term, so that a resumed run shows no step twice."""
 
     def __init__(self, folder: TermFolder) -> None:
         for earlier in (folder.root / FOLDER).glob("events.out.tfevents.*"):

@@ -15,14 +15,15 @@ from packaging.requirements import Requirement
 
 from cloud_agents import machine
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, MissingError, NoPoolError, UnavailableError
 from cloud_agents.jobs import PROTOCOL
+from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server, is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.transport.stores import open_store
 
 LITTLE_DISK, NO_DISK = 5e9, 0.2e9
 SLOW_TRIP_SECONDS = 0.1
@@ -115,10 +116,10 @@ def _login(pool: Pool, connection: Connection) -> Finding:
     couchdb = str(pool.documents.server.json("GET")["version"])
     text = f"{connection.user}, {role} of {pool.name} on CouchDB {couchdb} at {connection.url}"
     with suppress(MissingError):  # No run has made the pool yet.
-        leader = CouchDBClient(pool, patience=RetryPolicy(seconds=0)).get_leader()
+        leader = PoolClient(pool, RetryPolicy(seconds=0)).get_leader()
         if leader and not leader.released:
-            store = pool.chunks(leader.tensor_store)
-            if leader.tensor_store != "couchdb" and not store.areas(pool.name):
+            store = open_store(pool, leader)
+            if leader.tensor_store in ("folder", "s3") and not store.areas(pool.name):
                 return Finding(
                     "FAIL", f"{connection.tensors} is not the run's. Check --tensor-store."
                 )
@@ -146,7 +147,7 @@ def _round_trip(server: Server) -> Finding:
 
 
 def _bandwidth(server: Server, pool: str) -> Finding:
-    """CouchDB ignores a field that it does not know, and repeats a key. Neither stores a byte."""
+    """Time the link. CouchDB ignores an unknown field and repeats a key, and stores neither."""
     padding = secrets.token_urlsafe(PROBE_BYTES)
     try:
         up = _seconds(server, "POST", pool, "_all_docs", json={"keys": [], "padding": padding})

@@ -17,7 +17,7 @@ PLAIN_LINE_SECONDS = 5.0
 
 
 def plain(text: str) -> str:
-    """Text from an agent or a model, with nothing left in it that a terminal would obey."""
+    """Return an agent's or a model's text with nothing left in it that a terminal would obey."""
     return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 

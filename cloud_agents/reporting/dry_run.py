@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import yaml
 
-from cloud_agents.data import render_example
+from cloud_agents.config import Settings
+from cloud_agents.data import Examples, render_example
 from cloud_agents.engine.devices import bytes_per_weight
+from cloud_agents.engine.source import ModelSource
 from cloud_agents.reporting.units import size
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.plan import Plan
 from cloud_agents.transport.codecs import CODECS, for_updates
 
 BARE_PROCESS = 500e6  # Python with torch and transformers imported
@@ -17,8 +20,10 @@ LOGIT_COPIES = 3
 ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
-def describe_run(inputs: Inputs) -> Iterator[str]:
-    config, plan, corpus = inputs.config, inputs.plan, inputs.corpus
+def describe_run(
+    config: Settings, plan: Plan, source: ModelSource, tokenizer: Any
+) -> Iterator[str]:
+    corpus = plan.corpus
     shown = config.model_dump(mode="json", exclude={"couchdb_url", "couchdb_password"})
     shown["learning_rate"] = config.peak_learning_rate
     shown["local"] = config.local_settings if config.mode == "local" else None
@@ -27,37 +32,37 @@ def describe_run(inputs: Inputs) -> Iterator[str]:
     shown = {key: value for key, value in shown.items() if value is not None}
     yield "# Settings\n" + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
-    trained = sum(math.prod(shape) for shape in inputs.source.layout.values())
+    trained = sum(math.prod(shape) for shape in source.layout.values())
     jobs = min(config.jobs_per_step, len(corpus.train))
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
     yield f"global batch: {config.global_batch} sequences in {jobs} jobs"
-    yield f"weights: {trained:,} trained, {inputs.source.frozen_weights:,} frozen"
-    yield f"memory of an agent: up to about {size(_agent_memory(inputs, trained))}"
+    yield f"weights: {trained:,} trained, {source.frozen_weights:,} frozen"
+    agent = _agent_memory(config, source, corpus.train, trained)
+    yield f"memory of an agent: up to about {size(agent)}"
     per_weight = 20 if config.optimizer == "adamw" or config.mode == "local" else 12
-    per_weight += 4 * (config.compression != "none")
+    per_weight += 4 * (config.compression != "none") + 4 * (config.overlaps_rounds + config.overlap)
     coordinator = BARE_PROCESS + per_weight * trained
-    export = coordinator + 4 * (trained + inputs.source.frozen_weights)
+    export = coordinator + 4 * (trained + source.frozen_weights)
     yield f"memory of the coordinator: about {size(coordinator)}, {size(export)} to export"
     up = jobs * CODECS[config.compression].size(trained) / config.steps_per_round
     down = for_updates(config.compression).size(trained) / config.steps_per_round
     yield f"bytes a step: {size(up)} up, {size(down)} down to each agent"
 
-    yield "\n# The first example\n" + render_example(corpus.train[0], inputs.tokenizer) + "\n"
+    yield "\n# The first example\n" + render_example(corpus.train[0], tokenizer) + "\n"
     yield from (f"note: {note}" for note in corpus.notes)
     yield f"held out: {len(corpus.held_out)}"
     yield f"examples: {len(corpus.train)}"
     yield f"data_sha256: {corpus.sha256}"
 
 
-def _agent_memory(inputs: Inputs, trained: int) -> float:
-    """For a micro-batch of the longest rows, with no saving from its padding or its prompts."""
-    config, source = inputs.config, inputs.source
+def _agent_memory(config: Settings, source: ModelSource, rows: Examples, trained: int) -> float:
+    """Return the bytes for a micro-batch of the longest rows, as if all tokens counted."""
     value = 2 if config.precision in ("bf16", "fp16") else 4
     layers = 2 if config.gradient_checkpointing else source.layers
     per_token = value * ACTIVATIONS_PER_WIDTH * source.width * layers
     per_token += 4 * LOGIT_COPIES * source.vocab_size * (1 + source.recipe.mtp_heads)
-    rows, longest = inputs.corpus.train, config.max_length
+    longest = config.max_length
     if len(rows) <= ROWS_MEASURED:
         longest = max(len(rows[index].tokens) for index in range(len(rows)))
     activations = per_token * config.batch_size * longest

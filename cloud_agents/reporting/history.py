@@ -44,7 +44,10 @@ class Curve:
 
 @dataclass(eq=False)
 class Lane:
-    """One agent, or several of one name in turn. `seconds` has bins for each kind of time."""
+    """This is one agent, or several of one name in turn.
+
+    `seconds` has bins for each kind of time.
+    """
 
     name: str
     since: float | None = None

@@ -1,11 +1,12 @@
 """Noticing that the link limits a run, and saying once which setting would help."""
 
 import logging
-from collections.abc import Sequence
 from statistics import median
 
 from cloud_agents.config import Settings
 from cloud_agents.jobs import Coding, Seconds
+from cloud_agents.training.events import Listener
+from cloud_agents.training.reducer import Counted
 from cloud_agents.transport import codecs
 
 WARM_UP_ROUNDS, ROUNDS = 1, 4
@@ -15,18 +16,19 @@ LEAST_SECONDS = 0.5  # of transfer in a job. Less is lost in the noise of a busy
 log = logging.getLogger(__name__)
 
 
-class LinkAdvice:
+class LinkAdvice(Listener):
+    """Listens to where the jobs' time goes."""
+
     def __init__(self, config: Settings) -> None:
         self._config, self._rounds = config, 0
         self._jobs: list[Seconds] = []
         self._said = False
 
-    def hear(self, jobs: Sequence[Seconds]) -> None:
-        """The times of one round's jobs."""
+    def on_round(self, step: int, results: list[Counted]) -> None:
         self._rounds += 1
         if self._said or self._rounds <= WARM_UP_ROUNDS:
             return
-        self._jobs += jobs
+        self._jobs += [result.seconds for result in results]
         if (self._rounds - WARM_UP_ROUNDS) % ROUNDS == 0:
             typical = {
                 name: median(getattr(j, name) for j in self._jobs) for name in Seconds.model_fields
@@ -45,7 +47,7 @@ def advice(config: Settings, job: Seconds) -> str | None:
     for changes in _remedies(config):
         gain = now / _step_seconds(config, job, config.model_copy(update=changes))
         if gain >= WORTH_SAYING:
-            settings = " ".join(f"{key}={value}" for key, value in changes.items())
+            settings = " ".join(f"{key}={value}".lower() for key, value in changes.items())
             gains.append(f"about {gain:.2g} times as fast with {settings}")
     if not gains:
         return None
@@ -57,12 +59,14 @@ def advice(config: Settings, job: Seconds) -> str | None:
 
 def _remedies(config: Settings) -> list[dict[str, object]]:
     if config.mode != "local":
-        return [{"compression": "int8"}, {"mode": "local", "compression": "int4"}]
+        lighter = {"compression": "int8"} if config.compression in ("none", "fp16") else {}
+        hidden = {"overlap": True} if config.mode == "sync" and not config.overlap else {}
+        return [{**hidden, **lighter}, {"mode": "local", "compression": "int4"}]
     return [{"compression": "int4"}, {"local_steps": min(1000, 4 * config.local_steps)}]
 
 
 def _step_seconds(measured: Settings, job: Seconds, config: Settings) -> float:
-    """A forecast for `config`. Fewer bytes shorten a transfer, but not its round trips."""
+    """Forecast a step of `config`. Fewer bytes shorten a transfer, but not its round trips."""
 
     def scaled(seconds: float, share: float) -> float:
         trip = min(seconds, job.round_trip)

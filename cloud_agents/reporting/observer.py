@@ -1,11 +1,14 @@
 """What a pool looks like from outside. Who is alive is told by who writes, never by a date."""
 
+import math
 from dataclasses import dataclass
 
-from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
+from cloud_agents.clock import Clock
 from cloud_agents.errors import MissingError
 from cloud_agents.jobs import BEATS_PER_LEASE, SHARDS_ID, Document, Heartbeat, Leader, ShardOrders
+from cloud_agents.pool.client import ANY_AGENT, PoolClient
 from cloud_agents.pool.documents import BEGINNING
+from cloud_agents.pool.liveness import Liveness
 from cloud_agents.pool.progress import PROGRESS_ID, QUEUED_BEAT_SECONDS, Queued, RunProgress
 
 LOOK_SECONDS = 0.2
@@ -14,7 +17,10 @@ LEAST_PATIENCE = 4.0  # An idle agent beats every 3 seconds.
 
 @dataclass
 class Snapshot:
-    """`heard` has the seconds since each agent's last heartbeat, and `agents` those that live."""
+    """This is a pool at one moment.
+
+    `agents` are alive, and `heard` has the seconds since each beat.
+    """
 
     leader: Leader | None
     leader_is_alive: bool
@@ -26,25 +32,26 @@ class Snapshot:
 
 
 class Observer:
-    def __init__(self, client: CouchDBClient) -> None:
-        self._client, self._now = client, client.clock.now
+    """An observer watches a pool, and needs no more than an agent's login."""
+
+    def __init__(self, client: PoolClient, clock: Clock) -> None:
+        self._client, self._clock, self._now = client, clock, clock.now
         self._began = self._now()
-        self._revs: dict[str, str | None] = {}
-        self._changed: dict[str, float] = {}
+        self._liveness = Liveness()
         self._agents: dict[str, Heartbeat] = {}
         self._queued: dict[str, Queued] = {}
         self._since = {"agents": BEGINNING, "queued": BEGINNING}
 
     def snapshot(self) -> Snapshot:
-        """The first one waits until all have written, or have had the time to."""
+        """Return a snapshot. The first waits until all have written, or have had the time to."""
         while True:
             snapshot, doubts = self._look()
             if self._now() - self._began >= max(doubts, default=0):
                 return snapshot
-            self._client.clock.sleep(LOOK_SECONDS)
+            self._clock.sleep(LOOK_SECONDS)
 
     def _look(self) -> tuple[Snapshot, list[float]]:
-        """Also returns how long each who has not been heard deserves to be waited for."""
+        """Return a snapshot, and how long to wait for each who has not been heard."""
         leader, progress, orders = self._read()
         lease = leader.lease_seconds if leader else 0
         patience, doubts = max(LEAST_PATIENCE, 2 * lease / BEATS_PER_LEASE), []
@@ -87,10 +94,10 @@ class Observer:
         except MissingError:  # No run has made the pool yet, or this one was cleaned away.
             self._since = dict.fromkeys(self._since, BEGINNING)
         watched = leader, progress, *self._agents.values(), *self._queued.values()
-        for each in filter(None, watched):
-            if self._revs.setdefault(each.id, each.rev) != each.rev:
-                self._revs[each.id], self._changed[each.id] = each.rev, self._now()
+        # Each look reads all that changed since the last, so no gap hides a heartbeat.
+        self._liveness.look(filter(None, watched), self._now(), math.inf)
         return leader, progress, orders
 
     def _silence(self, document: Document) -> float:
-        return self._now() - self._changed.get(document.id, -float("inf"))
+        has_written = self._liveness.has_written(document.id)
+        return self._liveness.silence(document.id) if has_written else math.inf

@@ -10,7 +10,7 @@ RECENT_STEPS = 64
 
 
 class Pace:
-    """One thread may tell it lines of `metrics.jsonl` while another asks."""
+    """Times a run's recent steps. One thread may tell it metrics while another asks."""
 
     def __init__(self) -> None:
         self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)
@@ -21,7 +21,7 @@ class Pace:
 
     @property
     def step_seconds(self) -> float:
-        """The median, which one wait for agents does not move. It is 0 until it is known."""
+        """Return the median, which one wait for agents does not move. It is 0 until it is known."""
         times = [later - earlier for (earlier, _), (later, _) in pairwise(list(self._recent))]
         return median(times or [0.0])
 

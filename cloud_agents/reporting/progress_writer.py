@@ -4,32 +4,38 @@ from contextlib import suppress
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
+from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.progress import PROGRESS_ID, AgentProgress, Phase, RunProgress, Wait
 from cloud_agents.reporting.pace import Pace
 from cloud_agents.scheduler.roster import Member
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.scheduler.work import Work
+from cloud_agents.training.events import Listener
+from cloud_agents.training.term import Term
 
 EVERY_SECONDS = 2.0
 MAX_WAITS = 20
 
 
-class ProgressWriter:
-    """It only reads what the training thread changes, so it may be a moment behind."""
+class ProgressWriter(Listener):
+    """Writes the `progress` document. It reads what other threads change, so it may lag."""
 
-    def __init__(
-        self, client: CouchDBClient, queue: Scheduler, state: RunState, steps: int
-    ) -> None:
-        self.phase: Phase = "starting"
-        self._client, self._queue, self._state, self._steps = client, queue, state, steps
+    def __init__(self, term: Term, scheduler: Scheduler, state: RunState, steps: int) -> None:
+        self._client, self._clock, self._halt = term.client, term.clock, term.halt
+        self._scheduler, self._state, self._steps = scheduler, state, steps
+        self._phase: Phase = "starting"
         self._pace = Pace()
         self._loss: float | None = None
         self._rev: str | None = None
-        client.clock.spawn("bulletin", client.patience.halt.guard(self._keep))
 
-    def hear(self, line: Line) -> None:
+    def start(self) -> None:
+        self._clock.spawn("progress", self._halt.guard(self._keep))
+
+    def on_phase(self, phase: Phase) -> None:
+        self._phase = phase
+
+    def on_metrics(self, line: Line) -> None:
         self._pace.hear(line)
         self._loss = line.get("loss", self._loss)
 
@@ -38,38 +44,40 @@ class ProgressWriter:
             self._write(self._client.impatient())
 
     def _keep(self) -> None:
-        while not self._client.patience.halt.reason:
+        while not self._halt.reason:
             self._write(self._client)
-            self._client.clock.sleep(EVERY_SECONDS)
+            self._clock.sleep(EVERY_SECONDS)
 
-    def _write(self, client: CouchDBClient) -> None:
-        state, members, now = self._state, dict(self._queue.roster.members), client.clock.now()
+    def _write(self, client: PoolClient) -> None:
+        state, members, now = self._state, dict(self._scheduler.roster.members), self._clock.now()
         each = self._pace.step_seconds
         best = min(filter(None, (member.pace for member in members.values())), default=None)
-        waits = [_wait(work, members, best, now) for work in self._queue.unanswered()[:MAX_WAITS]]
+        waits = [
+            _wait(work, members, best, now) for work in self._scheduler.unanswered()[:MAX_WAITS]
+        ]
         progress = RunProgress(
             id=PROGRESS_ID,
             rev=self._rev,
-            phase=self.phase,
+            phase=self._phase,
             step=state.step,
             steps=self._steps,
             loss=self._loss,
             eval_loss=state.eval_loss,
             seconds_left=round(each * (self._steps - state.step), 1) if each else None,
-            agents={id: self._of_agent(member, now) for id, member in members.items()},
+            agents={id: self._of_agent(member) for id, member in members.items()},
             waits=waits,
-            updated_at=client.clock.date(),
+            updated_at=self._clock.date(),
         )
         self._rev = client.overwrite(client.database, progress).rev
 
-    def _of_agent(self, member: Member, now: float) -> AgentProgress:
+    def _of_agent(self, member: Member) -> AgentProgress:
         remark = "stalled" if member.stalled else None
         return AgentProgress(
-            silent=round(now - member.heard, 1),
+            silent=round(self._scheduler.roster.liveness.silence(member.id), 1),
             gone=member.state == "left",
             tokens=member.tokens,
             tokens_per_second=(pace := member.pace) and round(1 / pace, 1),
-            remark=remark if self._queue.roster.trusts(member.id) else "set aside",
+            remark=remark if self._scheduler.roster.trusts(member.id) else "set aside",
         )
 
 

@@ -24,21 +24,22 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def painting(folder: TermFolder, *, name: str, steps: int) -> Iterator[None]:
-    painter, ended = ReportWriter(folder, name, steps), threading.Event()
+def keeping_current(folder: TermFolder, *, name: str, steps: int) -> Iterator[None]:
+    """Write the report for the length of the block, and once more at its end."""
+    writer, ended = ReportWriter(folder, name, steps), threading.Event()
 
     def keep() -> None:
         pause, drawn = float(RELOAD_SECONDS), time.monotonic()
         while not ended.wait(pause):
             began, due = time.thread_time(), time.monotonic() - drawn > PICTURE_SECONDS
-            painter.paint("running", with_picture=due)
+            writer.write("running", with_picture=due)
             drawn = time.monotonic() if due else drawn
             affordable = (time.thread_time() - began) / SHARE_OF_TIME
             pause = min(PICTURE_SECONDS, max(RELOAD_SECONDS, affordable))
 
-    painter.paint("running", with_picture=False)
+    writer.write("running", with_picture=False)
     log.info("The report is at %s", folder.root / REPORT)
-    thread = threading.Thread(target=keep, name="painter", daemon=True)
+    thread = threading.Thread(target=keep, name="report", daemon=True)
     thread.start()
     try:
         yield
@@ -46,19 +47,21 @@ def painting(folder: TermFolder, *, name: str, steps: int) -> Iterator[None]:
         ended.set()
         thread.join()
         finished = (folder.root / SUMMARY).exists()
-        painter.paint("finished" if finished else "stopped", with_picture=True)
-        painter.close()
+        writer.write("finished" if finished else "stopped", with_picture=True)
+        writer.close()
 
 
 class ReportWriter:
+    """Writes the report, the picture and TensorBoard's files from the run's journals."""
+
     def __init__(self, folder: TermFolder, name: str, steps: int) -> None:
         self._folder, self._name, self._steps = folder, name, steps
         self._history = History(folder.root)
         self._board: Board | None = None
         self._has_failed = False
 
-    def paint(self, state: str, *, with_picture: bool) -> None:
-        """No picture is worth a run, so a failure here is only a warning."""
+    def write(self, state: str, *, with_picture: bool) -> None:
+        """Write them all. No picture is worth a run, so a failure here is only a warning."""
         try:
             self._history.catch_up()
             with self._folder.writing(REPORT) as partial:

@@ -34,16 +34,14 @@ def status_of(seen: Snapshot, own_run: str | None) -> Status:
             "term": leader.term,
             **progress,
         }
-    holder_index = HolderIndex(seen.agents)
-    sets = {
-        each.id: each for each in (*(seen.orders.sets if seen.orders else []), *holder_index.sets())
-    }
+    holders = HolderIndex(seen.agents)
+    sets = {each.id: each for each in (*(seen.orders.sets if seen.orders else []), *holders.sets())}
     ours = [each for each in sets.values() if leader is None or each.run_name == leader.run_name]
     return status | {
         "agents": [_agent(agent, seen) for agent in seen.agents],
         "queued": [{"name": each.run_name, "machine": each.machine} for each in seen.queued],
         "checkpoints": [
-            _checkpoint(each, holder_index, seen) for each in sorted(ours, key=lambda s: s.version)
+            _checkpoint(each, holders, seen) for each in sorted(ours, key=lambda s: s.version)
         ],
     }
 
@@ -62,13 +60,13 @@ def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
     }
 
 
-def _checkpoint(manifest: ShardSet, holder_index: HolderIndex, seen: Snapshot) -> Status:
+def _checkpoint(manifest: ShardSet, holders: HolderIndex, seen: Snapshot) -> Status:
     names = {agent.id: agent.name for agent in seen.agents}
     shards = [
         {
             **shard.model_dump(),
-            "holders": [names[holder] for holder in holder_index.holders(shard)],
-            "copies": (copies := holder_index.copies(shard)),
+            "holders": [names[holder] for holder in holders.of(shard)],
+            "copies": (copies := holders.copies(shard)),
             "available": copies > 0,
             "redundant": copies > 1,
         }

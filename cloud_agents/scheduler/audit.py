@@ -1,22 +1,13 @@
 """Second opinions on gradients that look right but may not be."""
 
-import logging
 import statistics
 from collections import deque
 from collections.abc import Callable
+from typing import Any, Protocol, TypeVar
 
-import torch
-
-from cloud_agents.checkpoints.state import RunState
 from cloud_agents.clock import Clock
-from cloud_agents.config import Settings
 from cloud_agents.errors import JobFailedError
 from cloud_agents.jobs import Outcome, Profile
-from cloud_agents.scheduler.roster import Roster
-from cloud_agents.scheduler.work import Work
-from cloud_agents.tensor_ops import TensorOps
-from cloud_agents.training.reducer import Gradient
-from cloud_agents.transport.codecs import CODECS
 
 # How far, as a share of the norm, honest agents of different profiles may be apart.
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.15
@@ -24,22 +15,47 @@ OUTLIER_FACTOR = 3.0
 NORMS_KEPT, NORMS_NEEDED = 32, 4
 MAX_OPINIONS = 5
 
-log = logging.getLogger(__name__)
+
+class Values(Protocol):
+    @property
+    def coding_error(self) -> float: ...
+
+    def norm(self) -> float: ...
+
+    def distance(self, other: Any, /) -> float: ...
+
+    def equals(self, other: Any, /) -> bool: ...
 
 
-def agree(one: Gradient, other: Gradient, config: Settings) -> bool:
+class Opinion(Protocol):
+    """An opinion is one agent's result for a piece of work."""
+
+    @property
+    def agent(self) -> str: ...
+
+    @property
+    def outcome(self) -> Outcome: ...
+
+    @property
+    def gradient(self) -> Values: ...
+
+
+T = TypeVar("T", bound=Opinion)
+
+
+def agree(one: Opinion, other: Opinion) -> bool:
     a, b = one.outcome, other.outcome
     if a.profile == b.profile and not (a.inexact or b.inexact):
-        return a.loss == b.loss and torch.equal(one.sums.values, other.sums.values)
-    smaller, larger = sorted(TensorOps.norm(each.sums.named) for each in (one, other))
-    if _dropped_other_units(a, b) or config.mode == "local":
+        return a.loss == b.loss and one.gradient.equals(other.gradient)
+    smaller, larger = sorted(each.gradient.norm() for each in (one, other))
+    if _dropped_other_units(a, b) or a.step_losses:
         # Rounding grows over local steps, so there too only the sizes can be compared.
         return larger <= OUTLIER_FACTOR * smaller
     tolerance = max(_tolerance(a.profile), _tolerance(b.profile))
     if abs(a.loss - b.loss) > tolerance * max(abs(a.loss), abs(b.loss), 1.0):
         return False
-    distance = float(torch.dist(one.sums.values, other.sums.values))
-    return distance <= (tolerance + 2 * CODECS[config.compression].error) * larger
+    allowed = (tolerance + 2 * one.gradient.coding_error) * larger
+    return one.gradient.distance(other.gradient) <= allowed
 
 
 def _dropped_other_units(a: Outcome, b: Outcome) -> bool:
@@ -48,7 +64,7 @@ def _dropped_other_units(a: Outcome, b: Outcome) -> bool:
 
 
 def _generator(profile: Profile) -> tuple[str, int, str | None]:
-    """All CPUs draw the same numbers from a seed."""
+    """Return what decides dropout's draws. All CPUs draw the same numbers from a seed."""
     hardware = "cpu" if profile.hardware.startswith("cpu") else profile.hardware
     return hardware, profile.devices, profile.parallel
 
@@ -59,31 +75,38 @@ def _tolerance(profile: Profile) -> float:
 
 
 class Auditor:
-    def __init__(self, config: Settings, clock: Clock, roster: Roster, state: RunState) -> None:
-        self._config, self._clock, self._roster, self._state = config, clock, roster, state
-        self._fraction = config.audit_fraction
+    """Has a `fraction` of the results computed again, and every one whose size is unusual."""
+
+    def __init__(
+        self,
+        fraction: float,
+        clock: Clock,
+        set_aside: Callable[[str, str], None],
+        end_exactness: Callable[[str], None],
+    ) -> None:
+        self._fraction, self._clock = fraction, clock
+        self._set_aside, self._end_exactness = set_aside, end_exactness
         self._norms: deque[float] = deque(maxlen=NORMS_KEPT)
         self._unaudited: set[str] = set()
 
-    def review(self, work: Work, first: Gradient, another: Callable[[], Gradient]) -> Gradient:
-        """The gradient to count. `another` has the work done by one who is not barred from it."""
+    def review(self, key: str, first: T, another: Callable[[str], T]) -> T:
+        """Return the result to count. `another` has the work done by anyone but the agent named."""
         if not self._fraction:
             return first
-        norm = TensorOps.norm(first.sums.named) / first.outcome.tokens
+        norm = first.gradient.norm() / first.outcome.tokens
         if self._clock.chance() >= self._fraction and not self._outlying(norm):
             self._unaudited.add(first.agent)
             self._norms.append(norm)
             return first
         opinions = [first]
         while len(opinions) < MAX_OPINIONS:
-            work.barred.add(opinions[-1].agent)
-            latest = another()
-            if backed := [opinion for opinion in opinions if agree(opinion, latest, self._config)]:
-                self._judge(work, opinions, backed)
-                self._norms.append(TensorOps.norm(backed[0].sums.named) / first.outcome.tokens)
+            latest = another(opinions[-1].agent)
+            if backed := [opinion for opinion in opinions if agree(opinion, latest)]:
+                self._judge(key, opinions, backed)
+                self._norms.append(backed[0].gradient.norm() / first.outcome.tokens)
                 return backed[0]
             opinions.append(latest)
-        raise JobFailedError(f"no two of {MAX_OPINIONS} computations of {work.key} agree")
+        raise JobFailedError(f"no two of {MAX_OPINIONS} computations of {key} agree")
 
     def _outlying(self, norm: float) -> bool:
         if len(self._norms) < NORMS_NEEDED:
@@ -91,10 +114,10 @@ class Auditor:
         usual = statistics.median(self._norms)
         return not usual / OUTLIER_FACTOR <= norm <= usual * OUTLIER_FACTOR
 
-    def _judge(self, work: Work, opinions: list[Gradient], backed: list[Gradient]) -> None:
+    def _judge(self, key: str, opinions: list[T], backed: list[T]) -> None:
         if len(backed) > 1:
-            self._state.end_exactness("agents of one numeric profile differed in their last bits")
-        for agent in {o.agent for o in opinions} - {o.agent for o in backed}:
-            self._roster.set_aside(agent, f"two other computations of {work.key} contradict it")
+            self._end_exactness("agents of one numeric profile differed in their last bits")
+        for agent in sorted({o.agent for o in opinions} - {o.agent for o in backed}):
+            self._set_aside(agent, f"two other computations of {key} contradict it")
             if agent in self._unaudited:
-                self._state.end_exactness(f"results of {agent} counted before an audit failed it")
+                self._end_exactness(f"results of {agent} counted before an audit failed it")

@@ -24,7 +24,7 @@ class Offer(NamedTuple):
 
 
 class Dispatch:
-    """One round of decisions, from a forecast of when each open attempt will end."""
+    """A dispatch is one round of decisions, from a forecast of when each open attempt will end."""
 
     def __init__(self, roster: Roster, attempts: Iterable[Attempt], now: float) -> None:
         self._roster, self._now = roster, now
@@ -98,7 +98,7 @@ class Dispatch:
         return allowed
 
     def _copies(self, works: Sequence[Work]) -> Iterator[Offer]:
-        """An idle agent gets a copy of a job that it would finish sooner."""
+        """Offer each idle agent a copy of a job that it would finish sooner."""
         idle = sorted(self._idle(), key=lambda member: self._paces[member.id])
         for work in works:
             ends = [self._ends_in[each] for each in work.attempts if each in self._ends_in]

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 from cloud_agents.jobs import DIED, PROTOCOL, Heartbeat
+from cloud_agents.pool.liveness import Liveness
 
 LOOKS_PER_LEASE = 15
 STRIKES = 3
@@ -19,15 +20,14 @@ log = logging.getLogger(__name__)
 
 class Note(Protocol):
     def __call__(self, event: str, **facts: object) -> None:
-        """Writes a line of `events.jsonl`."""
+        """Write a line of `events.jsonl`."""
 
 
 @dataclass(eq=False)
 class Member:
-    """All times are the coordinator's own, so an agent's clock has no effect."""
+    """A member is one agent. All times are the coordinator's, so an agent's clock has no effect."""
 
     id: str
-    heard: float
     progressed: float
     free_since: float
     heartbeat: Heartbeat | None = None
@@ -40,7 +40,7 @@ class Member:
 
     @property
     def pace(self) -> float | None:
-        """Seconds for a token, unmoved by one slow job."""
+        """Return the seconds for a token, unmoved by one slow job."""
         return statistics.median_low(self.paces) if self.paces else None
 
     @property
@@ -49,30 +49,32 @@ class Member:
 
 
 class Roster:
+    """The roster knows the agents. Only the scheduler's thread changes it, and any may ask."""
+
     def __init__(self, database: str, lease: float, note: Note) -> None:
-        self._note = note
         self.members: dict[str, Member] = {}
-        self.watched: float | None = None
-        self._database = database
-        self._lease = lease
+        self.liveness = Liveness()
+        self._database, self._lease, self._note = database, lease, note
         self._set_aside: set[str] = set()
 
     def member(self, id: str, now: float) -> Member:
-        return self.members.setdefault(id, Member(id, now, now, now))
+        return self.members.setdefault(id, Member(id, now, now))
 
     def hear(self, heartbeats: Sequence[Heartbeat], now: float) -> None:
-        """Take in one look at the pool. Silence counts only while the looks are unbroken."""
-        if self.watched is not None and now - self.watched > self._lease / 2:
-            for member in self.members.values():
-                member.heard = member.progressed = now
-        self.watched = now
-        for heartbeat in heartbeats:
+        """Take in one look at the pool."""
+        for heartbeat in self.liveness.look(heartbeats, now, self._lease):
             if heartbeat.protocol == PROTOCOL:
                 self._hear(self.member(heartbeat.id, now), heartbeat, now)
+            elif self.liveness.has_written(heartbeat.id):
+                versions = f"protocol {heartbeat.protocol}, and this run protocol {PROTOCOL}"
+                self.set_aside(heartbeat.id, f"it speaks {versions}. Install one version on both")
         for member in list(self.members.values()):
-            silence = now - member.heard
+            silence = self.liveness.silence(member.id)
+            if member.heartbeat is None:  # It is known only from a claim.
+                silence = self.liveness.watched_since(member.progressed)
             if silence > self._lease * FORGET_AFTER_LEASES:
                 del self.members[member.id]
+                self.liveness.forget(member.id)
             # The next look would come after the lease's end.
             elif silence > self._lease * (1 - 1 / LOOKS_PER_LEASE) and not member.lapsed:
                 if member.ready:
@@ -89,7 +91,7 @@ class Roster:
             heartbeat = heartbeat.but(state="idle", needs_base=False)
         if heartbeat.state == "unfit" and member.state != "unfit":
             log.warning("Agent %s stays out of this run: %s", member.id, heartbeat.reason)
-        member.heartbeat, member.heard, member.lapsed = heartbeat, now, False
+        member.heartbeat, member.lapsed = heartbeat, False
         member.ready = heartbeat.state == "ready"
         if member.ready and not was_ready:
             log.info("Agent %s joined (%s).", member.id, heartbeat.device)
@@ -99,15 +101,15 @@ class Roster:
             self._note("died" if heartbeat.reason == DIED else "left", agent=member.id)
 
     def available(self) -> list[Member]:
-        return [m for m in self.members.values() if m.ready and not m.stalled and self.trusts(m.id)]
+        return [member for member in self._trusted() if member.ready and not member.stalled]
 
     def most_memory(self) -> int:
-        """The highest peak of any device."""
+        """Return the highest peak of any device."""
         beats = (member.heartbeat for member in self.available() if member.heartbeat)
         return max((device.peak for beat in beats for device in beat.memory), default=0)
 
     def in_state(self, state: str) -> list[Member]:
-        return [m for m in self.members.values() if m.state == state and self.trusts(m.id)]
+        return [member for member in self._trusted() if member.state == state]
 
     def is_gone(self, id: str) -> bool:
         member = self.members.get(id)
@@ -122,8 +124,11 @@ class Roster:
             log.warning("Agent %s is set aside: %s.", id, reason)
 
     def strike(self, id: str) -> None:
-        """The agent failed a job that another has now completed."""
+        """Note that the agent failed a job that another has now completed."""
         if member := self.members.get(id):
             member.strikes += 1
             if member.strikes >= STRIKES:
                 self.set_aside(id, "it keeps failing jobs that others complete")
+
+    def _trusted(self) -> list[Member]:
+        return [member for member in list(self.members.values()) if self.trusts(member.id)]

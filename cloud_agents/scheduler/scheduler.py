@@ -1,97 +1,177 @@
 """Getting work done by agents that come and go. Every failure has one remedy: another attempt."""
 
 import logging
+import queue
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TypeVar
 
-from cloud_agents.checkpoints.state import RunState
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.clock import Clock, Halt, wait_for
 from cloud_agents.errors import BadResultError, DivergedError, JobFailedError, MissingError
-from cloud_agents.jobs import Job, Result
-from cloud_agents.scheduler.dispatch import Dispatch
-from cloud_agents.scheduler.roster import Note, Roster
-from cloud_agents.scheduler.work import Attempt, Work
-from cloud_agents.training.feeds import Answer, Feeds, Look
-from cloud_agents.transport.vectors import size_of
+from cloud_agents.jobs import Heartbeat, Job, Params
+from cloud_agents.pool.client import ANY_AGENT, PoolClient, version_job
+from cloud_agents.pool.documents import BEGINNING, Where
+from cloud_agents.scheduler.attempts import Attempts
+from cloud_agents.scheduler.roster import LOOKS_PER_LEASE, Note, Roster
+from cloud_agents.scheduler.work import Work
 
 MAX_ERRORS = 3
 # An event ends the wait at once. This only bounds how late a straggler or a halt is noticed.
 PATROL_SECONDS = 0.25
-STAGES = {"fetch", "compute", "send"}
+FEED_SECONDS = 5.0
+ANSWERS: Where = {
+    "status": ["running", "completed", "failed"],
+    "job_type": ["gradient_computation", "evaluation"],
+}
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
 class Scheduler:
-    """`on_round` is called after each round of events, for whatever else watches the agents."""
+    """The scheduler has a thread of its own, and goes on while the loop downloads, steps or saves.
+
+    Only that thread changes anything here. The loop and the two feeds send it calls, which it
+    makes in order. `has_area` says whether the tensor store still has an area, and `watch` gets
+    the roster while there is work.
+    """
 
     def __init__(
         self,
-        client: CouchDBClient,
-        job_timeout: float,
-        state: RunState,
-        on_round: Callable[[Roster], None],
+        client: PoolClient,
+        clock: Clock,
+        halt: Halt,
+        roster: Roster,
+        attempts: Attempts,
         note: Note,
+        has_area: Callable[[str], bool],
+        watch: Callable[[Roster], None],
     ) -> None:
-        self.roster = Roster(client.database, client.term.lease_seconds, note)
-        self._note = note
-        self._state = state
-        self._client = client
-        self._job_timeout = job_timeout
-        self._on_round = on_round
-        self._feeds = Feeds(client)
+        self.roster, self._attempts = roster, attempts
+        self._client, self._clock, self._halt = client, clock, halt
+        self._note, self._has_area, self._watch = note, has_area, watch
+        self._calls, self._replies = clock.inbox(), clock.inbox()
+        self._question: tuple[Callable[[], object], Callable[[], object]] | None = None
         self._wanted: list[Work] = []
-        self._open: dict[str, Attempt] = {}
+        self._unwritten: list[Job] = []
 
-    def post(self, works: Sequence[Work]) -> None:
-        self._wanted += works
+    # What the loop calls
 
-    def settle(self, work: Work, check: Callable[[Job], object]) -> Job | None:
-        """The first result that passes `check`. None only if all the agents are barred from it."""
-        wait = 0.0
-        while True:
-            self._advance(wait)
-            wait = 0.0 if work.completed else PATROL_SECONDS
-            if work.completed:
-                job = work.completed.popleft()
-                if self._passes(work, job, check):
-                    self._accept(work, job)
-                    return job
-            elif work.barred and all(m.id in work.barred for m in self.roster.available()):
-                self.withdraw(work)
-                return None
+    def start(self) -> None:
+        threads = {"scheduler": self._run, "agents": self._feed_agents, "jobs": self._feed_jobs}
+        for name, body in threads.items():
+            self._clock.spawn(name, self._halt.guard(body, wakes=self._replies))
+
+    def announce(self, version: Params) -> None:
+        """Have a version's document written, together with the next jobs if they come soon."""
+        self._calls.put(lambda: self._unwritten.append(version_job(version)))
+
+    def submit(self, works: Sequence[Work]) -> None:
+        self._calls.put(partial(self._wanted.extend, works))
+
+    def resubmit(self, work: Work, barring: str) -> None:
+        """Have work done once more, by anyone but that agent."""
+        self._calls.put(partial(work.barred.add, barring))
+        self.submit([work])
+
+    def result_of(self, work: Work, check: Callable[[Job], T]) -> T | None:
+        """Wait for an attempt that passes `check`, which runs in the caller's thread.
+
+        It is None only if all the agents are barred from the work.
+        """
+        while job := self._ask(partial(_first_answer, work), partial(self._is_decided, work)):
+            try:
+                checked = check(job)
+            except (BadResultError, MissingError) as error:
+                self._calls.put(partial(self._reject, work, job, error))
+            else:
+                self._calls.put(partial(self._accept, work, job))
+                return checked
+        self.withdraw(work)
+        return None
 
     def answered(self) -> list[Work]:
-        """The work that has a result, checked or not, after a short wait for any."""
-        self._advance(0.0 if any(work.completed for work in self._wanted) else PATROL_SECONDS)
-        return [work for work in self._wanted if work.completed]
+        """Return the work that has a result, checked or not, after a short wait for any."""
+
+        def found() -> list[Work]:
+            return [work for work in self._wanted if work.completed]
+
+        deadline = self._clock.now() + PATROL_SECONDS
+        return self._ask(found, lambda: found() or self._clock.now() > deadline)
 
     def withdraw(self, work: Work) -> None:
-        """A copy that is running may finish. It is harmless, and it tells us its agent's speed."""
-        self._wanted.remove(work)
-        for attempt in list(work.attempts):
-            if not attempt.running:
-                self._cancel(attempt)
+        self._calls.put(partial(self._withdraw, work))
 
-    def unanswered(self) -> list[Work]:
-        """Safe to ask from any thread."""
-        return [work for work in list(self._wanted) if not work.completed]
+    def set_aside(self, agent: str, reason: str) -> None:
+        self._calls.put(partial(self.roster.set_aside, agent, reason))
 
     def areas_in_use(self) -> set[str]:
-        works = [*self._wanted, *(attempt.work for attempt in self._open.values())]
-        return {work.params.weights.area for work in works}
+        """Return the areas that wanted work or an open attempt names."""
+        return self._ask(
+            lambda: {work.params.weights.area for work in (*self._wanted, *self._attempts.works())}
+        )
 
-    def _passes(self, work: Work, job: Job, check: Callable[[Job], object]) -> bool:
-        if job.agent in work.barred or not self.roster.trusts(job.agent):
-            return False
-        try:
-            check(job)
-        except (BadResultError, MissingError) as error:
-            self._fail(work, str(job.agent), str(error), diverged=isinstance(error, DivergedError))
-            return False
-        return True
+    def flush(self) -> None:
+        """Wait until every announced version has its document."""
+        self._ask(self._write)
+
+    def unanswered(self) -> list[Work]:
+        """Return the work that lacks a result, as of a moment ago. Any thread may ask."""
+        return [work for work in list(self._wanted) if not work.completed]
+
+    def _ask(self, answer: Callable[[], T], when: Callable[[], object] = lambda: True) -> T:
+        self._calls.put(partial(setattr, self, "_question", (when, answer)))
+        reply: tuple[T] | None = wait_for(self._replies, self._halt.check)
+        self._halt.check()
+        assert reply
+        return reply[0]
+
+    # The scheduler's own thread
+
+    def _run(self) -> None:
+        while True:
+            held_over = bool(self._unwritten)
+            with suppress(queue.Empty):
+                self._calls.get(timeout=PATROL_SECONDS)()
+                held_over = False
+                while True:
+                    self._calls.get(timeout=0)()
+            self._halt.check()
+            self._attempts.patrol(self._wanted)
+            if self._question and self._question[0]():
+                answer, self._question = self._question[1], None
+                self._replies.put((answer(),))
+            if self._wanted:
+                self._watch(self.roster)
+            if (jobs := self._attempts.offer(self._wanted, self._clock.now())) or held_over:
+                self._write(*jobs)
+
+    def _write(self, *jobs: Job) -> None:
+        if documents := [*self._unwritten, *jobs]:
+            self._client.create_job(*documents)
+            self._unwritten.clear()
+
+    def _hear(self, job: Job, at: float) -> None:
+        if not (ended := self._attempts.hear(job, at)):
+            return
+        work, result = ended
+        if result.error is None:
+            work.completed.append(job)
+        elif work in self._wanted and not work.completed and self.roster.trusts(job.agent):
+            self._fail(work, str(job.agent), result.error, diverged=result.diverged)
+
+    def _is_decided(self, work: Work) -> bool:
+        """Say whether the work has an answer that may count, or nobody left who may give one."""
+        for job in list(work.completed):
+            if job.agent in work.barred or not self.roster.trusts(job.agent):
+                work.completed.remove(job)
+        agents = {member.id for member in self.roster.available()}
+        return bool(work.completed or (work.barred and agents <= work.barred))
 
     def _accept(self, work: Work, job: Job) -> None:
-        self.withdraw(work)
+        work.completed.remove(job)
+        self._withdraw(work)
         if member := self.roster.members.get(str(job.agent)):
             member.strikes = 0
             member.tokens += work.params.tokens
@@ -99,12 +179,23 @@ class Scheduler:
             self.roster.strike(agent)
         work.failed_by.clear()
 
-    def _fail(self, work: Work, agent: str, text: str, *, diverged: bool = False) -> None:
-        """Count a real error. A death or a lapse is not one."""
-        self._require_inputs(work)
+    def _reject(self, work: Work, job: Job, error: Exception) -> None:
+        work.completed.remove(job)
+        self._fail(work, str(job.agent), str(error), diverged=isinstance(error, DivergedError))
+
+    def _withdraw(self, work: Work) -> None:
+        """A copy that is running may finish. It is harmless, and it tells us its agent's speed."""
+        self._wanted.remove(work)
+        for attempt in [each for each in work.attempts if not each.running]:
+            self._attempts.cancel(attempt)
+
+    def _fail(self, work: Work, agent: str, text: str, *, diverged: bool) -> None:
+        """Count a real error. A death, a lapse or the loss of our own tensors is not one."""
+        if not self._has_area(area := work.params.weights.area):
+            raise MissingError(f"the tensor store has lost {area}")
         self._note("failed", agent=agent, job=work.key, text=text)
         work.errors += 1
-        work.failed_at = self._client.clock.now()
+        work.failed_at = self._clock.now()
         work.failed_by.add(agent)
         if work.errors < MAX_ERRORS:
             log.warning("%s runs again. On %s: %s", work.key, agent, text)
@@ -116,100 +207,23 @@ class Scheduler:
         else:
             raise JobFailedError(f"{work.key} failed {MAX_ERRORS} times, last on {agent}: {text}")
 
-    def _advance(self, timeout: float) -> None:
-        for event in self._feeds.events(timeout):
-            if isinstance(event, Look):
-                self.roster.hear(event.heartbeats, event.at)
-            else:
-                self._answer(event)
-        self._client.patience.halt.check()
-        self._patrol()
-        self._on_round(self.roster)
-        self._dispatch()
+    # The two feeds
 
-    def _answer(self, event: Answer) -> None:
-        job = event.job
-        if not (attempt := self._open.get(job.id)) or job.agent is None:
-            return
-        member = self.roster.member(job.agent, event.at)
-        member.progressed, member.stalled = event.at, False
-        if attempt.agent is None:
-            member.free_since = event.at
-        attempt.agent, attempt.running = job.agent, True
-        if job.status == "running":
-            return
-        work, result = attempt.work, job.result or Result(error="the agent gave no result")
-        self._close(attempt)
-        seconds, member.free_since = event.at - member.free_since, event.at
-        if job.status == "completed" and result.error is None:
-            if seconds > 0:
-                member.paces.append(seconds / work.cost)
-            self._state.bytes_down += result.bytes_down
-            self._state.bytes_up += size_of(result.gradient) if result.gradient else 0
-            work.completed.append(job)
-            self._note("job", agent=job.agent, **result.seconds.model_dump(include=STAGES))
-        elif work in self._wanted and not work.completed and self.roster.trusts(job.agent):
-            self._fail(work, job.agent, result.error or "no reason", diverged=result.diverged)
+    def _feed_agents(self) -> None:
+        """Pass on each look at the heartbeats. An empty one shows that we watched in vain."""
+        client, since = self._client, BEGINNING
+        wait = client.term.lease_seconds / LOOKS_PER_LEASE
+        while not self._halt.reason:
+            heartbeats, since = client.changes(Heartbeat, client.pool.name, since, wait, ANY_AGENT)
+            self._calls.put(partial(self.roster.hear, heartbeats, self._clock.now()))
 
-    def _patrol(self) -> None:
-        for attempt in list(self._open.values()):
-            if attempt.agent is None:
-                continue
-            if self.roster.is_gone(attempt.agent):
-                self._cancel(attempt)
-                self._note_death(attempt)
-                continue
-            member = self.roster.members[attempt.agent]
-            quiet = (self.roster.watched or 0) - member.progressed
-            if quiet > self._job_timeout and not member.stalled:
-                log.warning("Agent %s has made no progress for %.0f s.", member.id, quiet)
-                member.stalled = True
-            # While its work is wanted a stalled attempt stays open, since it may only be slow.
-            if member.stalled and attempt.work not in self._wanted:
-                self._cancel(attempt)
+    def _feed_jobs(self) -> None:
+        client, since = self._client, BEGINNING
+        while not self._halt.reason:
+            jobs, since = client.changes(Job, client.database, since, FEED_SECONDS, ANSWERS)
+            for job in jobs:
+                self._calls.put(partial(self._hear, job, self._clock.now()))
 
-    def _note_death(self, attempt: Attempt) -> None:
-        """It uses up no tries, since preemption looks the same. But the job may be the cause."""
-        attempt.work.deaths += attempt.running
-        if attempt.running and attempt.work.deaths % MAX_ERRORS == 0:
-            log.warning(
-                "%d agents have died at %s. If the system ends them for lack of memory, "
-                "halve batch_size and double gradient_accumulation_steps.",
-                attempt.work.deaths,
-                attempt.work.key,
-            )
 
-    def _dispatch(self) -> None:
-        now, jobs = self._client.clock.now(), []
-        busy = {attempt.agent for attempt in self._open.values()}
-        for offer in list(Dispatch(self.roster, self._open.values(), now).offers(self._wanted)):
-            work, agent = offer.work, offer.agent
-            if unoffered := next((each for each in work.attempts if each.agent is None), None):
-                unoffered.agent = agent
-                self._client.offer_job(unoffered.id, agent)
-            else:
-                if work.issued and not work.barred and not offer.only_to_time:
-                    self._state.jobs_reissued += 1
-                    self._note("reissued", agent=agent, job=work.key)
-                jobs.append(job := work.next_job(agent))
-                work.attempts.append(attempt := Attempt(job.id, work, agent))
-                self._open[job.id] = attempt
-            if agent and agent not in busy:
-                member = self.roster.members[agent]
-                member.free_since = member.progressed = now
-        if jobs:
-            self._client.create_job(*jobs)
-
-    def _cancel(self, attempt: Attempt) -> None:
-        self._close(attempt)
-        self._client.cancel_job(attempt.id)
-
-    def _close(self, attempt: Attempt) -> None:
-        del self._open[attempt.id]
-        attempt.work.attempts.remove(attempt)
-
-    def _require_inputs(self, work: Work) -> None:
-        """If the store has lost our tensors, the job's failure is nobody's fault."""
-        area = work.params.weights.area
-        if area not in self._client.tensors.areas(area):
-            raise MissingError(f"the tensor store has lost {area}")
+def _first_answer(work: Work) -> Job | None:
+    return work.completed[0] if work.completed else None

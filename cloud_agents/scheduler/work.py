@@ -3,22 +3,23 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from cloud_agents.jobs import Job, JobType, Params
-from cloud_agents.training.plan import JobSpec
+from cloud_agents.errors import BadResultError
+from cloud_agents.jobs import Job, JobType, Outcome, Params
 
 
 @dataclass(eq=False)
 class Work:
-    """`cost` is in tokens trained on. Agents in `barred` have had their say on it.
+    """Work is what a job asks for, whoever does it. Once it is submitted, it is the scheduler's.
 
-    Work that is `eager` goes to any agent with room for it, and waits for no faster one.
+    `cost` is in tokens trained on. Agents in `barred` have had their say on it. Work that is
+    `eager` goes to any agent with room for it, and waits for no faster one.
     """
 
     key: str
     job_type: JobType
     params: Params
-    share: JobSpec
     cost: float
+    result_bytes: int = 0
     eager: bool = False
     issued: int = 0
     attempts: list["Attempt"] = field(default_factory=list)
@@ -40,10 +41,21 @@ class Work:
             params=self.params,
         )
 
+    def outcome_of(self, job: Job) -> Outcome:
+        """Return what a completed attempt found, if it is an answer to this very work."""
+        params, result = self.params, job.result
+        if result is None or result.outcome is None:
+            raise BadResultError("the result is empty")
+        if result.weights_hash != params.weights_hash:
+            raise BadResultError(f"the result is not of version {params.version} of the weights")
+        if (tokens := result.outcome.tokens) != params.tokens:
+            raise BadResultError(f"the result counts {tokens} tokens in place of {params.tokens}")
+        return result.outcome
+
 
 @dataclass(eq=False)
 class Attempt:
-    """An open job document. It has no agent if none was there when it was written."""
+    """An attempt is an open job document. It has no agent if none was there when it was written."""
 
     id: str
     work: Work

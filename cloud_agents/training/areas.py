@@ -1,16 +1,21 @@
 """The life of a term's tensor areas. Space comes back by dropping one whole."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
+from cloud_agents.jobs import Leader
+from cloud_agents.pool.pool import Pool
 from cloud_agents.transport.codecs import for_updates
+from cloud_agents.transport.tensors import Tensors
 
 # A database costs 40 ms to make and drop. A folder costs nothing, and if it goes early its
 # pages are used again and never reach the disk.
-AREA_BYTES = {"couchdb": 256 * 2**20, "s3": 256 * 2**20, "folder": 16 * 2**20}
+AREA_BYTES = dict.fromkeys(["couchdb", "s3"], 256 * 2**20)
+AREA_BYTES |= dict.fromkeys(["mapped", "gateway", "folder"], 16 * 2**20)
 AREA_VERSIONS = 100
 # So a joiner downloads at most three times the weights.
 DELTAS_IN_FULL_STATES = 2
@@ -19,11 +24,21 @@ DELTAS_IN_FULL_STATES = 2
 class Areas:
     """A version's weights, and the tokens and results of its jobs, all lie in one area."""
 
-    def __init__(self, client: CouchDBClient, weights: int, config: Settings) -> None:
-        self._client = client
+    def __init__(
+        self,
+        tensors: Tensors,
+        pool: Pool,
+        term: Leader,
+        config: Settings,
+        weights: int,
+        clock: Clock,
+        halt: Halt,
+    ) -> None:
+        self._tensors, self._pool, self._term = tensors, pool, term
+        self._clock, self._halt = clock, halt
         if config.compression == "none":
             each = 4 * weights * (1 + config.jobs_per_step)
-            versions = min(AREA_VERSIONS, AREA_BYTES[client.term.tensor_store] // each)
+            versions = min(AREA_VERSIONS, AREA_BYTES[term.tensor_store] // each)
         else:
             versions = int(DELTAS_IN_FULL_STATES * 32 / for_updates(config.compression).bits)
         self._versions_per_area = max(1, versions)
@@ -33,44 +48,47 @@ class Areas:
         self._live: list[str] = []
 
     def drop_earlier_terms(self) -> None:
-        """Never those of a later term: a leader that wakes late does not know that it is late."""
-        pool, tensors = self._client.pool, self._client.tensors
-        for area in tensors.areas(f"{pool.name}-"):
-            term = pool.term_of_area(area)
-            if term is not None and term < self._client.term.term:
-                tensors.drop_area(area)
+        """Drop their areas, but never a later term's: a leader does not know when it is late."""
+        for area in self._tensors.areas(f"{self._pool.name}-"):
+            term = self._pool.term_of_area(area)
+            if term is not None and term < self._term.term:
+                self._tensors.drop_area(area)
 
-    def for_version(self, *, alone: bool = False) -> str:
+    def for_version(self, in_use: Callable[[], set[str]], *, alone: bool = False) -> str:
+        """Return the next version's area. Those not `in_use` go first, to lend it their buffers."""
         if alone or not self._room:
             self._made += 1
             self._live.append(self._create(str(self._made)))
             self._room = self._versions_per_area
         self._room -= 1
+        if old := self._live[: -self._kept]:
+            for area in sorted(set(old) - in_use()):
+                self._drop(area)
         return self._live[-1]
 
     def for_base(self) -> str:
         return self._create("base")
 
-    def drop_unused(self, in_use: set[str]) -> None:
-        client = self._client
-        for area in self._live[: -self._kept]:
-            if area not in in_use:
-                self._live.remove(area)
-                drop = partial(client.tensors.drop_area, area)
-                client.clock.spawn("drop", client.patience.halt.guard(drop))
+    def exists(self, area: str) -> bool:
+        return area in self._tensors.areas(area)
 
-    def close(self) -> None:
+    def close(self, impatient: Tensors) -> None:
         """Keep the last version for whoever asks. If the store is away, the next term tidies."""
-        tensors = self._client.impatient().tensors
         with suppress(StoreError):
-            for area in tensors.areas(self._name("")):
+            for area in impatient.areas(self._name("")):
                 if area not in self._live[-1:]:
-                    tensors.drop_area(area)
+                    impatient.drop_area(area)
+
+    def _drop(self, area: str) -> None:
+        self._live.remove(area)
+        if self._tensors.is_mapped:
+            self._tensors.drop_area(area)
+        else:  # The step need not wait for a round trip.
+            self._clock.spawn("drop", self._halt.guard(partial(self._tensors.drop_area, area)))
 
     def _create(self, label: str) -> str:
-        self._client.tensors.create_area(area := self._name(label))
+        self._tensors.create_area(area := self._name(label))
         return area
 
     def _name(self, label: str) -> str:
-        term = self._client.term
-        return self._client.pool.area(term.run_id, term.term, label)
+        return self._pool.area(self._term.run_id, self._term.term, label)

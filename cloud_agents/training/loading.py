@@ -1,7 +1,7 @@
 """Reading and checking a run's model and data, before anything is started."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
@@ -13,9 +13,15 @@ from cloud_agents.objectives import SFT
 from cloud_agents.training.plan import Plan
 
 
-def load_run(
-    config: Settings, progress: Callable[[int, int], None] | None = None
-) -> tuple[Plan, RunFingerprint, Any]:
+class LoadedRun(NamedTuple):
+    """This is what `load_run` finds. No class is handed all of it."""
+
+    plan: Plan
+    fingerprint: RunFingerprint
+    tokenizer: Any
+
+
+def load_run(config: Settings, progress: Callable[[int, int], None] | None = None) -> LoadedRun:
     """Return the plan of the run's jobs, its fingerprint and its tokenizer."""
     earlier, pinned = CheckpointStore(config.output_dir).peek(), None
     if earlier and earlier.config["model_revision"] == config.model_revision:
@@ -24,7 +30,8 @@ def load_run(
     tokenizer = tokenizer_for(config, pretrained.base.commit if pretrained else None)
     source = describe(config, tokenizer, pretrained)
     plan = Plan(config, SFT.read(config, tokenizer, source.vocab_size, progress), SFT)
-    return plan, RunFingerprint.of(config, source, plan.corpus.sha256, plan.steps), tokenizer
+    fingerprint = RunFingerprint.of(config, source, plan.corpus.sha256, plan.steps)
+    return LoadedRun(plan, fingerprint, tokenizer)
 
 
 def tokenizer_for(config: Settings, commit: str | None) -> Any:

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus, Example, Examples
 from cloud_agents.engine.batch import Task
@@ -35,7 +36,7 @@ class JobSpec(NamedTuple):
 
 
 class Plan:
-    """The plan gives each step's jobs from its number alone, so a resume needs no loader's state."""
+    """The plan gives each step's jobs from its number alone, so a resume needs no more state."""
 
     def __init__(self, config: Settings, corpus: Corpus, objective: Objective) -> None:
         self.corpus, self.objective, self._config = corpus, objective, config
@@ -59,6 +60,11 @@ class Plan:
     def round_after(self, step: int) -> range:
         """Return the steps that one update of the weights covers, all within one epoch."""
         return range(step + 1, min(self._end_of_round(step), self.steps) + 1)
+
+    def is_over(self, state: RunState) -> bool:
+        patience = self._config.early_stopping_patience
+        out_of_patience = patience is not None and state.evaluations_without_gain >= patience
+        return state.step >= self.steps or out_of_patience
 
     def is_between_rounds(self, step: int) -> bool:
         return self._end_of_round(step - 1) == step

@@ -6,16 +6,22 @@ from typing import NamedTuple
 import torch
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.state import RunFingerprint
+from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
 from cloud_agents.tensor_ops import Flat, TensorOps
-from cloud_agents.training.inputs import Inputs
-from cloud_agents.training.plan import JobSpec
-from cloud_agents.training.weights import Model
+from cloud_agents.training.plan import Plan
+from cloud_agents.training.reducer import Reducer, Referee
+from cloud_agents.training.weights import MasterWeights
+from cloud_agents.transport.codecs import CODECS
 
 
 class Replay(NamedTuple):
-    """`distance` is from the recorded weights, as a share of how far the steps moved them."""
+    """This is how a replay ended.
+
+    `distance` is from the recorded weights, as a share of their move.
+    """
 
     recorded_sha256: str
     replayed_sha256: str
@@ -24,34 +30,33 @@ class Replay(NamedTuple):
 
 
 def replay(
-    inputs: Inputs,
+    config: Settings,
+    plan: Plan,
+    fingerprint: RunFingerprint,
     start: Checkpoint | None,
     end: Checkpoint,
     device: torch.device,
     on_step: Callable[[int], None],
 ) -> Replay:
-    if inputs.config.mode == "async":
+    if config.mode == "async":
         raise ConfigError("a run in mode: async depends on timings, so it cannot be replayed")
-    recorded = end.state.profile
-    replica = inputs.replica(device, (recorded and recorded.threads) or 1)
-    model, target = Model(inputs, start), Flat(inputs.source.layout)
+    source, recorded = fingerprint.source, end.state.profile
+    replica = source.replica(device, (recorded and recorded.threads) or 1, plan.objective)
+    referee = Referee(plan, CODECS[config.compression], lambda: replica)
+    weights, reducer = MasterWeights(config, fingerprint, start), Reducer(source.layout)
+    target = Flat(source.layout)
     target.fill(end.weights)
-    moved = float(torch.dist(model.weights.values, target.values))
-    received = Flat(target.layout)
-
-    def gradient(share: JobSpec) -> tuple[Flat, int]:
-        tokens = inputs.compute(replica, share).tokens
-        received.values.copy_(replica.gradients.values)
-        return received, tokens
+    moved = float(torch.dist(weights.masters.values, target.values))
 
     step = start.state.step if start else 0
     while step < end.state.step:
-        steps = inputs.plan.round_after(step)
-        step = steps[-1]
-        replica.weights.values.copy_((model.previous or model.current).values)
-        model.apply(*model.direction(map(gradient, inputs.plan.jobs_for(steps)), step), step)
-        on_step(step)
+        steps = plan.round_after(step)
+        replica.weights.values.copy_((weights.previous or weights.current).values)
+        for spec in plan.jobs_for(steps):
+            reducer.add(referee.compute(spec))
+        weights.step(reducer.mean_gradient(steps))
+        on_step(step := steps[-1])
 
-    missed = float(torch.dist(model.weights.values, target.values))
-    hashes = TensorOps.sha256(end.weights), TensorOps.sha256(model.weights.named)
+    missed = float(torch.dist(weights.masters.values, target.values))
+    hashes = TensorOps.sha256(end.weights), TensorOps.sha256(weights.masters.named)
     return Replay(*hashes, missed / (moved or 1.0), replica.profile)

@@ -1,92 +1,170 @@
-"""The model as the coordinator has it: the masters, and the versions that agents start from."""
+"""From a mean gradient to the next version: the optimizer's step, and publishing its result."""
 
 import copy
-import math
-from collections.abc import Iterable
+from collections.abc import Iterator
+from contextlib import contextmanager
 
+import torch
 from torch import Tensor
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.engine.masters import Masters
-from cloud_agents.errors import JobFailedError
-from cloud_agents.tensor_ops import Flat, GradientSum, TensorOps
-from cloud_agents.training.inputs import Inputs
-from cloud_agents.transport import codecs
-from cloud_agents.transport.vectors import Code, spans
+from cloud_agents.checkpoints.state import RunFingerprint, RunState
+from cloud_agents.config import Settings
+from cloud_agents.engine.optimizer import Optimizer
+from cloud_agents.jobs import Manifest, Params, Update
+from cloud_agents.pool.client import version_id
+from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.tensor_ops import Flat, TensorOps
+from cloud_agents.training.areas import Areas
+from cloud_agents.training.plan import Plan
+from cloud_agents.training.reducer import Mean
+from cloud_agents.transport.codecs import CODECS, for_updates
+from cloud_agents.transport.tensors import Tensors, bytes_in
+from cloud_agents.transport.vectors import CodedVector, hash_of, publish
+
+WEIGHTS_PER_THREAD = 8_000_000
+# Overlap's gradients are one step late, so each step runs ahead by about as far as the next would.
+OVERLAP_LEAD, OVERLAP_TREND = 1, 1.5
 
 
-class Model:
-    """With compression, `current` follows the masters by coded deltas.
+class MasterWeights:
+    """Holds the coordinator's fp32 weights, their optimizer, and the versions that agents get.
 
-    What a delta leaves out stays in the gap between the two, and so goes into the next delta.
-    Where rounds overlap, the one that is under way started from `previous`.
+    With compression, `current` follows the masters by coded deltas. What a delta leaves out stays
+    in the gap between the two, and so goes into the next. Where rounds overlap, the one that is
+    under way started from `previous`.
     """
 
-    def __init__(self, inputs: Inputs, checkpoint: Checkpoint | None) -> None:
-        self._config = config = inputs.config
-        self._schedule = inputs.fingerprint.schedule
-        self.codec = codecs.for_updates(config.compression)
-        self.delta: Code | None = None
+    def __init__(
+        self, config: Settings, fingerprint: RunFingerprint, checkpoint: Checkpoint | None
+    ) -> None:
+        self._config, self._schedule, source = config, fingerprint.schedule, fingerprint.source
+        self.delta: CodedVector | None = None
 
         def restored(tensors: dict[str, Tensor]) -> Flat:
-            flat = Flat(inputs.source.layout)
+            flat = Flat(source.layout)
             flat.fill(tensors)
             return flat
 
         def version(name: str) -> Flat:
-            return restored(checkpoint.published[name]) if checkpoint else self.weights.clone()
+            return restored(checkpoint.published[name]) if checkpoint else self.masters.clone()
 
-        self.weights = restored(checkpoint.weights) if checkpoint else inputs.initial_weights()
-        self.masters = Masters(self.weights, config)
+        self.masters = restored(checkpoint.weights) if checkpoint else source.initial_weights()
+        self.optimizer = optimizer_for(self.masters, config)
         if checkpoint:
             # A copy lets go of the mapped file, whose space rotation could not otherwise free.
-            self.masters.optimizer.torch.load_state_dict(copy.deepcopy(checkpoint.optimizer))
-        self.current = self.weights if config.compression == "none" else version("current")
+            self.optimizer.torch.load_state_dict(copy.deepcopy(checkpoint.optimizer))
+        self.current = self.masters if config.compression == "none" else version("current")
         self.previous = version("previous") if config.overlaps_rounds else None
 
+    def step(self, mean: Mean) -> None:
+        config, gradient, step = self._config, mean.gradient.named, mean.steps[-1]
+        if self.previous is not None:
+            self.previous.values.copy_(self.current.values)
+        if config.mode == "local":
+            self.optimizer.step(gradient, self._outer_rate(step))
+        else:
+            limit = config.max_grad_norm
+            TensorOps.gradient_clipping(gradient, limit, norm=mean.norm, in_place=True)
+            self.optimizer.step(gradient, self._schedule.rate_at(step))
+        if self.current is not self.masters:
+            delta = self.delta or CodedVector.empty(
+                len(self.masters), for_updates(config.compression)
+            )
+            self.delta = delta.encode_gap(self.masters, self.current)
+
     def published(self) -> dict[str, dict[str, Tensor]]:
-        """What a checkpoint must hold beside the masters."""
+        """Return the versions that a checkpoint must hold beside the masters."""
         versions = {"current": self.current, "previous": self.previous}
         return {
             name: flat.named
             for name, flat in versions.items()
-            if flat is not None and flat is not self.weights
+            if flat is not None and flat is not self.masters
         }
 
-    def direction(
-        self, sums: Iterable[tuple[Flat, int]], step: int
-    ) -> tuple[dict[str, Tensor], float]:
-        """The mean of the jobs' sums for each counted token, and its norm."""
-        total, tokens = GradientSum(), 0
-        for gradient, count in sums:
-            total.add(gradient.named)
-            tokens += count
-        mean = total.divided_by(tokens)
-        if not math.isfinite(norm := TensorOps.norm(mean)):
-            raise JobFailedError(f"training diverged at step {step}: lower learning_rate")
-        return mean, norm
-
-    def apply(self, mean: dict[str, Tensor], norm: float, step: int) -> None:
-        config = self._config
-        if self.previous is not None:
-            self.previous.values.copy_(self.current.values)
-        if config.mode == "local":
-            self.masters.optimizer.step(mean, self._outer_rate(step))
-        else:
-            TensorOps.gradient_clipping(mean, config.max_grad_norm, norm=norm, in_place=True)
-            self.masters.optimizer.step(mean, self._schedule.rate_at(step))
-        mean.clear()  # Its memory is needed for the delta.
-        if self.current is not self.weights:
-            self._follow_masters()
+    @contextmanager
+    def fitting_threads(self) -> Iterator[None]:
+        """Use few threads on a small model, where more only wait, on cores that agents need."""
+        before = torch.get_num_threads()
+        torch.set_num_threads(min(before, 1 + len(self.masters) // WEIGHTS_PER_THREAD))
+        try:
+            yield
+        finally:
+            torch.set_num_threads(before)
 
     def _outer_rate(self, step: int) -> float:
-        """It falls as the inner rate does, to `outer_rate_end` of itself."""
+        """Return a rate that falls as the inner one does, to `outer_rate_end` of itself."""
         local, left = self._config.local, self._schedule.share_left(step)
         return local.outer_rate * (left + (1 - left) * local.outer_rate_end)
 
-    def _follow_masters(self) -> None:
-        self.delta = []
-        for span in spans(len(self.weights)):
-            gap = self.weights.read(span) - self.current.read(span)
-            self.delta.append(code := self.codec.encode(gap))
-            self.current.write(span, self.codec.decode(code, len(gap), gap.device), add=True)
+
+def optimizer_for(weights: Flat, config: Settings) -> Optimizer:
+    if config.mode == "local":
+        return Optimizer(weights.named, momentum=config.local.outer_momentum)
+    lead = config.max_staleness / 2 if config.mode == "async" else OVERLAP_LEAD * config.overlap
+    return Optimizer(
+        weights.named,
+        decay=config.weight_decay,
+        betas=None if config.optimizer == "sgd" else (config.adam_beta1, config.adam_beta2),
+        epsilon=config.adam_epsilon,
+        lead=lead,
+        trend=OVERLAP_TREND * (1 - config.adam_beta1) * config.overlap,
+    )
+
+
+class Publisher:
+    """Puts each version where agents find it, in full or as a delta.
+
+    Each area begins with a full state, so that a job needs nothing from outside its own.
+    """
+
+    def __init__(
+        self,
+        weights: MasterWeights,
+        plan: Plan,
+        state: RunState,
+        tensors: Tensors,
+        areas: Areas,
+        scheduler: Scheduler,
+    ) -> None:
+        self._weights, self._plan, self._state = weights, plan, state
+        self._tensors, self._areas, self._scheduler = tensors, areas, scheduler
+        self._last: Params | None = None
+
+    def publish(self) -> Params:
+        """Publish the newest version. The last is the masters, which are also what is exported."""
+        weights, step, last = self._weights, self._state.step, self._last
+        if self._plan.is_over(self._state):
+            final = self._in_full(step, weights.masters, self._next_area(alone=True))
+            self._scheduler.flush()
+            return final
+        area = self._next_area()
+        if last is None or weights.delta is None:
+            return self._in_full(step, weights.current, area)
+        code, length, codec = weights.delta.buffer.data, len(weights.current), weights.delta.codec
+        delta = publish(self._tensors, area, f"delta-{step:09}", code, length, codec)
+        update = Update(base=last.version, delta=delta, hash=hash_of(weights.current))
+        same_area = area == last.weights.area
+        full = last.weights if same_area else self._store(step, weights.current, area)
+        return self._announce(Params(version=step, weights=full, update=update))
+
+    def publish_previous(self) -> Params | None:
+        """Publish the version that a resumed run's first round starts from, if rounds overlap."""
+        if self._weights.previous is None or not self._state.step:
+            return None
+        return self._in_full(self._state.previous_step, self._weights.previous, self._next_area())
+
+    def _next_area(self, *, alone: bool = False) -> str:
+        return self._areas.for_version(self._scheduler.areas_in_use, alone=alone)
+
+    def _in_full(self, version: int, weights: Flat, area: str) -> Params:
+        return self._announce(Params(version=version, weights=self._store(version, weights, area)))
+
+    def _store(self, version: int, weights: Flat, area: str) -> Manifest:
+        values, name = bytes_in(weights.values.numpy()), version_id(version)
+        return publish(self._tensors, area, name, values, len(weights), CODECS["none"])
+
+    def _announce(self, version: Params) -> Params:
+        self._scheduler.announce(version)
+        self._last = version
+        return version

@@ -1,1 +1,1 @@
-"""Weights and gradients on their way through the tensor store, coded bucket by bucket."""
+"""Tokens, weights and gradients on their way through the tensor store."""

@@ -1,28 +1,44 @@
 """The tensor seam: chunks that never change, in areas that are dropped whole."""
 
 import errno
-import json
-import secrets
-import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
-from cloud_agents.errors import (
-    BadResultError,
-    ConflictError,
-    DiskError,
-    MissingError,
-    UnavailableError,
-)
-from cloud_agents.pool.couch import CouchDocuments
+from cloud_agents.errors import DiskError, MissingError, UnavailableError
 
+CHUNK_BYTES = 2 * 2**20  # Part of the protocol: the manifest's hash is made of the chunks'.
+GATEWAY_PATH = "_chunks"
 # Waiting would not help with these.
-LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EACCES, errno.EROFS, errno.ENOTDIR)
+LASTING = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EACCES, errno.EROFS, errno.ENOTDIR)
 
 
-class Chunks(Protocol):
+class Blob(NamedTuple):
+    """A blob is the bytes of one flat array, cut into chunks of which only the last is shorter.
+
+    Weights and gradients are `recurring`: every step brings more of their size.
+    """
+
+    area: str
+    name: str
+    size: int
+    chunk_bytes: int = CHUNK_BYTES
+    dtype: str = "uint8"
+    recurring: bool = False
+
+    @property
+    def chunks(self) -> int:
+        return -(-self.size // self.chunk_bytes)
+
+    def span(self, index: int) -> slice:
+        return slice(index * self.chunk_bytes, min(self.size, (index + 1) * self.chunk_bytes))
+
+    def length(self, index: int) -> int:
+        return min(self.chunk_bytes, self.size - index * self.chunk_bytes)
+
+
+class Areas(Protocol):
     """Any call may raise `UnavailableError`, and is safe to make again."""
 
     def create_area(self, area: str) -> None: ...
@@ -31,93 +47,26 @@ class Chunks(Protocol):
 
     def areas(self, prefix: str) -> list[str]: ...
 
-    def put(self, area: str, name: str, data: bytes) -> None:
+
+class Chunks(Areas, Protocol):
+    def put(self, blob: Blob, index: int, data: memoryview) -> None:
         """Store a chunk whole or not at all. A dropped area is a `MissingError`."""
 
-    def get(self, area: str, name: str, limit: int) -> bytes:
-        """A chunk of more than `limit` bytes is a `BadResultError`, and is not read."""
+    def get(self, blob: Blob, index: int, into: memoryview) -> None:
+        """Fill the caller's buffer. A chunk of another size is a `BadResultError`."""
 
 
-class AttachmentChunks:
-    """An area is a database, because dropping one is the only quick way to get space back."""
-
-    def __init__(self, documents: CouchDocuments) -> None:
-        self._documents = documents
-
-    def create_area(self, area: str) -> None:
-        self._documents.create_database(area, "tensors")
-
-    def drop_area(self, area: str) -> None:
-        self._documents.drop_database(area)
-
-    def areas(self, prefix: str) -> list[str]:
-        return self._documents.databases(prefix)
-
-    def put(self, area: str, name: str, data: bytes) -> None:
-        # After a plain upload CouchDB holds its buffers for ten minutes, which adds up to
-        # gigabytes. After a multipart one it does not.
-        boundary = secrets.token_hex(16)
-        stub = {"follows": True, "content_type": "application/octet-stream", "length": len(data)}
-        document = json.dumps({"_attachments": {"chunk": stub}})
-        head = [
-            f"--{boundary}",
-            "Content-Type: application/json",
-            "",
-            document,
-            f"--{boundary}",
-            "",
-        ]
-        body = b"\r\n".join([*map(str.encode, head), data, f"--{boundary}--".encode()])
-        headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
-        with suppress(ConflictError):  # An earlier try arrived, and its reply did not.
-            self._documents.server.request("PUT", area, name, content=body, headers=headers)
-
-    def get(self, area: str, name: str, limit: int) -> bytes:
-        return self._documents.server.request("GET", area, name, "chunk", limit=limit)
-
-
-class FolderChunks:
-    def __init__(self, root: Path) -> None:
-        self._root = root
-
-    def create_area(self, area: str) -> None:
-        with self._translated():
-            self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            (self._root / area).mkdir(exist_ok=True)
-
-    def drop_area(self, area: str) -> None:
-        shutil.rmtree(self._root / area, ignore_errors=True)
-
-    def areas(self, prefix: str) -> list[str]:
-        return sorted(path.name for path in self._root.glob(f"{prefix}*"))
-
-    def put(self, area: str, name: str, data: bytes) -> None:
-        partial = self._root / area / f".{secrets.token_hex(8)}"
-        with self._translated():
-            try:
-                partial.write_bytes(data)
-                partial.replace(self._root / area / name)
-            except OSError:
-                partial.unlink(missing_ok=True)
-                raise
-
-    def get(self, area: str, name: str, limit: int) -> bytes:
-        path = self._root / area / name
-        with self._translated():
-            if path.stat().st_size > limit:
-                raise BadResultError(f"the chunk {name} is larger than {limit} bytes")
-            return path.read_bytes()
-
-    @contextmanager
-    def _translated(self) -> Iterator[None]:
-        try:
-            yield
-        except FileNotFoundError as error:
-            raise MissingError(f"the tensor store has no {error.filename}") from None
-        except OSError as error:
-            if error.errno in LASTING:
-                raise DiskError(
-                    f"cannot keep tensors in {self._root}: {error.strerror}. "
-                    "Mend that, then run the same command again."
-                ) from None
-            raise UnavailableError(f"cannot use {self._root}: {error.strerror}") from None
+@contextmanager
+def disk_errors(folder: Path) -> Iterator[None]:
+    """Turn the system's errors in a store's folder into ours."""
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise MissingError(f"the tensor store has no {error.filename}") from None
+    except OSError as error:
+        if error.errno in LASTING:
+            raise DiskError(
+                f"cannot keep tensors in {folder}: {error.strerror}. "
+                "Mend that, then run the same command again."
+            ) from None
+        raise UnavailableError(f"cannot use {folder}: {error.strerror}") from None

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cloud_agents.jobs import Coding
+from cloud_agents.tensor_ops import copy
 
 # Far above the subnormal numbers, which some devices take for zero.
 SMALLEST_SCALE = 2.0**-100
@@ -15,29 +16,26 @@ SMALLEST_SCALE = 2.0**-100
 
 @dataclass(frozen=True)
 class Codec:
-    """The code that changes nothing. `error` is the budget, as a share of a gradient's norm."""
+    """This code changes nothing. `error` is a code's budget, as a share of a gradient's norm."""
 
     name: Coding = "none"
     bits: float = 32
     error: float = 0.0
 
-    def empty(self, length: int) -> np.ndarray:
-        """An array such as `encode` gives for so many values."""
-        return np.empty(length, np.float32)
-
     def size(self, length: int) -> int:
         return 4 * length
 
-    def encode(self, values: Tensor) -> np.ndarray:
-        return values.to("cpu", copy=True).numpy()
+    def encode(self, values: Tensor, into: np.ndarray) -> None:
+        """Write the code into `size` bytes of the host's memory."""
+        copy(values, torch.from_numpy(into).view(torch.float32))
 
     def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
-        return torch.from_numpy(code).to(device)
+        return torch.from_numpy(code).view(torch.float32).to(device)
 
 
 @dataclass(frozen=True)
 class BlockCodec(Codec):
-    """The scales as bfloat16, then the values as multiples of them.
+    """A block code has the scales as bfloat16, then the values as multiples of them.
 
     A scale times a multiple is exact in fp32, so every device decodes the same bits.
     """
@@ -46,13 +44,10 @@ class BlockCodec(Codec):
     width: int = 8
     largest: int = 127
 
-    def empty(self, length: int) -> np.ndarray:
-        return np.empty(self.size(length), np.uint8)
-
     def size(self, length: int) -> int:
         return -(-length // self.block) * (2 + self.block * self.width // 8)
 
-    def encode(self, values: Tensor) -> np.ndarray:
+    def encode(self, values: Tensor, into: np.ndarray) -> None:
         if spare := -len(values) % self.block:
             values = functional.pad(values, (0, spare))
         blocks = values.view(-1, self.block)
@@ -61,7 +56,7 @@ class BlockCodec(Codec):
         scales = peaks.clamp_min_(SMALLEST_SCALE).bfloat16()
         multiples = self._narrow(torch.div(blocks, scales.float(), out=work))
         parts = [part.view(-1).view(torch.uint8) for part in (scales, multiples)]
-        return torch.cat(parts).cpu().numpy()
+        torch.from_numpy(into).copy_(torch.cat(parts))
 
     def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
         blocks = -(-length // self.block)
@@ -97,5 +92,5 @@ CODECS: dict[Coding, Codec] = {
 
 
 def for_updates(compression: Coding) -> Codec:
-    """Updates bear fewer bits than gradients, since the next makes up for what one leaves out."""
+    """Return the code for updates, which bear fewer bits, since each makes up for the last."""
     return CODECS["int4" if compression == "int8" else compression]

@@ -1,20 +1,21 @@
 """Bringing a copy of the weights to any published version, by the fewest bytes."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext, suppress
 
 from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Manifest, Params
 from cloud_agents.tensor_ops import Vector
 from cloud_agents.transport.tensors import OnProgress, Tensors
-from cloud_agents.transport.vectors import Code, hash_of, receive, size_of
+from cloud_agents.transport.vectors import CodedVector, hash_of, size_of
 
 Lookup = Callable[[int], Params]
+Downloads = dict[str | None, CodedVector]
 Watch = Callable[[Manifest], AbstractContextManager[OnProgress | None]]
 
 
 def first_need(held: Params | None, wanted: Params) -> Manifest | None:
-    """The one download that leads from `held` to `wanted`, if it is plain without asking."""
+    """Return the one download that leads from `held` to `wanted`, if it is plain without asking."""
     if held and held.weights_hash == wanted.weights_hash:
         return None
     if wanted.update is None:
@@ -23,22 +24,32 @@ def first_need(held: Params | None, wanted: Params) -> Manifest | None:
 
 
 class Follower:
+    """A follower knows which version its weights hold, and so what the next one needs."""
+
     def __init__(self, weights: Vector, watch: Watch = lambda _: nullcontext()) -> None:
         self.holds: Params | None = None
         self._weights, self._watch = weights, watch
 
+    def download(self, tensors: Tensors, manifest: Manifest) -> CodedVector:
+        """Fetch weights or a delta into the host's memory. Any thread may do so."""
+        with self._watch(manifest) as progress:
+            return CodedVector.fetch(tensors, manifest, len(self._weights), progress)
+
     def reach(
-        self, wanted: Params, tensors: Tensors, lookup: Lookup, at_hand: Mapping[str, Code] = {}
+        self, wanted: Params, tensors: Tensors, lookup: Lookup, at_hand: Downloads | None = None
     ) -> int:
-        """Returns the bytes that it took. `at_hand` has downloads by their hash."""
+        """Bring the weights there, and return the bytes that it took.
+
+        `at_hand` has downloads by their hash, and gives up those that are used.
+        """
         held, self.holds = self.holds, None
         moved = 0
 
         def take(manifest: Manifest, *, add: bool) -> None:
             nonlocal moved
-            code = at_hand.get(manifest.hash)
-            with self._watch(manifest) as progress:
-                receive(tensors, manifest, self._weights, progress, add=add, code=code)
+            coded = (at_hand or {}).pop(manifest.hash, None) or self.download(tensors, manifest)
+            coded.decode_into(self._weights, add=add)
+            coded.buffer.release()
             moved += size_of(manifest)
 
         def follow(deltas: list[Manifest]) -> None:
@@ -61,7 +72,7 @@ class Follower:
 
 
 def _history(version: Params, lookup: Lookup) -> Iterator[tuple[Params, list[Manifest]]]:
-    """The version and those before it, each with the deltas that come after it, newest first."""
+    """Yield the version and those before it, each with the deltas after it, newest first."""
     deltas: list[Manifest] = []
     yield version, deltas
     while (update := version.update) and update.base < version.version:
@@ -70,7 +81,7 @@ def _history(version: Params, lookup: Lookup) -> Iterator[tuple[Params, list[Man
 
 
 def _shortcut(held: Params, wanted: Params, lookup: Lookup) -> list[Manifest] | None:
-    """The deltas from the held version, unless starting from the full state costs less."""
+    """Return the deltas from the held version, unless starting from the full state costs less."""
     full_price = float("inf")
     for version, deltas in _history(wanted, lambda n: held if n == held.version else lookup(n)):
         price = sum(map(size_of, deltas))

@@ -1,4 +1,4 @@
-"""Chunks in an S3 bucket."""
+"""Objects in an S3 bucket."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ LOGINS = (
 )
 
 
-class S3Chunks:
+class Bucket:
     """A bucket has no folders, so an area exists for as long as its marker does."""
 
     def __init__(self, url: str) -> None:

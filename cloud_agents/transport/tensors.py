@@ -1,33 +1,84 @@
-"""Flat arrays of any size, moved as bounded safetensors chunks on parallel streams."""
+"""Flat arrays of any size, moved chunk by chunk on parallel streams, or mapped where they lie."""
 
+import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Protocol
 
 import numpy as np
-import safetensors.numpy
 from blake3 import blake3
-from safetensors import SafetensorError
 
+from cloud_agents import machine
 from cloud_agents.errors import BadResultError
 from cloud_agents.jobs import Manifest
 from cloud_agents.pool.retry import RetryPolicy
-from cloud_agents.transport.chunks import Chunks
+from cloud_agents.transport.buffers import reserve_space
+from cloud_agents.transport.chunks import CHUNK_BYTES, Blob, Chunks, disk_errors
+from cloud_agents.transport.mapped import SHARE_OF_MEMORY, MappedStore, Mapping
 
-CHUNK_BYTES = 2 * 2**20  # Part of the protocol: the manifest's hash is made of the chunks'.
-HEADER_BYTES = 4096
 STREAMS = 4
 
 OnProgress = Callable[[], None]
-Source = Callable[[int], np.ndarray]
+
+
+class HostBuffer(Protocol):
+    """This is a whole blob in the host's memory. Only the thread that computes touches a device."""
+
+    @property
+    def data(self) -> memoryview: ...
+
+    def done_with(self, span: slice) -> None:
+        """Say that these bytes are not needed for a while."""
+
+    def confirm(self) -> None:
+        """Raise `MissingError` if what was read may have been written over meanwhile."""
+
+    def release(self) -> None:
+        """Let the next blob have the memory."""
+
+
+class Staged:
+    """This is a buffer of this process's own.
+
+    One that is large for this machine is a file on disk.
+    """
+
+    def __init__(self, size: int, idle: dict[int, "Staged"]) -> None:
+        self._idle = idle
+        if size <= CHUNK_BYTES or size <= SHARE_OF_MEMORY * machine.memory():
+            self.data = np.empty(size, np.uint8).data
+            return
+        with disk_errors(cache := machine.cache_folder()):
+            cache.mkdir(parents=True, exist_ok=True)
+            folder = tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True)
+            with folder, reserve_space(Path(folder.name, "staged"), size) as file:
+                self.data = np.memmap(file, np.uint8).data
+
+    def done_with(self, span: slice) -> None:
+        pass
+
+    def confirm(self) -> None:
+        pass
+
+    def release(self) -> None:
+        self._idle[len(self.data)] = self
 
 
 class Tensors:
-    """A broken transfer goes on from the chunk that broke. `progress` hears of each chunk."""
+    """This is a tensor store as a run uses it. A broken transfer goes on from the chunk that broke.
 
-    def __init__(self, chunks: Chunks, patience: RetryPolicy) -> None:
-        self._chunks = chunks
-        self._retry = patience.retry
+    `progress` hears of each chunk.
+    """
+
+    def __init__(self, chunks: Chunks, retry: RetryPolicy) -> None:
+        self._chunks, self._retry = chunks, retry.call
+        self._mapped = chunks if isinstance(chunks, MappedStore) else None
+        self._idle: dict[int, Staged] = {}
+
+    @property
+    def is_mapped(self) -> bool:
+        return self._mapped is not None
 
     def create_area(self, area: str) -> None:
         self._retry(self._chunks.create_area, area)
@@ -38,23 +89,95 @@ class Tensors:
     def areas(self, prefix: str) -> list[str]:
         return self._retry(self._chunks.areas, prefix)
 
+    # Weights and gradients
+
+    def reserve(self, blob: Blob) -> HostBuffer:
+        """Return a buffer to fill and `send`. In the mapped store it is the blob's own place."""
+        return self._mapped.map_new(blob) if self._mapped else self._stage(blob.size)
+
+    def send(
+        self, blob: Blob, buffer: HostBuffer, progress: OnProgress | None = None
+    ) -> str | None:
+        """Store a reserved buffer, and return its hash if it has crossed a network."""
+        if self._mapped and isinstance(buffer, Mapping):
+            self._mapped.publish(buffer)
+            return None
+        return self._put(blob, lambda index: buffer.data[blob.span(index)], progress)
+
+    def publish(self, blob: Blob, data: memoryview) -> str:
+        """Store the caller's own bytes for everyone, and return their hash."""
+        if not self._mapped:
+            return self._put(blob, lambda index: data[blob.span(index)])
+        mapping = self._mapped.map_new(blob)
+
+        def copy(index: int) -> memoryview:
+            span = blob.span(index)
+            np.asarray(mapping.data[span])[:] = data[span]
+            mapping.done_with(span)
+            return data[span]
+
+        digest = hash_chunks(blob.chunks, copy)
+        self._mapped.publish(mapping)
+        mapping.release()
+        return digest
+
+    def fetch(
+        self,
+        blob: Blob,
+        digest: str | None,
+        progress: OnProgress | None = None,
+        inspect: Callable[[int, memoryview], None] | None = None,
+    ) -> HostBuffer:
+        """Return the whole blob, checked. `inspect` sees each chunk while it is in the cache.
+
+        What a process of this machine wrote in place has crossed no network, and is not read here.
+        """
+        mapping = self._mapped.map(blob) if self._mapped else None
+        if mapping and mapping.in_place:
+            return mapping
+        buffer = mapping or self._stage(blob.size)
+
+        def check(index: int) -> bytes:
+            chunk = buffer.data[span := blob.span(index)]
+            if not mapping:
+                self._retry(self._chunks.get, blob, index, chunk)
+            found = blake3(chunk).digest()
+            if inspect:
+                inspect(index, chunk)
+            buffer.done_with(span)
+            return found
+
+        try:
+            digests = _on_streams(blob.chunks, check, progress)
+            buffer.confirm()
+            # A program may download a local agent's gradient, which has no hash.
+            if digest or mapping:
+                _require_hash(blob, blake3(b"".join(digests)).hexdigest(), digest)
+        except Exception:
+            buffer.release()
+            raise
+        return buffer
+
+    # Tokens and files
+
     def put(
         self, area: str, name: str, array: np.ndarray, progress: OnProgress | None = None
     ) -> Manifest:
-        parts = _parts(array)
-        digest = self.put_chunks(area, name, len(parts), parts.__getitem__, progress)
-        shape = {"dtype": array.dtype.name, "length": len(array)}
+        blob, data = Blob(area, name, array.nbytes, dtype=array.dtype.name), bytes_in(array)
+        digest = self._put(blob, lambda index: data[blob.span(index)], progress)
+        shape = {"dtype": blob.dtype, "length": len(array)}
         return Manifest.model_validate({"area": area, "name": name, "hash": digest, **shape})
 
     def get(self, manifest: Manifest, into: np.ndarray, progress: OnProgress | None = None) -> None:
         """Fill `into`. The caller sizes it, so a manifest cannot make us hold more."""
         require_shape(manifest, into.dtype.name, len(into))
-        parts = _parts(into)
+        blob = Blob(manifest.area, manifest.name, into.nbytes, dtype=manifest.dtype)
 
-        def take(index: int, values: np.ndarray) -> None:
-            parts[index][:] = values
+        def receive(index: int) -> memoryview:
+            self._retry(self._chunks.get, blob, index, chunk := bytes_in(into)[blob.span(index)])
+            return chunk
 
-        self.get_chunks(manifest, len(parts), parts.__getitem__, take, progress)
+        _require_hash(blob, hash_chunks(blob.chunks, receive, progress), manifest.hash)
 
     def put_file(
         self, area: str, name: str, path: Path, progress: OnProgress | None = None
@@ -65,63 +188,46 @@ class Tensors:
         return self.put_bytes(area, name, path.stat().st_size, read, progress)
 
     def put_bytes(
-        self, area: str, name: str, size: int, make: Source, progress: OnProgress | None = None
+        self,
+        area: str,
+        name: str,
+        size: int,
+        make: Callable[[int], np.ndarray],
+        progress: OnProgress | None = None,
     ) -> Manifest:
-        digest = self.put_chunks(area, name, chunks_in(size), make, progress)
+        digest = self._put(Blob(area, name, size), lambda index: make(index).data, progress)
         return Manifest(area=area, name=name, dtype="uint8", length=size, hash=digest)
 
     def get_file(self, manifest: Manifest, path: Path, progress: OnProgress | None = None) -> None:
-        def like(index: int) -> np.ndarray:
-            return np.empty(min(CHUNK_BYTES, manifest.length - index * CHUNK_BYTES), np.uint8)
+        blob = Blob(manifest.area, manifest.name, manifest.length)
 
-        def write(index: int, values: np.ndarray) -> None:
+        def receive(index: int) -> memoryview:
+            chunk = np.empty(blob.length(index), np.uint8).data
+            self._retry(self._chunks.get, blob, index, chunk)
             with path.open("r+b") as file:
-                file.seek(index * CHUNK_BYTES)
-                file.write(values.data)
+                file.seek(blob.span(index).start)
+                file.write(chunk)
+            return chunk
 
         path.write_bytes(b"")
-        self.get_chunks(manifest, chunks_in(manifest.length), like, write, progress)
+        _require_hash(blob, hash_chunks(blob.chunks, receive, progress), manifest.hash)
 
-    def put_chunks(
-        self, area: str, name: str, count: int, make: Source, progress: OnProgress | None = None
+    def _put(
+        self, blob: Blob, make: Callable[[int], memoryview], progress: OnProgress | None = None
     ) -> str:
-        """Send each chunk as soon as it is made, and return the manifest's hash."""
+        def send(index: int) -> memoryview:
+            self._retry(self._chunks.put, blob, index, chunk := make(index))
+            return chunk
 
-        def send(index: int) -> np.ndarray:
-            data = safetensors.numpy.save({"values": (values := make(index))})
-            self._retry(self._chunks.put, area, f"{name}-{index}", data)
-            return values
+        return hash_chunks(blob.chunks, send, progress)
 
-        return hash_chunks(count, send, progress)
-
-    def get_chunks(
-        self,
-        manifest: Manifest,
-        count: int,
-        like: Source,
-        take: Callable[[int, np.ndarray], None],
-        progress: OnProgress | None = None,
-    ) -> None:
-        """Each chunk must have the shape that `like` gives. Their hash is known only at the end."""
-
-        def receive(index: int) -> np.ndarray:
-            name, wanted = f"{manifest.name}-{index}", like(index)
-            data = self._retry(self._chunks.get, manifest.area, name, wanted.nbytes + HEADER_BYTES)
-            try:
-                values = safetensors.numpy.load(data)["values"]
-            except (SafetensorError, KeyError, TypeError, ValueError):
-                raise BadResultError(f"the chunk {name} is not readable") from None
-            if (values.dtype, values.shape) != (wanted.dtype, wanted.shape):
-                raise BadResultError(f"the chunk {name} has the wrong shape")
-            take(index, values)
-            return values
-
-        if hash_chunks(count, receive, progress) != manifest.hash:
-            raise BadResultError(f"{manifest.name} has the wrong hash")
+    def _stage(self, size: int) -> Staged:
+        """Return the last buffer of that size, if it is idle, since fresh pages are slow."""
+        return self._idle.pop(size, None) or Staged(size, self._idle)
 
 
-def chunks_in(size: int) -> int:
-    return -(-size // CHUNK_BYTES)
+def bytes_in(array: np.ndarray) -> memoryview:
+    return array.view(np.uint8).data
 
 
 def require_shape(manifest: Manifest, dtype: str, length: int) -> None:
@@ -132,25 +238,39 @@ def require_shape(manifest: Manifest, dtype: str, length: int) -> None:
         )
 
 
-def hash_chunks(count: int, source: Source, progress: OnProgress | None = None) -> str:
-    """Draw every chunk, on parallel streams, and return the hash of the chunks' hashes.
+def hash_chunks(
+    count: int,
+    source: Callable[[int], memoryview],
+    progress: OnProgress | None = None,
+    streams: int = STREAMS,
+) -> str:
+    """Draw every chunk, and return the hash of the chunks' hashes.
 
     It is BLAKE3, since SHA-256 takes most of a small step's overhead on a processor that has no
     instructions for it.
     """
+    digests = _on_streams(count, lambda index: blake3(source(index)).digest(), progress, streams)
+    return blake3(b"".join(digests)).hexdigest()
 
+
+def _on_streams(
+    count: int,
+    function: Callable[[int], bytes],
+    progress: OnProgress | None,
+    streams: int = STREAMS,
+) -> list[bytes]:
     def one(index: int) -> bytes:
-        values = source(index)
+        answer = function(index)
         if progress:
             progress()
-        return blake3(values.view(np.uint8).data).digest()
+        return answer
 
-    if count <= 1:
-        return blake3(b"".join(map(one, range(count)))).hexdigest()
-    with ThreadPoolExecutor(STREAMS, "transfer") as streams:
-        return blake3(b"".join(streams.map(one, range(count)))).hexdigest()
+    if min(count, streams) <= 1:
+        return list(map(one, range(count)))
+    with ThreadPoolExecutor(streams, "transfer") as pool:
+        return list(pool.map(one, range(count)))
 
 
-def _parts(array: np.ndarray) -> list[np.ndarray]:
-    length = CHUNK_BYTES // array.itemsize
-    return [array[start : start + length] for start in range(0, len(array), length)]
+def _require_hash(blob: Blob, found: str, expected: str | None) -> None:
+    if found != expected:
+        raise BadResultError(f"{blob.name} has the wrong hash")

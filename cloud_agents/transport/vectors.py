@@ -1,121 +1,154 @@
-"""A vector as buckets of a fixed number of values, each of which travels as one coded chunk."""
+"""Weights and gradients in the host's memory, coded in buckets of which each is one chunk."""
 
-import threading
+import math
+from collections.abc import Iterator
+from typing import Self
 
 import numpy as np
+import torch
+from torch import Tensor
 
+from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Manifest
 from cloud_agents.tensor_ops import Vector
+from cloud_agents.transport.chunks import CHUNK_BYTES, Blob
 from cloud_agents.transport.codecs import CODECS, Codec
 from cloud_agents.transport.tensors import (
-    CHUNK_BYTES,
+    HostBuffer,
     OnProgress,
+    Staged,
     Tensors,
+    bytes_in,
     hash_chunks,
     require_shape,
 )
 
 BUCKET = CHUNK_BYTES // 4
-
-Code = list[np.ndarray]
+CPU = torch.device("cpu")
 
 
 def spans(length: int) -> list[slice]:
     return [slice(start, min(start + BUCKET, length)) for start in range(0, length, BUCKET)]
 
 
+def hash_of(vector: Vector) -> str:
+    """Return the hash that its manifest would have, uncoded. Only this thread reads the vector."""
+    parts = spans(len(vector))
+    return hash_chunks(
+        len(parts), lambda index: bytes_in(vector.read(parts[index]).cpu().numpy()), streams=1
+    )
+
+
 def size_of(manifest: Manifest) -> int:
     return CODECS[manifest.codec].size(manifest.length)
 
 
-def hash_of(vector: Vector) -> str:
-    """The hash that its manifest would have, uncoded."""
-    parts = spans(len(vector))
-    return hash_chunks(len(parts), lambda index: vector.read(parts[index]).cpu().numpy())
+def publish(
+    tensors: Tensors, area: str, name: str, code: memoryview, length: int, codec: Codec
+) -> Manifest:
+    """Store a version of the weights or a delta, from the coordinator's own memory."""
+    blob = _blob(area, name, length, codec)
+    return _manifest(blob, length, codec, tensors.publish(blob, code))
 
 
-def round_trip(codec: Codec, vector: Vector) -> None:
-    """Make it what a receiver would get."""
-    for span in spans(len(vector)):
-        _decode(codec, codec.encode(vector.read(span)), vector, span, add=False)
+class CodedVector:
+    """This is a vector as it travels.
+
+    Its buffer is the mapped store's own, or one that a transfer uses.
+    """
+
+    def __init__(self, blob: Blob, length: int, codec: Codec, buffer: HostBuffer) -> None:
+        self.length, self.codec, self.buffer, self._blob = length, codec, buffer, blob
+
+    @classmethod
+    def empty(cls, length: int, codec: Codec) -> Self:
+        """Make one that belongs to no store."""
+        blob = _blob("", "", length, codec)
+        return cls(blob, length, codec, Staged(blob.size, {}))
+
+    @classmethod
+    def reserve(cls, tensors: Tensors, area: str, name: str, length: int, codec: Codec) -> Self:
+        """Make one to `encode` into and then `send`."""
+        blob = _blob(area, name, length, codec)
+        return cls(blob, length, codec, tensors.reserve(blob))
+
+    @classmethod
+    def fetch(
+        cls,
+        tensors: Tensors,
+        manifest: Manifest,
+        length: int,
+        progress: OnProgress | None = None,
+        *,
+        must_be_finite: bool = False,
+    ) -> Self:
+        """Get one whole and checked. The caller gives its length, which no manifest can raise."""
+        require_shape(manifest, "float32", length)
+        codec, parts = CODECS[manifest.codec], spans(length)
+
+        def require_finite(index: int, chunk: memoryview) -> None:
+            values = codec.decode(np.asarray(chunk), _width(parts[index]), CPU)
+            if not np.isfinite(values.numpy()).all():
+                raise DivergedError("the gradient is not finite")
+
+        blob = _blob(manifest.area, manifest.name, length, codec)
+        inspect = require_finite if must_be_finite else None
+        return cls(blob, length, codec, tensors.fetch(blob, manifest.hash, progress, inspect))
+
+    def encode(self, vector: Vector) -> Self:
+        for span, code in self._chunks():
+            self.codec.encode(vector.read(span), code)
+        return self
+
+    def encode_gap(self, target: Vector, follower: Vector) -> Self:
+        """Encode what `follower` lacks of `target`, and move it by just what a receiver gets."""
+        for span, code in self._chunks():
+            self.codec.encode(target.read(span) - follower.read(span), code)
+            follower.write(span, self.codec.decode(code, _width(span), CPU), add=True)
+        return self
+
+    def send(self, tensors: Tensors, progress: OnProgress | None = None) -> Manifest:
+        digest = tensors.send(self._blob, self.buffer, progress)
+        return _manifest(self._blob, self.length, self.codec, digest)
+
+    def decode_into(self, vector: Vector, *, add: bool = False) -> None:
+        for span, code in self._chunks():
+            vector.write(span, self.codec.decode(code, _width(span), vector.device), add=add)
+        self.buffer.confirm()
+
+    @property
+    def coding_error(self) -> float:
+        return self.codec.error
+
+    def norm(self) -> float:
+        return math.hypot(*(float(values.norm()) for values in self._buckets()))
+
+    def distance(self, other: Self) -> float:
+        pairs = zip(self._buckets(), other._buckets(), strict=True)
+        return math.hypot(*(float(torch.dist(*pair)) for pair in pairs))
+
+    def equals(self, other: Self) -> bool:
+        pairs = zip(self._buckets(), other._buckets(), strict=True)
+        return all(torch.equal(*pair) for pair in pairs)
+
+    def _buckets(self) -> Iterator[Tensor]:
+        return (self.codec.decode(code, _width(span), CPU) for span, code in self._chunks())
+
+    def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
+        for index, span in enumerate(spans(self.length)):
+            yield span, np.asarray(self.buffer.data[place := self._blob.span(index)])
+            self.buffer.done_with(place)
 
 
-class Parcel:
-    """A vector to send. A bucket is coded when a stream is free for it, so few are in memory."""
-
-    def __init__(self, vector: Vector, codec: Codec, code: Code | None = None) -> None:
-        self.size = codec.size(len(vector))
-        self._vector, self._codec, self._spans = vector, codec, spans(len(vector))
-        self._ready = dict(enumerate(code or []))
-        self._uncoded = set(range(len(self._spans))) - self._ready.keys()
-        self._lock = threading.Lock()
-
-    def detach(self) -> None:
-        """Code all that is left, from any thread, so that the vector may be written over."""
-        with self._lock:
-            for index in sorted(self._uncoded):
-                self._encode(index)
-
-    def send(
-        self, tensors: Tensors, area: str, name: str, progress: OnProgress | None = None
-    ) -> Manifest:
-        try:
-            digest = tensors.put_chunks(area, name, len(self._spans), self._take, progress)
-        finally:
-            self.discard()
-        place = Manifest(area=area, name=name, dtype="float32", length=0, hash=digest)
-        return place.but(length=len(self._vector), codec=self._codec.name)
-
-    def discard(self) -> None:
-        with self._lock:
-            self._uncoded.clear()
-            self._ready.clear()
-
-    def _take(self, index: int) -> np.ndarray:
-        with self._lock:
-            if index in self._uncoded:
-                self._encode(index)
-            return self._ready.pop(index)
-
-    def _encode(self, index: int) -> None:
-        self._ready[index] = self._codec.encode(self._vector.read(self._spans[index]))
-        self._uncoded.remove(index)
+def _blob(area: str, name: str, length: int, codec: Codec) -> Blob:
+    dtype = "float32" if codec.name == "none" else "uint8"
+    return Blob(area, name, codec.size(length), codec.size(BUCKET), dtype, recurring=True)
 
 
-def receive(
-    tensors: Tensors,
-    manifest: Manifest,
-    into: Vector,
-    progress: OnProgress | None = None,
-    *,
-    add: bool = False,
-    code: Code | None = None,
-) -> None:
-    """Decode each bucket as it comes, or from the `code` that `download` gave."""
-    require_shape(manifest, "float32", len(into))
-    codec, parts = CODECS[manifest.codec], spans(len(into))
-
-    def take(index: int, chunk: np.ndarray) -> None:
-        _decode(codec, chunk, into, parts[index], add)
-
-    if code is None:
-        tensors.get_chunks(manifest, len(parts), lambda i: _like(codec, parts[i]), take, progress)
-    for index, chunk in enumerate(code or []):
-        take(index, chunk)
+def _manifest(blob: Blob, length: int, codec: Codec, digest: str | None) -> Manifest:
+    place = Manifest(area=blob.area, name=blob.name, dtype="float32", length=length, hash=digest)
+    return place.but(codec=codec.name)
 
 
-def download(tensors: Tensors, manifest: Manifest, progress: OnProgress | None = None) -> Code:
-    codec, parts = CODECS[manifest.codec], spans(manifest.length)
-    code = [np.empty(0)] * len(parts)
-    tensors.get_chunks(
-        manifest, len(parts), lambda i: _like(codec, parts[i]), code.__setitem__, progress
-    )
-    return code
-
-
-def _like(codec: Codec, span: slice) -> np.ndarray:
-    return codec.empty(span.stop - span.start)
-
-
-def _decode(codec: Codec, chunk: np.ndarray, into: Vector, span: slice, add: bool) -> None:
-    into.write(span, codec.decode(chunk, span.stop - span.start, into.device), add=add)
+def _width(span: slice) -> int:
+    return int(span.stop - span.start)

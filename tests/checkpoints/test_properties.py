@@ -4,8 +4,6 @@ from collections import Counter
 from itertools import combinations
 
 import pytest
-import torch
-from cloud_agents.training.inputs import Inputs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
@@ -19,7 +17,9 @@ from cloud_agents.config import load_settings
 from cloud_agents.engine.layers import even_cuts
 from cloud_agents.jobs import Holding
 from cloud_agents.tensor_ops import TensorOps
-from cloud_agents.training.weights import Model
+from cloud_agents.training.loading import load_run
+from cloud_agents.training.reducer import Mean
+from cloud_agents.training.weights import MasterWeights
 from tests.support.families import FAMILIES, saved
 from tests.support.samples import pretrained
 
@@ -29,12 +29,14 @@ holders = st.lists(st.tuples(st.sampled_from("abcde"), st.integers(0, 500), st.i
 
 def checkpoint_of(folder, rows, family, model=None, **more):
     saved(folder, family, **model or {})
-    inputs = Inputs.load(load_settings(pretrained(folder, data=rows, max_length=96, **more)))
-    model = Model(inputs, None)
-    model.apply({name: torch.randn_like(w) for name, w in model.weights.named.items()}, 1.0, 1)
-    optimizer = model.masters.optimizer.torch.state_dict()
-    weights, state = model.weights.named, RunState(step=1)
-    return Checkpoint(0, state, inputs.fingerprint, {}, weights, optimizer, model.published())
+    config = load_settings(pretrained(folder, data=rows, max_length=96, **more))
+    fingerprint = load_run(config).fingerprint
+    model = MasterWeights(config, fingerprint, None)
+    (gradient := model.masters.clone()).values.normal_()
+    model.step(Mean(range(1, 2), gradient, 1.0, []))
+    optimizer = model.optimizer.torch.state_dict()
+    weights, state = model.masters.named, RunState(step=1)
+    return Checkpoint(0, state, fingerprint, {}, weights, optimizer, model.published())
 
 
 def written(layers, count, folder):

@@ -121,5 +121,5 @@ def test_clean_empties_the_database_of_the_run_and_leaves_its_folder(lab, comman
     before = sorted(lab.output.rglob("*"))
     assert command("clean", *lab.command_line()).status == 0
     assert lab.pool.documents.databases(lab.pool.name) == [lab.pool.name]
-    assert lab.pool.chunks("folder").areas("") == []
+    assert lab.chunks().areas("") == []
     assert sorted(lab.output.rglob("*")) == before

@@ -55,6 +55,8 @@ def test_a_pages_commands_work_in_its_order(page, lab, command, base_model, file
             assert command(name, *words).status == 0
         elif name in ("agent", "launch"):  # These never end. tests/stack starts them.
             assert agent_options(arguments).threads > 0
+        elif name == "gateway":  # tests/gateway starts it.
+            assert arguments.couchdb and arguments.folder
         elif "--ca-file" not in words:  # tests/deployment has the certificate.
             scratch = (
                 "architecture" in Path(arguments.config or ROOT / "config/train.yaml").read_text()

@@ -6,8 +6,7 @@ import threading
 
 import pytest
 
-from cloud_agents.launch.couchdb_server import free_port
-from cloud_agents.transport.chunks import FolderChunks
+from cloud_agents.launch.servers import free_port
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -69,14 +68,8 @@ def test_a_straggler_and_each_agents_figures_with_its_name_as_text(lab, status, 
     assert r"[red]\x1b[2Jslow" in printed and "\x1b" not in printed
 
 
-def test_a_download_in_progress(lab, status, release, monkeypatch):
-    get = FolderChunks.get
-
-    def slow(chunks, area, name, limit):
-        return (not name.startswith("version") or release.wait()) and get(chunks, area, name, limit)
-
-    monkeypatch.setattr(FolderChunks, "get", slow)
-    lab.add_agent("far")
+def test_a_download_in_progress(lab, status, release):
+    lab.add_agent("far", before_chunk=lambda _, blob: blob.recurring and release.wait())
     lab.start(**QUICK)
     assert (
         "waiting for far to download the weights (0 MB of 0.2" in status("download")["waiting_for"]

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from cloud_agents.launch.couchdb_server import free_port
+from cloud_agents.launch.servers import free_port
 from cloud_agents.pool.connection import Connection
 from tests.support.lab import PASSWORD, wait_until
 from tests.support.samples import pretrained

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import pytest
 
-from cloud_agents.launch.couchdb_server import free_port
+from cloud_agents.launch.servers import free_port
+from cloud_agents.transport.store_folder import remove_store
 from tests.support.programs import program
 from tests.support.samples import tiny_run
 
@@ -38,12 +39,23 @@ def test_nothing_is_open_to_the_network_or_holds_a_password():
     services = resolved()
     ports = [port for service in services.values() for port in service.get("ports", [])]
     assert [port["host_ip"] for port in ports] == ["127.0.0.1"] * 2
-    assert not any("COUCHDB_PASSWORD" in service["environment"] for service in services.values())
+    assert not any(
+        "COUCHDB_PASSWORD" in service.get("environment", {}) for service in services.values()
+    )
     assert "secrets" not in [volume["source"] for volume in services["agent"]["volumes"]]
     assert services["agent"]["deploy"]["replicas"] == 2
-    for name in ("couchdb", "agent", "tls"):
+    for name in ("couchdb", "gateway", "agent", "tls"):
         assert services[name]["healthcheck"]["test"]
         assert services[name]["restart"] == "unless-stopped"
+
+
+def test_only_the_gateway_reaches_couchdb_and_it_has_the_address_in_released_tokens():
+    services = resolved()
+    networks = {name: set(service["networks"]) for name, service in services.items()}
+    assert networks["couchdb"] == {"behind"}
+    assert {name for name in services if "behind" in networks[name]} == {"couchdb", "gateway"}
+    assert services["gateway"]["networks"]["default"]["aliases"] == ["couchdb"]
+    assert [port["published"] for port in services["gateway"]["ports"]] == ["5984"]
 
 
 def test_the_override_gives_the_agents_gpus():
@@ -68,9 +80,9 @@ class Services:
 
     def __init__(self, spawn, folder, couchdb_build):
         self.definitions, self._spawn, self._folder = resolved(), spawn, folder
-        self.port, self.tls_port = free_port(), free_port()
+        self.port, self.tls_port, self._behind = free_port(), free_port(), free_port()
         (data := self.volume("database")).mkdir()
-        (local := folder / "local.ini").write_text(LOCAL.format(data=data, port=self.port))
+        (local := folder / "local.ini").write_text(LOCAL.format(data=data, port=self._behind))
         (entry := folder / "entry").write_text(
             ENTRY_POINT.format(local=local, home=couchdb_build, root=ROOT)
         )
@@ -81,7 +93,7 @@ class Services:
             "/opt/couchdb/bin/couchdb": couchdb_build / "bin/couchdb",
             "/etc/caddy": ROOT / "docker",
             "couchdb:5984": f"127.0.0.1:{self.port}",
-            "127.0.0.1:5984": f"127.0.0.1:{self.port}",
+            "database:5984": f"127.0.0.1:{self._behind}",
             "0.0.0.0": "127.0.0.1",
             "6984": self.tls_port,
         }
@@ -97,6 +109,7 @@ class Services:
 
     def start(self, name, *command):
         service, places = self.definitions[name], dict(self._everywhere)
+        places["5984"] = self._behind if name == "couchdb" else self.port
         for mount in service["volumes"]:
             places[mount["target"]] = self.volume(mount["source"])
             places[mount["target"]].mkdir(exist_ok=True)
@@ -104,7 +117,9 @@ class Services:
         def here(text):
             return re.sub("|".join(map(re.escape, places)), lambda m: str(places[m[0]]), text)
 
-        env = self._image | {key: here(value) for key, value in service["environment"].items()}
+        env = self._image | {
+            key: here(value) for key, value in service.get("environment", {}).items()
+        }
         return self._spawn(*map(here, command or service["command"]), command=(), env=env)
 
     def is_healthy(self, name):
@@ -114,11 +129,13 @@ class Services:
 
 
 def test_the_services_commands_train_a_whole_run(
-    spawn, couchdb_build, tmp_path, rows, calm, command
+    spawn, couchdb_build, tmp_path, rows, calm, command, request
 ):
     services = Services(spawn, tmp_path, couchdb_build)
     couchdb = services.start("couchdb")
     couchdb.wait_until(lambda: services.is_healthy("couchdb"))
+    request.addfinalizer(lambda: remove_store(services.volume("tensors")))
+    services.start("gateway").wait_until(lambda: services.is_healthy("gateway"))
     for _ in range(2):  # Every `up` runs it again.
         invitation = services.start("invite")
         assert invitation.process.wait(60) == 0, invitation.log
@@ -130,6 +147,7 @@ def test_the_services_commands_train_a_whole_run(
     summary = services.start("coordinator").summary(services.volume("runs") / "default")
     assert summary["examples"] == calm["examples"]
     assert summary["eval_loss"] == pytest.approx(calm["eval_loss"], rel=1e-5)
+    assert list(services.volume("tensors").glob("*-tensors-*"))
     assert all("Serving the pool" in agent.log for agent in agents)
 
     # The documented ways in: from the host by .env, and from elsewhere through the TLS service.

@@ -5,7 +5,7 @@ import psutil
 import pytest
 
 from cloud_agents.errors import StoreError
-from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
+from cloud_agents.launch.servers import ADMIN, couchdb_server
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
@@ -25,7 +25,7 @@ def test_a_server_that_aborts_comes_back_with_its_documents(couchdb_build, tmp_p
             pool.documents.put("p", {"_id": "kept"})
             server.send_signal(signal.SIGUSR1)  # Erlang's own way to crash, with exit status 1.
             wait_until(lambda: not alive(server))
-            assert RetryPolicy(seconds=60).retry(pool.documents.get, "p", "kept")
+            assert RetryPolicy(seconds=60).call(pool.documents.get, "p", "kept")
     assert not any(map(alive, ours))
 
 

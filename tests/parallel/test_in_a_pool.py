@@ -4,11 +4,12 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from cloud_agents.agent.worker import Worker
 from cloud_agents.engine.parallel.choice import choose
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe, Run
-from cloud_agents.scheduler.dispatch import Dispatch, Offer
+from cloud_agents.scheduler.dispatch import Offer
 from tests.support import reference
 from tests.support.lab import wait_until
 from tests.support.reference import flat
@@ -17,27 +18,33 @@ from tests.support.samples import pretrained
 NAMES = ["plain", "ddp", "fsdp", "pipeline"]
 
 
-def one_job_each(dispatch, wanted):
-    for work in wanted:
-        for id in dispatch._agents:
-            if not work.issued and f".{NAMES[work.share.number]}." in id:
-                yield Offer(work, id)
+class OneJobEach:
+    """A dispatch that always gives each job to the agent of its number."""
+
+    def __init__(self, roster, attempts, now):
+        self._agents = {member.id.split(".")[1]: member.id for member in roster.available()}
+
+    def offers(self, wanted):
+        for work in wanted:
+            if not work.issued and (agent := self._agents.get(NAMES[int(work.key[-4:])])):
+                yield Offer(work, agent)
 
 
 def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
     lab, rows, base_model, monkeypatch
 ):
-    def kill_a_rank(job, compute):
-        if job.params.step == 2:
-            killed.extend(agents["fsdp"]._groups.processes.running)
-            killed[1].kill()
-        return compute()
+    class LosesARank(Worker):
+        def compute(self, job, *arguments):
+            if job.params.step == 2:
+                killed.extend(self.model.engine.processes.running)
+                killed[1].kill()
+            return super().compute(job, *arguments)
 
-    monkeypatch.setattr(Dispatch, "offers", one_job_each)
+    monkeypatch.setattr("cloud_agents.scheduler.attempts.Dispatch", OneJobEach)
     agents, killed = {"plain": lab.add_agent("plain")}, []
     for name in NAMES[1:]:
-        meddle = kill_a_rank if name == "fsdp" else None
-        agents[name] = lab.add_agent(name, meddle=meddle, options={"group": GroupOptions(2, name)})
+        worker = LosesARank if name == "fsdp" else Worker
+        agents[name] = lab.add_agent(name, worker=worker, options={"group": GroupOptions(2, name)})
     settings = pretrained(base_model, optimizer="sgd", learning_rate=0.3, warmup_steps=2)
     settings |= {"eval_fraction": 0, "batch_size": 3, "gradient_accumulation_steps": 1}
     summary = lab.start(**settings).result(280)

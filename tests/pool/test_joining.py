@@ -58,7 +58,7 @@ def test_a_local_model_comes_through_the_pool_and_a_wrong_copy_is_not_used(lab, 
     [("../../escape", "not a model's file"), ("run.py", "not a model's"), ("config.json", "hash")],
 )
 def test_the_pool_cannot_choose_an_agents_files(lab, name, fault):
-    tensors = Tensors(lab.pool.chunks("folder"), RetryPolicy())
+    tensors = Tensors(lab.chunks(), RetryPolicy())
     tensors.create_area("area")
     offered = BaseFiles(id="base", files={name: tensors.put("area", "a", np.ones(3, np.uint8))})
     recipe = Recipe(architecture={}, base=Base(sha256="0" * 64))

@@ -10,6 +10,7 @@ from cloud_agents.errors import LoginError
 from cloud_agents.jobs import Job
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.transport.objects import Attachments
 from tests.support.lab import PASSWORD, wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -48,7 +49,7 @@ def test_every_forbidden_write_is_refused(lab, invite):
         fresh.but(id="running", offered_to=None, status="running", agent=other),
         fresh.but(id="cancelled", offered_to=me, status="cancelled"),
     )
-    lab.pool.chunks("couchdb").put(area, f"{other}.chunk", b"theirs")
+    Attachments(lab.pool.documents).put(area, f"{other}.chunk", b"theirs")
 
     def stored(database, id, **changes):
         return database, lab.pool.documents.get(database, id) | changes

@@ -1,5 +1,8 @@
-from contextlib import closing
+import threading
+from contextlib import closing, contextmanager
+from http.server import BaseHTTPRequestHandler, HTTPServer
 
+import httpx
 import pytest
 
 from cloud_agents.errors import LoginError
@@ -7,32 +10,43 @@ from cloud_agents.pool.http import Server
 from tests.support.lab import PASSWORD
 
 
-def watched(server, monkeypatch, forget=0):
-    """The paths that it asks for. The first `forget` sessions are lost as soon as they begin."""
-    paths, send = [], server._send
+@contextmanager
+def watched(couchdb_url, password, forget=0):
+    """A client, and the paths that it asks for. The first `forget` sessions are lost at once."""
+    paths = []
 
-    def note(method, path, **options):
-        paths.append(path[0])
-        reply = send(method, path, **options)
-        if paths.count("_session") <= forget:
-            server._http.cookies.clear()
-        return reply
+    class Relay(BaseHTTPRequestHandler):
+        def relay(self):
+            paths.append(self.path[1:])
+            body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+            if paths.count("_session") <= forget:
+                del self.headers["Cookie"]
+            request = {"content": body, "headers": dict(self.headers), "trust_env": False}
+            reply = httpx.request(self.command, couchdb_url + self.path, **request)
+            self.send_response(reply.status_code)
+            self.send_header("Set-Cookie", reply.headers.get("Set-Cookie", "other=1"))
+            self.end_headers()
+            self.wfile.write(reply.content)
 
-    monkeypatch.setattr(server, "_send", note)
-    return paths
+        do_GET = do_POST = relay  # noqa: N815
+
+    with HTTPServer(("127.0.0.1", 0), Relay) as relay:
+        threading.Thread(target=relay.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{relay.server_port}"
+        with closing(Server(url, "admin", password, None)) as server:
+            yield server, paths
+        relay.shutdown()
 
 
-def test_a_session_that_is_lost_twice_in_a_row_is_renewed(couchdb_url, monkeypatch):
-    with closing(Server(couchdb_url, "admin", PASSWORD, None)) as server:
-        paths = watched(server, monkeypatch, forget=2)
+def test_a_session_that_is_lost_twice_in_a_row_is_renewed(couchdb_url):
+    with watched(couchdb_url, PASSWORD, forget=2) as (server, paths):
         for _ in range(2):
             server.json("GET", "_all_dbs")
     assert paths == ["_session", "_all_dbs"] * 3 + ["_all_dbs"]
 
 
-def test_a_refused_password_is_never_sent_again(couchdb_url, monkeypatch):
-    with closing(Server(couchdb_url, "admin", "wrong", None)) as server:
-        paths = watched(server, monkeypatch)
+def test_a_refused_password_is_never_sent_again(couchdb_url):
+    with watched(couchdb_url, "wrong") as (server, paths):
         for _ in range(2):
             with pytest.raises(LoginError):
                 server.json("GET", "_all_dbs")

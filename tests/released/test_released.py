@@ -82,7 +82,7 @@ def test_a_token_serves_the_run_that_it_was_made_for(lab):
     with administered_pool(stopped), closing(Pool.open(token)) as pool:
         assert CouchDBClient(pool).get_latest_model_state().version == 9
     lab.add_agent(connection=token)
-    run, _ = start(lab, "sync", tensor_store="couchdb")
+    run, _ = start(lab, "sync")
     run.result(120)
     assert_curve("sync", "sync")
     assert "cloud_agents-laptop." in Path("sync/jobs.jsonl").read_text()

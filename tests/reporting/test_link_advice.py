@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 from cloud_agents.config import Settings
 from cloud_agents.jobs import Seconds
 from cloud_agents.reporting.link_advice import LinkAdvice, advice
@@ -8,17 +10,17 @@ SLOW = Seconds(fetch=4, compute=1, send=4)
 def test_a_slow_link_is_named_once_with_the_settings_that_help_and_their_gain(caplog):
     watcher = LinkAdvice(Settings())
     for _ in range(20):
-        watcher.hear([SLOW, SLOW])
+        watcher.on_round(1, [SimpleNamespace(seconds=SLOW)] * 2)
     (message,) = caplog.messages
-    # With int8 the 8 s of transfer become 1.54, and with local steps they hide behind compute.
-    assert "about 3.5 times as fast with compression=int8" in message
+    # With int8 the 8 s of transfer become 1.54, and with overlap the compute hides behind them.
+    assert "about 5.8 times as fast with overlap=true compression=int8" in message
     assert "about 9 times as fast with mode=local compression=int4" in message
 
 
 def test_a_first_download_or_a_link_that_keeps_up_is_not_mentioned(caplog):
     watcher = LinkAdvice(Settings())
     for job in [SLOW, *[Seconds(fetch=1, compute=3, send=1)] * 20]:
-        watcher.hear([job])
+        watcher.on_round(1, [SimpleNamespace(seconds=job)])
     assert not caplog.messages
 
 

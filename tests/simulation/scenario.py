@@ -22,21 +22,31 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints import folder
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Halt
+from cloud_agents.config import Settings
+from cloud_agents.jobs import Leader
+from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
-from cloud_agents.training.agent_monitor import Staffing
-from cloud_agents.training.terms import Terms
-from tests.simulation.faults import LinkedChunks, LinkedDocuments, Server, Weather
-from tests.simulation.toy import TimedReplica, ToyInputs
+from cloud_agents.training.leader import lead
+from cloud_agents.transport.objects import ObjectChunks
+from tests.simulation.faults import LEASE, LinkedChunks, LinkedDocuments, Server, Weather
+from tests.simulation.toy import SETTINGS, TimedReplica, runner
 from tests.simulation.world import Process, World
 from tests.support.lab import metrics
 
 DEADLINE = 2000
 OPTIONS = AgentOptions(name="agent", machine="simulated", device="cpu", threads=1)
+CONNECTION = Connection(url="simulated", pool="pool", user="login")
+NAMES = dict.fromkeys(["holder", "run_name", "machine"], "simulated")
+CLAIM = Leader(
+    id="leader", term=0, run_id="0a", lease_seconds=LEASE, tensor_store="folder", **NAMES
+)
 
 LINKS = {
     "sync": {},
     "int8": {"compression": "int8", "num_epochs": 3, "steps_per_epoch": 6, "save_steps": 5},
     "local": {"mode": "local", "local_steps": 2, "compression": "fp16", "num_epochs": 3},
+    "overlap": {"overlap": True},
+    "overlap-int4": {"overlap": True, "compression": "int4", "num_epochs": 3},
     "async": {"mode": "async", "max_staleness": 1},
 }
 
@@ -54,7 +64,7 @@ class Scenario:
         self.weather, self.server = Weather(world, calm=self.calm), Server(world)
         self.root, self.summaries = root, []
         audits = 0 if self.calm else world.random.choice([0, 0, 0, 0.3])
-        self.inputs = ToyInputs.at(root, audit_fraction=audits, **LINKS[link])
+        self.config = Settings(output_dir=root, audit_fraction=audits, **SETTINGS | LINKS[link])
         self._leading, self._coordinators = 0, []
         self.server.on_write, self.server.on_drop = self._on_write, self._on_drop
         world.watch = self._watch
@@ -72,7 +82,7 @@ class Scenario:
         kept = ("weights_sha256", "steps", "examples", "tokens", "eval_loss", "bit_exact")
         assert {each["weights_sha256"] for each in self.summaries} == {summary["weights_sha256"]}
         result = {name: summary[name] for name in kept} | {"metrics": lines}
-        if self.inputs.config.mode == "async":  # Only the counts are promised.
+        if self.config.mode == "async":  # Only the counts are promised.
             last = CheckpointStore(self.root).peek().state
             result = {name: summary[name] for name in ("steps", "examples", "tokens")}
             result |= {"lines": [line["step"] for line in lines], "unapplied": last.unapplied}
@@ -87,25 +97,21 @@ class Scenario:
             self.world.wait(self.world.random.uniform(0, 1))
             process = Process(self.world)
             links = self.server, self.weather, process
-            start(
-                process,
-                Pool("pool", "login", LinkedDocuments(*links), {"folder": LinkedChunks(*links)}),
-            )
+            pool = Pool(CONNECTION, LinkedDocuments(*links))
+            start(process, pool, ObjectChunks(LinkedChunks(*links)))
             while not process.dead:
                 self.world.wait(1)
 
-    def _coordinator(self, process, pool):
+    def _coordinator(self, process, pool, store):
         def train():
-            terms = Terms(
-                self.inputs, "0a", pool, process, Halt(), lambda *_, **__: None, Staffing()
-            )
-            self.summaries.append(terms.run(alone=False))
+            terms = runner(self.config, store)
+            self.summaries.append(lead(terms, pool, CLAIM, process, Halt(), alone=False))
             process.dead = True
 
         self._coordinators.append(process)
         process.spawn("coordinator", train)
 
-    def _agent(self, process, pool):
+    def _agent(self, process, pool, store):
         chance = self.world.random
         seconds = chance.choice([0.005, 0.1, 0.1, 1])
 
@@ -117,7 +123,9 @@ class Scenario:
                 process.sleep(5)
             raise AssertionError(f"an agent gave up: {agent.halt.reason!r}")
 
-        agent = Agent(pool, OPTIONS, process, lambda *_: TimedReplica(take_time))
+        agent = Agent(
+            pool, OPTIONS, process, lambda *_: TimedReplica(take_time), open_store=lambda *_: store
+        )
         agent.start()
         process.spawn("watch", watch)
 
@@ -129,7 +137,7 @@ class Scenario:
             self._leading = process.term
 
     def _on_drop(self, process, area):
-        term = Pool("pool", "", None, {}).term_of_area(area)
+        term = Pool(CONNECTION, None).term_of_area(area)
         assert term <= process.term, f"term {process.term} dropped {area}"
 
     def _watch(self, process, move):
@@ -148,7 +156,7 @@ class Scenario:
 
 
 def link_of(seed):
-    return ["sync", "local", "async", "sync", "int8"][seed % 5]
+    return list(LINKS)[seed % len(LINKS)]
 
 
 def simulate(seed, link=None):
@@ -167,7 +175,7 @@ def simulate(seed, link=None):
             hazard()
 
         # The disk's hazards: at each flush, and between a check of the fence and what it guards.
-        stack.enter_context(patch.object(folder, "_sync", hazard))
+        stack.enter_context(patch.object(os, "fsync", hazard))
         stack.enter_context(patch.object(folder.TermFolder, "check", check_then_hazard))
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)

@@ -1,9 +1,13 @@
 from collections import Counter
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
 from cloud_agents.checkpoints.folder import TermFolder
-from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.errors import StoreError
+from cloud_agents.scheduler.attempts import Attempts
+from cloud_agents.scheduler.work import Work
 from cloud_agents.training.areas import Areas
 from tests.simulation.faults import RATES
 from tests.simulation.scenario import LINKS, calm_result, simulate, verify
@@ -22,9 +26,13 @@ def test_a_seed_replays_exactly():
 
 
 def without_the_fence_on_disk(patch):
+    """No term sees another's folder, so none moves one away or gives way to one."""
+    opened = TermFolder.__init__
+
     def open_unfenced(folder, root, term):
-        folder.root, folder._term, folder._own = root, term, root / ".terms" / str(term)
-        folder._own.mkdir(parents=True, exist_ok=True)
+        with patch.context() as blind:
+            blind.setattr(Path, "glob", lambda *_: [])
+            opened(folder, root, term)
 
     patch.setattr(TermFolder, "__init__", open_unfenced)
     patch.setattr(TermFolder, "check", lambda folder: None)
@@ -32,32 +40,30 @@ def without_the_fence_on_disk(patch):
 
 
 def without_the_fence_in_the_database(patch):
-    def drop_all(areas):
-        for area in areas._client.tensors.areas(""):
-            areas._client.tensors.drop_area(area)
+    def drop_all(areas, tensors):
+        with suppress(StoreError):
+            for area in tensors.areas(""):
+                tensors.drop_area(area)
 
     patch.setattr(Areas, "close", drop_all)
     return "dropped pool-"
 
 
 def without_the_one_result_rule(patch):
-    """A second result for a piece of work counts as the next piece's."""
-    answer = Scheduler._answer
+    """A second result for a piece of work counts as that of another, which is still open."""
+    hear, answered = Attempts.hear, set()
 
-    def count_late_results(queue, event):
-        job = event.job
-        late = job.status == "completed" and all(w.key != job.key for w in queue._wanted)
-        if late and job.id in queue._open and queue._wanted and job.result.gradient:
-            queue._wanted[0].completed.appendleft(job)
-        answer(queue, event)
+    def count_late_results(attempts, job, at):
+        if (ended := hear(attempts, job, at)) and ended[1].gradient:
+            work, result = ended
+            others = [each for each in attempts.works() if each.job_type == work.job_type]
+            if work in answered and others:
+                return others[0], result
+            answered.add(work)
+        return ended
 
-    def fetch_unchecked(client, work, job, into):
-        client.get_gradients(job, into)
-
-    patch.setattr(Scheduler, "_answer", count_late_results)
-    patch.setattr("cloud_agents.training.workshop.fetch_gradient", fetch_unchecked)
-    patch.setattr("cloud_agents.training.workshop.require_run_settings", lambda *_: None)
-    patch.setattr("cloud_agents.training.workshop.checked_outcome", lambda _, j: j.result.outcome)
+    patch.setattr(Attempts, "hear", count_late_results)
+    patch.setattr(Work, "outcome_of", lambda work, job: job.result.outcome)
     return "is not {"
 
 

@@ -1,18 +1,22 @@
 """A run small enough to train thousands of times. Only the model and the data are toys."""
 
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import torch
-from cloud_agents.training.inputs import Inputs
 from torch import nn
 
-from cloud_agents.config import Settings
+from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.data import Corpus
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import Recipe
+from cloud_agents.objectives import SFT
 from cloud_agents.tensor_ops import Flat, layout_of
+from cloud_agents.training.agent_monitor import Launch
+from cloud_agents.training.plan import Plan
+from cloud_agents.training.term import TermRunner
 from tests.simulation.faults import LEASE
 from tests.support.samples import examples
 
@@ -46,7 +50,7 @@ class Bigrams(nn.Module):
 
 class TimedReplica(Replica):
     def __init__(self, take_time=lambda: None):
-        super().__init__(Network(Bigrams(), nn.ModuleList()), RECIPE, torch.device("cpu"), 1)
+        super().__init__(Network(Bigrams(), nn.ModuleList()), RECIPE, torch.device("cpu"), 1, SFT)
         self._take_time = take_time
 
     def compute(self, *arguments, **options):
@@ -54,22 +58,26 @@ class TimedReplica(Replica):
         return super().compute(*arguments, **options)
 
 
-class ToyInputs(Inputs):
-    @classmethod
-    def at(cls, output_dir, **changes):
-        layout = layout_of(dict(Bigrams().named_parameters()))
-        sizes = {"vocab_size": VOCABULARY, "width": WIDTH, "layers": 1, "frozen_weights": 0}
-        config = Settings(output_dir=output_dir, **SETTINGS | changes)
-        return cls(config, CORPUS, ModelSource(recipe=RECIPE, layout=layout, **sizes), None)
-
+class ToySource(ModelSource):
     def initial_weights(self):
-        weights = Flat(self.source.layout)
+        weights = Flat(self.layout)
         weights.values.copy_(torch.arange(len(weights.values)).sin())
         return weights
 
-    def replica(self, device, threads):
+    def replica(self, device, threads, loss):
         return TimedReplica()
 
-    def export(self, weights, state, folder):
-        with folder.writing("model") as partial:
-            partial.mkdir()
+
+def export(weights, state, folder):
+    with folder.writing("model") as partial:
+        partial.mkdir()
+
+
+def runner(config, store):
+    layout = layout_of(dict(Bigrams().named_parameters()))
+    sizes = {"vocab_size": VOCABULARY, "width": WIDTH, "layers": 1, "frozen_weights": 0}
+    source, plan = ToySource(recipe=RECIPE, layout=layout, **sizes), Plan(config, CORPUS, SFT)
+    fingerprint = RunFingerprint.of(config, source, CORPUS.sha256, plan.steps)
+    return TermRunner(
+        config, plan, fingerprint, store, export, Launch(), lambda *_: nullcontext([])
+    )

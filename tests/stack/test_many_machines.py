@@ -4,13 +4,17 @@ import os
 import re
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import closing, suppress
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import psutil
 import pytest
 import trustme
 
+from cloud_agents.checkpoints.journal import LEDGER, read_journal
+from cloud_agents.pool.connection import Connection
+from cloud_agents.transport.store_folder import tiers_of
 from tests.support.lab import PASSWORD, losses
 from tests.support.network import Network
 from tests.support.programs import program
@@ -20,7 +24,7 @@ from tests.support.stack import COMMAND
 COUCHDB = """
 import sys, threading
 from pathlib import Path
-from cloud_agents.launch.couchdb_server import couchdb_server
+from cloud_agents.launch.servers import couchdb_server
 with couchdb_server(Path(sys.argv[1]), Path("couchdb"), sys.argv[2], port=5984, address="0.0.0.0"):
     print("up", flush=True)
     threading.Event().wait()
@@ -110,3 +114,45 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     assert losses(output) == lab.losses()
     assert all(f".{name}." in (output / "jobs.jsonl").read_text() for name in agents)
     assert "CONNECT" in proxy.log
+
+
+def test_a_local_and_a_joined_agent_outlive_the_gateways_death_in_mid_upload(
+    network, spawn, config, output, calm, tmp_path_factory
+):
+    def is_half_uploaded():
+        """Whether a gradient of the far agent has its file, and its one chunk is not whole."""
+        found = [path for tier in tiers_of(store) for path in tier.glob("*/*-far.*")]
+        with suppress(FileNotFoundError):
+            return any(path.read_bytes()[-17] == 0 for path in found)
+
+    def link(*change):
+        subprocess.run([*network.on("far"), "tc", "qdisc", *change], check=True)
+
+    host, store = network.add_host("home"), output / "database/tensors"
+    network.add_host("far")
+    home = [*network.on("home"), *COMMAND]
+    run = spawn("train", *config, "open_to_lan=true", "agents=0", "job_timeout=600", command=home)
+    port = urlsplit(run.wait_until(lambda: Connection.read(output)).lan_url).port
+    invite = [*home, "invite", "far", "--url", f"http://{host}:{port}", *config]
+    blind = [*network.on("far"), *HIDING, tmp_path_factory.getbasetemp(), *COMMAND]
+    token = subprocess.check_output(invite, text=True)
+    spawn("agent", "--join", token, "--threads", 1, "--name", "far", command=blind)
+    local = spawn("agent", *config, "--name", "local", command=home)
+    local.wait_until(lambda: "Serving the pool" in local.log)
+    local.process.suspend()
+    run.wait_for_step(output, 1)
+
+    link("add", "dev", "eth0", "root", "tbf", "rate", "500kbit", "burst", "8k", "latency", "1s")
+    run.wait_until(is_half_uploaded)
+    (gateway,) = [process for process in run.family() if "gateway" in process.cmdline()]
+    gateway.suspend()
+    assert is_half_uploaded()
+    gateway.kill()
+    link("del", "dev", "eth0", "root")
+    run.wait_for_step(output, len(losses(output)) + 1)
+    local.process.resume()
+
+    summary = run.summary(output)
+    assert (summary["weights_sha256"], summary["bit_exact"]) == (calm["weights_sha256"], True)
+    steps = [line["agents"] for line in read_journal(output / LEDGER)]
+    assert {"far", "local"} in [{agent.split(".")[1] for agent in agents} for agents in steps]

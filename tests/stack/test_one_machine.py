@@ -72,9 +72,9 @@ def test_an_agent_killed_in_mid_job_leaves_the_weights_unchanged(spawn, config, 
     with closing(Pool.open(Connection.read(output))) as pool:
         client = CouchDBClient(pool)
         while True:
-            jobs, _ = client.changes(Job, client.database, NOW, 60, {"status": ["running"]})
+            jobs, _ = client.changes(Job, client.database, NOW, 60, {"status": ["pending"]})
             agent.suspend()
-            if client.get_job(jobs[0].id).status == "running":
+            if client.get_job(jobs[0].id).status != "completed":
                 break
             agent.resume()
     agent.kill()

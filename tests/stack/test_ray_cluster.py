@@ -74,7 +74,9 @@ def test_ray_launches_an_agent_of_two_devices_whose_ranks_end_with_it(lab, spawn
     }
     assert profiles == {2}
     assert (
-        sum("cloud_agents.engine.parallel.serve" in each.cmdline() for each in launcher.family())
+        sum(
+            "cloud_agents.engine.parallel.processes" in each.cmdline() for each in launcher.family()
+        )
         == 2
     )
     launcher.process.kill()

@@ -17,14 +17,14 @@ def freeze_in_mid_job(*steps):
     """From each of these steps on, the agent stops its own process in a job that only it has."""
     compute, due = Worker.compute, list(steps)
 
-    def freezing(worker, job, supplies, run, client, on_pass):
+    def freezing(worker, job, fetched, on_pass):
         def freeze():
             on_pass()
             if due and job.params.step >= due[0] and job.attempt == 1:
                 due.pop(0)
                 signal.raise_signal(signal.SIGSTOP)
 
-        return compute(worker, job, supplies, run, client, freeze)
+        return compute(worker, job, fetched, freeze)
 
     Worker.compute = freezing
 
@@ -71,7 +71,7 @@ def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm,
 def test_a_standby_takes_over_and_the_old_leader_wakes_to_change_nothing(lab, spawn, calm):
     def everything():
         files = {path: path.read_bytes() for path in lab.output.rglob("*") if path.is_file()}
-        return files, lab.jobs(), lab.pool.chunks("folder").areas(lab.client.database[:-4])
+        return files, lab.jobs(), lab.chunks().areas(lab.client.database[:-4])
 
     leader = spawn("train", *lab.command_line(lease_seconds=2))
     leader.wait_until(lab.client.get_leader)

@@ -6,15 +6,18 @@ import threading
 import time
 from concurrent.futures import Future
 from contextlib import closing
+from functools import partial
 
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.agent.worker import Worker
+from cloud_agents.agent.worker import Computed, Worker
 from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.transport.store_folder import create_store, remove_store
+from cloud_agents.transport.stores import open_store, reachable_stores
 
 PASSWORD = "a-password-of-the-tests"
 
@@ -53,29 +56,42 @@ def losses(output):
     return [(line["step"], line["loss"]) for line in metrics(output) if "loss" in line]
 
 
-class Meddled(Agent):
-    """An agent whose every job goes through `meddle(job, compute)`, which also sends it."""
+def meddled(meddle):
+    """A worker whose every job goes through `meddle(job, compute)`, which also sends it."""
 
-    meddle = None
-
-    def _prepare(self, run, client):
-        worker = super()._prepare(run, client)
-
-        def meddled(job, *arguments):
+    class Meddled(Worker):
+        def compute(self, job, *arguments):
             def compute(job=job):
-                return Worker.compute(worker, job, *arguments)()
+                computed = Worker.compute(self, job, *arguments)
+                result = self.send(computed)
+                if computed.gradient:
+                    computed.gradient.buffer.release()
+                return result
 
-            result = self.meddle(job, compute)
-            return lambda: result
+            return Computed(meddle(job, compute))
 
-        if self.meddle:
-            worker.compute = meddled
-        return worker
+    return Meddled
+
+
+class Intercepted:
+    """A store as an agent elsewhere has it, which calls `before(verb, blob)` at every chunk."""
+
+    def __init__(self, before, pool, leader):
+        self._before, self._chunks = before, open_store(pool, leader)
+
+    def put(self, blob, index, data):
+        self._before("put", blob)
+        self._chunks.put(blob, index, data)
+
+    def get(self, blob, index, into):
+        self._before("get", blob)
+        self._chunks.get(blob, index, into)
 
 
 class Lab:
     def __init__(self, url, folder, defaults):
-        self.output = folder / "run"
+        self.output, self.store = folder / "run", folder / "tensors"
+        create_store(self.store)
         self.settings = defaults | {
             "output_dir": str(self.output),
             "agents": 0,
@@ -83,7 +99,7 @@ class Lab:
             "couchdb_user": "admin",
             "couchdb_password": PASSWORD,
             "couchdb_database": f"pool_{secrets.token_hex(4)}",
-            "tensor_store": str(folder / "tensors"),
+            "tensor_store": str(self.store),
         }
         self.connection = Connection.external(load_settings(self.settings))
         self.pool = Pool.open(self.connection)
@@ -91,10 +107,15 @@ class Lab:
         self.client = CouchDBClient(self.pool)
         self._agents, self._runs = [], []
 
-    def add_agent(self, name="agent", *, meddle=None, connection=None, options=None, **more):
+    def add_agent(
+        self, name="agent", *, meddle=None, before_chunk=None, connection=None, options=None, **more
+    ):
         options = AgentOptions(name=name, threads=1, device="cpu", **options or {})
-        agent = Meddled(Pool.open(connection or self.connection), options, **more)
-        agent.meddle = meddle
+        if meddle:
+            more["worker"] = meddled(meddle)
+        if before_chunk:
+            more["open_store"] = partial(Intercepted, before_chunk)
+        agent = Agent(Pool.open(connection or self.connection), options, **more)
         agent.start()
         self._agents.append(agent)
         return agent
@@ -136,6 +157,9 @@ class Lab:
         agent.leave()
         return error
 
+    def chunks(self, kind="mapped"):
+        return reachable_stores(self.pool)[kind]
+
     def losses(self):
         return losses(self.output)
 
@@ -167,6 +191,7 @@ class Lab:
         for database in self.pool.documents.databases(self.pool.name):
             self.pool.documents.drop_database(database)
         self.pool.close()
+        remove_store(self.store)
 
 
 def calm_run(url, folder, settings):

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from cloud_agents.errors import StoppedError
-from cloud_agents.training.workshop import Workshop
+from cloud_agents.training.reducer import ResultReader
 from tests.support.lab import wait_until
 
 COUNTS = ("steps", "examples", "tokens")
@@ -14,13 +14,13 @@ COUNTS = ("steps", "examples", "tokens")
 @pytest.fixture
 def counted(lab, monkeypatch):
     """The key of each piece of work that counts, and by how many versions it is stale."""
-    collect, found = Workshop.collect, []
+    read, found = ResultReader.read, []
 
-    def noting(workshop, work):
+    def noting(reader, work, spec):
         found.append((work.key, len(lab.losses()) - work.params.version))
-        return collect(workshop, work)
+        return read(reader, work, spec)
 
-    monkeypatch.setattr(Workshop, "collect", noting)
+    monkeypatch.setattr(ResultReader, "read", noting)
     return found
 
 

@@ -8,15 +8,23 @@ import pytest
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import JobFailedError
+from cloud_agents.transport.store_folder import tiers_of
 from tests.support.lab import wait_until
 
 
 def rewritten(lab, job, result, change):
     """The result, with other values stored in place of its gradient and a true hash of them."""
     tensors, manifest = lab.client.tensors, result.gradient
-    values = np.empty(manifest.length, np.float32)
-    tensors.get(manifest, values)
-    return result.but(gradient=tensors.put(manifest.area, manifest.name, change(values)))
+    values = change(np.zeros(manifest.length, np.float32))
+    for path in (tier / manifest.area / manifest.name for tier in tiers_of(lab.store)):
+        path.unlink(missing_ok=True)
+    return result.but(gradient=tensors.put(manifest.area, manifest.name, values))
+
+
+def hashed(lab, job, result, digest):
+    """The result, with a gradient that came chunk by chunk and claims this hash."""
+    copied = rewritten(lab, job, result, lambda values: values)
+    return copied.but(gradient=copied.gradient.but(hash=digest))
 
 
 def with_outcome(result, **changes):
@@ -24,7 +32,8 @@ def with_outcome(result, **changes):
 
 
 SPOILERS = {
-    "wrong hash": lambda lab, job, r: r.but(gradient=r.gradient.but(hash="0" * 64)),
+    "wrong hash": lambda lab, job, r: hashed(lab, job, r, "0" * 64),
+    "has the wrong hash": lambda lab, job, r: hashed(lab, job, r, None),
     "wrong shape": lambda lab, job, r: rewritten(lab, job, r, lambda values: values[1:]),
     "not finite": lambda lab, job, r: rewritten(lab, job, r, lambda values: values + math.inf),
     "not of version": lambda lab, job, r: r.but(weights_hash="0" * 64),

@@ -5,7 +5,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
 from cloud_agents.config import load_settings
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.loading import load_run
 from tests.support import reference
 from tests.support.lab import metrics
 from tests.support.reference import flat
@@ -25,7 +25,8 @@ def test_losses_and_weights_match_a_plain_loop(lab, rows, base_model, lora, opti
     before = flat(model)
     if lora:
         model = get_peft_model(model, LoraConfig(r=4, lora_alpha=8, target_modules="all-linear"))
-        start = Inputs.load(load_settings(lab.settings | settings)).initial_weights().named
+        source = load_run(load_settings(lab.settings | settings)).fingerprint.source
+        start = source.initial_weights().named
         model.load_state_dict(start, strict=False)
     data = reference.byte_rows(rows)
     expected = reference.plain_loop(

@@ -11,7 +11,7 @@ import torch
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import ConfigError, DiskError, StoppedError
-from cloud_agents.training.weights import Model
+from cloud_agents.training.weights import MasterWeights
 from tests.support.lab import metrics, wait_until
 from tests.support.samples import write_rows
 
@@ -98,7 +98,7 @@ def test_another_split_of_the_global_batch_is_allowed_and_ends_bit_equality(lab,
 
 
 def test_a_half_applied_step_is_never_saved(lab, calm, monkeypatch):
-    apply = Model.apply
+    apply = MasterWeights.step
 
     def break_halfway(*arguments):
         apply(*arguments)
@@ -107,7 +107,7 @@ def test_a_half_applied_step_is_never_saved(lab, calm, monkeypatch):
 
     lab.add_agent()
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="step 6"):
-        patch.setattr(Model, "apply", break_halfway)
+        patch.setattr(MasterWeights, "step", break_halfway)
         lab.train()
     assert saved(lab) == ["epoch_0"]
     assert_calm(lab, lab.train(), calm)
@@ -131,7 +131,7 @@ def test_a_full_disk_leaves_the_last_good_checkpoint(lab, calm, monkeypatch, whe
         elif when == "during a save":
             patch.setattr(Checkpoint, "write", write_half)
         else:
-            patch.setattr(Path, "write_bytes", no_space)
+            patch.setattr("cloud_agents.transport.mapped.reserve_space", no_space)
         lab.train()
     assert saved(lab) == ["step_2"]
     assert_calm(lab, lab.train(), calm)
@@ -217,7 +217,7 @@ def test_early_stopping_ends_a_run_that_no_longer_gains(lab, caplog):
 
 def test_the_tensors_of_a_long_run_level_off(lab, monkeypatch):
     monkeypatch.setattr("cloud_agents.training.areas.AREA_VERSIONS", 2)
-    chunks, seen = lab.pool.chunks("couchdb"), []
+    chunks, seen = lab.chunks("couchdb"), []
 
     def count_areas(job, compute):
         seen.append([area for area in chunks.areas(lab.pool.name) if "-tensors-" in area])

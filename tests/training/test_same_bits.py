@@ -13,10 +13,25 @@ from cloud_agents.pool.connection import Connection
 from tests.support.lab import until_all_have_worked, wait_until
 
 
-@pytest.mark.parametrize("agents", [1, 2, 3])
-@pytest.mark.parametrize("tensors", ["folder", "couchdb", "s3"])
-def test_any_number_of_agents_gives_the_same_weights(lab, calm, agents, tensors, request):
-    if tensors != "folder":
+@pytest.mark.parametrize(
+    ("tensors", "agents"),
+    [
+        ("mapped", 1),
+        ("mapped", 2),
+        ("mapped", 3),
+        ("gateway", 3),
+        ("couchdb", 2),
+        ("folder", 2),
+        ("s3", 2),
+    ],
+)
+def test_any_store_and_number_of_agents_give_the_same_weights(lab, calm, agents, tensors, request):
+    if tensors == "gateway":
+        lab.settings |= {
+            "couchdb_url": request.getfixturevalue("gateway").url,
+            "tensor_store": "auto",
+        }
+    elif tensors != "mapped":
         lab.settings["tensor_store"] = (
             request.getfixturevalue("bucket") if tensors == "s3" else tensors
         )
@@ -60,8 +75,8 @@ def test_a_run_without_agents_waits_and_says_how_to_add_one(lab, calm, caplog):
 
 
 def test_agents_of_two_profiles_end_bit_equality_and_say_so(lab, calm):
-    def two_threads(recipe, base, device, threads):
-        return Replica.build(recipe, base, device, 2)
+    def two_threads(recipe, base, device, threads, loss):
+        return Replica.build(recipe, base, device, 2, loss)
 
     meddle = until_all_have_worked(2)
     lab.add_agent("one", meddle=meddle)

@@ -1,4 +1,4 @@
-"""Compression and local steps keep the same-bits promise."""
+"""Compression, overlap and local steps keep the same-bits promise."""
 
 import copy
 import threading
@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError, StoppedError
-from cloud_agents.transport.chunks import FolderChunks
 from tests.support import reference, samples
 from tests.support.lab import Lab, metrics, wait_until
 
@@ -20,6 +19,8 @@ WAYS = {
     "fp16": {"compression": "fp16"},
     "int8": {"compression": "int8"},
     "int4": {"compression": "int4"},
+    "overlap": {"overlap": True},
+    "overlap-int8": {"overlap": True, "compression": "int8"},
     "local": LOCAL,
     "local-int4": LOCAL | {"compression": "int4"},
 }
@@ -86,24 +87,21 @@ def test_what_agents_hold_stays_close_to_the_masters_however_long_the_run(lab):
 
 
 @pytest.mark.parametrize(("compression", "then"), [("none", "version"), ("int8", "delta")])
-def test_a_joiner_whose_download_outlasts_steps_catches_up(lab, monkeypatch, compression, then):
-    get, fetched, joiner = FolderChunks.get, [], {}
+def test_a_joiner_whose_download_outlasts_steps_catches_up(lab, compression, then):
+    fetched, joiners = [], []
 
-    def slow_first_download(chunks, area, name, limit):
-        if chunks is joiner.get("chunks"):
-            if name.startswith("version") and not fetched:
-                step = len(lab.losses())
-                wait_until(lambda: len(lab.losses()) > step + 3)
-            fetched.extend([name.partition("-")[0]] * name.startswith(("version", "delta")))
-        return get(chunks, area, name, limit)
+    def slow_first_download(verb, blob):
+        if blob.name.startswith("version") and not fetched:
+            step = len(lab.losses())
+            wait_until(lambda: len(lab.losses()) > step + 3)
+        if blob.name.startswith(("version", "delta")):
+            fetched.append(blob.name.partition("-")[0])
 
     def join_late(job, compute):
-        if job.params.step == 4 and not joiner:
-            agent = lab.add_agent("joiner")
-            joiner["chunks"] = agent._client.pool.chunks("folder")
+        if job.params.step == 4 and not joiners:
+            joiners.append(lab.add_agent("joiner", before_chunk=slow_first_download))
         return compute()
 
-    monkeypatch.setattr(FolderChunks, "get", slow_first_download)
     lab.add_agent("first", meddle=join_late)
     run = lab.start(compression=compression, max_steps=10**6, steps_per_epoch=10**6)
     wait_until(lambda: lab.losses() and "joiner" in lab.workers())
@@ -112,8 +110,8 @@ def test_a_joiner_whose_download_outlasts_steps_catches_up(lab, monkeypatch, com
     assert not [job for job in lab.jobs() if job["status"] == "failed"]
 
 
-def test_a_result_goes_up_while_the_next_job_computes(lab, calm, monkeypatch):
-    put, second_done = FolderChunks.put, threading.Event()
+def test_a_result_goes_up_while_the_next_job_computes(lab, calm):
+    second_done = threading.Event()
 
     class Watched(Replica):
         trained = 0
@@ -125,15 +123,46 @@ def test_a_result_goes_up_while_the_next_job_computes(lab, calm, monkeypatch):
                 second_done.set()
             return outcome
 
-    def hold_the_first_result(chunks, area, name, data):
-        if ".step-0000001-job-0000" in name:
+    def hold_the_first_result(verb, blob):
+        if verb == "put" and ".step-0000001-job-0000" in blob.name:
             assert second_done.wait(60)
-        put(chunks, area, name, data)
 
-    monkeypatch.setattr(FolderChunks, "put", hold_the_first_result)
-    lab.add_agent(build=Watched.build)
+    lab.add_agent(build=Watched.build, before_chunk=hold_the_first_result)
     summary = lab.train()
     assert (summary["weights_sha256"], summary["jobs_reissued"]) == (calm["weights_sha256"], 0)
+
+
+def test_with_overlap_a_step_computes_while_the_one_before_goes_up(lab):
+    later = threading.Event()
+
+    def hold_the_first_result(verb, blob):
+        if verb == "get" and blob.name.startswith("step-0000002"):
+            later.set()
+        if verb == "put" and ".step-0000001" in blob.name:
+            assert later.wait(60)
+
+    lab.add_agent(before_chunk=hold_the_first_result)
+    assert lab.train(overlap=True, jobs_per_step=1, max_steps=4)["jobs_reissued"] == 0
+    jobs = [job["params"] for job in lab.jobs() if job["job_type"] == "gradient_computation"]
+    assert [(job["step"], job["version"]) for job in jobs] == [(1, 0), (2, 0), (3, 1), (4, 2)]
+
+
+def test_overlap_matches_a_plain_loop_whose_gradients_are_one_step_old(lab, rows, base_model):
+    settings = samples.pretrained(base_model, overlap=True, optimizer="sgd", learning_rate=0.3)
+    settings |= {"jobs_per_step": 1, "batch_size": 5, "gradient_accumulation_steps": 1}
+    settings |= {"eval_fraction": 0, "num_epochs": 1, "lr_scheduler": "constant"}
+    lab.add_agents(2)
+    lab.train(max_grad_norm=0, **settings)
+
+    versions, expected = [AutoModelForCausalLM.from_pretrained(base_model)] * 2, []
+    for batch in reference.batches(reference.byte_rows(rows), 5):
+        loss, newest = versions[-2](**reference.padded(batch)).loss, copy.deepcopy(versions[-1])
+        gradients = torch.autograd.grad(loss, list(versions[-2].parameters()))
+        for weight, gradient in zip(newest.parameters(), gradients, strict=True):
+            weight.data -= 0.3 * gradient
+        versions.append(newest)
+        expected.append(loss.item())
+    assert [loss for _, loss in lab.losses()] == pytest.approx(expected, rel=1e-4)
 
 
 @pytest.mark.parametrize("overlap", [False, True])
@@ -182,7 +211,9 @@ def test_an_audit_has_the_coordinator_recompute_a_coded_round(lab, way):
     assert_same(lab, lab.train(audit_fraction=0.2, **way[0]), way[1])
 
 
-def test_resuming_with_another_compression_is_refused(lab):
+def test_resuming_with_another_compression_or_with_overlap_is_refused(lab):
     lab.train_until(2)
     with pytest.raises(ConfigError, match="compression was none and is now int8"):
         lab.train(compression="int8")
+    with pytest.raises(ConfigError, match="overlap was False and is now True"):
+        lab.train(overlap=True)

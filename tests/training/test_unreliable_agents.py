@@ -10,10 +10,9 @@ import pytest
 
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock
-from cloud_agents.coordinator import Coordinator
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import JobFailedError, ProtocolError
-from cloud_agents.jobs import PROTOCOL, Result
+from cloud_agents.jobs import PROTOCOL, Heartbeat, Leader, Result
 from tests.support.lab import wait_until
 
 
@@ -138,6 +137,32 @@ def test_an_agent_of_another_protocol_is_refused_with_both_versions(lab):
     assert f"protocol {PROTOCOL}." in str(error)
 
 
+def test_an_earlier_releases_coordinator_is_refused_by_name_while_it_lives(lab):
+    names = dict.fromkeys(["holder", "run_id", "run_name", "machine", "database"], "old")
+    old = Leader(id="leader", protocol=1, term=1, lease_seconds=9, tensor_store="couchdb", **names)
+    agent, beats = lab.add_agent(), itertools.count()
+
+    def beat():
+        lab.client.overwrite(lab.pool.name, old.but(beat=next(beats)))
+        return agent.halt.reason
+
+    assert f"protocol 1 and this installation speaks protocol {PROTOCOL}" in str(wait_until(beat))
+
+
+def test_an_earlier_releases_agent_is_refused_by_name_and_gets_no_job(lab, calm, caplog):
+    old = Heartbeat(id="old", protocol=1, name="old", machine="m", device="cpu", state="ready")
+    run, beats = lab.start(), itertools.count()
+
+    def beat():
+        lab.client.overwrite(lab.pool.name, old.but(beat=next(beats)))
+        return f"old is set aside: it speaks protocol 1, and this run protocol {PROTOCOL}"
+
+    wait_until(lambda: beat() in caplog.text)
+    lab.add_agent()
+    assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
+    assert "old" not in {job["offered_to"] for job in lab.jobs()}
+
+
 def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, caplog, monkeypatch):
     monkeypatch.setattr("cloud_agents.machine.memory", lambda: 100_000)
     small = lab.add_agent("small")
@@ -160,8 +185,8 @@ def test_only_the_coordinators_own_unfit_agents_stop_a_run(lab, caplog, monkeypa
         lab.add_agent(build=too_large, options={"launcher": launcher})
 
     on_ray = SimpleNamespace(serve=serve, close=lambda: None)
-    monkeypatch.setattr(Coordinator, "_launch", lambda *_: on_ray)
-    run = lab.start(max_steps=1)
+    monkeypatch.setattr("cloud_agents.coordinator.RayAgents", lambda *_: on_ray)
+    run = lab.start(max_steps=1, agents=1)
     if unfit == "launched":
         assert "no agent can train this model: MemoryError" in str(run.exception(120))
     else:

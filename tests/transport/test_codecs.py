@@ -1,8 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Recipe
+from cloud_agents.objectives import SFT
 from cloud_agents.transport.codecs import CODECS
 from tests.support.samples import LLAMA, examples
 
@@ -12,13 +14,18 @@ BUDGETS = {"none": 0, "fp16": 3e-4, "int8": 0.02, "int4": 0.2}
 STEPS = {"fp16": 2**-11, "int8": 0.51 / 127, "int4": 0.51 / 7}
 
 
+def coded(name, values):
+    CODECS[name].encode(values, code := np.empty(CODECS[name].size(len(values)), np.uint8))
+    return code
+
+
 def there_and_back(name, values):
-    return CODECS[name].decode(CODECS[name].encode(values), len(values), CPU)
+    return CODECS[name].decode(coded(name, values), len(values), CPU)
 
 
 @pytest.fixture(scope="module")
 def gradient():
-    replica = Replica.build(Recipe(architecture=LLAMA | {"vocab_size": 256}), None, CPU, 1)
+    replica = Replica.build(Recipe(architecture=LLAMA | {"vocab_size": 256}), None, CPU, 1, SFT)
     replica.weights.values.normal_(std=0.05)
     replica.compute(examples([40, 30]), 2, 0, train=True)
     return replica.gradients.values
@@ -43,13 +50,12 @@ def test_an_outlier_costs_only_its_own_block(name):
 
 @pytest.mark.parametrize(("name", "bits"), [("fp16", 16.0625), ("int8", 8.0625), ("int4", 4.25)])
 def test_a_code_has_the_size_that_its_name_promises(name, bits):
-    assert 8 * CODECS[name].encode(torch.ones(2**12)).nbytes == bits * 2**12
+    assert 8 * coded(name, torch.ones(2**12)).nbytes == bits * 2**12
 
 
 @pytest.mark.parametrize("name", CODECS)
 @pytest.mark.parametrize("length", [1, 63, 257])
 def test_any_length_comes_back_and_zeros_stay_zeros(name, length):
-    assert CODECS[name].encode(torch.zeros(length)).nbytes == CODECS[name].size(length)
     assert torch.equal(there_and_back(name, torch.zeros(length)), torch.zeros(length))
 
 
@@ -58,7 +64,7 @@ def test_a_code_depends_on_its_values_alone_and_leaves_them_unchanged(name, grad
     before, codes, threads = gradient.clone(), set(), torch.get_num_threads()
     for count in (2, 1, threads):
         torch.set_num_threads(count)
-        codes.add(CODECS[name].encode(gradient).tobytes())
+        codes.add(coded(name, gradient).tobytes())
     assert len(codes) == 1
     assert torch.equal(gradient, before)
 
@@ -66,7 +72,7 @@ def test_a_code_depends_on_its_values_alone_and_leaves_them_unchanged(name, grad
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="this machine has no CUDA device")
 @pytest.mark.parametrize("name", CODECS)
 def test_a_gpu_codes_and_decodes_the_same_bits(name, gradient):
-    codec, code = CODECS[name], CODECS[name].encode(gradient)
-    assert codec.encode(gradient.cuda()).tobytes() == code.tobytes()
+    codec, code = CODECS[name], coded(name, gradient)
+    assert coded(name, gradient.cuda()).tobytes() == code.tobytes()
     on_gpu = codec.decode(code, len(gradient), torch.device("cuda"))
     assert torch.equal(on_gpu.cpu(), there_and_back(name, gradient))

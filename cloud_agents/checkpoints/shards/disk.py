@@ -12,7 +12,8 @@ from pydantic import ValidationError
 
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Manifest, Shard, ShardSet
-from cloud_agents.transport.tensors import CHUNK_BYTES, OnProgress, Tensors, require_shape
+from cloud_agents.transport.chunks import CHUNK_BYTES
+from cloud_agents.transport.tensors import OnProgress, Tensors, require_shape
 
 SHARD, MANIFEST, PARTIAL = ".safetensors", ".manifest.json", ".partial-shard"
 
@@ -31,7 +32,7 @@ def has_hash(path: Path, sha256: str, progress: OnProgress) -> bool:
 def download(
     tensors: Tensors, source: Manifest, shard: Shard, to: Path, progress: OnProgress
 ) -> None:
-    """The file appears whole and checked, or not at all."""
+    """Download a shard. Its file appears whole and checked, or not at all."""
     partial = to.with_name(PARTIAL)
     try:
         require_shape(source, "uint8", shard.size)
@@ -46,7 +47,7 @@ def download(
 
 
 class ShardDisk:
-    """It touches no file but those that its manifests name."""
+    """Keeps a holder's shards, and touches no file but those that its manifests name."""
 
     def __init__(self, root: Path, limit: int | None) -> None:
         self._root, self._limit = root, limit
@@ -67,7 +68,7 @@ class ShardDisk:
 
     @property
     def held(self) -> dict[str, int]:
-        """The size of each shard that was good when it was last read."""
+        """Return the size of each shard that was good when it was last read."""
         return {sha256: size for sha256, (size, _) in self._checked.items()}
 
     def capacity(self) -> int:

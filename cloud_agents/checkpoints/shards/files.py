@@ -31,7 +31,10 @@ def run_key(name: str, fingerprint: RunFingerprint) -> str:
 
 
 def by_layer(checkpoint: Checkpoint, journals: Mapping[str, bytes]) -> list[Layer]:
-    """Each weight with all that belongs to it. The first layer also has what is not a tensor."""
+    """Return each weight with all that belongs to it.
+
+    The first layer also has what is not a tensor.
+    """
     layer_of = checkpoint.fingerprint.source.layer_of
     layers: list[Layer] = [{} for _ in range(max(layer_of.values(), default=0) + 1)]
     record = {
@@ -52,7 +55,10 @@ def by_layer(checkpoint: Checkpoint, journals: Mapping[str, bytes]) -> list[Laye
 
 
 class ShardBytes:
-    """A shard's file, read straight from the checkpoint's. safetensors could only copy it."""
+    """This is a shard's file, read straight from the checkpoint's.
+
+    safetensors could only copy it.
+    """
 
     def __init__(self, layers: Sequence[Layer], cut: range, version: int) -> None:
         tensors = [pair for number in cut for pair in layers[number].items()]
@@ -86,7 +92,7 @@ class ShardBytes:
 
 
 def assemble(paths: Iterable[Path], layout: Iterable[str]) -> tuple[Checkpoint, dict[str, bytes]]:
-    """The checkpoint and its journals. The tensors stay mapped from the shards' files."""
+    """Return the checkpoint and its journals. The tensors stay mapped from the shards' files."""
     try:
         tensors = {name: tensor for path in paths for name, tensor in load_file(path).items()}
         record = json.loads(tensors.pop(RECORD).numpy().tobytes())

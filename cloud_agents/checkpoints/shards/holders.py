@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
-from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import SHARD_FORMAT, Heartbeat, Holding, Shard, ShardSet
+from cloud_agents.pool.client import ANY_AGENT, PoolClient
 from cloud_agents.pool.documents import BEGINNING
+from cloud_agents.pool.liveness import Liveness
 
 LOOKS_PER_LEASE = 10
 
@@ -16,7 +18,7 @@ def name_of(shard: Shard, of: ShardSet) -> str:
 
 
 class HolderIndex:
-    """The holders that are there now."""
+    """An index says what the holders that are there now have."""
 
     def __init__(self, heartbeats: Iterable[Heartbeat]) -> None:
         present = [beat for beat in heartbeats if beat.state != "left"]
@@ -24,54 +26,54 @@ class HolderIndex:
         self.machines = {beat.id: beat.machine for beat in present if beat.holding}
 
     def sets(self, run: str | None = None) -> list[ShardSet]:
-        """Of one run or of all, newest first."""
+        """Return the checkpoints of one run or of all, newest first."""
         found = {each.id: each for holding in self.holdings.values() for each in holding.sets}
         known = [s for s in found.values() if s.format <= SHARD_FORMAT and run in (None, s.run)]
         return sorted(known, key=lambda each: (-each.version, each.id))
 
     def require_readable(self, run: str) -> None:
-        """`sets` leaves out those of a later format, so the run would seem to have none."""
+        """Refuse shards of a later format. `sets` leaves them out, as if there were none."""
         for each in (each for holding in self.holdings.values() for each in holding.sets):
             if each.run == run and each.format > SHARD_FORMAT:
                 raise ConfigError(f"the shards have format {each.format}: upgrade cloud-agents")
 
-    def holders(self, shard: Shard) -> list[str]:
+    def of(self, shard: Shard) -> list[str]:
         return sorted(id for id, holding in self.holdings.items() if shard.sha256 in holding.held)
 
     def copies(self, shard: Shard) -> int:
-        """Two on one machine count as one."""
-        return len({self.machines[holder] for holder in self.holders(shard)})
+        """Count the shard's copies. Two on one machine count as one."""
+        return len({self.machines[holder] for holder in self.of(shard)})
 
     def least_copies(self, of: ShardSet) -> int:
         return min(map(self.copies, of.shards))
 
 
 class HolderWatcher:
-    """Follows the holders' heartbeats, and times them on its own clock."""
+    """Follows the holders' heartbeats. `moved` says when each last moved a chunk."""
 
-    def __init__(self, client: CouchDBClient) -> None:
-        self.heard: dict[str, float] = {}
+    def __init__(self, client: PoolClient, clock: Clock, halt: Halt) -> None:
+        self.liveness = Liveness()
         self.moved: dict[str, float] = {}
-        self._client, self._lease = client, client.term.lease_seconds
+        self._client, self._clock, self._halt = client, clock, halt
+        self._lease, self._since = client.term.lease_seconds, BEGINNING
         self._beats: dict[str, Heartbeat] = {}
-        self._since, self._looked = BEGINNING, client.clock.now()
 
     def look(self) -> HolderIndex:
-        """Each look waits a little, so a loop around it is paced."""
+        """Return who is there, after a short wait, so that a loop around this is paced."""
         client = self._client
-        client.clock.sleep(min(0.5, self._lease / LOOKS_PER_LEASE))
-        client.patience.halt.check()
+        self._clock.sleep(min(0.5, self._lease / LOOKS_PER_LEASE))
+        self._halt.check()
         beats, self._since = client.all_changes(Heartbeat, client.pool.name, self._since, ANY_AGENT)
-        now = client.clock.now()
-        if now - self._looked > self._lease / 2:  # After a gap of ours, silence proves nothing.
-            self.heard = dict.fromkeys(self.heard, now)
-        self._looked = now
-        for beat in beats:
-            before = self._beats.get(beat.id)
-            if beat.holding:
-                self._beats[beat.id], self.heard[beat.id] = beat, now
-                if not (before and before.holding and before.holding.moved == beat.holding.moved):
-                    self.moved[beat.id] = now
-        for id in [id for id, heard in self.heard.items() if now - heard > self._lease]:
-            del self.heard[id], self._beats[id], self.moved[id]
+        now = self._clock.now()
+        for beat in self.liveness.look([each for each in beats if each.holding], now, self._lease):
+            before, self._beats[beat.id] = self._beats.get(beat.id), beat
+            if before is None or _chunks_moved(before) != _chunks_moved(beat):
+                self.moved[beat.id] = now
+        for id in [id for id in self._beats if self.liveness.silence(id) > self._lease]:
+            del self._beats[id], self.moved[id]
+            self.liveness.forget(id)
         return HolderIndex(self._beats.values())
+
+
+def _chunks_moved(beat: Heartbeat) -> int:
+    return beat.holding.moved if beat.holding else 0

@@ -9,7 +9,7 @@ HEADROOM = 0.2
 
 
 class Site(NamedTuple):
-    """A holder, with the bytes that it may still be given."""
+    """This is a holder, with the bytes that it may still be given."""
 
     machine: str
     room: float

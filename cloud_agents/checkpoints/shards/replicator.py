@@ -10,17 +10,22 @@ from cloud_agents.checkpoints.shards.files import ShardBytes, by_layer
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
 from cloud_agents.checkpoints.shards.placement import Site, place, room_of
 from cloud_agents.checkpoints.shards.splitting import split
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardSet
-from cloud_agents.transport.tensors import CHUNK_BYTES
+from cloud_agents.pool.client import PoolClient
+from cloud_agents.transport.chunks import CHUNK_BYTES
+from cloud_agents.transport.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
 
 @dataclass
 class Version:
-    """`asked` has, for each shard, the holders that are to take it, and since when."""
+    """This is one checkpoint as shards.
+
+    For each, `asked` says who is to take it, and since when.
+    """
 
     manifest: ShardSet
     contents: list[ShardBytes]
@@ -33,10 +38,21 @@ class Version:
 
 
 class Replicator:
-    def __init__(self, client: CouchDBClient, config: Settings, run: str) -> None:
-        self._client, self._config, self._run = client, config, run
-        self._replicas, self._now = config.checkpoint_replicas, client.clock.now
-        self._watcher = HolderWatcher(client)
+    """Places each checkpoint's shards with the holders, and tells them which to drop."""
+
+    def __init__(
+        self,
+        client: PoolClient,
+        tensors: Tensors,
+        clock: Clock,
+        halt: Halt,
+        config: Settings,
+        run: str,
+    ) -> None:
+        self._client, self._tensors, self._clock, self._halt = client, tensors, clock, halt
+        self._config, self._run = config, run
+        self._replicas, self._now = config.checkpoint_replicas, clock.now
+        self._watcher = HolderWatcher(client, clock, halt)
         self._began = self._ordered = self._now()
         self._orders = ShardOrders(id=SHARDS_ID, replicas=self._replicas)
         self._offered: Checkpoint | None = None
@@ -49,84 +65,85 @@ class Replicator:
         self._areas = 0
         self._area: str | None = None
         self._warning: str | None = None
-        client.clock.spawn("shards", client.patience.halt.guard(self._keep))
+
+    def start(self, resumed_from: Path | None) -> None:
+        if resumed_from:
+            self.offer(resumed_from)
+        self._clock.spawn("shards", self._halt.guard(self._keep))
 
     def offer(self, path: Path) -> None:
-        """Opened now, since rotation may remove it before its turn."""
+        """Have a checkpoint replicated. It is opened now, since rotation may soon remove it."""
         self._offered = Checkpoint.read(path, verify=False)
 
     def wait(self) -> None:
-        """Until the last checkpoint is as well replicated as it can be."""
+        """Wait until the last checkpoint is as well replicated as it can be."""
         if self._rested_with is not self._offered:
             log.info("Waiting for the holders to take the last checkpoint.")
         while self._rested_with is not self._offered:
-            self._client.clock.sleep(0.1)
-            self._client.patience.halt.check()
+            self._clock.sleep(0.1)
+            self._halt.check()
 
     def _keep(self) -> None:
         while True:
-            holder_index, offered = self._watcher.look(), self._offered
+            holders, offered = self._watcher.look(), self._offered
             busy = self._pending and self._pending.is_moving
-            if offered and offered is not self._taken and holder_index.holdings and not busy:
-                self._take(offered, holder_index)
+            if offered and offered is not self._taken and holders.holdings and not busy:
+                self._take(offered, holders)
             for version in self._versions:
-                self._place(version, holder_index)
-            self._promote(holder_index)
-            self._order(holder_index)
+                self._place(version, holders)
+            self._promote(holders)
+            self._order(holders)
             if not (self._upload_one() or any(version.is_moving for version in self._versions)):
-                self._rest(holder_index, offered)
+                self._rest(holders, offered)
 
     @property
     def _versions(self) -> list[Version]:
         return [version for version in (self._complete, self._pending) if version]
 
-    def _take(self, checkpoint: Checkpoint, holder_index: HolderIndex) -> None:
+    def _take(self, checkpoint: Checkpoint, holders: HolderIndex) -> None:
         if self._pending:
             self._abandoned.add(self._pending.manifest.id)
         paths = [self._config.output_dir / name for name in JOURNALS]
         layers = by_layer(checkpoint, {path.name: path.read_bytes() for path in paths})
-        sites, step = self._sites(holder_index), checkpoint.state.step
-        contents = split(layers, step, [self._halved(sites, holder_index), sites], self._replicas)
+        sites, step = self._sites(holders), checkpoint.state.step
+        contents = split(layers, step, [self._halved(sites, holders), sites], self._replicas)
         shards = [each.describe() for each in contents]
         manifest = ShardSet(run=self._run, run_name=self._config.name, version=step, shards=shards)
         self._abandoned.discard(manifest.id)
         self._stalled.clear()
         self._pending, self._taken = Version(manifest, contents, [{} for _ in shards]), checkpoint
 
-    def _halved(self, sites: dict[str, Site], holder_index: HolderIndex) -> dict[str, Site]:
-        """Half of the room that this run may use, since two versions must fit at once."""
-        sizes = {s.sha256: s.size for each in holder_index.sets(self._run) for s in each.shards}
-        used = {id: sum(sizes.get(s, 0) for s in holder_index.holdings[id].held) for id in sites}
+    def _halved(self, sites: dict[str, Site], holders: HolderIndex) -> dict[str, Site]:
+        """Return half of the room that this run may use, since two versions must fit at once."""
+        sizes = {s.sha256: s.size for each in holders.sets(self._run) for s in each.shards}
+        used = {id: sum(sizes.get(s, 0) for s in holders.holdings[id].held) for id in sites}
         return {id: site._replace(room=(site.room + used[id]) / 2) for id, site in sites.items()}
 
-    def _sites(self, holder_index: HolderIndex) -> dict[str, Site]:
-        room = {id: room_of(holding) for id, holding in holder_index.holdings.items()}
+    def _sites(self, holders: HolderIndex) -> dict[str, Site]:
+        room = {id: room_of(holding) for id, holding in holders.holdings.items()}
         for version in self._versions:
             for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
-                for holder in asked.keys() & room.keys() - set(holder_index.holders(shard)):
+                for holder in asked.keys() & room.keys() - set(holders.of(shard)):
                     room[holder] -= shard.size
         room |= dict.fromkeys(self._stalled & room.keys(), 0)
-        return {id: Site(holder_index.machines[id], room[id]) for id in room}
+        return {id: Site(holders.machines[id], room[id]) for id in room}
 
-    def _place(self, version: Version, holder_index: HolderIndex) -> None:
+    def _place(self, version: Version, holders: HolderIndex) -> None:
         shards = version.manifest.shards
         for shard, asked in zip(shards, version.asked, strict=True):
             for holder, since in list(asked.items()):
-                if self._has_answered(holder, since, shard, version, holder_index):
+                if self._has_answered(holder, since, shard, version, holders):
                     del asked[holder]
-        already = [
-            {*holder_index.holders(s), *asked}
-            for s, asked in zip(shards, version.asked, strict=True)
-        ]
-        added = place([s.size for s in shards], self._sites(holder_index), self._replicas, already)
-        for asked, holders in zip(version.asked, added, strict=True):
-            asked.update(dict.fromkeys(holders, self._now()))
+        already = [{*holders.of(s), *asked} for s, asked in zip(shards, version.asked, strict=True)]
+        added = place([s.size for s in shards], self._sites(holders), self._replicas, already)
+        for asked, chosen in zip(version.asked, added, strict=True):
+            asked.update(dict.fromkeys(chosen, self._now()))
 
     def _has_answered(
-        self, holder: str, since: float, shard: Shard, version: Version, holder_index: HolderIndex
+        self, holder: str, since: float, shard: Shard, version: Version, holders: HolderIndex
     ) -> bool:
-        """With the shard, by leaving, by running out of room or by silence."""
-        holding = holder_index.holdings.get(holder)
+        """Say whether it has the shard, has left, lacks room or has gone silent."""
+        holding = holders.holdings.get(holder)
         if holding is None or shard.sha256 in holding.held or room_of(holding) <= 0:
             return True
         quiet = self._now() - max(since, self._watcher.moved[holder])
@@ -135,17 +152,15 @@ class Replicator:
             self._stalled.add(holder)
         return holder in self._stalled
 
-    def _promote(self, holder_index: HolderIndex) -> None:
-        """It replaces the last once it is fully replicated, or no worse than any before it."""
+    def _promote(self, holders: HolderIndex) -> None:
+        """Let the new version replace the last, once it is as well replicated as any before it."""
         if (pending := self._pending) and not pending.is_moving:
-            older = [
-                s for s in holder_index.sets(self._run) if s.version <= pending.manifest.version
-            ]
-            best = max(map(holder_index.least_copies, older), default=0)
-            if holder_index.least_copies(pending.manifest) >= min(self._replicas, max(1, best)):
+            older = [s for s in holders.sets(self._run) if s.version <= pending.manifest.version]
+            best = max(map(holders.least_copies, older), default=0)
+            if holders.least_copies(pending.manifest) >= min(self._replicas, max(1, best)):
                 self._complete, self._pending = pending, None
 
-    def _order(self, holder_index: HolderIndex) -> None:
+    def _order(self, holders: HolderIndex) -> None:
         wanted: dict[str, list[str]] = {}
         for version in self._versions:
             for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
@@ -155,26 +170,26 @@ class Replicator:
             sets=[version.manifest for version in self._versions],
             wanted=wanted,
             sources={sha: m for version in self._versions for sha, m in version.sources.items()},
-            drop=self._outdated(holder_index),
+            drop=self._outdated(holders),
         )
         if orders != self._orders or not orders.rev:
             self._ordered = self._now()
             self._orders = self._client.overwrite(self._client.database, orders)
 
-    def _outdated(self, holder_index: HolderIndex) -> list[str]:
-        """The best replicated version stays, even one that an earlier term or a returner has."""
+    def _outdated(self, holders: HolderIndex) -> list[str]:
+        """Return the versions to drop. The best replicated stays, even an earlier term's."""
         kept, step = {v.manifest.id for v in self._versions}, self._taken and self._taken.state.step
-        known = [each for each in holder_index.sets(self._run) if each.version <= (step or 0)]
+        known = [each for each in holders.sets(self._run) if each.version <= (step or 0)]
 
         def merit(each: ShardSet) -> tuple[int, int, bool]:
             return (
-                min(holder_index.least_copies(each), self._replicas),
+                min(holders.least_copies(each), self._replicas),
                 each.version,
                 each.id in kept,
             )
 
         best = max(known, key=merit, default=None)
-        if best is None or not holder_index.least_copies(best):
+        if best is None or not holders.least_copies(best):
             return [each.id for each in known if each.id in self._abandoned]
         return [each.id for each in known if each.id not in {*kept, best.id}]
 
@@ -192,44 +207,44 @@ class Replicator:
         if self._area is None:
             self._areas += 1
             self._area = client.pool.area(term.run_id, term.term, f"shards{self._areas}")
-            client.tensors.create_area(self._area)
-        return client.tensors.put_bytes(
+            self._tensors.create_area(self._area)
+        return self._tensors.put_bytes(
             self._area,
             shard.sha256,
             shard.size,
             lambda index: content.read(index * CHUNK_BYTES, CHUNK_BYTES),
-            client.patience.halt.check,
+            self._halt.check,
         )
 
-    def _rest(self, holder_index: HolderIndex, offered: Checkpoint | None) -> None:
-        """Nothing is on its way."""
+    def _rest(self, holders: HolderIndex, offered: Checkpoint | None) -> None:
+        """Tidy up and warn of a shortfall, now that nothing is on its way."""
         if self._area:
             for version in self._versions:
                 version.sources.clear()
-            self._client.tensors.drop_area(self._area)
+            self._tensors.drop_area(self._area)
             self._area = None
         if self._orders.drop and self._now() - self._ordered < self._config.lease_seconds:
             return  # Room is about to come free.
-        if self._now() - self._began > self._config.lease_seconds or holder_index.holdings:
-            if (warning := self._shortfall(holder_index)) and warning != self._warning:
+        if self._now() - self._began > self._config.lease_seconds or holders.holdings:
+            if (warning := self._shortfall(holders)) and warning != self._warning:
                 log.warning("%s", warning)
             self._warning = warning
-            if offered is self._taken or not holder_index.holdings:
+            if offered is self._taken or not holders.holdings:
                 self._rested_with = offered
 
-    def _shortfall(self, holder_index: HolderIndex) -> str | None:
-        wanted, machines = self._replicas, len(set(holder_index.machines.values()))
+    def _shortfall(self, holders: HolderIndex) -> str | None:
+        wanted, machines = self._replicas, len(set(holders.machines.values()))
         if machines < wanted:
             return (
                 f"checkpoint_replicas is {wanted}, and holders are on {machines} machine(s). "
                 "Start agents with --shard-dir on more."
             )
         for newest in (version.manifest for version in self._versions[-1:]):
-            shard = min(newest.shards, key=holder_index.copies)
-            if holder_index.copies(shard) < wanted:
+            shard = min(newest.shards, key=holders.copies)
+            if holders.copies(shard) < wanted:
                 return (
                     f"The holders have too little room: {name_of(shard, newest)} has "
-                    f"{holder_index.copies(shard)} of its {wanted} copies. Add holders or disk. "
+                    f"{holders.copies(shard)} of its {wanted} copies. Add holders or disk. "
                     "They must fit two checkpoints, with a fifth to spare."
                 )
         return None

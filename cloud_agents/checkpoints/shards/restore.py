@@ -13,10 +13,12 @@ from cloud_agents.checkpoints.shards.files import assemble, run_key
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, DiskError, MissingError, ShardError
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardRequest, ShardSet
+from cloud_agents.pool.client import PoolClient
+from cloud_agents.transport.tensors import Tensors
 
 # An agent that waits for a pool looks only now and then, whatever the lease.
 GRACE_SECONDS = 2.0
@@ -25,33 +27,34 @@ log = logging.getLogger(__name__)
 
 
 class Restorer:
+    """Asks the holders for a run's shards, and makes a checkpoint of them."""
+
     def __init__(
         self,
-        client: CouchDBClient,
+        client: PoolClient,
+        tensors: Tensors,
+        clock: Clock,
+        halt: Halt,
         config: Settings,
         fingerprint: RunFingerprint,
         folder: TermFolder,
-    ):
-        self._client, self._config, self._fingerprint, self._folder = (
-            client,
-            config,
-            fingerprint,
-            folder,
-        )
-        self._watcher, self._now = HolderWatcher(client), client.clock.now
+    ) -> None:
+        self._client, self._tensors, self._clock, self._halt = client, tensors, clock, halt
+        self._config, self._fingerprint, self._folder = config, fingerprint, folder
+        self._watcher, self._now = HolderWatcher(client, clock, halt), clock.now
         self._run = run_key(config.name, fingerprint)
         self._area = client.pool.area(client.term.run_id, client.term.term, "restore")
         self._orders = ShardOrders(id=SHARDS_ID, replicas=config.checkpoint_replicas)
         self._failed: set[tuple[str, str]] = set()
 
     def restore(self) -> None:
-        """The newest version that can be had whole. If the holders know of none, nothing."""
+        """Restore the newest version that can be had whole, unless the holders know of none."""
         log.info("Asking the holders whether they have this run.")
-        holder_index, faults = self._listen(), []
-        holder_index.require_readable(self._run)
-        for manifest in holder_index.sets(self._run):
+        holders, faults = self._listen(), []
+        holders.require_readable(self._run)
+        for manifest in holders.sets(self._run):
             try:
-                self._fetch(manifest, holder_index)
+                self._fetch(manifest, holders)
                 return
             except (ShardError, BadResultError, DiskError) as error:
                 faults.append(f"step {manifest.version}: {error}")
@@ -63,26 +66,24 @@ class Restorer:
             )
 
     def _listen(self) -> HolderIndex:
-        """For a lease of unbroken watching, and then until its holders have checked their files."""
+        """Watch for an unbroken lease, and until the run's holders have checked their files."""
         lease, listened = self._config.lease_seconds, 0.0
         while True:
-            began, holder_index = self._now(), self._watcher.look()
+            began, holders = self._now(), self._watcher.look()
             took = self._now() - began
             listened = listened + took if took < lease + GRACE_SECONDS else 0.0
             checking = [
                 id
-                for id, holding in holder_index.holdings.items()
+                for id, holding in holders.holdings.items()
                 if holding.checking
                 and any(each.run == self._run for each in holding.sets)
                 and self._now() - self._watcher.moved[id] < self._config.job_timeout
             ]
             if listened > lease + GRACE_SECONDS and not checking:
-                return holder_index
+                return holders
 
-    def _fetch(self, manifest: ShardSet, holder_index: HolderIndex) -> None:
-        if missing := [
-            name_of(s, manifest) for s in manifest.shards if not holder_index.holders(s)
-        ]:
+    def _fetch(self, manifest: ShardSet, holders: HolderIndex) -> None:
+        if missing := [name_of(s, manifest) for s in manifest.shards if not holders.of(s)]:
             raise ShardError(f"no holder has {', '.join(missing)}")
         self._folder.require_space(2 * sum(shard.size for shard in manifest.shards))
         with self._folder.scratch() as scratch:
@@ -103,13 +104,13 @@ class Restorer:
         log.info("Restored step %d from the holders.", manifest.version)
 
     def _fetch_shard(self, shard: Shard, of: ShardSet, scratch: Path) -> Path:
-        tensors, path = self._client.tensors, scratch / shard.sha256
+        tensors, path = self._tensors, scratch / shard.sha256
         while holder := self._best_holder(shard, self._watcher.look()):
             tensors.create_area(self._area)
             try:
                 with suppress(BadResultError, MissingError):
                     if source := self._ask(holder, shard):
-                        download(tensors, source, shard, path, self._client.patience.halt.check)
+                        download(tensors, source, shard, path, self._halt.check)
                         return path
             finally:
                 tensors.drop_area(self._area)
@@ -117,20 +118,20 @@ class Restorer:
             self._failed.add((holder, shard.sha256))
         raise ShardError(f"no holder has a good copy of {name_of(shard, of)}")
 
-    def _best_holder(self, shard: Shard, holder_index: HolderIndex) -> str | None:
-        """By the newest version, then the lowest load, then the latest heartbeat."""
+    def _best_holder(self, shard: Shard, holders: HolderIndex) -> str | None:
+        """Choose by the newest version, then the lowest load, then the latest heartbeat."""
 
         def merit(holder: str) -> tuple[int, int, float]:
-            holding = holder_index.holdings[holder]
+            holding = holders.holdings[holder]
             newest = max((s.version for s in holding.sets if s.run == self._run), default=0)
-            return newest, -holding.load, self._watcher.heard[holder]
+            return newest, -holding.load, -self._watcher.liveness.silence(holder)
 
-        untried = [h for h in holder_index.holders(shard) if (h, shard.sha256) not in self._failed]
+        untried = [h for h in holders.of(shard) if (h, shard.sha256) not in self._failed]
         return max(untried, key=merit, default=None)
 
     def _ask(self, holder: str, shard: Shard) -> Manifest | None:
         client, asked = self._client, self._now()
-        id = f"shard-{client.clock.nonce()}"
+        id = f"shard-{self._clock.nonce()}"
         request = ShardRequest(id=id, agent=holder, sha256=shard.sha256, area=self._area)
         self._orders = client.overwrite(client.database, self._orders.but(request=request))
         while holding := self._watcher.look().holdings.get(holder):

@@ -12,7 +12,7 @@ MAX_SHARDS = 32  # Each holder announces the manifest in its heartbeat.
 def split(
     layers: Sequence[Layer], version: int, outlooks: Iterable[Mapping[str, Site]], replicas: int
 ) -> list[ShardBytes]:
-    """The fewest shards that the holders can take, by the first outlook in which any number does.
+    """Return the fewest shards that the holders can take, in the first outlook that allows any.
 
     Failing that, as many as there can be, of which the most will find a place.
     """

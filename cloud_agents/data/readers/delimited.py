@@ -11,7 +11,7 @@ from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
 from cloud_agents.data.readers.table import (
     HEADER_WITHIN_ROWS,
-    Row,
+    Cells,
     filled,
     find_header,
     guess_header,
@@ -67,8 +67,8 @@ def _detect(text: IO[str], reading: Reading) -> _Dialect:
 
 
 def _from_header(dialect: _Dialect, text: IO[str], reading: Reading) -> list[list[str]]:
-    """The likeliest header under this dialect, and the first rows below it."""
-    head: list[Row] = []
+    """Return the likeliest header under this dialect, and the first rows below it."""
+    head: list[Cells] = []
     with suppress(DataError):
         head.extend(islice(_rows(text, dialect, reading), HEADER_WITHIN_ROWS))
     if not head:
@@ -86,7 +86,7 @@ def _parses(text: IO[str], dialect: _Dialect, reading: Reading) -> bool:
     return True
 
 
-def _rows(text: IO[str], dialect: _Dialect, reading: Reading) -> Iterator[Row]:
+def _rows(text: IO[str], dialect: _Dialect, reading: Reading) -> Iterator[Cells]:
     """The rows that are not empty, from the top, each with the line on which it begins."""
     place, size = Place(1), 0
 
@@ -117,7 +117,7 @@ def _rows(text: IO[str], dialect: _Dialect, reading: Reading) -> Iterator[Row]:
         raise reading.error(place, f"a quote is not closed, or is misplaced. {_QUOTING}") from None
 
 
-def _no_wider_than(width: int, rows: Iterator[Row], reading: Reading) -> Iterator[Row]:
+def _no_wider_than(width: int, rows: Iterator[Cells], reading: Reading) -> Iterator[Cells]:
     for place, cells in rows:
         if filled(cells[width:]):
             raise reading.error(

@@ -43,7 +43,7 @@ def _list_of_rows(scanner: "_Scanner") -> Iterator[Record]:
 
 
 class _Scanner:
-    """A window on the text, which `json` needs in one piece only for each row."""
+    """This is a window on the text, which `json` needs in one piece only for each row."""
 
     def __init__(self, text: IO[str], reading: Reading) -> None:
         self._text = text

@@ -17,7 +17,7 @@ class Record(NamedTuple):
 
 @dataclass(frozen=True)
 class Reading:
-    """One pass over one source."""
+    """This is one pass over one source."""
 
     name: str
     notes: Notes

@@ -8,34 +8,37 @@ from cloud_agents.data.readers.record import Reading, Record
 
 HEADER_WITHIN_ROWS = 30
 
-Row = tuple[Place, list[str]]
+Cells = tuple[Place, list[str]]
 
 
 def filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(head: Sequence[Row], reading: Reading) -> int | None:
-    """The index of the row with columns that can be trained on. A title may read "Text" too."""
+def find_header(head: Sequence[Cells], reading: Reading) -> int | None:
+    """Return the index of the row with columns that can be trained on.
+
+    A title may read "Text" too.
+    """
     headers = [index for index, (_, cells) in enumerate(head) if reading.is_header(cells)]
     return max(headers, key=lambda index: filled(head[index][1]) > 1, default=None)
 
 
-def guess_header(head: Sequence[Row]) -> int:
-    """The first row of the usual width, or wider, since a column may be empty below its name."""
+def guess_header(head: Sequence[Cells]) -> int:
+    """Find the first row of the usual width or wider: a column may be empty below its name."""
     widths = [filled(cells) for _, cells in head]
     counts = Counter(widths)
     usual = max(counts, key=lambda width: (counts[width], width))
     return next(index for index, width in enumerate(widths) if width == usual or width > usual > 1)
 
 
-def unrecognised(head: Sequence[Row]) -> Record:
-    """A row with the likely columns, for the error that will list them."""
+def unrecognised(head: Sequence[Cells]) -> Record:
+    """Return a row with the likely columns, for the error that will list them."""
     place, names = head[guess_header(head)]
     return Record(place, dict.fromkeys(_unique(names), ""))
 
 
-def records(top: Sequence[Row], body: Iterable[Row], reading: Reading) -> Iterator[Record]:
+def records(top: Sequence[Cells], body: Iterable[Cells], reading: Reading) -> Iterator[Record]:
     """`top` is the rows down to the header, and `body` those below it."""
     *titles, (_, names) = top
     for place, _ in titles:
@@ -50,7 +53,10 @@ def records(top: Sequence[Row], body: Iterable[Row], reading: Reading) -> Iterat
 
 
 def _unique(names: Sequence[str]) -> dict[str, int]:
-    """Each named column's index. A repeat gets spaces, and is refused later if it is needed."""
+    """Return each named column's index.
+
+    A repeat gets spaces, and is refused later if it is needed.
+    """
     columns: dict[str, int] = {}
     for index, name in enumerate(names):
         if name.strip():

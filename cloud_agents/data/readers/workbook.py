@@ -12,7 +12,7 @@ from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import Reading, Record
 from cloud_agents.data.readers.table import (
     HEADER_WITHIN_ROWS,
-    Row,
+    Cells,
     filled,
     find_header,
     records,
@@ -67,7 +67,7 @@ def _sheets(workbook: Any, reading: Reading) -> Iterator[Record]:
         yield max(others, key=lambda record: len(record.cells))
 
 
-def _rows(sheet: Any) -> Iterator[Row]:
+def _rows(sheet: Any) -> Iterator[Cells]:
     # Some programs store a wrong size for the sheet, which would hide rows.
     sheet.reset_dimensions()
     for number, row in enumerate(sheet.iter_rows(), start=1):

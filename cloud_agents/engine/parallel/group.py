@@ -49,7 +49,7 @@ class Group:
     """A group is an engine that passes each call on to its ranks."""
 
     def __init__(self, processes: Processes, spec: ReplicaSpec, limits: Limits) -> None:
-        self._processes, self._limits = processes, limits
+        self.processes, self._limits = processes, limits
         self._rows_together = spec.loss.rows_together
         (self.profile, layout), *_ = processes.call("load", spec)
         self._statuses: list[RankStatus] = processes.call("status")
@@ -69,7 +69,7 @@ class Group:
 
     def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
         try:
-            answers = self._processes.call("perform", task, self._limits, progress=progress)
+            answers = self.processes.call("perform", task, self._limits, progress=progress)
         except RuntimeError as error:
             examples = max(map(len, task.steps)) // self._rows_together
             if not self._limits.tighten(error, min(task.batch_size, examples)):

@@ -1,0 +1,1 @@
+"""The gateway: a pool's one address, for documents, Fauxton and chunks."""

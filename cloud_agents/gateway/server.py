@@ -1,0 +1,107 @@
+"""The gateway as a process: its routes, its refusals, and serving until it is stopped."""
+
+import asyncio
+import re
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import NoReturn
+from urllib.parse import unquote
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from filelock import FileLock, Timeout
+
+from cloud_agents import machine
+from cloud_agents.errors import (
+    BadResultError,
+    ConfigError,
+    DiskError,
+    ForbiddenError,
+    InputError,
+    LoginError,
+    MissingError,
+    UnavailableError,
+)
+from cloud_agents.gateway.chunks import ChunkRoutes, TooLargeError
+from cloud_agents.gateway.couchdb import CouchDB
+from cloud_agents.transport.mapped import MappedStore
+from cloud_agents.transport.store_folder import create_store
+
+BACKLOG = 1024
+READ_BYTES = 2**18  # As much as one read brings, so that an upload is not paused after each.
+STATUSES: dict[type[Exception], tuple[int, str]] = {
+    LoginError: (401, "unauthorized"),
+    ForbiddenError: (403, "forbidden"),
+    MissingError: (404, "not_found"),
+    TooLargeError: (413, "too_large"),
+    InputError: (400, "bad_request"),
+    BadResultError: (422, "wrong_shape"),
+    UnavailableError: (503, "unavailable"),
+    DiskError: (507, "no_room"),
+}
+
+
+def serve(
+    couchdb_url: str, folder: Path, address: str, port: int, login_bytes: int | None = None
+) -> NoReturn:
+    """Serve until the process ends. All state is in the folder, so a kill is an ordinary stop."""
+    machine.keep_freed_memory()
+    create_store(folder)
+    try:
+        with FileLock(folder / ".gateway.lock", timeout=0):
+            app = application(couchdb_url, MappedStore(folder), login_bytes)
+            asyncio.run(_listen(app, address, port))
+    except Timeout:
+        raise ConfigError(f"another gateway is using {folder}. Give each pool its own.") from None
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {address}:{port}: {error.strerror}") from None
+
+
+def application(couchdb_url: str, store: MappedStore, login_bytes: int | None) -> web.Application:
+    couchdb = CouchDB(couchdb_url)
+
+    async def connected(_: web.Application) -> AsyncIterator[None]:
+        async with couchdb.connected():
+            yield
+
+    app = web.Application(middlewares=[_refusals])
+    app.cleanup_ctx.append(connected)
+    app.add_routes(ChunkRoutes(store, couchdb, login_bytes).routes())
+    app.router.add_route("*", "/{path:(?s:.*)}", couchdb.forward)
+    return app
+
+
+async def _listen(app: web.Application, address: str, port: int) -> NoReturn:
+    # A long poll ends with its caller, and a body is passed on as it came.
+    runner = web.AppRunner(
+        app,
+        access_log=None,
+        handler_cancellation=True,
+        auto_decompress=False,
+        read_bufsize=READ_BYTES,
+    )
+    await runner.setup()
+    await web.TCPSite(runner, address, port, backlog=BACKLOG).start()
+    while True:
+        await asyncio.Event().wait()
+
+
+@web.middleware
+async def _refusals(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Check the path, and answer each of our errors as CouchDB answers its own."""
+    try:
+        _check_path(request.rel_url.raw_path)
+        return await handler(request)
+    except tuple(STATUSES) as error:
+        status, word = next(each for kind, each in STATUSES.items() if isinstance(error, kind))
+        return web.json_response({"error": word, "reason": str(error)}, status=status)
+
+
+def _check_path(path: str) -> None:
+    while (decoded := unquote(path)) != path:
+        path = decoded
+    parts = re.split(r"[/\\]", path)
+    if ".." in parts:
+        raise InputError("a path may not have .. in it")
+    if "_replicate" in parts:
+        raise ForbiddenError("replication is off, since it makes CouchDB send requests elsewhere")

@@ -1,0 +1,107 @@
+"""A pool's servers and its mapped store, in one folder, for as long as this process lives."""
+
+import socket
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from cloud_agents.errors import DiskError, StoreError
+from cloud_agents.launch.child import Child
+from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
+from cloud_agents.pool.http import Server
+
+ADMIN = "admin"
+STORE = "tensors"
+START_SECONDS = 60
+
+
+def free_port(wanted: int = 0) -> int:
+    """Return the wanted port if it is free, and otherwise any other."""
+    with socket.socket() as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((LOOPBACK, wanted))
+        except OSError:
+            probe.bind((LOOPBACK, 0))
+        return int(probe.getsockname()[1])
+
+
+@contextmanager
+def pool_servers(
+    home: Path, folder: Path, password: str, *, port: int = 0, address: str = LOOPBACK
+) -> Iterator[str]:
+    """Run the gateway, with CouchDB behind it on loopback, and yield its address once it answers.
+
+    `port` is only a wish.
+    """
+    folder = _vacant(folder)
+    gateway = {"address": address, "port": (port := free_port(port))}
+    while (behind := free_port()) == port:
+        continue
+    couchdb = _couchdb(home, password, LOOPBACK, behind)
+    with _guard(folder, store=str(folder / STORE), couchdb=couchdb, gateway=gateway) as guard:
+        yield _await(port, guard, [folder / log for log in LOGS.values()])
+
+
+@contextmanager
+def couchdb_server(
+    home: Path, folder: Path, password: str, *, port: int = 0, address: str = LOOPBACK
+) -> Iterator[str]:
+    """Run a CouchDB that has nothing in front of it, and yield its address once it answers."""
+    folder = _vacant(folder)
+    couchdb = _couchdb(home, password, address, port := free_port(port))
+    with _guard(folder, couchdb=couchdb) as guard:
+        yield _await(port, guard, [folder / LOGS["couchdb"]])
+
+
+@contextmanager
+def mapped_store(folder: Path) -> Iterator[None]:
+    """Keep only the store, whose memory is then given back even if this process is killed."""
+    folder = _vacant(folder)
+    with _guard(folder, store=str(folder / STORE)):
+        yield
+
+
+def _vacant(folder: Path) -> Path:
+    """Return the folder once the servers of a run that was killed have left it."""
+    folder = folder.resolve()
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        with FileLock(folder / LOCK, timeout=START_SECONDS):
+            return folder
+    except Timeout:
+        raise StoreError(f"another CouchDB is using {folder}") from None
+
+
+def _couchdb(home: Path, password: str, address: str, port: int) -> dict[str, Any]:
+    login = {"user": ADMIN, "password": password}
+    return {"home": str(home), "address": address, "port": port, **login}
+
+
+@contextmanager
+def _guard(folder: Path, **wanted: object) -> Iterator[Child]:
+    guard = Child("cloud_agents.launch.guard")
+    try:
+        guard.send({"folder": str(folder), **dict.fromkeys(["store", *LOGS]), **wanted})
+        with closing(guard.messages()) as messages:
+            if not next(messages, None):
+                raise DiskError(f"cannot prepare {folder}. Check that it can be written.")
+        yield guard
+    finally:
+        guard.stop()
+
+
+def _await(port: int, guard: Child, logs: list[Path]) -> str:
+    url, deadline = f"http://{LOOPBACK}:{port}", time.monotonic() + START_SECONDS
+    with closing(Server(url, None, None, None)) as server:
+        while time.monotonic() < deadline and guard.process.poll() is None:
+            with suppress(StoreError):
+                server.json("GET", "_up")
+                guard.send({"answers": True})
+                return url
+            time.sleep(0.05)
+    raise StoreError(f"it did not start; see {' and '.join(map(str, logs))}")

@@ -1,0 +1,44 @@
+"""All that shows a term to its user, as listeners to the training loop."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+
+from cloud_agents.checkpoints.journal import Line
+from cloud_agents.checkpoints.state import RunState
+from cloud_agents.config import Settings
+from cloud_agents.reporting.console import Display
+from cloud_agents.reporting.link_advice import LinkAdvice
+from cloud_agents.reporting.progress_writer import ProgressWriter
+from cloud_agents.reporting.report_writer import keeping_current
+from cloud_agents.scheduler.roster import Roster
+from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.training.events import Listener
+from cloud_agents.training.term import Term
+
+
+@dataclass
+class Terminal(Listener):
+    """Shows each step on the terminal."""
+
+    display: Display
+    steps: int
+    roster: Roster
+
+    def on_metrics(self, line: Line) -> None:
+        self.display.training(line, steps=self.steps, agents=len(self.roster.available()))
+
+
+@contextmanager
+def reports(
+    config: Settings,
+    steps: int,
+    display: Display,
+    term: Term,
+    scheduler: Scheduler,
+    state: RunState,
+) -> Iterator[list[Listener]]:
+    progress = ProgressWriter(term, scheduler, state, steps)
+    with keeping_current(term.folder, name=config.name, steps=steps), closing(progress):
+        progress.start()
+        yield [progress, LinkAdvice(config), Terminal(display, steps, scheduler.roster)]
