@@ -21,19 +21,18 @@ from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from cloud_agents import machine
-from cloud_agents.config import load_settings
+from cloud_agents.config import Settings, load_settings
 from cloud_agents.engine import kernels
 from cloud_agents.engine.optimizer import Optimizer
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.loading import load_run
 
 RANKS = 2
 POWERSGD_RANK = 4
 
 
-def build(inputs: Inputs) -> torch.nn.Module:
-    config = inputs.config
+def build(config: Settings, vocab_size: int) -> torch.nn.Module:
     if config.architecture:
-        sizes = {**config.architecture, "vocab_size": inputs.source.vocab_size}
+        sizes = {**config.architecture, "vocab_size": vocab_size}
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**sizes))
     model = AutoModelForCausalLM.from_pretrained(config.model_id, dtype=torch.float32)
     lora = LoraConfig(r=config.lora.r, lora_alpha=config.lora.alpha, target_modules="all-linear")
@@ -66,10 +65,10 @@ def evaluate(model: torch.nn.Module, rows: list) -> float:
 def train(rank: int, options: argparse.Namespace, meeting: str) -> None:
     torch.set_num_threads(1)
     dist.init_process_group("gloo", meeting, rank=rank, world_size=RANKS)
-    inputs = Inputs.load(load_settings(options.settings))
-    config, held_out = inputs.config, inputs.corpus.held_out
+    plan, fingerprint, _ = load_run(config := load_settings(options.settings))
+    held_out = plan.corpus.held_out
     torch.manual_seed(config.seed)
-    model = build(inputs).train()
+    model = build(config, fingerprint.source.vocab_size).train()
     if options.tuned:
         machine.keep_freed_memory()
         kernels.fuse_activations(model)
@@ -82,12 +81,12 @@ def train(rank: int, options: argparse.Namespace, meeting: str) -> None:
     trained = {name: each for name, each in model.named_parameters() if each.requires_grad}
     betas = (config.adam_beta1, config.adam_beta2)
     optimizer = Optimizer(trained, decay=config.weight_decay, betas=betas, epsilon=1e-8)
-    for step in range(1, inputs.plan.steps + 1):
-        rows = [inputs.corpus.train[index] for index in inputs.plan.batch(step)]
+    for step in range(1, plan.steps + 1):
+        rows = [plan.corpus.train[index] for index in plan.batch(step)]
         model(**collate(rows[rank::RANKS] or rows), use_cache=False).loss.backward()
         torch.nn.utils.clip_grad_norm_(trained.values(), 1.0)
         gradients = {name: each.grad for name, each in trained.items()}
-        optimizer.step(gradients, inputs.fingerprint.schedule.rate_at(step))
+        optimizer.step(gradients, fingerprint.schedule.rate_at(step))
         if rank == 0:
             tokens = sum(int(row.counted.sum()) for row in rows)
             print(json.dumps({"tokens": tokens, "elapsed": time.monotonic()}), flush=True)

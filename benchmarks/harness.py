@@ -19,7 +19,8 @@ import yaml
 from cloud_agents.checkpoints.journal import EVENTS, METRICS, read_journal
 
 Config = dict[str, Any]
-COMMAND = [sys.executable, "-m", "cloud_agents.cli"]
+MB = 1e6
+COMMAND = [sys.executable, "-P", "-m", "cloud_agents.cli"]
 AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 DATA_HELP = "a folder with tinyshakespeare.txt, gsm8k-train.jsonl and gsm8k-test.jsonl"
 SLEEPY = [sys.executable, str(Path(__file__).with_name("sleepy.py"))]
@@ -36,7 +37,7 @@ def run_parts(description: str, *parts: Callable[[Path, Path], None]) -> None:
     for name in arguments.only:
         print(f"# {name}")
         with tempfile.TemporaryDirectory() as folder:
-            named[name](arguments.data, Path(folder))
+            named[name](arguments.data.resolve(), Path(folder))
 
 
 def recipe(name: str, data: Path) -> Config:
@@ -63,14 +64,19 @@ def scratch(data: Path) -> Config:
     return llama(data, layers=4, width=256, mlp=688) | {"max_length": 128, "batch_size": 16}
 
 
+def wide(data: Path) -> Config:
+    """It has next to no compute, so it shows what a GPU would wait for."""
+    return llama(data, layers=8, width=512, mlp=1376, heads=8) | {"max_length": 8, "batch_size": 1}
+
+
 def tiny(data: Path) -> Config:
     return llama(data, layers=1, width=32, mlp=64) | {"max_length": 16, "batch_size": 2}
 
 
-def llama(data: Path, layers: int, width: int, mlp: int) -> Config:
+def llama(data: Path, layers: int, width: int, mlp: int, heads: int = 4) -> Config:
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp}
     return {
-        "architecture": {"model_type": "llama", "num_attention_heads": 4, **sizes},
+        "architecture": {"model_type": "llama", "num_attention_heads": heads, **sizes},
         "tokenizer": "bytes",
         "data": str(data / "tinyshakespeare.txt"),
         "eval_fraction": 0,
@@ -90,7 +96,7 @@ class Run:
         self.started = time.monotonic()
         with self.log.open("a") as log:
             command = [*host, *COMMAND, "train", "--config", str(folder / "config.yaml")]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log)
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, cwd=folder)
 
     def add_agent(self, *flags: str, command: Sequence[str] = (*COMMAND, "agent")) -> None:
         """One without Ray, which ends with the run."""
@@ -98,6 +104,18 @@ class Run:
         with self.log.with_name("agents.txt").open("a") as log:
             words = [*command, "--threads", "1", *flags, f"output_dir={self.output}"]
             self.agents.append(subprocess.Popen(words, stdout=log, stderr=log))
+
+    def join(self, count: int, command: Sequence[str] = (*COMMAND, "agent")) -> None:
+        """Add agents that have only a token, and wait until all are at work."""
+        self.wait_for((self.output / "database/connection.json").exists)
+        invite = [*COMMAND, "invite", "joined", f"output_dir={self.output}"]
+        token = subprocess.check_output(invite, text=True, stderr=subprocess.DEVNULL).strip()
+        for _ in range(count):
+            self.add_agent("--join", token, command=command)
+        self.wait_for(lambda: self.log.read_text().count(" joined (") >= count)
+
+    def gateway(self) -> psutil.Process:
+        return next(process for process in self.processes("") if "gateway" in process.cmdline())
 
     def lines(self) -> list[dict[str, Any]]:
         return list(read_journal(self.output / METRICS))
@@ -166,6 +184,12 @@ def alive(process: psutil.Process) -> bool:
     with suppress(psutil.NoSuchProcess):
         return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
     return False
+
+
+def peak(pid: int) -> float:
+    """The most memory that the process has had, in MB."""
+    status = Path(f"/proc/{pid}/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0]) / MB
 
 
 def step_seconds(steps: list[dict[str, Any]]) -> list[float]:

@@ -4,13 +4,12 @@ from pathlib import Path
 
 import psutil
 import torch
-from harness import Config, Run, llama, run_parts
-from memory import peak
+from harness import Config, Run, llama, peak, run_parts
 
 from cloud_agents.config import load_settings
 from cloud_agents.data import load_tokenizer
 from cloud_agents.engine.network import Network
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.loading import load_run
 
 STEPS = 2
 JOB = {"max_length": 32, "batch_size": 4, "jobs_per_step": 1, "max_steps": 999, "agents": 0}
@@ -32,7 +31,7 @@ def measure(config: Config, strategy: str, folder: Path) -> tuple[float, float, 
 
 def compare(large: Config, small: Config, folder: Path, strategies=STRATEGIES) -> None:
     """The bare process is the same one with a model of next to no weights."""
-    source = Inputs.load(load_settings(large | JOB)).source
+    source = load_run(load_settings(large | JOB)).fingerprint.source
     trained = sum(torch.Size(shape).numel() for shape in source.layout.values())
     print(f"{trained:,} trained and {source.frozen_weights:,} frozen weights")
     single = None
@@ -59,7 +58,7 @@ def full(data: Path, folder: Path) -> None:
 
 def lora(data: Path, folder: Path) -> None:
     def saved(config: Config, path: Path) -> Config:
-        recipe = Inputs.load(load_settings(config | JOB)).source.recipe
+        recipe = load_run(load_settings(config | JOB)).fingerprint.source.recipe
         Network.build(recipe, None).model.save_pretrained(path)
         load_tokenizer("bytes").save_pretrained(path)
         return config | {"architecture": None, "model_id": str(path), "lora": True}

@@ -7,31 +7,44 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from harness import AGENT, COUCHDB, Run, llama, median_step, run_parts, tiny
+from harness import AGENT, COUCHDB, MB, Run, median_step, peak, run_parts, tiny, wide
 
-MB = 1e6
-
-
-def peak(pid: int) -> float:
-    status = Path(f"/proc/{pid}/status").read_text()
-    return 1024 * int(status.partition("VmHWM:")[2].split()[0]) / MB
+from cloud_agents.transport.store_folder import BUFFERS, tiers_of
 
 
 def jobs(data: Path, folder: Path) -> None:
-    """Peaks with 25M weights, whose gradient is 100 MB, and with a model of next to none."""
-    large = llama(data, layers=8, width=512, mlp=1376)
-    for name, model, count in [
-        ("tiny", tiny(data), 2),
-        ("25M", large, 2),
-        ("25M", large, 20),
-    ]:
-        batch = {"max_length": 64, "batch_size": 2, "jobs_per_step": count, "max_steps": 9999}
-        run = Run(model | batch, folder / f"{name}-{count}")
-        run.wait_for_step(6)
+    """Peaks with 25M weights, whose gradient is 100 MB, above those with next to none."""
+    ways = {
+        "tiny": tiny(data),
+        "sync": {},
+        "sync, 20 jobs": {"jobs_per_step": 20},
+        "overlap": {"overlap": True},
+        "int8": {"compression": "int8"},
+        "local": {"mode": "local", "local_steps": 2},
+        "async": {"mode": "async"},
+    }
+    weights, empty = 25.44, 0.0
+    for name, settings in ways.items():
+        run = Run(wide(data) | {"max_steps": 9999} | settings, folder / name)
+        run.wait_for_step(10)
         agent = max(peak(process.pid) for process in run.processes(AGENT))
-        coordinator = peak(run.process.pid)
+        coordinator, twin = peak(run.process.pid), tiers_of(run.output / "database/tensors")[0]
+        store = sum(map(size, (twin / BUFFERS).iterdir())) / MB
         run.stop()
-        print(f"{name}, {count} jobs: coordinator {coordinator:.0f} MB, agent {agent:.0f} MB")
+        empty = empty or coordinator
+        print(
+            f"{name}: coordinator {coordinator:.0f} MB, {(coordinator - empty) / weights:.1f} "
+            f"bytes a weight, agent {agent:.0f} MB, store {store:.0f} MB"
+        )
+
+
+def gateway(data: Path, folder: Path) -> None:
+    """With two joined agents that move 100 MB each way in a step. `scale.py` has a hundred."""
+    run = Run(wide(data) | {"agents": 0, "max_steps": 9999}, folder)
+    run.join(2)
+    run.wait_for_step(30)
+    print(f"the gateway: {peak(run.gateway().pid):.0f} MB")
+    run.stop()
 
 
 def length(data: Path, folder: Path) -> None:
@@ -73,4 +86,4 @@ def size(path: Path) -> int:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, jobs, length)
+    run_parts(__doc__, jobs, gateway, length)

@@ -13,9 +13,9 @@ from harness import COMMAND, Config, Run, chat, median_step, run_parts, scratch,
 from cloud_agents.config import load_settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.couch import VIEWS
 from cloud_agents.pool.pool import Pool
-from cloud_agents.pool.views import VIEWS
-from cloud_agents.training.inputs import Inputs
+from cloud_agents.training.loading import load_run
 
 
 def median_seconds(function, times: int) -> float:
@@ -29,9 +29,10 @@ def median_seconds(function, times: int) -> float:
 
 def job_seconds(config: Config) -> float:
     """One job's compute. A step's two jobs run side by side."""
-    inputs = Inputs.load(load_settings(config))
-    replica, share = inputs.replica(torch.device("cpu"), 1), inputs.plan.jobs_for(range(1, 2))[0]
-    return median_seconds(lambda: replica.compute(share.rows, 2, share.seed, train=True), 200)
+    plan, fingerprint, _ = load_run(load_settings(config))
+    replica = fingerprint.source.replica(torch.device("cpu"), 1, plan.objective)
+    task = plan.task(plan.jobs_for(range(1, 2))[0])
+    return median_seconds(lambda: replica.perform(task), 200)
 
 
 def start_seconds(config: Config, folder: Path) -> float:
@@ -82,7 +83,7 @@ def views(data: Path, folder: Path) -> None:
 
 def start(data: Path, folder: Path) -> None:
     for workload in (scratch, chat):
-        Inputs.load(load_settings(workload(data)))  # Fills the caches.
+        load_run(load_settings(workload(data)))  # Fills the caches.
         seconds = start_seconds(workload(data), folder / workload.__name__)
         print(f"warm start of {workload.__name__}: {seconds:.1f} s")
     help_ = median_seconds(lambda: subprocess.run([*COMMAND, "--help"], capture_output=True), 5)

@@ -59,10 +59,20 @@ def int8(data: Path, folder: Path) -> None:
     compare(folder, {"fp32": config, "int8": config | {"compression": "int8"}})
 
 
-def fine_tune(data: Path, folder: Path) -> None:
+def overlap(data: Path, folder: Path) -> None:
+    ways = {"300 steps": (shakespeare(data) | {"max_steps": 300}, 3), "LoRA": (lora(data), 3)}
+    for name, (config, seeds) in (ways | {"2,000 steps": (shakespeare(data), 1)}).items():
+        compare(folder, {name: config, f"{name}, overlap": config | {"overlap": True}}, seeds)
+
+
+def lora(data: Path) -> Config:
     config = {"model_id": PYTHIA, "lora": True, "data": str(data / "tinyshakespeare.txt")}
     config |= {"max_length": 64, "batch_size": 6, "max_steps": 200, "warmup_steps": 10}
-    config |= {"learning_rate": 2e-3}
+    return config | {"learning_rate": 2e-3}
+
+
+def fine_tune(data: Path, folder: Path) -> None:
+    config = lora(data)
     local = config | {"mode": "local", "compression": "int4"}
     compare(
         folder, {"lora": config, "lora-int8": config | {"compression": "int8"}, "lora-local": local}
@@ -76,4 +86,4 @@ def unequal(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, local, int8, fine_tune, unequal)
+    run_parts(__doc__, local, int8, overlap, fine_tune, unequal)

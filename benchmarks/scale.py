@@ -1,4 +1,4 @@
-"""10 agents and then 100 on one CouchDB: the real agent loop, as threads, with a tiny model."""
+"""10 agents and then 100 behind one gateway: the real agent loop, as threads, with a tiny model."""
 
 import multiprocessing
 import statistics
@@ -7,13 +7,13 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
-from harness import COUCHDB, Run, run_parts, step_seconds, tiny
+from harness import COUCHDB, Run, peak, run_parts, step_seconds, tiny
 
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
-from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
 from cloud_agents.launch.programs import couchdb_home
+from cloud_agents.launch.servers import ADMIN, pool_servers
 from cloud_agents.pool import accounts
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.http import Server
@@ -43,7 +43,7 @@ def counters(server: Server, run: Run) -> dict[str, float]:
 
 
 def measure(data: Path, folder: Path, agents: int) -> None:
-    with couchdb_server(couchdb_home(), folder / "couchdb", password := "benchmark") as url:
+    with pool_servers(couchdb_home(), folder / "couchdb", password := "benchmark") as url:
         invited = accounts.invite(
             Connection(url=url, pool="pool", user=ADMIN, password=password), "a"
         )
@@ -63,6 +63,8 @@ def measure(data: Path, folder: Path, agents: int) -> None:
             before = counters(server, run)
             run.wait_for(lambda: len(run.steps()) >= before["steps"] + JOBS // agents, every=0.1)
             after = counters(server, run)
+        ours = psutil.Process().children(recursive=True)
+        (gateway,) = [peak(each.pid) for each in ours if "gateway" in each.cmdline()]
         run.stop()
         for host in hosts:
             host.kill()
@@ -75,7 +77,7 @@ def measure(data: Path, folder: Path, agents: int) -> None:
         f"{agents} agents, {len(working)} at work, for each job: {1e3 * step / agents:.0f} ms, "
         f"{each['requests']:.1f} requests, {each['conflicts']:.2%} conflicts, "
         f"{1e3 * each['couchdb']:.0f} ms of CouchDB's CPU and "
-        f"{1e3 * each['coordinator']:.0f} ms of the coordinator's"
+        f"{1e3 * each['coordinator']:.0f} ms of the coordinator's; the gateway had {gateway:.0f} MB"
     )
 
 

@@ -1,10 +1,15 @@
-"""`sleepy.py FACTOR [FLAGS]` is `cloud-agents agent`, made slower by sleeping after each job."""
+"""`sleepy.py HOW [FLAGS]` is `cloud-agents agent`, with other times for its jobs.
+
+With a number, each job takes so many times longer. With `2s`, every job after the first only
+waits for 2 seconds, and gives the first one's gradient again.
+"""
 
 import sys
 import time
 
 from cloud_agents.cli import main
 from cloud_agents.engine.replica import Replica
+from cloud_agents.objectives import SFT
 
 
 def slowed(compute, factor: float):
@@ -17,6 +22,20 @@ def slowed(compute, factor: float):
     return sleepy
 
 
+def waiting(compute, seconds: float):
+    first = []
+
+    def wait(replica, rows, *arguments, **options):
+        if first:
+            time.sleep(seconds)
+        else:
+            first.append(compute(replica, rows, *arguments, **options))
+        return first[0].but(tokens=SFT.divisor(rows))
+
+    return wait
+
+
 if __name__ == "__main__":
-    Replica.compute = slowed(Replica.compute, float(sys.argv[1]))
+    how = waiting if sys.argv[1].endswith("s") else slowed
+    Replica.compute = how(Replica.compute, float(sys.argv[1].removesuffix("s")))
     main(["agent", *sys.argv[2:]])

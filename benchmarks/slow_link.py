@@ -94,11 +94,14 @@ def race(data: Path, folder: Path) -> None:
 
 
 def in_step(data: Path, folder: Path) -> None:
-    for compression in ("none", "int8"):
-        config = shakespeare(data) | {"compression": compression}
-        step, share, _ = on_the_link(config, folder / compression, [1, 1])
-        print(f"sync, compression {compression}: {step:.3f} s a step, agents compute {share:.0%}")
-        print(*(line for line in (folder / compression / "log.txt").open() if "link" in line))
+    peer = ddp_step(shakespeare(data), [], TIMED_STEPS["DDP"])
+    print(f"DDP: {peer:.3f} s a step")
+    ways = {"sync": {}, "int8": {"compression": "int8"}}
+    ways["int8, overlap"] = {"compression": "int8", "overlap": True}
+    for name, settings in ways.items():
+        step, share, _ = on_the_link(shakespeare(data) | settings, folder / name, [1, 1], 40)
+        print(f"{name}: {step:.3f} s a step, {peer / step:.2f} x DDP, agents compute {share:.0%}")
+        print(*(line for line in (folder / name / "log.txt").open() if "The link" in line))
 
 
 def unequal(data: Path, folder: Path) -> None:

@@ -1,43 +1,71 @@
-"""Tokens a second, ours and torch DDP's, on the same cores, rows and precision."""
+"""Tokens a second, ours and torch DDP's, on the same cores, rows and precision.
 
+If EARLIER names a checkout of another version, that runs too, on one machine.
+"""
+
+import os
 from collections.abc import Callable
 from pathlib import Path
 from statistics import mean, median
 
 import harness
-from harness import Config, Run, ddp, run_parts, step_seconds, tokens_per_second
+from harness import SLEEPY, Config, Run, ddp, run_parts, step_seconds, tokens_per_second
 
-ROUNDS = 3
+ROUNDS = int(os.environ.get("ROUNDS", 3))
 
 Contender = Callable[[Config, Path], list[dict]]
 
 
-def ours(**changes: str) -> Contender:
+def ours(*host: str, **changes: object) -> Contender:
     def steps(config: Config, folder: Path) -> list[dict]:
-        run = Run(config | changes, folder)
+        run = Run(config | changes, folder, host)
         run.finish()
         return run.steps()
 
     return steps
 
 
+def joined(
+    agents: int = 2, command: tuple[str, ...] = (*harness.COMMAND, "agent"), **changes: object
+) -> Contender:
+    """The agents have only a token, and use the gateway. Timing starts once all have joined."""
+
+    def steps(config: Config, folder: Path) -> list[dict]:
+        run = Run(config | changes | {"agents": 0, "max_steps": 10**4}, folder)
+        run.join(agents, command)
+        first = len(run.steps())
+        run.wait_for_step(last := first + config["max_steps"])
+        run.stop()
+        return run.steps()[first:last]
+
+    return steps
+
+
 CONTENDERS: dict[str, Contender] = {
     "ddp": lambda config, _: ddp(config),
-    "folder": ours(),
-    "attachments": ours(tensor_store="couchdb"),
+    "one machine": ours(),
+    "joined": joined(),
     "ddp-tuned": lambda config, _: ddp(config, "--tuned"),
 }
+if earlier := os.environ.get("EARLIER"):
+    CONTENDERS["earlier"] = ours("env", f"PYTHONPATH={earlier}")
 
 
-def race(config: Config, folder: Path, warm_up: int, contenders: dict[str, Contender]) -> None:
+def race(
+    config: Config,
+    folder: Path,
+    warm_up: int,
+    contenders: dict[str, Contender],
+    rounds: int = ROUNDS,
+) -> None:
     """They take turns, since the machine's speed drifts. Each is compared with the first."""
     rates: dict[str, list[float]] = {name: [] for name in contenders}
-    for turn in range(1, ROUNDS + 1):
+    for turn in range(1, rounds + 1):
         for name, contender in contenders.items():
             lines = contender(config, folder / f"{name}-{turn}")[warm_up - 1 :]
             rates[name].append(tokens_per_second(lines))
             loss = f", last loss {lines[-1]['loss']:.4f}" if "loss" in lines[-1] else ""
-            print(f"round {turn}, {name}: {mean(step_seconds(lines)):.2f} s a step{loss}")
+            print(f"round {turn}, {name}: {mean(step_seconds(lines)):.3f} s a step{loss}")
     first, *_ = rates.values()
     for name, own in rates.items():
         ratios = [rate / peer for rate, peer in zip(own, first, strict=True)]
@@ -53,10 +81,22 @@ def scratch(data: Path, folder: Path) -> None:
     race(harness.scratch(data) | {"max_steps": 35}, folder, 5, CONTENDERS)
 
 
+def wide(data: Path, folder: Path) -> None:
+    race(harness.wide(data) | {"max_steps": 35}, folder, 5, CONTENDERS)
+
+
+def machines(data: Path, folder: Path) -> None:
+    """It is simulated: each job's compute is replaced by a wait of 2 s."""
+    waiting = (*SLEEPY, "2s")
+    pools = {"1 agent": joined(1, waiting), "4 agents": joined(4, waiting)}
+    pools["4, overlap"] = joined(4, waiting, overlap=True)
+    race(harness.scratch(data) | {"jobs_per_step": 4, "max_steps": 12}, folder, 3, pools, rounds=1)
+
+
 def bf16(data: Path, folder: Path) -> None:
     precisions = {name: ours(precision=name) for name in ("fp32", "bf16")}
     race(harness.chat(data) | {"max_steps": 6}, folder, 1, precisions)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, chat, scratch, bf16)
+    run_parts(__doc__, chat, scratch, wide, machines, bf16)

@@ -1,4 +1,4 @@
-"""How fast tensors are coded, and how fast they go to and from CouchDB beside curl."""
+"""How fast tensors are coded, and how fast they go through the gateway, and as attachments."""
 
 import subprocess
 import time
@@ -12,15 +12,17 @@ import torch
 from harness import run_parts
 
 from cloud_agents import machine
-from cloud_agents.launch.couchdb_server import ADMIN, couchdb_server
 from cloud_agents.launch.programs import couchdb_home
+from cloud_agents.launch.servers import ADMIN, couchdb_server, pool_servers
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.tensor_ops import Flat
+from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.codecs import CODECS
-from cloud_agents.transport.tensors import CHUNK_BYTES, STREAMS, Tensors
-from cloud_agents.transport.vectors import round_trip
+from cloud_agents.transport.stores import reachable_stores
+from cloud_agents.transport.tensors import STREAMS, Tensors
+from cloud_agents.transport.vectors import CodedVector
 
 CHUNKS, REPEATS, PASSWORD = 32, 7, "benchmark"
 
@@ -31,13 +33,18 @@ def rate(function: Callable[..., object], *arguments: object) -> float:
     return CHUNKS * CHUNK_BYTES / 1e6 / (time.perf_counter() - began)
 
 
+def round_trip(coded: CodedVector, flat: Flat) -> None:
+    coded.encode(flat).decode_into(flat)
+
+
 def coding(data: Path, folder: Path) -> None:
     machine.keep_freed_memory()
     torch.set_num_threads(1)
     flat = Flat({"values": (CHUNKS * CHUNK_BYTES // 4,)})
     flat.values.normal_()
     for name in ("fp16", "int8", "int4"):
-        found = median(rate(round_trip, CODECS[name], flat) for _ in range(REPEATS))
+        coded = CodedVector.empty(len(flat), CODECS[name])
+        found = median(rate(round_trip, coded, flat) for _ in range(REPEATS))
         print(f"{name}: {found:.0f} MB/s of fp32, coded and decoded")
 
 
@@ -49,7 +56,7 @@ def attachments(data: Path, folder: Path) -> None:
     with couchdb_server(couchdb_home(), folder, PASSWORD) as url:
         login = Connection(url=url, pool="pool", user=ADMIN, password=PASSWORD)
         with closing(Pool.open(login)) as pool:
-            tensors, rates = Tensors(pool.chunks("couchdb"), RetryPolicy()), []
+            tensors, rates = Tensors(reachable_stores(pool)["couchdb"], RetryPolicy()), []
 
             def curl(area: str, *flags: str) -> None:
                 quiet = ["--no-progress-meter", "--fail", "--noproxy", "*"]
@@ -72,5 +79,24 @@ def attachments(data: Path, folder: Path) -> None:
     print(f"down: {down:.0f} MB/s and curl {curl_down:.0f}; turn by turn, {shares[1]:.0%} of it")
 
 
+def gateway(data: Path, folder: Path) -> None:
+    """With the hashes, as an agent moves weights and gradients."""
+    machine.keep_freed_memory()
+    flat, rates = Flat({"values": (CHUNKS * CHUNK_BYTES // 4,)}), []
+    with pool_servers(couchdb_home(), folder, PASSWORD) as url:
+        login = Connection(url=url, pool="pool", user=ADMIN, password=PASSWORD)
+        with closing(Pool.open(login)) as pool:
+            tensors = Tensors(reachable_stores(pool)["gateway"], RetryPolicy())
+            for area in (f"area-{number}" for number in range(REPEATS)):
+                tensors.create_area(area)
+                coded = CodedVector.reserve(tensors, area, "a", len(flat), CODECS["none"])
+                up = rate(coded.encode(flat).send, tensors)
+                manifest = coded.send(tensors)
+                coded.buffer.release()
+                rates.append((up, rate(CodedVector.fetch, tensors, manifest, len(flat))))
+                tensors.drop_area(area)
+    print("up: {:.0f} MB/s, down: {:.0f} MB/s".format(*map(median, zip(*rates, strict=True))))
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, coding, attachments)
+    run_parts(__doc__, coding, gateway, attachments)
