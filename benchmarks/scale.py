@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import psutil
-from harness import COUCHDB, Run, peak, run_parts, step_seconds, tiny
+from harness import COUCHDB, Run, alive, peak, run_parts, step_seconds, tiny
 
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
@@ -63,7 +63,7 @@ def measure(data: Path, folder: Path, agents: int) -> None:
             before = counters(server, run)
             run.wait_for(lambda: len(run.steps()) >= before["steps"] + JOBS // agents, every=0.1)
             after = counters(server, run)
-        ours = psutil.Process().children(recursive=True)
+        ours = filter(alive, psutil.Process().children(recursive=True))
         (gateway,) = [peak(each.pid) for each in ours if "gateway" in each.cmdline()]
         run.stop()
         for host in hosts:

@@ -30,7 +30,8 @@ class Buffers:
             paths = sorted(self._folder.iterdir(), key=lambda path: path.stat().st_size != size)
             for path in paths:
                 file = path.open("r+b", buffering=0)
-                if try_lock(file) and is_free(file):
+                # Even a moment's lock on a buffer in use would turn its writer away.
+                if is_free(file) and try_lock(file) and is_free(file):
                     if path.stat().st_size == size:
                         return file, path
                     path.unlink()

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from cloud_agents import machine
-from cloud_agents.errors import BadResultError, ConflictError, MissingError
+from cloud_agents.errors import BadResultError, ConflictError, MissingError, UnavailableError
 from cloud_agents.transport.buffers import Buffers, is_free, reserve_space, try_lock
 from cloud_agents.transport.chunks import Blob, disk_errors
 from cloud_agents.transport.store_folder import BUFFERS, tiers_of
@@ -156,6 +156,8 @@ class MappedStore:
             if not self.has(blob):
                 stored = self._new_file(blob)
                 with stored.file:
+                    if stored.path.parent.name == BUFFERS:  # Its chunks' writers may come at once.
+                        try_lock(stored.file, shared=True)
                     self._enter(stored, ABSENT)
 
     def open(self, blob: Blob, mode: str = "rb") -> StoredFile:
@@ -176,7 +178,9 @@ class MappedStore:
         stored = self.open(blob, "r+b")
         with stored.file:
             if stored.path.parents[1] != self.folder and not try_lock(stored.file, shared=True):
-                raise ConflictError("another process writes this blob")
+                if stored.states(0) == MAPPED:
+                    raise ConflictError("a chunk never changes")
+                raise UnavailableError(f"another process has the buffer of {blob.name} just now")
             stored.confirm()
             yield stored
 

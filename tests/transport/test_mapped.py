@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from cloud_agents.errors import ConfigError, DiskError, MissingError
+from cloud_agents.errors import ConfigError, DiskError, MissingError, UnavailableError
+from cloud_agents.transport.buffers import try_lock
 from cloud_agents.transport.chunks import Blob
 from cloud_agents.transport.mapped import MappedStore
 from cloud_agents.transport.store_folder import BUFFERS, create_store, remove_store, tiers_of
@@ -93,6 +94,17 @@ def test_a_frozen_writer_keeps_its_buffer_and_a_dead_one_gives_it_up(folder):
     assert bytes(store.map(blob("new", "a")).data) == b"a" * SIZE
     write(store, "new", "b", b"b")
     assert len(buffers(folder)) == 2
+
+
+def test_a_chunk_whose_buffer_is_locked_is_not_taken_for_stored(folder):
+    store, content = MappedStore(folder), memoryview(bytes(SIZE))
+    store.allocate(blob("new", "a"))
+    with buffers(folder)[0].open("rb") as other:
+        assert try_lock(other)
+        with pytest.raises(UnavailableError):
+            store.put(blob("new", "a"), 0, content)
+    store.put(blob("new", "a"), 0, content)
+    assert store.map(blob("new", "a")).data == content
 
 
 def test_nobody_can_read_a_blob_before_it_is_published(folder):
