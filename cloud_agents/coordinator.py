@@ -21,12 +21,13 @@ from typing import TYPE_CHECKING, Any
 
 from cloud_agents import machine
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.checkpoints.folder import SUMMARY, Identity, establish, read_identity
+from cloud_agents.checkpoints.folder import SUMMARY
+from cloud_agents.checkpoints.identity import Identity, establish, read_identity
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.loader import ConfigSource, Overrides
 from cloud_agents.engine.parallel.options import GroupOptions
-from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.errors import CloudAgentsError, DiskError, StoppedError, explaining_the_system
 from cloud_agents.jobs import LEADER_ID, Leader, TensorStoreKind
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
@@ -34,6 +35,7 @@ from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import Display, display
+from cloud_agents.signals import BROKEN_PIPE
 from cloud_agents.transport.stores import choose_store
 
 if TYPE_CHECKING:
@@ -72,7 +74,8 @@ class Coordinator:
         """Train or resume, and return what `summary.json` holds."""
         self.loaded = None
         try:
-            with display() as shown, ExitStack() as stack:
+            on_lost = partial(self.stop, BROKEN_PIPE)
+            with explaining_the_system(), display(on_lost) as shown, ExitStack() as stack:
                 return self._train(load_settings(self._source, overrides), shown, stack)
         finally:
             self._halt = Halt()
@@ -92,25 +95,27 @@ class Coordinator:
         # The agents import torch while we do, unless the run looks finished.
         agents = None if (root / SUMMARY).exists() else self._launch(config, stack)
 
+        from cloud_agents.checkpoints.base import keep_base
         from cloud_agents.checkpoints.export import export_run
         from cloud_agents.reporting.reports import reports
         from cloud_agents.training.agent_monitor import Launch
         from cloud_agents.training.leader import lead
         from cloud_agents.training.loading import load_run
-        from cloud_agents.training.saver import finished_summary
+        from cloud_agents.training.preflight import preflight
         from cloud_agents.training.term import TermRunner
 
         plan, fingerprint, tokenizer = loaded = load_run(config, shown.tokenising)
-        if summary := finished_summary(root, plan, fingerprint):
-            how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
-            log.info("The run in %s is already finished. To go on, %s.", root, how)
+        if summary := preflight(config, plan, fingerprint):
+            with suppress(DiskError):  # Version 0.1.0 kept none, and a later export needs it.
+                keep_base(config, fingerprint.source)
             self.loaded = loaded
             return summary
         for note in plan.corpus.notes:
             log.warning("%s", textwrap.shorten(note, 300, placeholder=" ... (--dry-run lists all)"))
         agents = agents or self._launch(config, stack)
         identity = establish(root, identity)
-        connection = external or stack.enter_context(embedded_pool(config))
+        keep_base(config, fingerprint.source)
+        connection = external or stack.enter_context(embedded_pool(config, self._halt))
         pool = stack.enter_context(closing(Pool.open(connection)))
         launcher = clock.nonce() if agents else None
         if agents:

@@ -1,5 +1,8 @@
 """Every error that Cloud Agents raises on purpose. Its text is meant for the user."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class CloudAgentsError(Exception):
     """This is the root of them all. The command prints the text and exits with `exit_status`."""
@@ -81,9 +84,28 @@ class DiskError(CloudAgentsError):
     """The output folder has no room, or cannot be written."""
 
 
+class DamagedError(DiskError):
+    """A file's content is proven wrong. Only this is a reason to set it aside."""
+
+
 class StoppedError(CloudAgentsError):
     """A signal or the caller asked for a stop, and the stop was clean."""
 
     def __init__(self, signal_number: int = 2) -> None:
         super().__init__("stopped on request")
         self.exit_status = 128 + signal_number
+
+
+@contextmanager
+def explaining_the_system() -> Iterator[None]:
+    """Turn any error of the system that nobody has explained into one of ours."""
+    advice = "Mend that, then run the same command again."
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        place = f"{error.filename}: " if error.filename else ""
+        raise DiskError(f"{place}{error.strerror or error}. {advice}") from error
+    except MemoryError as error:
+        raise CloudAgentsError(f"there is not enough memory. {advice}") from error

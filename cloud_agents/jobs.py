@@ -128,10 +128,7 @@ class Outcome(Record):
 
 
 class Seconds(Record):
-    """This is where a job's time went, by its agent's clock.
-
-    One job's transfers overlap another's work.
-    """
+    """A job's time went here, by its agent's clock. Its transfers overlap another job's work."""
 
     fetch: Duration = 0
     compute: Duration = 0
@@ -236,16 +233,14 @@ class ShardRequest(Record):
 
 
 class ShardOrders(Document):
-    """This is all that the coordinator wants of the holders.
-
-    They compare it with what they have.
-    """
+    """Orders say all that is wanted of the holders, who compare it with what they have."""
 
     replicas: Count
     sets: list[ShardSet] = Field(default_factory=list)
     wanted: dict[Name, list[Hash]] = Field(default_factory=dict)
     sources: dict[Hash, Manifest] = Field(default_factory=dict)
     drop: list[Hash] = Field(default_factory=list)
+    finished: list[Hash] = Field(default_factory=list)
     request: ShardRequest | None = None
 
 
@@ -265,6 +260,7 @@ class Heartbeat(Document):
     download: Download | None = None
     advice: Text | None = None
     holding: Holding | None = None
+    has_jobs: bool = False
     progress: Count = 0
     beat: Count = 0
     updated_at: Text | None = None
@@ -300,10 +296,7 @@ class Base(Record):
 
 
 class Recipe(Record):
-    """This is how to build the model.
-
-    Without a `base`, the published weights are the whole of it.
-    """
+    """A recipe builds the model. Without a `base`, the published weights are all of it."""
 
     architecture: dict[str, Any]
     base: Base | None = None
@@ -337,6 +330,7 @@ class Run(Document):
     `layout` orders the trained tensors.
     """
 
+    protocol: int = 1
     recipe: Recipe
     layout: Layout
     objective: Name = "sft"

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import platform
+import shutil
 import sys
 from contextlib import suppress
 from functools import cache
@@ -36,6 +37,12 @@ def memory(cgroup: Path = CGROUP) -> int:
     return min([psutil.virtual_memory().total, *limits])
 
 
+def free_disk(path: Path) -> int:
+    """Return the free bytes where a folder is or would be."""
+    nearest = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
+    return shutil.disk_usage(nearest).free
+
+
 def resident() -> tuple[int, int]:
     """The bytes that this process has in memory, and the most that it has had."""
     with suppress(OSError, KeyError):
@@ -43,6 +50,15 @@ def resident() -> tuple[int, int]:
         return 1024 * int(lines["VmRSS"].split()[0]), 1024 * int(lines["VmHWM"].split()[0])
     info = psutil.Process().memory_info()
     return info.rss, getattr(info, "peak_wset", info.rss)
+
+
+def mapped_files() -> set[Path]:
+    """Return the files that processes have mapped, as far as the system tells us."""
+    found = set()
+    for process in psutil.process_iter():
+        with suppress(psutil.Error, AttributeError):  # macOS does not tell.
+            found |= {Path(each.path) for each in process.memory_maps()}
+    return found
 
 
 def agent_threads() -> int:

@@ -78,6 +78,7 @@ class Agent:
         )
         self._heartbeater = Heartbeater(client, self._clock, self.halt, heartbeat, self._vitals)
         self._kept: tuple[object, LoadedModel] | None = None
+        self._session: TermSession | None = None
         self._holder = None
         if options.shard_dir:
             disk = ShardDisk(options.shard_dir, options.shard_bytes)
@@ -129,9 +130,11 @@ class Agent:
         except Exception as error:
             self._stay_out(client.database, describe(error))
         worker = self._worker(model, run, tensors, client.get_version, self._clock)
+        self._session = TermSession(self._heartbeater, worker, client, self._clock, halt)
         try:
-            TermSession(self._heartbeater, worker, client, self._clock, halt).work()
+            self._session.work()
         finally:
+            self._session = None
             halt.request(DeposedError("the term is over"))
 
     def _stay_out(self, database: str, reason: str) -> NoReturn:
@@ -176,6 +179,7 @@ class Agent:
         vitals: dict[str, Any] = {
             "progress": self._counter.count,
             "download": self._counter.download,
+            "has_jobs": bool((session := self._session) and session.has_jobs),
         }
         if kept := self._kept:
             vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}

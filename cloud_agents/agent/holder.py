@@ -77,15 +77,16 @@ class Holder:
     def _take(self, orders: ShardOrders, leader: Leader) -> None:
         wanted = orders.wanted.get(self._id, [])
         for manifest in orders.sets:
+            finished = manifest.id in orders.finished
             for shard in manifest.shards:
                 held, source = self._disk.held, orders.sources.get(shard.sha256)
                 if shard.sha256 in held:
-                    self._disk.add(manifest)  # Two versions may share a shard.
+                    self._disk.add(manifest, finished=finished)  # Two versions may share a shard.
                 elif shard.sha256 in wanted and source:
                     if sum(held.values()) + shard.size > self._disk.capacity():
                         raise DiskError(f"there is no room for {shard.size / 1e6:,.0f} MB more")
                     self._announce(load=1)
-                    self._disk.add(manifest)
+                    self._disk.add(manifest, finished=finished)
                     tensors = self._open_tensors(leader, self._retry)
                     self._disk.receive(tensors, source, shard, self._advance)
 

@@ -1,6 +1,5 @@
 """An agent that has a process to itself."""
 
-import signal
 import time
 from typing import NoReturn
 
@@ -10,6 +9,7 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import StoppedError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.signals import on_stop_signals
 
 
 def serve(connection: Connection, options: AgentOptions, id: str | None = None) -> NoReturn:
@@ -19,8 +19,7 @@ def serve(connection: Connection, options: AgentOptions, id: str | None = None) 
     """
     machine.keep_freed_memory()
     agent = Agent(Pool.open(connection), options, id=id)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, _: agent.halt.request(StoppedError(number)))
+    on_stop_signals(lambda number: agent.halt.request(StoppedError(number)))
     agent.start()
     try:
         while True:

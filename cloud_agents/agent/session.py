@@ -59,6 +59,10 @@ class TermSession:
         self._tickets: dict[str, Ticket] = {}
         self._to_compute, self._to_upload, self._to_write = (clock.inbox() for _ in range(3))
 
+    @property
+    def has_jobs(self) -> bool:
+        return bool(self._tickets)
+
     def work(self) -> NoReturn:
         # Nothing is offered to us before we say that we are ready, and a run's history is long.
         since = self._client.changes(Job, self._client.database, NOW, 0)[1]

@@ -1,7 +1,9 @@
 """One checkpoint file: a dictionary that `torch.load` opens with `weights_only=True`."""
 
+import errno
 import hashlib
 import json
+import zipfile
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,7 +13,7 @@ from torch import Tensor
 
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.config import Settings
-from cloud_agents.errors import ConfigError, DiskError
+from cloud_agents.errors import CloudAgentsError, ConfigError, DamagedError, DiskError
 from cloud_agents.tensor_ops import TensorOps
 
 FORMAT = 1
@@ -85,7 +87,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path, *, verify: bool = True) -> Self:
-        """The tensors are mapped, not read, so without `verify` this is quick at any size."""
+        """Open a checkpoint. Its tensors are mapped, so without `verify` any size is quick."""
         try:
             contents = torch.load(path, weights_only=True, mmap=True)
             if contents["format"] > FORMAT:
@@ -101,15 +103,37 @@ class Checkpoint:
                 contents.get("published_state_dicts", {}),
             )
             if verify and checkpoint._sha256(contents["run"]) != contents["sha256"]:
-                raise ValueError("its hash is wrong")
+                raise DamagedError(f"{path} is damaged (its hash is wrong)")
             return checkpoint
-        except ConfigError:
+        except CloudAgentsError:
             raise
         except PermissionError:
             raise ConfigError(f"this user may not read {path}") from None
-        except Exception as error:  # A damaged archive fails in many ways.
-            cause = str(error).partition("\n")[0]
-            raise DiskError(f"{path} is damaged, or is no checkpoint ({cause:.100})") from None
+        except Exception as error:  # torch's errors do not tell damage from a lack of memory.
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            if _is_proven_damaged(path):
+                raise DamagedError(
+                    f"{path} is damaged, or is no checkpoint ({cause:.100})"
+                ) from None
+            raise DiskError(
+                f"cannot open {path} ({cause:.200}). It shows no damage, and is left as it is.\n"
+                "Check the free memory, `ulimit -v` and the disk, then run the same command again."
+            ) from None
 
     def _sha256(self, run: str) -> str:
         return hashlib.sha256((run + TensorOps.sha256(self.tensors())).encode()).hexdigest()
+
+
+def _is_proven_damaged(path: Path) -> bool:
+    """Check the archive's own sums, in little memory. An error of the system proves nothing."""
+    try:
+        with path.open("rb") as file:
+            hashlib.file_digest(file, "sha256")  # zipfile would report a failed read as damage.
+            with zipfile.ZipFile(file) as archive:
+                return archive.testzip() is not None
+    except MemoryError:
+        return False
+    except OSError as error:
+        return error.errno == errno.EINVAL  # The archive names a place before its own start.
+    except Exception:  # A damaged archive fails in many ways.
+        return True

@@ -1,6 +1,7 @@
 """Trained weights as folders that plain transformers and PEFT load."""
 
 import json
+import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -81,6 +82,8 @@ class Export:
             raise OSError(str(error)) from error
         self._tokenizer.save_pretrained(folder)
         self._card(library).save(folder / "README.md")
+        for path in folder.glob("*.safetensors"):  # Their library ignores the user's umask.
+            shutil.copymode(folder / "README.md", path)
 
     def _card(self, library: str) -> ModelCard:
         base, state = self._fingerprint.source.base, self._state

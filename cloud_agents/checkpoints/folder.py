@@ -7,66 +7,33 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from cloud_agents.errors import DeposedError, DiskError
 
-from cloud_agents.errors import ConfigError, DeposedError, DiskError
-from cloud_agents.jobs import Name
-
-FORMAT = 1
-IDENTITY = "run.json"
 SUMMARY = "summary.json"
 TERMS = ".terms"
 SPARE_BYTES = 32 * 2**20
 
 
-class Identity(BaseModel):
-    """What is settled once, when a folder gets its run."""
+def cannot_write(place: Path, error: OSError) -> DiskError:
+    cause = error.strerror or error
+    return DiskError(
+        f"cannot write in {place}: {cause}. Mend that, then run the same command again."
+    )
 
-    format: int = FORMAT
-    run_id: Name
-    agent_threads: int
+
+def moved_away(root: Path) -> DiskError:
+    return DiskError(
+        f"{root} was moved or removed while the run used it. To resume from its last "
+        "checkpoint, run the same command with output_dir set to where it is now."
+    )
 
 
-def read_identity(root: Path) -> Identity | None:
-    path = root / IDENTITY
+def listing(folder: Path) -> list[Path]:
+    """Return what a folder holds. Unlike `glob`, this never takes an unreadable one for empty."""
     try:
-        identity = Identity.model_validate_json(path.read_bytes())
+        return list(folder.iterdir())
     except (FileNotFoundError, NotADirectoryError):
-        return None
-    except (OSError, ValidationError):
-        raise ConfigError(f"{path} is not a run's. Choose another output_dir.") from None
-    if identity.format > FORMAT:
-        raise ConfigError(f"{path} has format {identity.format}: upgrade cloud-agents")
-    return identity
-
-
-def establish(root: Path, new: Identity) -> Identity:
-    """Return the folder's identity.
-
-    Of two coordinators that find none, the same one wins for both.
-    """
-    if found := read_identity(root):
-        return found
-    for name in ("model", "adapter", "checkpoints", "metrics.jsonl", SUMMARY):
-        if (root / name).exists() and not (root / TERMS).exists():
-            raise ConfigError(
-                f"output_dir: {root} holds a {name} that no run made, and a run would replace it. "
-                "Choose an empty folder."
-            )
-    try:
-        (root / TERMS).mkdir(parents=True, exist_ok=True)
-        partial = root / TERMS / f"identity-{secrets.token_hex(4)}"
-        partial.write_text(new.model_dump_json(), "utf-8")
-        _sync(partial)
-        try:
-            os.link(partial, root / IDENTITY)
-        except OSError:  # The other won, or this file system has no links.
-            if not (root / IDENTITY).exists():
-                partial.replace(root / IDENTITY)
-        partial.unlink(missing_ok=True)
-    except OSError as error:
-        raise ConfigError(f"output_dir: cannot write in {root} ({error.strerror})") from None
-    return read_identity(root) or new
+        return []
 
 
 def last_term(root: Path) -> int:
@@ -99,6 +66,10 @@ class TermFolder:
         if last_term(self.root) > self._term:
             raise DeposedError(f"another coordinator has taken over {self.root}")
 
+    def require_in_place(self) -> None:
+        if not (self.root / TERMS).is_dir():
+            raise moved_away(self.root)
+
     def require_space(self, size: int) -> None:
         free = shutil.disk_usage(self.root).free
         if free < size + SPARE_BYTES:
@@ -115,13 +86,13 @@ class TermFolder:
             try:
                 yield partial
                 for path in [partial, *partial.rglob("*")]:
-                    _sync(path)
+                    sync(path)
                 self.check()  # A library may have made our folder again after it was moved.
                 final.parent.mkdir(exist_ok=True)
                 if final.is_dir():
                     self._remove(final)
                 partial.replace(final)
-                _sync(final.parent)
+                sync(final.parent)
             finally:
                 _delete(partial)
 
@@ -154,12 +125,14 @@ class TermFolder:
         try:
             yield
         except OSError as error:
-            self.check()
-            raise DiskError(f"cannot write in {self.root}: {error.strerror or error}") from None
+            with suppress(OSError):
+                self.require_in_place()
+                self.check()
+            raise cannot_write(self.root, error) from None
 
 
 def _terms(root: Path) -> list[int]:
-    return [int(path.name) for path in (root / TERMS).glob("*") if path.name.isdigit()]
+    return [int(path.name) for path in listing(root / TERMS) if path.name.isdigit()]
 
 
 def _delete(path: Path) -> None:
@@ -169,7 +142,8 @@ def _delete(path: Path) -> None:
         path.unlink(missing_ok=True)
 
 
-def _sync(path: Path) -> None:
+def sync(path: Path) -> None:
+    """Wait until the file or folder is on the disk."""
     if os.name == "nt" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)

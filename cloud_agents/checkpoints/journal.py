@@ -2,14 +2,14 @@
 
 import json
 import os
+import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
-from itertools import takewhile
+from contextlib import contextmanager, suppress
+from itertools import compress, takewhile
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-from cloud_agents.checkpoints.folder import TermFolder
-from cloud_agents.errors import DiskError
+from cloud_agents.checkpoints.folder import TermFolder, cannot_write
 
 METRICS = "metrics.jsonl"
 LEDGER = "jobs.jsonl"
@@ -44,26 +44,50 @@ class Tail:
 
 
 class Journal:
-    """Appends lines. Each term writes its own file over the last, which shuts an old term out."""
+    """Appends lines. Each term writes its own file over the last, which shuts an old term out.
+
+    Only the lines to `keep` stay, but the others go at the first write: a start may yet fail.
+    """
 
     def __init__(self, folder: TermFolder, name: str, keep: Callable[[Line], bool]) -> None:
-        self._path = folder.root / name
-        with folder.writing(name) as partial:
-            with partial.open("w", encoding="utf-8") as file:
-                kept = filter(keep, read_journal(self._path))
-                file.writelines(json.dumps(line) + "\n" for line in kept)
+        self._folder, self._name, self._path = folder, name, folder.root / name
+        self._kept: list[bool] | None = [keep(line) for line in read_journal(self._path)]
+        with self._replacing() as file, suppress(FileNotFoundError), self._path.open("rb") as old:
+            shutil.copyfileobj(old, file)
+
+    def cut_back(self) -> None:
+        if self._kept is not None:
+            self._file.close()
+            with self._replacing() as file:
+                lines = compress(read_journal(self._path), self._kept)
+                file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
+            self._kept = None
+
+    def append(self, line: Line) -> None:
+        self.cut_back()
+        with self._errors():
+            self._file.write(json.dumps(line).encode() + b"\n")
+
+    def sync(self) -> None:
+        self.cut_back()
+        with self._errors():
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+    @contextmanager
+    def _replacing(self) -> Iterator[BinaryIO]:
+        with self._folder.writing(self._name) as partial:
+            with partial.open("wb") as file:
+                yield file
             # Windows cannot rename a file that is open, so there the file is opened afterwards.
             early = partial.open("ab", buffering=0) if os.name != "nt" else None
         self._file = early or self._path.open("ab", buffering=0)
 
-    def append(self, line: Line) -> None:
+    @contextmanager
+    def _errors(self) -> Iterator[None]:
         try:
-            self._file.write(json.dumps(line).encode() + b"\n")
+            yield
         except OSError as error:
-            raise DiskError(f"cannot write {self._path}: {error.strerror}") from None
-
-    def sync(self) -> None:
-        os.fsync(self._file.fileno())
-
-    def close(self) -> None:
-        self._file.close()
+            raise cannot_write(self._path, error) from None

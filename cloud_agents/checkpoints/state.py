@@ -84,17 +84,21 @@ class RunFingerprint(BaseModel):
             f"{name} was {was} and is now {now.get(name)}"
             for name, was in (UNLESS_STATED | earlier.settings).items()
             if was != now.get(name)
+            and not (name == "lr_decay_steps" and self.schedule.end == earlier.schedule.end)
         ]
         if self.steps < earlier.steps:
             found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
         return found
 
-    def require_continues(self, earlier: "RunFingerprint", where: object) -> None:
+    def require_continues(
+        self, earlier: "RunFingerprint", where: object, setting: str = "output_dir"
+    ) -> None:
+        """Refuse to resume `earlier`. Another value of `setting` would start a new run."""
         if differences := self.differences(earlier):
             raise ConfigError(
                 f"{where} holds a run with other data or settings:\n  "
                 + "\n  ".join(differences)
-                + "\nPut them back to resume it, or choose another output_dir to start anew."
+                + f"\nPut them back to resume it, or choose another {setting} to start anew."
             )
 
 

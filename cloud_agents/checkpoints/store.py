@@ -6,8 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.checkpoints.folder import TermFolder
-from cloud_agents.errors import ConfigError, DiskError
+from cloud_agents.checkpoints.folder import TermFolder, listing
+from cloud_agents.config import Settings
+from cloud_agents.errors import ConfigError, DamagedError, DiskError
 
 FOLDER = "checkpoints"
 NAME = re.compile(r"checkpoint_(epoch|step)_(\d+)\.pt")
@@ -18,52 +19,67 @@ log = logging.getLogger(__name__)
 class CheckpointStore:
     """These are the checkpoints in one output folder.
 
-    Anyone may read them, and only a term change them.
+    Anyone may read them, and only a term may change them.
     """
 
     def __init__(self, root: Path) -> None:
         self._root = root
+        self._damaged: dict[Path, tuple[int, int] | None] = {}
 
     def save(
-        self, folder: TermFolder, checkpoint: Checkpoint, *, ends_epoch: bool, limit: int
+        self, folder: TermFolder, checkpoint: Checkpoint, config: Settings, *, ends_epoch: bool
     ) -> Path:
-        """Write the checkpoint, and only then remove those in mid-epoch that it outdates."""
+        """Write the checkpoint, and only then remove those that it outdates."""
         label = f"epoch_{checkpoint.epoch}" if ends_epoch else f"step_{checkpoint.state.step}"
-        name = f"{FOLDER}/checkpoint_{label}.pt"
+        name, best = f"{FOLDER}/checkpoint_{label}.pt", checkpoint.state.best_step
         folder.require_space(checkpoint.size)
         with folder.writing(name) as partial:
             checkpoint.write(partial)
-        for step, path in self._numbered("step")[:-limit]:
-            if step != checkpoint.state.best_step:
+            while self._damaged:  # Rotation would take them for newer than this one.
+                path, stamp = self._damaged.popitem()
+                if stamp and _stamp(path) == stamp:  # The user may have mended or removed it.
+                    folder.rename(path, f"{path.name}.damaged")
+        for step, path in self._numbered("step")[: -config.save_total_limit]:
+            if step != best:
+                folder.remove(path)
+        for _, path in self._numbered("epoch")[: -config.keep_epochs] if config.keep_epochs else ():
+            if _step_of(path) != best:
                 folder.remove(path)
         return self._root / name
 
+    def paths(self) -> list[Path]:
+        return [path for kind in ("epoch", "step") for _, path in self._numbered(kind)]
+
     def by_step(self) -> dict[int, Path]:
-        """Return the checkpoints that open, oldest first."""
+        """Return the checkpoints whose step can be told, oldest first."""
         found = dict(self._numbered("step"))
-        for _, path in self._numbered("epoch"):
-            with suppress(DiskError):
-                found[Checkpoint.read(path, verify=False).state.step] = path
+        found |= {step: path for _, path in self._numbered("epoch") if (step := _step_of(path))}
         return dict(sorted(found.items()))
 
     def peek(self) -> Checkpoint | None:
         """Return the newest checkpoint that opens, unchecked."""
-        for path in reversed(self.by_step().values()):
-            with suppress(DiskError):
-                return Checkpoint.read(path, verify=False)
-        return None
+        return next(filter(None, map(_opened, reversed(self.by_step().values()))), None)
 
-    def newest(self, folder: TermFolder) -> Checkpoint | None:
-        """Return the newest whole one. A damaged one is renamed, lest rotation keep it for new."""
+    def newest(self) -> Checkpoint | None:
+        """Return the newest whole one. The next `save` sets aside any that proved damaged."""
         paths = list(self.by_step().values())
         unopened = [path for _, path in self._numbered("epoch") if path not in paths]
+        self._damaged = {}
         for path in [*unopened, *reversed(paths)]:
             try:
                 return Checkpoint.read(path)
-            except DiskError as error:
-                folder.rename(path, f"{path.name}.damaged")
+            except DamagedError as error:
+                self._damaged[path] = _stamp(path)
                 log.warning("%s. Going back to the checkpoint before it.", error)
         return None
+
+    def require_none(self) -> None:
+        """Refuse to start from step 0 over checkpoints, even if none of them is whole."""
+        if self.paths():
+            raise DamagedError(
+                f"every checkpoint in {self._root / FOLDER} is damaged. Put a good copy there, "
+                "or start anew: choose another output_dir, or delete this one."
+            )
 
     def find(self, which: str) -> Path:
         """Return the path for `last`, `best`, a step, a checkpoint's name or its path."""
@@ -73,6 +89,7 @@ class CheckpointStore:
                 return path
         paths, latest = self.by_step(), self.peek()
         if latest is None:
+            self.require_none()
             raise ConfigError(
                 f"{root} has no checkpoint. Name the run with --config or output_dir="
             )
@@ -86,6 +103,26 @@ class CheckpointStore:
         return paths[step]
 
     def _numbered(self, kind: str) -> list[tuple[int, Path]]:
-        paths = (self._root / FOLDER).glob("*.pt")
+        paths = listing(self._root / FOLDER)
         matches = ((NAME.fullmatch(path.name), path) for path in paths)
         return sorted((int(name[2]), path) for name, path in matches if name and name[1] == kind)
+
+
+def _opened(path: Path) -> Checkpoint | None:
+    """Return it unchecked, unless it is damaged, or a run's rotation has just removed it."""
+    try:
+        return Checkpoint.read(path, verify=False)
+    except DiskError as error:
+        if isinstance(error, DamagedError) or not path.exists():
+            return None
+        raise
+
+
+def _step_of(path: Path) -> int | None:
+    return checkpoint.state.step if (checkpoint := _opened(path)) else None
+
+
+def _stamp(path: Path) -> tuple[int, int] | None:
+    with suppress(FileNotFoundError):
+        return path.stat().st_ino, path.stat().st_mtime_ns
+    return None

@@ -2,9 +2,11 @@
 
 import os
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 
 from cloud_agents.agent.options import AgentOptions
+from cloud_agents.checkpoints.identity import settle
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
@@ -27,7 +29,7 @@ def connection_of(arguments: Namespace) -> Connection:
         override.startswith(("output_dir=", "couchdb_url=")) for override in arguments.overrides
     )
     token = arguments.join or (None if named_a_run else os.environ.get("CLOUD_AGENTS_JOIN"))
-    connection = _joined(token) if token else Connection.find(settings_of(arguments))
+    connection = _joined(token) if token else _of_run(settings_of(arguments))
     if arguments.tensor_store:
         return connection.model_copy(update={"tensors": tensor_location(arguments.tensor_store)})
     return connection
@@ -55,6 +57,12 @@ def _group_options(arguments: Namespace, config: Settings) -> GroupOptions:
             raise ConfigError(f"--{flag.replace('_', '-')} needs --parallel {strategy}")
     more = {flag: getattr(arguments, flag) for flag in flags}
     return GroupOptions(arguments.devices or config.agent_devices, parallel, **more)
+
+
+def _of_run(config: Settings) -> Connection:
+    with suppress(ConfigError):  # A folder that we may only read can still be watched.
+        settle(config.output_dir)
+    return Connection.find(config)
 
 
 def _joined(token: str) -> Connection:

@@ -1,45 +1,126 @@
 """`cloud-agents clean`"""
 
+import json
+import shutil
 import time
 from argparse import Namespace
-from contextlib import closing
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from functools import partial
+from pathlib import Path
 
-from cloud_agents.checkpoints.folder import read_identity
+from cloud_agents.checkpoints.identity import IDENTITY, Identity, settle
+from cloud_agents.checkpoints.journal import EVENTS, read_journal
+from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.cli.arguments import settings_of
-from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, MissingError
+from cloud_agents.jobs import Leader
 from cloud_agents.launch.embedded import administered_pool
+from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retention import job_databases
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.reporting.console import plain
+from cloud_agents.reporting.units import size
 from cloud_agents.transport.stores import reachable_stores
+
+# Each thing that could go, with the call that removes it.
+Found = Iterator[tuple[str, Callable[[], object]]]
 
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    if (identity := read_identity(config.output_dir)) is None:
-        raise ConfigError(f"{config.output_dir} holds no run. Name it with --config or output_dir=")
+    wanted = [_old_databases(config)] * arguments.databases + [_events(config)] * arguments.events
+    wanted += [_token_cache()] * arguments.cache
+    if arguments.shard_dir:
+        wanted.append(_finished_shards(Path(arguments.shard_dir).expanduser()))
+    count = 0
+    for found in wanted or [_run_in_pool(config)]:
+        for what, remove in found:
+            count += 1
+            if not arguments.list:
+                remove()
+            if wanted or arguments.list:
+                print(plain(f"{'Would remove' if arguments.list else 'Removed'} {what}"))
+    if not (wanted or arguments.list):
+        print(f"Removed {count} databases and tensor areas. {config.output_dir} keeps the run.")
+    elif not count:
+        print("There is nothing of that kind to remove.")
+
+
+def _run_in_pool(config: Settings) -> Found:
+    with _stopped_run(config) as (client, identity):
+        prefix = client.pool.run_prefix(identity.run_id)
+        for kind, chunks in reachable_stores(client.pool).items():
+            for area in chunks.areas(prefix) if kind != "couchdb" else ():
+                yield f"the tensor area {area}", partial(chunks.drop_area, area)
+        for name in client.databases(prefix):
+            yield f"the database {name}", partial(client.drop_database, name)
+
+
+def _old_databases(config: Settings) -> Found:
+    """Find those of every term before the pool's newest, whichever run they are of."""
+    with _client(config) as client, suppress(MissingError):
+        leader = client.get_leader()
+        for term, _, name in job_databases(client):
+            if leader and term < leader.term:
+                yield f"the database {name}", partial(client.drop_database, name)
+
+
+def _events(config: Settings) -> Found:
+    def rewrite() -> None:
+        with (partial := path.with_name(f".{EVENTS}.partial")).open("w", encoding="utf-8") as file:
+            kept = (line for line in read_journal(path) if line["event"] != "job")
+            file.writelines(json.dumps(line) + "\n" for line in kept)
+        partial.replace(path)
+
+    with _stopped_run(config):
+        path = config.output_dir / EVENTS
+        if jobs := sum(line["event"] == "job" for line in read_journal(path)):
+            yield f"the times of {jobs:,} jobs from {path}", rewrite
+
+
+def _token_cache() -> Found:
+    from cloud_agents.data.cache import idle_entries  # The others need not wait for transformers.
+
+    for folder in idle_entries():
+        held = sum(path.stat().st_size for path in folder.iterdir())
+        yield f"{folder} ({size(held)})", partial(shutil.rmtree, folder)
+
+
+def _finished_shards(folder: Path) -> Found:
+    if not folder.is_dir():
+        raise ConfigError(f"--shard-dir: {folder} is not a folder")
+    with closing(ShardDisk(folder, None)) as disk:
+        for each in disk.of_finished_runs():
+            what = f"the shards of step {each.version} of the finished run {each.run_name}"
+            yield what, partial(disk.drop, each.id)
+
+
+@contextmanager
+def _client(config: Settings) -> Iterator[PoolClient]:
     with administered_pool(config) as admin, closing(Pool.open(admin)) as pool:
         pool.require_admin()
-        if _is_running(CouchDBClient(pool), identity.run_id):
+        yield PoolClient(pool, RetryPolicy(seconds=5))
+
+
+@contextmanager
+def _stopped_run(config: Settings) -> Iterator[tuple[PoolClient, Identity]]:
+    if not (config.output_dir / IDENTITY).exists():
+        raise ConfigError(f"{config.output_dir} holds no run. Name it with --config or output_dir=")
+    with _client(config) as client:
+        identity = settle(config.output_dir)
+        assert identity
+        if (leader := _living_leader(client)) and leader.run_id == identity.run_id:
             raise CloudAgentsError(f"the run {config.name} is still going. Stop it first.")
-        prefix = pool.run_prefix(identity.run_id)
-        removed = 0
-        for chunks in reachable_stores(pool).values():
-            for area in chunks.areas(prefix):
-                chunks.drop_area(area)
-                removed += 1
-        for database in pool.documents.databases(prefix):
-            pool.documents.drop_database(database)
-            removed += 1
-    print(f"Removed {removed} databases and tensor areas. {config.output_dir} keeps the run.")
+        yield client, identity
 
 
-def _is_running(client: CouchDBClient, run_id: str) -> bool:
-    """Say whether its lease is still renewed, since a killed coordinator leaves one behind."""
-    try:
-        leader = client.get_leader()
-    except MissingError:
-        return False
-    if leader is None or leader.released or leader.run_id != run_id:
-        return False
-    time.sleep(leader.lease_seconds / 2)
-    return client.get_leader() != leader
+def _living_leader(client: PoolClient) -> Leader | None:
+    """Return the leader if it still renews its lease, since a killed one leaves it behind."""
+    with suppress(MissingError):
+        if (leader := client.get_leader()) and not leader.released:
+            time.sleep(leader.lease_seconds / 2)
+            return leader if client.get_leader() != leader else None
+    return None

@@ -3,7 +3,6 @@
 import importlib
 import io
 import os
-import signal
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
@@ -11,10 +10,9 @@ from contextlib import suppress
 from typing import NoReturn
 
 from cloud_agents.cli.parser import build_parser
-from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.errors import CloudAgentsError, StoppedError, explaining_the_system
 from cloud_agents.libraries import quieten
-
-SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from cloud_agents.signals import on_stop_signals
 
 
 class Interrupt(KeyboardInterrupt):
@@ -24,18 +22,17 @@ class Interrupt(KeyboardInterrupt):
         self.number = number
 
 
-def interrupt(number: int, _: object = None) -> NoReturn:
+def interrupt(number: int) -> NoReturn:
     raise Interrupt(number)
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     quieten()
-    for number in SIGNALS:
-        signal.signal(number, interrupt)
+    on_stop_signals(interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of the user's.
         sys.stdout.reconfigure(errors="backslashreplace")
     status = 1
-    with suppress(BrokenPipeError):  # The reader, such as `head`, has seen enough.
+    with suppress(OSError):  # The reader, such as `head`, has seen enough, or the terminal is gone.
         status = execute(sys.argv[1:] if argv is None else argv)
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
@@ -47,7 +44,8 @@ def execute(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
     try:
         command = importlib.import_module(f"cloud_agents.cli.{arguments.command}")
-        return int(command.run(arguments) or 0)
+        with explaining_the_system():
+            return int(command.run(arguments) or 0)
     except Interrupt as signalled:
         _say("Stopped.")
         return 128 + signalled.number
@@ -70,4 +68,5 @@ def _parse(argv: Sequence[str]) -> Namespace:
 def _say(text: str) -> None:
     from cloud_agents.reporting.console import plain
 
-    print(plain(text), file=sys.stderr)
+    with suppress(OSError):  # Nobody may be left to read it.
+        print(plain(text), file=sys.stderr)

@@ -6,12 +6,13 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
+from cloud_agents.checkpoints.base import kept_base
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.config import Settings
-from cloud_agents.engine.files import filling
+from cloud_agents.engine.files import filling, folder_sha256
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.loading import tokenizer_for
@@ -46,6 +47,9 @@ def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> tuple[Export, A
     if source.recipe.remote_code and not config.trust_remote_code:
         raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
     stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
+    kept, code = kept_base(config.output_dir), source.recipe.remote_code
+    if kept and source.base and folder_sha256(kept, code) == source.base.sha256:
+        source.folder, stored = kept, stored.model_copy(update={"model_id": str(kept)})
     tokenizer = tokenizer_for(stored, source.base.commit if source.base else None)
     export = Export(checkpoint.fingerprint, checkpoint.state, checkpoint.weights, tokenizer)
     return export, tokenizer

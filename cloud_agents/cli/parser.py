@@ -110,7 +110,12 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     audit.add_argument("--to", dest="end", metavar="C", default="last", help="default: last")
     audit.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
 
-    command("clean", "remove a run from the database; its output_dir stays")
+    clean = command("clean", "remove a run from the database, or free what a flag names")
+    clean.add_argument("--list", action="store_true", help="only say what would go")
+    clean.add_argument("--databases", action="store_true", help="the pool's old job databases")
+    clean.add_argument("--cache", action="store_true", help="the token cache")
+    clean.add_argument("--events", action="store_true", help="each job's times in events.jsonl")
+    clean.add_argument("--shard-dir", metavar="DIR", help="a holder's shards of finished runs")
     return parser, dict(commands.choices)
 
 

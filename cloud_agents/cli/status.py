@@ -9,11 +9,12 @@ from contextlib import closing
 from rich.console import Console
 from rich.live import Live
 
-from cloud_agents.checkpoints.folder import SUMMARY, read_identity
+from cloud_agents.checkpoints.folder import SUMMARY
+from cloud_agents.checkpoints.identity import IDENTITY, read_identity
 from cloud_agents.cli.arguments import connection_of, settings_of
 from cloud_agents.clock import Clock
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.errors import UnavailableError
+from cloud_agents.errors import NoPoolError, UnavailableError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.causes import Cause
@@ -27,6 +28,7 @@ PIPED_WIDTH = 200
 def run(arguments: Namespace) -> int:
     console = Console()
     console.width = console.width if console.is_terminal else PIPED_WIDTH
+    _name_the_only_run(arguments)
     statuses = _statuses(arguments)
     if arguments.watch and console.is_terminal and not arguments.json:
         with Live(console=console, auto_refresh=False) as live:
@@ -40,6 +42,22 @@ def run(arguments: Namespace) -> int:
         if not arguments.watch:
             break
     return int(status["cause"] == "unreachable")
+
+
+def _name_the_only_run(arguments: Namespace) -> None:
+    """Take the run beside the default folder, if nothing names a pool and there is just one."""
+    try:
+        connection_of(arguments)
+    except NoPoolError:
+        if arguments.config or arguments.overrides:
+            raise
+        beside = settings_of(arguments).output_dir.parent.glob(f"*/{IDENTITY}")
+        runs = sorted(str(path.parent) for path in beside)
+        if len(runs) > 1:
+            raise NoPoolError(
+                f"there are several runs: {', '.join(runs)}. Name one with output_dir="
+            ) from None
+        arguments.overrides = [f"output_dir={json.dumps(run, ensure_ascii=False)}" for run in runs]
 
 
 def _statuses(arguments: Namespace) -> Iterator[Status]:

@@ -119,6 +119,7 @@ class Settings(Group):
     save_steps: Count | None = None
     save_minutes: Positive = 10
     save_total_limit: Count = 3
+    keep_epochs: Count | None = None
     show_answers: Whole = 0
 
     # The agents

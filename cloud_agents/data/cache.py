@@ -3,18 +3,20 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from cloud_agents import machine
 from cloud_agents.data.packed import PackedExamples
 from cloud_agents.errors import DiskError
+from cloud_agents.locks import waiting_for
 
-VERSION = 1
+VERSION = 2
 """Raised whenever the same input would give other tokens, masks or notes, or another layout."""
 
 _MANIFEST = "manifest.json"
@@ -39,20 +41,32 @@ class Entry(NamedTuple):
 
 
 def cached(key: object, build: Callable[[Path], Manifest]) -> Entry:
-    """The entry for `key`, which is JSON. If there is none, `build` fills an empty folder."""
+    """Return the entry for `key`, which is JSON. Without one, `build` fills an empty folder."""
     name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     folder = machine.cache_folder() / f"tokens-v{VERSION}" / name
-    if entry := _open_if_whole(folder):
-        return entry
     try:
+        if entry := _open_if_whole(folder):
+            return entry
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with waiting_for(folder.with_suffix(".lock"), "tokenises the same data"):
             return _open_if_whole(folder) or _create(folder, build)
     except OSError as error:
         raise DiskError(
-            f"The token cache in {folder.parent} cannot be written: {error.strerror}. "
-            "Make room, or set CLOUD_AGENTS_CACHE to another folder."
+            f"The token cache in {folder.parent} cannot be used: {error.strerror}. "
+            "Mend that, or set CLOUD_AGENTS_CACHE to another folder."
         ) from error
+
+
+def idle_entries() -> Iterator[Path]:
+    """Yield, under its lock, each folder of any version that no process fills or has open.
+
+    A run whose entry is gone makes it again from its data.
+    """
+    mapped = machine.mapped_files()
+    for folder in sorted(machine.cache_folder().resolve().glob("tokens-v*/*/")):
+        if folder.is_dir() and not mapped & set(folder.iterdir()):
+            with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
+                yield folder
 
 
 def _open(folder: Path) -> Entry:
@@ -63,7 +77,7 @@ def _open(folder: Path) -> Entry:
 def _open_if_whole(folder: Path) -> Entry | None:
     try:
         return _open(folder)
-    except (OSError, ValueError):
+    except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 

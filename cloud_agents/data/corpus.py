@@ -3,11 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
-from cloud_agents.data.cache import Entry, cached
+from cloud_agents.data.cache import Entry, Manifest, cached
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.example import Corpus
 from cloud_agents.data.shapes import Shapes
@@ -42,8 +43,7 @@ def prepare(
     meter = _Meter(sum(source.size for group in groups for source in group), progress)
     entries = []
     for sources in groups:
-        key = [recipe, [source.fingerprint() for source in sources]]
-        entry = cached(key, partial(tokenising.write, sources, on_bytes=meter.reach))
+        entry = _entry(recipe, sources, partial(tokenising.write, sources, on_bytes=meter.reach))
         meter.finish(sum(source.size for source in sources))
         _check_vocabulary(sources, entry, vocab_size)
         notes += _notes(sources, entry)
@@ -56,6 +56,27 @@ def prepare(
             f"being beyond max_eval_examples ({config.max_eval_examples})"
         )
     return Corpus(*split, sha256=_sha256(entries[0], split), notes=tuple(notes))
+
+
+def _entry(
+    recipe: object, sources: Sequence[DataSource], write: Callable[[Path], Manifest]
+) -> Entry:
+    """Return the cache's entry. It is kept only if it was made from the bytes that key it."""
+    stamps = [source.stamp() for source in sources]
+    fingerprints = [source.fingerprint() for source in sources]
+
+    def write_unless_changed(folder: Path) -> Manifest:
+        try:
+            return write(folder)
+        finally:  # A change also explains any error in the reading.
+            for source, stamp, fingerprint in zip(sources, stamps, fingerprints, strict=True):
+                if source.stamp() != stamp or source.fingerprint() != fingerprint:
+                    raise DataError(
+                        f"{source.name} changed while it was read. "
+                        "Run the same command again once nothing writes to it."
+                    )
+
+    return cached([recipe, fingerprints], write_unless_changed)
 
 
 class _Meter:

@@ -16,6 +16,8 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.text import normalise
 
 _CONTEXT_CHARACTERS = 64
+# A long text is tokenised only this far beyond what is kept, which the cut can no longer change.
+_SPARE_TOKENS, _LONG_TEXT = 4096, 2**16
 
 
 class Encoded(NamedTuple):
@@ -80,20 +82,22 @@ class Encoder:
 
     def row(self, content: str | Sequence[Turn], max_length: int) -> Encoded:
         if isinstance(content, str):
-            ids = self._ended(self._start + self._ids(content))
+            ids = self._ended(self._start + self._ids(self._enough(content, max_length)))
             counted = np.ones(len(ids), dtype=np.bool_)
         elif self._template is None:
-            ids, counted = self._joined(content)
+            ids, counted = self._joined(content, max_length)
         else:
             ids, counted = self._templated(self._template, content, max_length)
         counted[:1] = False
         example = Example(np.array(ids[:max_length], dtype=np.int32), counted[:max_length])
         return Encoded(example, was_cut=bool(counted[max_length:].any()))
 
-    def _joined(self, turns: Sequence[Turn]) -> tuple[list[int], NDArray[np.bool_]]:
+    def _joined(
+        self, turns: Sequence[Turn], max_length: int
+    ) -> tuple[list[int], NDArray[np.bool_]]:
         ids, counted, context = list(self._start), [False] * len(self._start), ""
         for role, content in alternating(turns):
-            part = self._continuation(context, content)
+            part = self._continuation(context, self._enough(content, max_length))
             if role == ASSISTANT:
                 part = self._ended(part)
             ids += part
@@ -105,15 +109,26 @@ class Encoder:
         self, template: ChatTemplate, turns: Sequence[Turn], max_length: int
     ) -> tuple[list[int], NDArray[np.bool_]]:
         rendered = template.render(turns)
-        encoding = self._encode(rendered.text, return_offsets_mapping=True)
+        text = self._enough(rendered.text, max_length)
+        encoding = self._encode(text, return_offsets_mapping=True)
         starts, ends = np.array(encoding["offset_mapping"], dtype=np.int64).reshape(-1, 2).T
         counted = np.zeros(len(starts), dtype=np.bool_)
         for start, end in template.answers(rendered):
             counted |= (ends > start) & (starts < end)
+            counted[-1:] |= end > len(text)
             # Each answer costs a rendering, and the rest will be cut off.
             if counted[max_length:].any():
                 break
         return encoding["input_ids"], counted
+
+    def _enough(self, text: str, max_length: int) -> str:
+        """Return the text, or a start of it that has far more than `max_length` tokens."""
+        size = _LONG_TEXT
+        while 2 * size < len(text):
+            if len(self._ids(text[:size])) > max_length + _SPARE_TOKENS:
+                return text[:size]
+            size *= 4
+        return text
 
     def _continuation(self, context: str, text: str) -> list[int]:
         """Return the tokens of `text` after `context`.

@@ -48,6 +48,12 @@ def format_of(path: Path) -> Format | None:
     return EXTENSIONS.get(Path(path.name.lower().removesuffix(".gz")).suffix)
 
 
+def stamp_of(path: Path) -> tuple[int, ...]:
+    """Return what any write changes, even one that is undone afterwards."""
+    stat = path.stat()
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
 class DataFile:
     def __init__(self, path: Path, file_format: Format) -> None:
         self.name = str(path)
@@ -61,6 +67,10 @@ class DataFile:
     def position(self) -> int:
         """How many of `size` bytes the current reading has passed."""
         return self.size if self._raw is None or self._raw.closed else self._raw.tell()
+
+    def stamp(self) -> object:
+        with self._errors():
+            return stamp_of(self._path)
 
     def fingerprint(self) -> str:
         with self._errors(), self._path.open("rb") as raw:

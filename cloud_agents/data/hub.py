@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 
+from cloud_agents.data.files import stamp_of
 from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import Reading, Record
 from cloud_agents.errors import ConfigError
@@ -44,6 +45,9 @@ class HubDataset:
         self._files = [Path(entry["filename"]) for entry in self._rows.cache_files]
         self.size = sum(path.stat().st_size for path in self._files)
         self.position = 0
+
+    def stamp(self) -> object:
+        return [stamp_of(path) for path in self._files]
 
     def fingerprint(self) -> str:
         digests = []

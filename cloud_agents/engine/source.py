@@ -2,6 +2,7 @@
 
 import difflib
 import json
+import math
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,6 +39,10 @@ class ModelSource(BaseModel):
     width: int
     layers: int
     frozen_weights: int
+
+    @property
+    def trained_weights(self) -> int:
+        return sum(map(math.prod, self.layout.values()))
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder)

@@ -4,6 +4,7 @@ import asyncio
 import re
 import shutil
 import threading
+import time
 from contextlib import suppress
 
 from aiohttp import web
@@ -12,11 +13,13 @@ from cloud_agents.errors import ConflictError, DiskError, ForbiddenError, InputE
 from cloud_agents.gateway.couchdb import CouchDB, Login
 from cloud_agents.transport.chunks import CHUNK_BYTES, GATEWAY_PATH, Blob, disk_errors
 from cloud_agents.transport.mapped import MappedStore
+from cloud_agents.transport.store_folder import store_id
 
 NAME = re.compile(r"[a-z0-9][a-z0-9_.-]{0,199}")
 NUMBER = re.compile(r"[0-9]{1,15}")
 LEAST_CHUNK_BYTES = 2**16
 SILENCE_SECONDS = 60
+CHUNK_SECONDS = 600  # An open file keeps its space, so no transfer may hold one for ever.
 DONE = {"ok": True}
 
 
@@ -44,7 +47,7 @@ class ChunkRoutes:
         ]
 
     async def _greet(self, _: web.Request) -> web.Response:
-        return web.json_response({"gateway": "cloud-agents"})
+        return web.json_response({"gateway": "cloud-agents", "store": store_id(self._store.folder)})
 
     async def _list_areas(self, request: web.Request) -> web.Response:
         await self._require_admin(request)
@@ -70,7 +73,11 @@ class ChunkRoutes:
             await response.prepare(request)
             if (link := request.transport) and not link.is_closing():
                 start = blob.span(index).start
-                await asyncio.get_running_loop().sendfile(link, stored.file, start, size)
+                sending = asyncio.get_running_loop().sendfile(link, stored.file, start, size)
+                try:
+                    await asyncio.wait_for(sending, CHUNK_SECONDS)
+                except TimeoutError:
+                    link.abort()
         return response
 
     async def _put(self, request: web.Request) -> web.Response:
@@ -87,9 +94,9 @@ class ChunkRoutes:
             await asyncio.to_thread(self._allocate, blob, login)
         # A chunk that is there stays as it is: an earlier try arrived, and its reply did not.
         with suppress(ConflictError), self._store.writing(blob) as stored:
-            done = 0
+            done, deadline = 0, time.monotonic() + CHUNK_SECONDS
             while done < size:
-                part = await _next_part(request)
+                part = await _next_part(request, deadline)
                 with disk_errors(self._store.folder):
                     stored.write(index, done, part)
                 done += len(part)
@@ -119,9 +126,9 @@ class ChunkRoutes:
         return login
 
 
-async def _next_part(request: web.Request) -> bytes:
+async def _next_part(request: web.Request, deadline: float) -> bytes:
     with suppress(TimeoutError, ConnectionError):
-        async with asyncio.timeout(SILENCE_SECONDS):
+        async with asyncio.timeout(min(SILENCE_SECONDS, deadline - time.monotonic())):
             if part := (await request.content.readchunk())[0]:
                 return part
     raise InputError("only part of the chunk came, so none of it counts")

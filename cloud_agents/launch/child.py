@@ -16,7 +16,7 @@ from typing import IO, Any
 import psutil
 
 GRACE_SECONDS = 10
-PR_SET_PDEATHSIG, PR_SET_CHILD_SUBREAPER = 1, 36
+PR_SET_PDEATHSIG, PR_SET_NAME, PR_SET_CHILD_SUBREAPER = 1, 15, 36
 
 
 class Child:
@@ -66,6 +66,10 @@ def die_with_parent() -> None:
     _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
+def rename_process(name: str) -> None:
+    _prctl(PR_SET_NAME, name.encode())
+
+
 def end_descendants() -> None:
     for _ in range(3):  # One may start another while we look.
         family = _descendants()
@@ -73,7 +77,7 @@ def end_descendants() -> None:
         psutil.wait_procs(family, timeout=1)
 
 
-def _prctl(option: int, value: int) -> None:
+def _prctl(option: int, value: int | bytes) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value)
 

@@ -3,18 +3,28 @@
 import logging
 import secrets
 import socket
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
 from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
+from cloud_agents.checkpoints.folder import moved_away
+from cloud_agents.checkpoints.identity import settle
+from cloud_agents.clock import Halt
 from cloud_agents.config import Settings
-from cloud_agents.errors import CloudAgentsError, ConfigError, StoreError
+from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError, StoreError
 from cloud_agents.launch.guard import LOOPBACK
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.launch.servers import ADMIN, STORE, mapped_store, pool_servers
-from cloud_agents.pool.connection import FILE, SQLITE, Connection, tensor_location
+from cloud_agents.launch.servers import ADMIN, mapped_store, pool_servers
+from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
+from cloud_agents.transport.buffers import reserve_space
+
+SQLITE_FILE = FILE.with_name("pool.sqlite")
+WATCH_SECONDS, LEAST_ROOM = 2.0, 2**20
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +34,7 @@ class InUseError(CloudAgentsError):
 
 
 @contextmanager
-def embedded_pool(config: Settings) -> Iterator[Connection]:
+def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connection]:
     """Run the pool. Its port and password stay the same between runs, so its agents come back."""
     folder = (config.output_dir / FILE).parent.resolve()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -40,23 +50,30 @@ def embedded_pool(config: Settings) -> Iterator[Connection]:
         connection = _start(config, stack)
         tensors = tensor_location(config.tensor_store)
         if config.tensor_store == "auto":
-            tensors = str(folder / STORE)
+            tensors = str(folder / STORE.name)
         connection = connection.model_copy(update={"tensors": tensors})
         connection.write(config.output_dir)
+        if halt:
+            stack.callback((ended := threading.Event()).set)
+            watch = halt.guard(partial(_watch_disk, folder, ended))
+            threading.Thread(target=watch, name="disk", daemon=True).start()
         yield connection
 
 
 @contextmanager
 def administered_pool(config: Settings) -> Iterator[Connection]:
     """Yield the admin's login. An embedded pool that no run has open is opened as it was."""
-    if config.couchdb_url or not config.open_to_lan:
+    root = config.output_dir
+    is_a_copy = settle(root) and (root / FILE).parent.is_dir() and not (root / FILE).exists()
+    if is_a_copy and (root / SQLITE_FILE).exists():
+        config = config.model_copy(update={"embedded_database": "sqlite"})
+    if config.couchdb_url or not (config.open_to_lan or is_a_copy):
         connection = Connection.find(config)
         if config.couchdb_url:
             yield connection
             return
         kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
-        is_own = connection.tensors == str((config.output_dir / FILE).parent.resolve() / STORE)
-        store = "auto" if is_own else connection.tensors or "couchdb"
+        store = "auto" if connection.has_own_store else connection.tensors or "couchdb"
         same = {"embedded_database": kind, "tensor_store": store}
         reach = {"couchdb_database": connection.pool, "open_to_lan": bool(connection.lan_url)}
         config = config.model_copy(update={**same, **reach})
@@ -68,11 +85,30 @@ def administered_pool(config: Settings) -> Iterator[Connection]:
         yield connection
 
 
+def _watch_disk(folder: Path, ended: threading.Event) -> None:
+    """Raise once the database cannot write. It would only die again and again, or hang."""
+    while not ended.wait(WATCH_SECONDS):
+        try:
+            (probe := folder / ".probe").unlink(missing_ok=True)
+            reserve_space(probe, LEAST_ROOM).close()
+            probe.unlink()
+        except FileNotFoundError:
+            raise moved_away(folder.parent) from None
+        except OSError as error:
+            raise DiskError(
+                f"the disk of the run's database, {folder}, cannot be written: {error.strerror}. "
+                "Mend that, then run the same command again."
+            ) from None
+
+
 def _start(config: Settings, stack: ExitStack) -> Connection:
     needs_couchdb = config.tensor_store == "couchdb" or config.open_to_lan
     if config.embedded_database != "sqlite":
         try:
-            return _start_couchdb(config, stack)
+            home = couchdb_home()
+            # SQLite would take the place of the address and logins that its tokens name.
+            needs_couchdb |= bool((earlier := Connection.read(config.output_dir)) and earlier.user)
+            return _start_couchdb(home, config, stack)
         except StoreError as error:
             if needs_couchdb or config.embedded_database == "couchdb":
                 raise StoreError(f"cannot start CouchDB: {error}") from None
@@ -80,18 +116,20 @@ def _start(config: Settings, stack: ExitStack) -> Connection:
     elif needs_couchdb:
         raise ConfigError("tensor_store: couchdb and open_to_lan need embedded_database: couchdb")
     stack.enter_context(mapped_store((config.output_dir / FILE).parent))
-    path = (config.output_dir / FILE).resolve().with_name("pool.sqlite")
+    path = (config.output_dir / SQLITE_FILE).resolve()
     return Connection(url=f"{SQLITE}{path}", pool=config.couchdb_database)
 
 
-def _start_couchdb(config: Settings, stack: ExitStack) -> Connection:
+def _start_couchdb(home: Path, config: Settings, stack: ExitStack) -> Connection:
     file, earlier = config.output_dir / FILE, Connection.read(config.output_dir)
     password = (earlier and earlier.password) or secrets.token_hex(16)
     port = urlsplit(earlier.url).port if earlier else None
     address = "0.0.0.0" if config.open_to_lan else LOOPBACK
     url = stack.enter_context(
-        pool_servers(couchdb_home(), file.parent, password, port=port or 0, address=address)
+        pool_servers(home, file.parent, password, port=port or 0, address=address)
     )
+    if port and port != urlsplit(url).port:
+        log.warning("Port %d is taken, so earlier join tokens no longer reach this pool.", port)
     log.info("Fauxton is at %s/_utils/ and its login is in %s.", url, file)
     lan_url = None
     if config.open_to_lan:

@@ -9,19 +9,21 @@ import subprocess
 import sys
 import tempfile
 import threading
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from filelock import FileLock
 
 from cloud_agents import machine
 from cloud_agents.launch.child import adopt_orphans, die_with_parent, end_descendants
+from cloud_agents.signals import on_stop_signals
 from cloud_agents.transport.store_folder import create_store, remove_store
 
 LOGS = {"couchdb": "couchdb.log", "gateway": "gateway.log"}
 LOCK = "couchdb.lock"
 RESTART_SECONDS = 0.5
+LOG_BYTES = 2**20
 LOOPBACK = "127.0.0.1"
 SETTINGS = """\
 [couchdb]
@@ -70,6 +72,7 @@ def main() -> None:
         orphaned.set()
 
     threading.Thread(target=watch_parent, daemon=True).start()
+    on_stop_signals(lambda _: None)  # It ends with its parent, and must then still tidy up.
     adopt_orphans()
     folder = Path(order["folder"])
     with FileLock(folder / LOCK), tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
@@ -89,16 +92,16 @@ def main() -> None:
                 if "couchdb" in dead:  # It leaves helpers behind.
                     end_descendants()
                     dead = names
-                servers |= {name: _start(name, order, Path(scratch)) for name in dead}
+                with suppress(OSError):  # The coordinator tells of a full or a moved folder.
+                    servers |= {name: _start(name, order, Path(scratch)) for name in dead}
 
 
 def _start(name: str, order: dict[str, Any], scratch: Path) -> "subprocess.Popen[bytes]":
     folder = Path(order["folder"])
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     command = _couchdb(order["couchdb"], folder, scratch) if name == "couchdb" else _gateway(order)
     env = {key: value for key, value in os.environ.items() if not key.startswith("COUCHDB_")}
     env |= {"COUCHDB_ARGS_FILE": str(scratch / "vm.args"), "ERL_CRASH_DUMP_SECONDS": "0"}
-    with (folder / LOGS[name]).open("ab") as log:
+    with _log(folder / LOGS[name]) as log:
         return subprocess.Popen(
             [str(word) for word in command],
             env=env,
@@ -107,6 +110,11 @@ def _start(name: str, order: dict[str, Any], scratch: Path) -> "subprocess.Popen
             stderr=log,
             preexec_fn=die_with_parent,
         )
+
+
+def _log(path: Path) -> BinaryIO:
+    """Open a server's log. A large one starts anew, so that restarts cannot fill the disk."""
+    return path.open("wb" if path.exists() and path.stat().st_size > LOG_BYTES else "ab")
 
 
 def _couchdb(settings: dict[str, Any], folder: Path, scratch: Path) -> list[object]:

@@ -7,10 +7,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from filelock import FileLock
-
 from cloud_agents import machine
 from cloud_agents.errors import StoreError
+from cloud_agents.locks import waiting_for
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +31,7 @@ def installed(package: str, cache: Path) -> Path:
     prefix = cache / package
     try:
         cache.mkdir(parents=True, exist_ok=True)
-        with FileLock(prefix.with_suffix(".lock")):
+        with waiting_for(prefix.with_suffix(".lock"), f"installs {package}"):
             if not (prefix / "installed").exists():
                 asyncio.run(_install(package, prefix))
                 (prefix / "installed").touch()

@@ -1,36 +1,91 @@
-"""An agent as a Ray actor."""
+"""The Ray actor that keeps an agent. It imports the libraries once, and forks each agent."""
 
 import importlib
+import json
 import os
 import socket
-from typing import Any
+import sys
+import traceback
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NoReturn
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.jobs import MAX_TEXT
+from cloud_agents.launch.child import die_with_parent, rename_process
 from cloud_agents.libraries import importing, quieten
 from cloud_agents.pool.connection import Connection
 
-SLOW_IMPORTS = ("cloud_agents.agent.process", "transformers.modeling_utils", "peft")
+# Llama's module brings in most of what any other model's needs.
+SLOW_IMPORTS = ("cloud_agents.agent.process", "transformers.models.llama.modeling_llama", "peft")
+AGENT_NAME = "ray::AgentActor"
+
+# The text and exit status of an error that a restart would not mend. None is for any other end.
+Ending = tuple[str, int] | None
 
 
-class AgentActor:
+class AgentHost:
+    """It touches no device, so that a fork of it can."""
+
     def __init__(self) -> None:
-        """Imports take seconds, and are done here while the coordinator reads the data."""
+        """Import the libraries, which takes seconds, while the coordinator reads the data."""
         quieten()
+        # Libraries ask for GPUs as they are imported. This way torch answers without starting CUDA.
+        os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
         with importing():
             for name in SLOW_IMPORTS:
                 importlib.import_module(name)
 
-    def serve(
-        self, connection: dict[str, Any], options: dict[str, Any], id: str
-    ) -> tuple[str, int]:
-        """Returns only with an error that a restart would not mend."""
-        from cloud_agents.agent.process import serve
+    def serve(self, connection: dict[str, Any], options: dict[str, Any], id: str) -> Ending:
+        """Run one agent until it ends."""
+        agent = partial(_serve, connection, options, id)
+        if _can_fork():
+            return _in_fork(agent)
+        return agent() or os._exit(0)  # Ray restarts an actor only when its process is gone.
 
-        here = AgentOptions.from_json(options | {"machine": socket.gethostname()})
-        try:
-            serve(Connection(**connection), here, id)
-        except StoppedError:
-            os._exit(0)  # Ray restarts an actor only when its process is gone.
-        except CloudAgentsError as error:
-            return str(error), error.exit_status
+
+def _serve(connection: dict[str, Any], options: dict[str, Any], id: str) -> Ending:
+    from cloud_agents.agent.process import serve
+
+    here = AgentOptions.from_json(options | {"machine": socket.gethostname()})
+    try:
+        serve(Connection(**connection), here, id)
+    except StoppedError:
+        return None
+    except CloudAgentsError as error:
+        return str(error), error.exit_status
+    except Exception as error:
+        traceback.print_exc()
+        return f"{type(error).__name__}: {error}", 1
+
+
+def _can_fork() -> bool:
+    """Say whether a fork could use the devices. Ask one, since only it knows what was started."""
+    if sys.platform != "linux":
+        return False
+    import torch
+
+    return not _in_fork(lambda: ("CUDA has started", 1) if torch.cuda._is_in_bad_fork() else None)
+
+
+def _in_fork(function: Callable[[], Ending]) -> Ending:
+    reading, writing = os.pipe()
+    if not (pid := os.fork()):
+        _be_the_fork(function, writing)
+    os.close(writing)
+    os.waitpid(pid, 0)
+    os.set_blocking(reading, False)
+    with os.fdopen(reading, "rb") as pipe:
+        ending = json.loads(pipe.read() or "null")
+    return ending and (ending[0], ending[1])
+
+
+def _be_the_fork(function: Callable[[], Ending], pipe: int) -> NoReturn:
+    try:
+        die_with_parent()
+        rename_process(AGENT_NAME)
+        if ending := function():
+            os.write(pipe, json.dumps([ending[0][:MAX_TEXT], ending[1]]).encode())
+    finally:
+        os._exit(0)  # Ray's threads are not here, and its exit handlers would wait for them.

@@ -22,7 +22,7 @@ from cloud_agents.agent.heartbeat import agent_id
 from cloud_agents.clock import Clock
 from cloud_agents.errors import CloudAgentsError, ConfigError
 from cloud_agents.launch.child import adopt_orphans, end_descendants
-from cloud_agents.launch.ray_actor import AgentActor
+from cloud_agents.launch.ray_actor import AgentHost
 from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
@@ -125,7 +125,7 @@ class Supervisor:
             group = placement_group([{name: n for name, n in share.items() if n}], "STRICT_PACK")
             self._groups.append(group)
             options["scheduling_strategy"] = PlacementGroupSchedulingStrategy(group)
-        kind: Any = ray.remote(AgentActor)
+        kind: Any = ray.remote(AgentHost)
         return kind.options(max_restarts=-1, **options).remote()
 
     def _retire_all(self) -> None:
@@ -143,14 +143,11 @@ class Supervisor:
     def _ended(self, call: Any) -> None:
         _, id = self._serving.pop(call)
         try:
-            text, exit_status = ray.get(call)
+            ending = ray.get(call)
         except RayActorError as error:
             if getattr(error, "actor_init_failed", False):
                 raise CloudAgentsError(f"Ray cannot start an agent: {error}") from None
-            if self._mark_left(id):
-                self.say(note=f"Agent {id} died, and Ray is starting another.")
-            else:  # A call fails at once while its actor is still being restarted.
-                time.sleep(RESTART_PAUSE_SECONDS)
+            self._died(id)
         except ray.exceptions.OutOfMemoryError:
             self._mark_left(id)
             self._out_of_memory += 1
@@ -161,7 +158,16 @@ class Supervisor:
                 ) from None
             self.say(note=f"Ray ended the agent {id} for lack of memory, and is starting another.")
         else:
-            self.say(error=f"the agent {id} cannot go on: {text}", exit_status=exit_status)
+            if ending:
+                self.say(error=f"the agent {id} cannot go on: {ending[0]}", exit_status=ending[1])
+            else:
+                self._died(id)
+
+    def _died(self, id: str) -> None:
+        if self._mark_left(id):
+            self.say(note=f"Agent {id} died, and Ray is starting another.")
+        else:  # A call fails at once while its actor is still being restarted.
+            time.sleep(RESTART_PAUSE_SECONDS)
 
     def _mark_left(self, id: str) -> bool:
         assert self._client

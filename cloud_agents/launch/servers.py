@@ -12,10 +12,12 @@ from filelock import FileLock, Timeout
 from cloud_agents.errors import DiskError, StoreError
 from cloud_agents.launch.child import Child
 from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
+from cloud_agents.pool.connection import STORE
 from cloud_agents.pool.http import Server
+from cloud_agents.transport.chunks import GATEWAY_PATH
+from cloud_agents.transport.store_folder import store_id
 
 ADMIN = "admin"
-STORE = "tensors"
 START_SECONDS = 60
 
 
@@ -39,12 +41,21 @@ def pool_servers(
     `port` is only a wish.
     """
     folder = _vacant(folder)
-    gateway = {"address": address, "port": (port := free_port(port))}
-    while (behind := free_port()) == port:
-        continue
-    couchdb = _couchdb(home, password, LOOPBACK, behind)
-    with _guard(folder, store=str(folder / STORE), couchdb=couchdb, gateway=gateway) as guard:
-        yield _await(port, guard, [folder / log for log in LOGS.values()])
+    store, logs = folder / STORE.name, [folder / log for log in LOGS.values()]
+    for is_last_try in (False, True):
+        gateway = {"address": address, "port": (port := free_port(port))}
+        while (behind := free_port()) == port:
+            continue
+        couchdb = _couchdb(home, password, LOOPBACK, behind)
+        with _guard(folder, store=str(store), couchdb=couchdb, gateway=gateway) as guard:
+            try:
+                url = _await(port, guard, logs, store_id(store))
+            except StoreError:  # Another pool may have taken the port since we looked.
+                if is_last_try:
+                    raise
+            else:
+                yield url
+                return
 
 
 @contextmanager
@@ -62,7 +73,7 @@ def couchdb_server(
 def mapped_store(folder: Path) -> Iterator[None]:
     """Keep only the store, whose memory is then given back even if this process is killed."""
     folder = _vacant(folder)
-    with _guard(folder, store=str(folder / STORE)):
+    with _guard(folder, store=str(folder / STORE.name)):
         yield
 
 
@@ -95,13 +106,15 @@ def _guard(folder: Path, **wanted: object) -> Iterator[Child]:
         guard.stop()
 
 
-def _await(port: int, guard: Child, logs: list[Path]) -> str:
+def _await(port: int, guard: Child, logs: list[Path], store: str | None = None) -> str:
+    """Return the address once our own server answers there. A gateway names its `store`."""
     url, deadline = f"http://{LOOPBACK}:{port}", time.monotonic() + START_SECONDS
     with closing(Server(url, None, None, None)) as server:
         while time.monotonic() < deadline and guard.process.poll() is None:
             with suppress(StoreError):
                 server.json("GET", "_up")
-                guard.send({"answers": True})
-                return url
+                if store is None or server.json("GET", GATEWAY_PATH).get("store") == store:
+                    guard.send({"answers": True})
+                    return url
             time.sleep(0.05)
     raise StoreError(f"it did not start; see {' and '.join(map(str, logs))}")

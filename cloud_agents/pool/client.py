@@ -65,6 +65,12 @@ class PoolClient:
     def create_database(self, name: str, rules: Rules) -> None:
         self._retry(self._documents.create_database, name, rules)
 
+    def drop_database(self, name: str) -> None:
+        self._retry(self._documents.drop_database, name)
+
+    def databases(self, prefix: str) -> list[str]:
+        return self._retry(self._documents.databases, prefix)
+
     # The pool
 
     def get_leader(self) -> Leader | None:

@@ -22,6 +22,7 @@ TOKEN_MARK = re.compile(r"ca(\d{1,4})\.")
 MAX_TOKEN = 2**20
 SQLITE = "sqlite:"
 FILE = Path("database/connection.json")
+STORE = FILE.with_name("tensors")
 
 
 class Connection(BaseModel):
@@ -41,6 +42,11 @@ class Connection(BaseModel):
     ca: str | None = Field(default=None, repr=False)
     tensors: str | None = None
     private: bool = False
+
+    @property
+    def has_own_store(self) -> bool:
+        """Say whether `tensors` is an embedded pool's store, wherever its folder then was."""
+        return Path(self.tensors or "").parts[-2:] == STORE.parts
 
     @classmethod
     def find(cls, config: Settings) -> Self:
@@ -76,10 +82,12 @@ class Connection(BaseModel):
             found = cls.model_validate_json(path.read_bytes())
         except FileNotFoundError:
             return None
-        except (OSError, ValidationError):
+        except OSError as error:
             raise ConfigError(
-                f"cannot read {path}. Delete it, and a run makes a new one."
+                f"cannot read {path}: {error.strerror}. Mend that, and try again."
             ) from None
+        except ValidationError:
+            raise ConfigError(f"{path} is damaged. Delete it, and a run makes a new one.") from None
         if found.format > FORMAT:
             raise ConfigError(f"{path} has format {found.format}: upgrade cloud-agents")
         return found

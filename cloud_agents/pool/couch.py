@@ -58,7 +58,7 @@ class CouchDocuments:
     def create_database(self, name: str, rules: Rules) -> None:
         # With one copy a revision check is a true compare-and-swap, even on a cluster.
         with suppress(ConflictError):
-            self.server.request("PUT", name, params={"q": 1, "n": 1})
+            self.server.json("PUT", name, has="ok", params={"q": 1, "n": 1})
         if rules in VIEWS:
             self.add(name, [VIEWS[rules]])
         if not self._private or self.get(self._pool, RULES_ID):
@@ -74,24 +74,26 @@ class CouchDocuments:
         roles = security.setdefault("members", {}).setdefault("roles", [])
         if self._role not in roles:
             roles.append(self._role)
-            self.server.request("PUT", name, "_security", json=security)
+            self.server.json("PUT", name, "_security", has="ok", json=security)
 
     def drop_database(self, name: str) -> None:
         with suppress(MissingError):
-            self.server.request("DELETE", name)
+            self.server.json("DELETE", name, has="ok")
 
     def databases(self, prefix: str) -> list[str]:
         span = {"startkey": json.dumps(prefix), "endkey": json.dumps(prefix + LAST_CHARACTER)}
-        return sorted(self.server.json("GET", "_all_dbs", params=span))
+        return sorted(self.server.rows("GET", "_all_dbs", params=span))
 
     def get(self, database: str, id: str) -> Json | None:
         return self._first(database, key=json.dumps(id))
 
     def put(self, database: str, document: Json) -> str:
-        return str(self.server.json("PUT", database, document["_id"], json=document)["rev"])
+        return str(
+            self.server.json("PUT", database, document["_id"], has="rev", json=document)["rev"]
+        )
 
     def add(self, database: str, documents: Sequence[Json]) -> None:
-        for row in self.server.json("POST", database, "_bulk_docs", json={"docs": documents}):
+        for row in self.server.rows("POST", database, "_bulk_docs", json={"docs": documents}):
             if row.get("error") not in (None, "conflict"):
                 raise StoreError(f"CouchDB refused {row['id']} in {database}: {row['reason']}")
 
@@ -108,7 +110,7 @@ class CouchDocuments:
         body = {"selector": {"$or": choices}}
         try:
             reply = self.server.json(
-                "POST", database, "_changes", params=query, json=body, wait=timeout
+                "POST", database, "_changes", has="results", params=query, json=body, wait=timeout
             )
         except UnavailableError:
             if timeout <= 0:
@@ -124,5 +126,5 @@ class CouchDocuments:
     def _first(self, database: str, **query: str) -> Json | None:
         """Unlike a plain GET, this has a 404 only for a missing database."""
         params = {**query, "include_docs": "true", "limit": 1}
-        rows = self.server.json("GET", database, "_all_docs", params=params)["rows"]
+        rows = self.server.json("GET", database, "_all_docs", has="rows", params=params)["rows"]
         return rows[0]["doc"] if rows else None

@@ -2,11 +2,11 @@
 
 import ipaddress
 import itertools
-import json
 import ssl
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from typing import Any
@@ -17,16 +17,11 @@ import httpx
 
 from cloud_agents.errors import (
     BadResultError,
-    CloudAgentsError,
     ConfigError,
-    ConflictError,
-    DiskError,
-    ForbiddenError,
     LoginError,
-    MissingError,
-    StoreError,
     UnavailableError,
 )
+from cloud_agents.pool.answers import BYTES, JSON, Answer, is_from_server
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -36,19 +31,6 @@ MAX_SESSIONS = 5
 # Every request then searches through them, so connections must not grow old.
 REQUESTS_PER_CONNECTION = 100
 MAX_REPLY = 64 * 2**20
-ERRORS: dict[int, type[CloudAgentsError]] = {
-    # 202 is a cluster's word for a write that may have lost a race.
-    202: ConflictError,
-    401: ForbiddenError,
-    403: ForbiddenError,
-    404: MissingError,
-    408: UnavailableError,
-    409: ConflictError,
-    412: ConflictError,
-    422: BadResultError,
-    429: UnavailableError,
-    507: DiskError,
-}
 
 
 def is_loopback(url: str) -> bool:
@@ -101,65 +83,66 @@ class Server:
                 "http://host:port, or for socks5:// run: pip install socksio"
             ) from None
 
-    def json(self, method: str, *path: str, **options: Any) -> Any:
-        body = self.request(method, *path, **options)
-        try:
-            return json.loads(body)
-        except ValueError:
-            raise UnavailableError(f"{self.url} does not answer as CouchDB does") from None
+    def json(self, method: str, *path: str, has: str | None = None, **options: Any) -> Any:
+        """Return the answer. If it is an object, it must have the key `has`."""
+        return self._answer(method, path, partial(self._send, method, path, **options)).json(has)
+
+    def rows(self, method: str, *path: str, **options: Any) -> list[Any]:
+        """Return the answer, which must be a list."""
+        if isinstance(found := self.json(method, *path, **options), list):
+            return found
+        raise UnavailableError(f"{self.url} does not answer as CouchDB does")
 
     def request(self, method: str, *path: str, **options: Any) -> bytes:
-        return self._as_user(method, path, partial(self._send, method, path, **options))
+        return self._answer(method, path, partial(self._send, method, path, **options)).body
 
     def upload(self, *path: str, params: dict[str, int], data: memoryview) -> None:
         """PUT a body straight from the caller's buffer. httpx copies, at a third of the speed."""
         if self._has_proxy:
-            self.request("PUT", *path, params=params, content=bytes(data))
+            self.json("PUT", *path, has="ok", params=params, content=bytes(data))
         else:
-            self._as_user("PUT", path, partial(self._exchange, "PUT", path, params, data))
+            self._answer("PUT", path, partial(self._exchange, "PUT", path, params, data)).json("ok")
 
     def download(self, *path: str, params: dict[str, int], into: memoryview) -> None:
         """GET a body of a known size straight into the caller's buffer."""
         if self._has_proxy:
-            body = self.request("GET", *path, params=params, limit=len(into))
+            body = self.request("GET", *path, params=params, limit=len(into), kind=BYTES)
             self._require_size(len(body), into)
             into[:] = body
         else:
-            self._as_user("GET", path, partial(self._exchange, "GET", path, params, into))
+            self._answer("GET", path, partial(self._exchange, "GET", path, params, into))
 
     def close(self) -> None:
         self._http.close()
         self._close_idle()
 
-    def _as_user(
-        self, method: str, path: tuple[str, ...], send: Callable[[], tuple[int, bytes]]
-    ) -> bytes:
+    def _answer(self, method: str, path: tuple[str, ...], send: Callable[[], Answer]) -> Answer:
+        """Send a request in the session, and return its answer if that is a success."""
         expired = 0
         # A server that restarts forgets its sessions, and may do so again while we renew ours.
         for _ in range(MAX_SESSIONS if self._login else 1):
             session = self._log_in(expired) if self._sessions == expired else self._sessions
-            status, body = send()
-            if status != 401:
+            answer = send()
+            if not (answer.status == 401 and answer.reason):
                 break
             expired = session
-        if status in (200, 201) or (status == 202 and len(path) == 1):
-            return body
-        raise self._error(status, body, f"{method} /{'/'.join(path)}")
+        accepted = (200, 201, 202) if len(path) == 1 else (200, 201)
+        if answer.status in accepted and answer.is_servers:
+            return answer
+        raise answer.error(f"{method} /{'/'.join(path)}")
 
     def _log_in(self, expired: int) -> int:
         with self._lock:
             if self._refusal:
                 raise self._refusal
             if self._login and self._sessions == expired:
-                status, body = self._send("POST", ("_session",), json=self._login)
-                if status in (401, 403):
-                    self._refusal = LoginError(
-                        f'CouchDB at {self.url} refused the login "{self._login["name"]}". '
-                        "Check COUCHDB_USER and COUCHDB_PASSWORD, or ask for a new join token."
-                    )
+                answer = self._send("POST", ("_session",), json=self._login)
+                if answer.status in (401, 403) and answer.reason:
+                    self._refusal = answer.refused_login(self._login["name"])
                     raise self._refusal
-                if status != 200:
-                    raise UnavailableError(str(self._error(status, body, "a login")))
+                if answer.status != 200:
+                    raise UnavailableError(str(answer.error("a login")))
+                answer.json("ok")
                 self._sessions += 1
             return self._sessions
 
@@ -170,8 +153,9 @@ class Server:
         *,
         wait: float = 0,
         limit: int = MAX_REPLY,
+        kind: str = JSON,
         **options: Any,
-    ) -> tuple[int, bytes]:
+    ) -> Answer:
         url = self._url_of(path)
         timeout = httpx.Timeout(SILENCE_SECONDS + wait, connect=CONNECT_SECONDS)
         if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
@@ -179,25 +163,30 @@ class Server:
         parts, size = [], 0
         try:
             with self._http.stream(method, url, timeout=timeout, **options) as reply:
+                is_servers = is_from_server(reply.headers.get, kind)
                 for part in reply.iter_bytes():
                     parts.append(part)
                     size += len(part)
-                    if size > (limit if reply.is_success else MAX_REPLY):
+                    if size > (limit if reply.is_success and is_servers else MAX_REPLY):
                         raise BadResultError(f"/{'/'.join(path)} is larger than {limit} bytes")
         except httpx.RequestError as error:
             raise self._unreachable(error) from None
-        return reply.status_code, b"".join(parts)
+        return Answer(self.url, reply.status_code, b"".join(parts), is_servers)
 
     def _exchange(
         self, method: str, path: tuple[str, ...], params: dict[str, int], buffer: memoryview
-    ) -> tuple[int, bytes]:
+    ) -> Answer:
         connection, target = self._connection(), urlsplit(self._url_of(path)).path
         cookies = "; ".join(f"{each.name}={each.value}" for each in list(self._http.cookies.jar))
         try:
             body = buffer if method == "PUT" else None
-            connection.request(method, f"{target}?{urlencode(params)}", body, {"Cookie": cookies})
+            with suppress(BrokenPipeError, ConnectionResetError):  # A refusal may have come early.
+                connection.request(
+                    method, f"{target}?{urlencode(params)}", body, {"Cookie": cookies}
+                )
             reply = connection.getresponse()
-            if (method, reply.status) == ("GET", 200):
+            is_servers = is_from_server(reply.getheader, BYTES if method == "GET" else JSON)
+            if (method, reply.status, is_servers) == ("GET", 200, True):
                 self._require_size(reply.readinto(buffer) + len(reply.read(1)), buffer)
             text = reply.read(MAX_REPLY)
         except (OSError, HTTPException, UnavailableError) as error:
@@ -205,7 +194,7 @@ class Server:
             self._close_idle()  # Whatever broke this one has likely broken them too.
             raise self._unreachable(error) from None
         self._idle.append((connection, time.monotonic()))
-        return reply.status, text
+        return Answer(self.url, reply.status, text, is_servers)
 
     def _connection(self) -> HTTPConnection:
         with self._lock:
@@ -234,13 +223,3 @@ class Server:
     def _unreachable(self, error: Exception) -> UnavailableError:
         cause = str(error) or type(error).__name__
         return UnavailableError(f"cannot reach CouchDB at {self.url} ({cause})")
-
-    def _error(self, status: int, body: bytes, request: str) -> CloudAgentsError:
-        try:
-            reason = str(json.loads(body)["reason"])
-        except (ValueError, KeyError, TypeError):
-            # A proxy speaks for a server that is down, and its 404 says nothing of our data.
-            unknown = StoreError if status == 413 else UnavailableError
-            return unknown(f"{self.url} answered {status} to {request}")
-        kind = ERRORS.get(status, UnavailableError if status >= 500 else StoreError)
-        return kind(f"the pool at {self.url} answered {status} to {request}: {reason}")

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, suppress
 from importlib.metadata import requires, version
-from pathlib import Path
 from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
@@ -69,7 +68,7 @@ class Checkup:
             "output_dir": self._config.output_dir,
             "CLOUD_AGENTS_CACHE": machine.cache_folder(),
         }
-        free, setting = min((_free(path), setting) for setting, path in places.items())
+        free, setting = min((machine.free_disk(path), setting) for setting, path in places.items())
         text = f"{free / 1e9:,.1f} GB free for {places[setting]}"
         if free >= LITTLE_DISK:
             return Finding("ok", text)
@@ -102,11 +101,6 @@ def _device() -> Finding:
             "note", f"{text}. torch sees no GPU: check the driver and torch's CUDA build."
         )
     return Finding("ok", text)
-
-
-def _free(path: Path) -> int:
-    nearest = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
-    return shutil.disk_usage(nearest).free
 
 
 def _login(pool: Pool, connection: Connection) -> Finding:

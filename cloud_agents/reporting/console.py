@@ -1,11 +1,12 @@
 """Messages and progress on standard error: a bar on a terminal, and plain lines elsewhere."""
 
 import logging
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
+from typing import IO, Any, cast
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
@@ -21,10 +22,36 @@ def plain(text: str) -> str:
     return CONTROL.sub(lambda match: repr(match[0])[1:-1], text)
 
 
+class _Stderr:
+    """Writes to standard error, and calls `on_lost` in place of failing once nobody reads it."""
+
+    def __init__(self, on_lost: Callable[[], None]) -> None:
+        self._stream, self._on_lost = sys.stderr, on_lost
+
+    def write(self, text: str) -> None:
+        try:
+            self._stream.write(text)
+            self._stream.flush()
+        except BrokenPipeError:
+            self._on_lost()
+        except OSError:  # The terminal has closed, and its signal decides whether we go on.
+            pass
+
+    def flush(self) -> None:
+        pass
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+
 class Display(logging.Handler):
-    def __init__(self) -> None:
+    """Shows messages and progress. A failure to show them never ends a run unsaved."""
+
+    def __init__(self, on_lost: Callable[[], None] = lambda: None) -> None:
         super().__init__()
-        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._console = Console(
+            file=cast(IO[str], _Stderr(on_lost)), markup=False, highlight=False, emoji=False
+        )
         self._bar: Progress | None = None
         self._task: TaskID | None = None
         self._pace = Pace()
@@ -82,9 +109,9 @@ class Display(logging.Handler):
 
 
 @contextmanager
-def display() -> Iterator[Display]:
+def display(on_lost: Callable[[], None] = lambda: None) -> Iterator[Display]:
     """Show our messages for the length of the block, unless the program has its own handler."""
-    logger, shown = logging.getLogger("cloud_agents"), Display()
+    logger, shown = logging.getLogger("cloud_agents"), Display(on_lost)
     if not logger.hasHandlers():
         logger.addHandler(shown)
         logger.setLevel(logging.INFO)

@@ -1,6 +1,5 @@
 """What a run would do, told without starting it."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +11,7 @@ from cloud_agents.engine.devices import bytes_per_weight
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.reporting.units import size
 from cloud_agents.training.plan import Plan
+from cloud_agents.training.preflight import checkpoint_size, coordinator_memory, disk_needed
 from cloud_agents.transport.codecs import CODECS, for_updates
 
 BARE_PROCESS = 500e6  # Python with torch and transformers imported
@@ -32,7 +32,7 @@ def describe_run(
     shown = {key: value for key, value in shown.items() if value is not None}
     yield "# Settings\n" + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
-    trained = sum(math.prod(shape) for shape in source.layout.values())
+    trained = source.trained_weights
     jobs = min(config.jobs_per_step, len(corpus.train))
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
@@ -40,14 +40,14 @@ def describe_run(
     yield f"weights: {trained:,} trained, {source.frozen_weights:,} frozen"
     agent = _agent_memory(config, source, corpus.train, trained)
     yield f"memory of an agent: up to about {size(agent)}"
-    per_weight = 20 if config.optimizer == "adamw" or config.mode == "local" else 12
-    per_weight += 4 * (config.compression != "none") + 4 * (config.overlaps_rounds + config.overlap)
-    coordinator = BARE_PROCESS + per_weight * trained
+    coordinator = BARE_PROCESS + coordinator_memory(config, source) + 4 * trained
     export = coordinator + 4 * (trained + source.frozen_weights)
     yield f"memory of the coordinator: about {size(coordinator)}, {size(export)} to export"
     up = jobs * CODECS[config.compression].size(trained) / config.steps_per_round
     down = for_updates(config.compression).size(trained) / config.steps_per_round
     yield f"bytes a step: {size(up)} up, {size(down)} down to each agent"
+    disk, each = disk_needed(config, plan, source), checkpoint_size(config, source)
+    yield f"disk: up to {size(disk)}, in checkpoints of {size(each)} and the exported model"
 
     yield "\n# The first example\n" + render_example(corpus.train[0], tokenizer) + "\n"
     yield from (f"note: {note}" for note in corpus.notes)

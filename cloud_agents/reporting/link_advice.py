@@ -44,7 +44,7 @@ def advice(config: Settings, job: Seconds) -> str | None:
     if transfer < max(job.compute, LEAST_SECONDS):
         return None
     now, gains = _step_seconds(config, job, config), []
-    for changes in _remedies(config):
+    for changes in _remedies(config, job):
         gain = now / _step_seconds(config, job, config.model_copy(update=changes))
         if gain >= WORTH_SAYING:
             settings = " ".join(f"{key}={value}".lower() for key, value in changes.items())
@@ -57,9 +57,11 @@ def advice(config: Settings, job: Seconds) -> str | None:
     )
 
 
-def _remedies(config: Settings) -> list[dict[str, object]]:
+def _remedies(config: Settings, job: Seconds) -> list[dict[str, object]]:
     if config.mode != "local":
-        lighter = {"compression": "int8"} if config.compression in ("none", "fp16") else {}
+        has_bytes_to_save = job.fetch + job.send > WORTH_SAYING * 2 * job.round_trip
+        is_heavy = has_bytes_to_save and config.compression in ("none", "fp16")
+        lighter = {"compression": "int8"} if is_heavy else {}
         hidden = {"overlap": True} if config.mode == "sync" and not config.overlap else {}
         return [{**hidden, **lighter}, {"mode": "local", "compression": "int4"}]
     return [{"compression": "int4"}, {"local_steps": min(1000, 4 * config.local_steps)}]
@@ -73,11 +75,12 @@ def _step_seconds(measured: Settings, job: Seconds, config: Settings) -> float:
         return trip + (seconds - trip) * share
 
     (up, down), (was_up, was_down) = _bits(config.compression), _bits(measured.compression)
-    transfer = scaled(job.send, up / was_up) + scaled(job.fetch, down / was_down)
-    transfer += job.round_trip  # The offer comes, and the result goes.
     steps = config.steps_per_round
     compute = job.compute * steps / measured.steps_per_round
-    return (max(compute, transfer) if config.overlaps_rounds else compute + transfer) / steps
+    stages = scaled(job.fetch, down / was_down), compute, scaled(job.send, up / was_up)
+    whole = sum(stages) + job.round_trip  # The offer comes, and the result goes.
+    # With overlap two rounds are under way at once, each in another stage.
+    return (max(*stages, whole / 2) if config.overlaps_rounds else whole) / steps
 
 
 def _bits(compression: Coding) -> tuple[float, float]:

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
+from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.journal import METRICS
 from cloud_agents.errors import DeposedError
 from cloud_agents.reporting.history import History
 from cloud_agents.reporting.report import RELOAD_SECONDS, page
@@ -41,13 +42,14 @@ def keeping_current(folder: TermFolder, *, name: str, steps: int) -> Iterator[No
     log.info("The report is at %s", folder.root / REPORT)
     thread = threading.Thread(target=keep, name="report", daemon=True)
     thread.start()
+    ending = "stopped"
     try:
         yield
+        ending = "finished"
     finally:
         ended.set()
         thread.join()
-        finished = (folder.root / SUMMARY).exists()
-        writer.write("finished" if finished else "stopped", with_picture=True)
+        writer.write(ending, with_picture=True)
         writer.close()
 
 
@@ -59,10 +61,12 @@ class ReportWriter:
         self._history = History(folder.root)
         self._board: Board | None = None
         self._has_failed = False
+        self._metrics_file = 0
 
     def write(self, state: str, *, with_picture: bool) -> None:
         """Write them all. No picture is worth a run, so a failure here is only a warning."""
         try:
+            self._start_over_if_cut_back()
             self._history.catch_up()
             with self._folder.writing(REPORT) as partial:
                 text = page(self._history, self._name, self._steps, state)
@@ -81,6 +85,12 @@ class ReportWriter:
     def close(self) -> None:
         if self._board:
             self._board.close()
+
+    def _start_over_if_cut_back(self) -> None:
+        """Read the journals anew once a resumed run has replaced them by shorter ones."""
+        if (file := (self._folder.root / METRICS).stat().st_ino) != self._metrics_file:
+            self.close()
+            self._metrics_file, self._history, self._board = file, History(self._folder.root), None
 
     def _draw(self) -> None:
         from cloud_agents.reporting.plots import draw

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
-from cloud_agents.jobs import Job, Result
+from cloud_agents.jobs import Job, Result, Seconds
 from cloud_agents.pool.client import PoolClient
 from cloud_agents.scheduler.dispatch import Dispatch
-from cloud_agents.scheduler.roster import Note, Roster
+from cloud_agents.scheduler.roster import Member, Note, Roster
 from cloud_agents.scheduler.work import Attempt, Work
 
 DEATHS_WORTH_A_WARNING = 3
@@ -41,14 +41,14 @@ class Attempts:
         offers = list(Dispatch(self._roster, self._open.values(), now).offers(wanted))
         for work, agent, only_to_time in offers:
             if unoffered := next((each for each in work.attempts if each.agent is None), None):
-                unoffered.agent = agent
+                unoffered.agent, unoffered.offered_at = agent, now
                 self._client.offer_job(unoffered.id, agent)
             else:
                 if work.issued and not work.barred and not only_to_time:
                     self._totals.jobs_reissued += 1
                     self._note("reissued", agent=agent, job=work.key)
                 jobs.append(job := work.next_job(agent))
-                work.attempts.append(attempt := Attempt(job.id, work, agent))
+                work.attempts.append(attempt := Attempt(job.id, work, agent, now))
                 self._open[job.id] = attempt
             if agent and agent not in busy:
                 member = self._roster.members[agent]
@@ -73,13 +73,16 @@ class Attempts:
             return work, result.but(error=result.error or "no reason")
         if seconds > 0:
             member.paces.append(seconds / work.cost)
+        member.transfer_seconds = min(seconds, result.seconds.fetch + result.seconds.send)
+        if work.is_done:
+            _explain_lateness(member, result.seconds)
         self._totals.bytes_down += result.bytes_down
         self._totals.bytes_up += work.result_bytes
         self._note("job", agent=job.agent, **result.seconds.model_dump(include=STAGES))
         return work, result
 
     def patrol(self, wanted: Sequence[Work]) -> None:
-        """Free the jobs of agents that are gone, and mark the agents that hang."""
+        """Give up on the attempts of agents that are gone, that missed the offer or that hang."""
         for attempt in list(self._open.values()):
             if attempt.agent is None:
                 continue
@@ -87,13 +90,30 @@ class Attempts:
                 self.cancel(attempt)
                 _count_death(attempt)
                 continue
+            if self._roster.has_missed(attempt.agent, attempt.offered_at):
+                self.cancel(attempt)
+                continue
             member = self._roster.members[attempt.agent]
             quiet = self._roster.liveness.watched_since(member.progressed)
             if quiet > self._job_timeout and not member.stalled:
-                log.warning("Agent %s has made no progress for %.0f s.", member.id, quiet)
+                log.warning(
+                    "Agent %s has made no progress for %.0f s, so its job goes to any other. "
+                    "If it is only slow, raise job_timeout.",
+                    member.id,
+                    quiet,
+                )
                 member.stalled = True
-            # While its work is wanted a stalled attempt stays open, since it may only be slow.
-            if member.stalled and attempt.work not in wanted:
+            # It may only be slow, so each attempt at wanted work gets twice the time of the last.
+            is_overdue = quiet > self._job_timeout * 2 ** (attempt.work.timeouts + 1)
+            if member.stalled and (is_overdue or attempt.work not in wanted):
+                attempt.work.timeouts += is_overdue
+                self.cancel(attempt)
+
+    def withdraw(self, work: Work) -> None:
+        """Cancel the attempts that still wait. One that its agent is at tells us its speed."""
+        first_of = {each.agent: each for each in reversed(self._open.values()) if each.agent}
+        for attempt in list(work.attempts):
+            if not (attempt.running or first_of.get(attempt.agent or "") is attempt):
                 self.cancel(attempt)
 
     def cancel(self, attempt: Attempt) -> None:
@@ -103,6 +123,19 @@ class Attempts:
     def _close(self, attempt: Attempt) -> None:
         del self._open[attempt.id]
         attempt.work.attempts.remove(attempt)
+
+
+def _explain_lateness(member: Member, seconds: Seconds) -> None:
+    """Say once why an agent gets few jobs, if its link made it later than another's copy."""
+    if not member.is_known_as_slow and member.transfer_seconds > max(seconds.compute, 1.0):
+        member.is_known_as_slow = True
+        log.warning(
+            "Agent %s needs %.2g s for a job's transfers and %.2g s to compute it, so it gets "
+            "few jobs. compression=int8 or longer jobs would make more of it.",
+            member.id,
+            member.transfer_seconds,
+            seconds.compute,
+        )
 
 
 def _count_death(attempt: Attempt) -> None:

@@ -114,7 +114,7 @@ class Dispatch:
         for member, work in zip(self._idle(), reversed(works), strict=False):
             patience = RETRY_KNOWN if len(member.paces) == SAMPLES else RETRY_NEWCOMER
             rested = self._now - member.free_since > patience * self._seconds(member, work)
-            slow = self._paces[member.id] > 1.5 * (self._best_pace or 0)
+            slow = self._seconds(member, work) > 1.5 * (self._best_pace or 0) * work.cost
             if rested and slow and member.id not in work.barred | work.failed_by:
                 yield Offer(work, member.id, only_to_time=True)
 
@@ -126,4 +126,7 @@ class Dispatch:
         self._busy_for[member.id] += self._seconds(member, work)
 
     def _seconds(self, member: Member, work: Work) -> float:
-        return self._paces[member.id] * work.cost
+        # A first job's compute may be slow only once, but its transfers come with every job.
+        return max(
+            self._paces[member.id] * work.cost, member.transfer_seconds * (len(member.paces) == 1)
+        )

@@ -32,7 +32,10 @@ class Member:
     free_since: float
     heartbeat: Heartbeat | None = None
     paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    transfer_seconds: float = 0.0
+    idle_from_to: tuple[float, float] | None = None
     lapsed: bool = False
+    is_known_as_slow: bool = False
     stalled: bool = False
     ready: bool = False
     strikes: int = 0
@@ -84,13 +87,15 @@ class Roster:
 
     def _hear(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
         before, was_ready = member.heartbeat, member.ready
-        if before is None or before.progress != heartbeat.progress:
+        if before is None or before.progress != heartbeat.progress or not heartbeat.has_jobs:
             member.progressed, member.stalled = now, False
         ours = heartbeat.serves == self._database
         if not ours and heartbeat.state != "left":
             heartbeat = heartbeat.but(state="idle", needs_base=False)
         if heartbeat.state == "unfit" and member.state != "unfit":
             log.warning("Agent %s stays out of this run: %s", member.id, heartbeat.reason)
+        idle_since = member.idle_from_to[0] if member.idle_from_to else now
+        member.idle_from_to = None if heartbeat.has_jobs else (idle_since, now)
         member.heartbeat, member.lapsed = heartbeat, False
         member.ready = heartbeat.state == "ready"
         if member.ready and not was_ready:
@@ -110,6 +115,11 @@ class Roster:
 
     def in_state(self, state: str) -> list[Member]:
         return [member for member in self._trusted() if member.state == state]
+
+    def has_missed(self, id: str, offered_at: float) -> bool:
+        """Say whether the agent has said for a whole lease after an offer that it has no job."""
+        idle = self.members[id].idle_from_to
+        return idle is not None and idle[1] - max(idle[0], offered_at) > self._lease
 
     def is_gone(self, id: str) -> bool:
         member = self.members.get(id)

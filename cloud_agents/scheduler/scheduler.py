@@ -171,6 +171,7 @@ class Scheduler:
 
     def _accept(self, work: Work, job: Job) -> None:
         work.completed.remove(job)
+        work.is_done = True
         self._withdraw(work)
         if member := self.roster.members.get(str(job.agent)):
             member.strikes = 0
@@ -184,10 +185,8 @@ class Scheduler:
         self._fail(work, str(job.agent), str(error), diverged=isinstance(error, DivergedError))
 
     def _withdraw(self, work: Work) -> None:
-        """A copy that is running may finish. It is harmless, and it tells us its agent's speed."""
         self._wanted.remove(work)
-        for attempt in [each for each in work.attempts if not each.running]:
-            self._attempts.cancel(attempt)
+        self._attempts.withdraw(work)
 
     def _fail(self, work: Work, agent: str, text: str, *, diverged: bool) -> None:
         """Count a real error. A death, a lapse or the loss of our own tensors is not one."""

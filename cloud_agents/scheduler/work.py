@@ -21,10 +21,12 @@ class Work:
     cost: float
     result_bytes: int = 0
     eager: bool = False
+    is_done: bool = False
     issued: int = 0
     attempts: list["Attempt"] = field(default_factory=list)
     completed: deque[Job] = field(default_factory=deque)
     deaths: int = 0
+    timeouts: int = 0
     errors: int = 0
     failed_at: float = 0.0
     failed_by: set[str] = field(default_factory=set)
@@ -60,4 +62,5 @@ class Attempt:
     id: str
     work: Work
     agent: str | None
+    offered_at: float
     running: bool = False

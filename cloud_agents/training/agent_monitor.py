@@ -4,14 +4,17 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cloud_agents.clock import Clock, Halt
 from cloud_agents.engine.files import model_files
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.errors import JobFailedError
+from cloud_agents.errors import JobFailedError, MissingError
 from cloud_agents.jobs import BASE_ID, BaseFiles
 from cloud_agents.pool.client import PoolClient
-from cloud_agents.scheduler.roster import Roster
+from cloud_agents.scheduler.roster import Member, Roster
 from cloud_agents.training.areas import Areas
 from cloud_agents.transport.tensors import Tensors
+
+LONG_LOAD_SECONDS = 30
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +33,7 @@ class AgentMonitor:
     def __init__(self, jobs_per_step: int, launch: Launch, on_base_needed: Callable[[], None]):
         self._jobs, self._launch, self._on_base_needed = jobs_per_step, launch, on_base_needed
         self._waiting = self._told_of_surplus = self._base_sent = False
+        self._told_of_loading: set[str] = set()
 
     def watch(self, roster: Roster) -> None:
         if roster.liveness.looked_at is None:
@@ -47,8 +51,19 @@ class AgentMonitor:
             )
         if available:
             self._waiting = False
-        elif not loading:
+        elif loading:
+            self._tell_of_long_loads(roster, loading)
+        else:
             self._without_agents(roster)
+
+    def _tell_of_long_loads(self, roster: Roster, loading: list[Member]) -> None:
+        for member in loading:
+            is_long = roster.liveness.watched_since(member.free_since) > LONG_LOAD_SECONDS
+            if is_long and member.heartbeat and member.id not in self._told_of_loading:
+                self._told_of_loading.add(member.id)
+                download = member.heartbeat.download
+                work = f"download {download.what}" if download else "load the model"
+                log.info("Waiting for %s to %s. Any other agent would do too.", member.id, work)
 
     def _without_agents(self, roster: Roster) -> None:
         if self._launch.launcher and not roster.in_state("idle"):
@@ -70,10 +85,24 @@ class AgentMonitor:
                 raise JobFailedError(f"no agent is left, since {member.id} was set aside")
 
 
-def send_base(source: ModelSource, client: PoolClient, tensors: Tensors, areas: Areas) -> None:
-    """Store the base model's files, for agents that have no other way to get them."""
+def offer_base(
+    source: ModelSource,
+    client: PoolClient,
+    tensors: Tensors,
+    areas: Areas,
+    clock: Clock,
+    halt: Halt,
+) -> None:
+    """Store the base model's files, for agents that have no other way to get them.
+
+    Then watch that the store keeps them. Agents that cannot load would fail no job to tell us.
+    """
     if source.folder is None:
         return
     area, paths = areas.for_base(), model_files(source.folder, source.recipe.remote_code)
     files = {path.name: tensors.put_file(area, f"file-{n}", path) for n, path in enumerate(paths)}
     client.add(client.database, [BaseFiles(id=BASE_ID, files=files)])
+    while not halt.reason:
+        if not areas.exists(area):
+            raise MissingError(f"the tensor store has lost {area}")
+        clock.sleep(client.term.lease_seconds)

@@ -92,6 +92,7 @@ class EventLog:
     def __init__(self, folder: TermFolder, state: RunState, stopwatch: Stopwatch) -> None:
         self._state, self._elapsed = state, stopwatch.elapsed
         self._journal = Journal(folder, EVENTS, lambda line: line["at"] <= state.seconds)
+        self._journal.cut_back()
 
     def note(self, event: str, **facts: object) -> None:
         line = {"step": self._state.step, "at": self._elapsed(), "event": event}
@@ -102,7 +103,7 @@ class EventLog:
 
 
 class Journals(Listener):
-    """Writes `metrics.jsonl` and `jobs.jsonl`, which are cut back to the checkpoint at first."""
+    """Writes `metrics.jsonl` and `jobs.jsonl`, which first go back to the checkpoint."""
 
     def __init__(self, folder: TermFolder, state: RunState, roster: Roster) -> None:
         def is_in_checkpoint(line: Line) -> bool:
@@ -114,7 +115,7 @@ class Journals(Listener):
         self._ledger = Journal(folder, LEDGER, is_in_checkpoint)
 
     def on_phase(self, phase: Phase) -> None:
-        if phase == "saving":  # A checkpoint must not get ahead of them.
+        if phase in ("saving", "finishing"):  # A checkpoint must not get ahead of them.
             self._metrics.sync()
             self._ledger.sync()
 
@@ -124,6 +125,7 @@ class Journals(Listener):
         self._ledger.append({"step": step, "agents": agents, "memory": memory})
 
     def on_metrics(self, line: Line) -> None:
+        self._ledger.cut_back()
         self._metrics.append(line)
 
     def close(self) -> None:

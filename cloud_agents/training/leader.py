@@ -27,7 +27,7 @@ def lead(
         term_halt = Halt(halt)
         retry = RetryPolicy(clock, term_halt)
         lease = Lease(PoolClient(pool, retry), clock, term_halt, claim.but(holder=clock.nonce()))
-        deposed = False
+        deposed, folder = False, None
         try:
             lease.acquire(lambda: last_term(root), alone=alone)
             if summary := finished_summary(root, runner.plan, runner.fingerprint):
@@ -42,6 +42,8 @@ def lead(
             log.warning("This term is over: %s.", error)
             deposed = True
         except MissingError as error:
+            if folder:
+                folder.require_in_place()
             log.warning("The database has lost this run, and gets it anew (%s).", error)
         finally:
             term_halt.request(DeposedError("the term is over"))

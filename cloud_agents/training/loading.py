@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from cloud_agents.checkpoints.base import with_kept_base
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
@@ -24,6 +25,7 @@ class LoadedRun(NamedTuple):
 def load_run(config: Settings, progress: Callable[[int, int], None] | None = None) -> LoadedRun:
     """Return the plan of the run's jobs, its fingerprint and its tokenizer."""
     earlier, pinned = CheckpointStore(config.output_dir).peek(), None
+    config = with_kept_base(config)
     if earlier and earlier.config["model_revision"] == config.model_revision:
         pinned = earlier.fingerprint.source.base
     pretrained = locate_pretrained(config, pinned)

@@ -34,7 +34,7 @@ log = logging.getLogger(__name__)
 def finished_summary(root: Path, plan: Plan, fingerprint: RunFingerprint) -> Summary | None:
     """Return the summary if the folder holds this very run, finished. Refuse another run."""
     if not (earlier := CheckpointStore(root).peek()):
-        if (root / SUMMARY).exists():
+        if (root / SUMMARY).exists() and not CheckpointStore(root).paths():
             raise ConfigError(
                 f"{root} holds a finished model but no checkpoint, and a run would replace it. "
                 "Choose another output_dir, or empty this one."
@@ -43,7 +43,7 @@ def finished_summary(root: Path, plan: Plan, fingerprint: RunFingerprint) -> Sum
     fingerprint.require_continues(earlier.fingerprint, root)
     try:
         summary: Summary = json.loads((root / SUMMARY).read_bytes())
-    except (OSError, ValueError):
+    except (FileNotFoundError, ValueError):
         return None
     return summary if plan.is_over(earlier.state) and (root / "model").is_dir() else None
 
@@ -74,6 +74,7 @@ class Saver:
     state: RunState
     weights: MasterWeights
     folder: TermFolder
+    checkpoints: CheckpointStore
     export: Exporter
     replicator: Replicator | None
     stopwatch: Stopwatch
@@ -107,15 +108,12 @@ class Saver:
             optimizer=self.weights.optimizer.torch.state_dict(),
             published=self.weights.published(),
         )
-        path = CheckpointStore(self.folder.root).save(
-            self.folder,
-            checkpoint,
-            ends_epoch=self._ends_epoch(),
-            limit=self.config.save_total_limit,
-        )
+        self.folder.remove(self.folder.root / SUMMARY)  # It is that of a shorter run.
+        ends_epoch = self._ends_epoch()
+        path = self.checkpoints.save(self.folder, checkpoint, self.config, ends_epoch=ends_epoch)
         self._saved, self._saved_at = self._position, self.stopwatch.elapsed()
         if self.replicator:
-            self.replicator.offer(path)
+            self.replicator.offer(path, is_last=self.plan.is_over(self.state))
         return path
 
     @contextmanager

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import torch
 
-from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
+from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.shards.files import run_key
 from cloud_agents.checkpoints.shards.replicator import Replicator
 from cloud_agents.checkpoints.shards.restore import Restorer
@@ -17,15 +17,17 @@ from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
+from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import DeposedError
-from cloud_agents.jobs import RUN_ID, Run
+from cloud_agents.jobs import PROTOCOL, RUN_ID, Run
 from cloud_agents.pool.client import PoolClient
+from cloud_agents.pool.retention import drop_old_databases
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.scheduler.attempts import Attempts
 from cloud_agents.scheduler.audit import Auditor
 from cloud_agents.scheduler.roster import Note, Roster
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.training.agent_monitor import AgentMonitor, Launch, send_base
+from cloud_agents.training.agent_monitor import AgentMonitor, Launch, offer_base
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.evaluation import Evaluator
 from cloud_agents.training.events import EventLog, Events, Journals, Listener, Stopwatch
@@ -54,6 +56,19 @@ class Term(NamedTuple):
 Reports = Callable[[Term, Scheduler, RunState], AbstractContextManager[Sequence[Listener]]]
 
 
+def run_document(config: Settings, plan: Plan, source: ModelSource) -> Run:
+    return Run(
+        id=RUN_ID,
+        protocol=PROTOCOL,
+        recipe=source.recipe,
+        layout=source.layout,
+        objective=plan.objective.name,
+        frozen_weights=source.frozen_weights,
+        codec=config.compression,
+        inner=plan.inner,
+    )
+
+
 @dataclass(frozen=True)
 class TermRunner:
     """Runs any term of one run. `reports` gives the listeners that show it to the user."""
@@ -68,25 +83,18 @@ class TermRunner:
 
     def describe(self, client: PoolClient) -> None:
         """Make the term's database, with all that an agent needs before its first job."""
-        source = self.fingerprint.source
-        run = Run(
-            id=RUN_ID,
-            recipe=source.recipe,
-            layout=source.layout,
-            objective=self.plan.objective.name,
-            frozen_weights=source.frozen_weights,
-            codec=self.config.compression,
-            inner=self.plan.inner,
-        )
+        run = run_document(self.config, self.plan, self.fingerprint.source)
         client.create_database(client.database, "jobs")
         client.add(client.database, [run])
+        drop_old_databases(client)
         if link := client.pool.link_to_jobs(client.database):
             log.info("The jobs are at %s", link)
 
     def run(self, term: Term) -> Summary:
         config, plan, (client, folder, clock, halt) = self.config, self.plan, term
         tensors = Tensors(self.store, RetryPolicy(clock, halt))
-        state, weights, replicator = self._resume(term, tensors)
+        checkpoints = CheckpointStore(folder.root)
+        state, weights, replicator = self._resume(term, tensors, checkpoints)
         stopwatch = Stopwatch(clock, state.seconds)
         events = Events(plan.objective, self.fingerprint.schedule, stopwatch)
         areas = Areas(tensors, client.pool, client.term, config, len(weights.masters), clock, halt)
@@ -106,7 +114,7 @@ class TermRunner:
             areas.drop_earlier_terms()
             scheduler.start()
             if replicator:
-                replicator.start(CheckpointStore(folder.root).by_step().get(state.step))
+                replicator.start(checkpoints.by_step().get(state.step))
 
             result_bytes = CODECS[config.compression].size(len(weights.masters))
             builder = JobBuilder(tensors, clock, plan.objective, config.batch_size, result_bytes)
@@ -125,6 +133,7 @@ class TermRunner:
                 state=state,
                 weights=weights,
                 folder=folder,
+                checkpoints=checkpoints,
                 export=self.export,
                 replicator=replicator,
                 stopwatch=stopwatch,
@@ -137,28 +146,31 @@ class TermRunner:
             ).run()
 
     def _resume(
-        self, term: Term, tensors: Tensors
+        self, term: Term, tensors: Tensors, checkpoints: CheckpointStore
     ) -> tuple[RunState, MasterWeights, Replicator | None]:
         """Load the newest checkpoint. A folder that has none first gets the holders' newest."""
         config, fingerprint, (client, folder, clock, halt) = self.config, self.fingerprint, term
-        checkpoints, replicator = CheckpointStore(folder.root), None
-        checkpoint = checkpoints.newest(folder)
+        checkpoint, replicator = checkpoints.newest(), None
         if config.checkpoint_replicas:
             if checkpoint is None:
-                Restorer(client, tensors, clock, halt, config, fingerprint, folder).restore()
-                checkpoint = checkpoints.newest(folder)
+                Restorer(client, tensors, clock, halt, config, fingerprint, folder).restore(
+                    checkpoints
+                )
+                checkpoint = checkpoints.newest()
             key = run_key(config.name, fingerprint)
             replicator = Replicator(client, tensors, clock, halt, config, key)
+        if checkpoint is None:
+            checkpoints.require_none()
         state = starting_state(checkpoint, folder.root, self.plan, fingerprint)
         weights = MasterWeights(config, fingerprint, checkpoint)
-        folder.remove(folder.root / SUMMARY)
         return state, weights, replicator
 
     def _scheduler(
         self, term: Term, tensors: Tensors, areas: Areas, state: RunState, note: Note
     ) -> Scheduler:
         config, (client, _, clock, halt) = self.config, term
-        sending = halt.guard(partial(send_base, self.fingerprint.source, client, tensors, areas))
+        source = self.fingerprint.source
+        sending = halt.guard(partial(offer_base, source, client, tensors, areas, clock, halt))
         monitor = AgentMonitor(
             config.jobs_per_step, self.launch, partial(clock.spawn, "base", sending)
         )

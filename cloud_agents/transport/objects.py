@@ -12,6 +12,7 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from cloud_agents.errors import BadResultError, ConflictError
+from cloud_agents.pool.answers import BYTES
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.transport.chunks import Areas, Blob, disk_errors
 
@@ -76,7 +77,7 @@ class Attachments:
         # After a plain upload CouchDB holds its buffers for ten minutes, which adds up to
         # gigabytes. After a multipart one it does not.
         boundary = secrets.token_hex(16)
-        stub = {"follows": True, "content_type": "application/octet-stream", "length": len(data)}
+        stub = {"follows": True, "content_type": BYTES, "length": len(data)}
         document = json.dumps({"_attachments": {"chunk": stub}})
         head = [
             f"--{boundary}",
@@ -89,10 +90,10 @@ class Attachments:
         body = b"\r\n".join([*map(str.encode, head), data, f"--{boundary}--".encode()])
         headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
         with suppress(ConflictError):  # An earlier try arrived, and its reply did not.
-            self._documents.server.request("PUT", area, name, content=body, headers=headers)
+            self._documents.server.json("PUT", area, name, has="ok", content=body, headers=headers)
 
     def get(self, area: str, name: str, limit: int) -> bytes:
-        return self._documents.server.request("GET", area, name, "chunk", limit=limit)
+        return self._documents.server.request("GET", area, name, "chunk", limit=limit, kind=BYTES)
 
 
 class Folder:

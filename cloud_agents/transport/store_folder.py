@@ -52,6 +52,10 @@ def tiers_of(folder: Path) -> list[Path]:
     return []
 
 
+def store_id(folder: Path) -> str:
+    """Return a name that tells this machine's stores apart, and gives away no path."""
+    return hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+
+
 def _twin(folder: Path, shared_memory: Path) -> Path:
-    name = hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
-    return shared_memory / f"cloud-agents-{name}"
+    return shared_memory / f"cloud-agents-{store_id(folder)}"

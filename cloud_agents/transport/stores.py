@@ -20,13 +20,13 @@ class GatewayChunks:
         self._server = server
 
     def create_area(self, area: str) -> None:
-        self._server.json("PUT", GATEWAY_PATH, area)
+        self._server.json("PUT", GATEWAY_PATH, area, has="ok")
 
     def drop_area(self, area: str) -> None:
-        self._server.json("DELETE", GATEWAY_PATH, area)
+        self._server.json("DELETE", GATEWAY_PATH, area, has="ok")
 
     def areas(self, prefix: str) -> list[str]:
-        return list(self._server.json("GET", GATEWAY_PATH, "_areas", params={"prefix": prefix}))
+        return self._server.rows("GET", GATEWAY_PATH, "_areas", params={"prefix": prefix})
 
     def put(self, blob: Blob, index: int, data: memoryview) -> None:
         self._server.upload(*_path(blob, index), params=_query(blob), data=data)
@@ -80,7 +80,7 @@ def open_store(pool: Pool, leader: Leader) -> Chunks:
 def _is_gateway(server: Server) -> bool:
     """Ask the address. CouchDB itself refuses the path, which no database may have."""
     try:
-        return "gateway" in server.json("GET", GATEWAY_PATH)
+        return bool(server.json("GET", GATEWAY_PATH, has="gateway"))
     except UnavailableError:
         raise
     except StoreError:

@@ -137,6 +137,14 @@ def test_shards_of_a_later_format_are_not_taken_for_none(lab, holders, monkeypat
         lab.train(max_steps=2, **REPLICATED)
 
 
+def test_a_new_folder_with_an_earlier_runs_name_is_told_to_change_run_name(lab, holders):
+    holders.add("a")
+    settings = REPLICATED | {"checkpoint_replicas": 1, "run_name": "mine"}
+    lab.train(**settings, max_steps=2)
+    with pytest.raises(ConfigError, match="choose another run_name"):
+        lab.train(**settings, max_steps=1, output_dir="new")
+
+
 def test_a_run_of_other_settings_starts_anew_and_leaves_the_shards_alone(lab, holders):
     holders.add("a")
     run = lab.start(max_steps=2, **REPLICATED)

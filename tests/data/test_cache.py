@@ -86,3 +86,50 @@ def test_progress_moves_forwards_to_the_size_of_all_files(load):
     assert len(calls) > 5
     assert calls == sorted(calls)
     assert calls[-1] == (330_000, 330_000)
+
+
+def test_a_file_that_is_cut_while_it_is_read_and_then_restored_poisons_nothing(load):
+    whole = "".join(f'{{"text": "row {number:04}"}}\n' for number in range(4000))
+    (path := Path("a.jsonl")).write_text(whole)
+    before, seen = path.stat(), []
+
+    def meddle(done, total):
+        seen.append(done)
+        if len(seen) == 1:
+            os.truncate(path, len(whole) // 2)
+        elif done >= total // 2 and path.stat().st_size < len(whole):
+            path.write_text(whole)
+            os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+    with pytest.raises(DataError, match=r"a\.jsonl changed while it was read"):
+        load("a.jsonl", progress=meddle)
+    path.write_text(whole)
+    assert len(load("a.jsonl").train) == 4000
+
+
+def test_an_entry_of_the_first_release_is_not_trusted(load):
+    load(ROWS)
+    (folder,) = Path(".cache").glob("tokens-*")
+    folder.rename(folder.with_name("tokens-v1"))
+    load(ROWS)
+    assert len(list(Path(".cache").glob("tokens-*"))) == 2
+
+
+@pytest.mark.parametrize("template", [None, TEMPLATE])
+@pytest.mark.parametrize("long", ["text", "prompt", "completion"])
+def test_a_huge_row_costs_only_what_is_kept(load, make_tokenizer, monkeypatch, template, long):
+    def rows(repeats):
+        row = {} if long == "text" else {"prompt": "q", "completion": "a"}
+        return [row | {long: "the sum is 中文 " * repeats}, dict.fromkeys([*row, long], "short")]
+
+    tokenizer, lengths = make_tokenizer(template), []
+    small, call = load(rows(50), tokenizer, max_length=32), type(tokenizer).__call__
+
+    def measured(tokenizer, text, **options):
+        lengths.append(len(text))
+        return call(tokenizer, text, **options)
+
+    monkeypatch.setattr(type(tokenizer), "__call__", measured)
+    huge = load(rows(100_000), tokenizer, max_length=32)
+    assert (huge.sha256, huge.notes) == (small.sha256, small.notes)
+    assert sum(lengths) < 400_000

@@ -53,6 +53,26 @@ def test_a_local_model_comes_through_the_pool_and_a_wrong_copy_is_not_used(lab, 
         assert (received / name).read_bytes() == (folder / name).read_bytes()
 
 
+def test_a_base_model_that_the_store_loses_on_its_way_is_sent_again(
+    lab, tmp_path, caplog, monkeypatch
+):
+    lost = []
+
+    def lose_it(verb, blob):
+        if blob.name.startswith("file-") and not lost:
+            wait_until(lambda: "Any other agent would do too" in caplog.text)
+            lost.append(lab.chunks().drop_area(blob.area))
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr("cloud_agents.training.agent_monitor.LONG_LOAD_SECONDS", 0.5)
+    lab.add_agent(before_chunk=lose_it)
+    folder = save_model(tmp_path / "base", rms_norm_eps=1e-3)
+    assert (
+        lab.train(**pretrained(folder, lora={"r": 2}, max_steps=1, lease_seconds=2))["steps"] == 1
+    )
+    assert lost
+
+
 @pytest.mark.parametrize(
     ("name", "fault"),
     [("../../escape", "not a model's file"), ("run.py", "not a model's"), ("config.json", "hash")],

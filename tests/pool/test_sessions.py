@@ -25,6 +25,7 @@ def watched(couchdb_url, password, forget=0):
             reply = httpx.request(self.command, couchdb_url + self.path, **request)
             self.send_response(reply.status_code)
             self.send_header("Set-Cookie", reply.headers.get("Set-Cookie", "other=1"))
+            self.send_header("Content-Type", reply.headers["Content-Type"])
             self.end_headers()
             self.wfile.write(reply.content)
 

@@ -12,8 +12,8 @@ def test_a_slow_link_is_named_once_with_the_settings_that_help_and_their_gain(ca
     for _ in range(20):
         watcher.on_round(1, [SimpleNamespace(seconds=SLOW)] * 2)
     (message,) = caplog.messages
-    # With int8 the 8 s of transfer become 1.54, and with overlap the compute hides behind them.
-    assert "about 5.8 times as fast with overlap=true compression=int8" in message
+    # With int8 the 8 s of transfer become 1.54, and with overlap two steps share those 2.54 s.
+    assert "about 7.1 times as fast with overlap=true compression=int8" in message
     assert "about 9 times as fast with mode=local compression=int4" in message
 
 
@@ -32,4 +32,4 @@ def test_compression_is_not_advised_against_round_trips():
 
 def test_a_local_run_is_told_of_longer_rounds():
     text = advice(Settings(mode="local", compression="int4"), SLOW)
-    assert text.endswith("about 4 times as fast with local_steps=64.")
+    assert text.endswith("about 3 times as fast with local_steps=64.")

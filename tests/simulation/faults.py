@@ -1,8 +1,14 @@
 """The stores as a process sees them: through a link that fails, from a process that dies."""
 
-from cloud_agents.errors import ConflictError, MissingError, UnavailableError
+from contextlib import suppress
+
+from greenlet import getcurrent
+
+from cloud_agents.errors import ConflictError, ForbiddenError, MissingError, UnavailableError
+from cloud_agents.pool.answers import Answer
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.sqlite import SqliteDocuments
+from cloud_agents.transport.mapped import MappedStore
 from tests.simulation.world import Signal
 
 LEASE = 3.0
@@ -18,10 +24,18 @@ RATES = {
     "repeated reply": 0.1,
     "double claim": 1.0,
     "lost database": 0.0004,
+    "refusal": 0.02,
+    "stranger's page": 0.02,
+    "leader refused": 0.06,
+    "slow download": 0.05,
+    "gateway's death": 0.02,
+    "frozen writer": 0.1,
 }
 # Faults that cost time end after this many, so that a run that does not end is a bug.
 COSTLY = ("crash", "pause", "partition", "outage", "lost database")
-BUDGET = 8
+COSTLY += ("leader refused", "slow download", "gateway's death", "frozen writer")
+BUDGET = 10
+MEMORY = 2**20
 
 
 class Weather:
@@ -30,7 +44,7 @@ class Weather:
         self._rates = {
             name: 0 if calm else chance.choice([0, 0.3, 1]) * rate for name, rate in RATES.items()
         }
-        self.down_until = 0.0
+        self.down_until = self.calm_from = 0.0
 
     def strikes(self, fault):
         faults = self.world.faults
@@ -38,6 +52,8 @@ class Weather:
             return False
         struck = self.world.random.random() < self._rates[fault]
         faults[fault] += struck
+        if struck and fault in COSTLY:
+            self.calm_from = self.world.now + 3 * LEASE
         return struck
 
     def spell(self):
@@ -57,13 +73,16 @@ class Weather:
 class Server:
     """What the database and the tensor store hold."""
 
-    def __init__(self, world):
+    def __init__(self, world, folder):
+        self.folder, self.store = folder, MappedStore(folder, MEMORY)
         self.documents, self.areas, self.changed = SqliteDocuments(":memory:"), {}, Signal(world)
         self.on_write = lambda process, database, document: None
         self.on_drop = lambda process, area: None
 
     def lose_everything(self):
         self.areas.clear()
+        for area in self.store.areas(""):
+            self.store.drop_area(area)
         for name in self.documents.databases(""):
             self.documents.drop_database(name)
 
@@ -73,13 +92,28 @@ class Link:
         self._server, self._weather, self._process = server, weather, process
 
     def _read(self, call, *arguments):
+        answer = self._request(call, *arguments)
+        getcurrent().refusals = 0
+        return answer
+
+    def _request(self, call, *arguments):
         weather, process, world = self._weather, self._process, self._weather.world
         world.wait(world.random.uniform(0.001, 0.01))
-        if world.now < max(weather.down_until, process.cut_until) or weather.strikes(
-            "lost request"
-        ):
+        is_cut = world.now < max(weather.down_until, process.cut_until)
+        if is_cut or weather.strikes("lost request"):
             raise UnavailableError("no answer")
+        self._mislead()
         return call(*arguments)
+
+    def _mislead(self):
+        """Give a wrong answer. A refusal that lasts is no fault but an order, so none does."""
+        weather, chance, thread = self._weather, self._weather.world.random, getcurrent()
+        if weather.strikes("stranger's page"):
+            status = chance.choice([200, 401, 403, 404, 502])
+            raise Answer("the pool", status, b"<html>Log in</html>", False).error("a request")
+        if getattr(thread, "refusals", 0) < 2 and weather.strikes("refusal"):
+            thread.refusals = getattr(thread, "refusals", 0) + 1
+            raise chance.choice([ForbiddenError, MissingError])("not now")
 
     def _write(self, call, *arguments):
         weather = self._weather
@@ -90,21 +124,44 @@ class Link:
         if weather.strikes("lost database"):
             self._server.lose_everything()
         weather.hazard(self._process)
-        answer = self._read(call, *arguments)
+        answer = self._request(call, *arguments)
         self._server.changed.ring()
         weather.hazard(self._process)
         if weather.strikes("repeated request"):
             answer = call(*arguments)
         if weather.strikes("lost reply"):
             raise UnavailableError("no reply")
+        self._mislead()
+        getcurrent().refusals = 0
         return answer
+
+    def _download(self, name):
+        if (
+            self._process.is_agent
+            and name.startswith("version")
+            and self._weather.strikes("slow download")
+        ):
+            self._weather.world.wait(self._weather.spell() - self._weather.world.now)
 
 
 class LinkedDocuments(Link):
     def create_database(self, name, rules):
         self._write(self._server.documents.create_database, name, rules)
 
+    def drop_database(self, name):
+        self._write(self._server.documents.drop_database, name)
+
+    def databases(self, prefix):
+        return self._read(self._server.documents.databases, prefix)
+
     def get(self, database, id):
+        weather, process = self._weather, self._process
+        if id == "leader" and process.is_agent:
+            if weather.strikes("leader refused"):
+                process.refused_until = weather.world.now + weather.world.random.uniform(0.2, 1)
+                process.refusal = weather.world.random.choice([ForbiddenError, MissingError])
+            if weather.world.now < process.refused_until:
+                raise process.refusal("no leader")
         return self._read(self._server.documents.get, database, id)
 
     def put(self, database, document):
@@ -156,7 +213,49 @@ class LinkedChunks(Link):
         self._write(lambda: _find(self._server.areas, area).setdefault(name, data))
 
     def get(self, area, name, limit):
+        self._download(name)
         return self._read(lambda: _find(_find(self._server.areas, area), name))
+
+
+class LinkedGateway(Link):
+    """The real mapped store, as an agent elsewhere has it."""
+
+    def put(self, blob, index, data):
+        if self._weather.strikes("gateway's death"):
+            self._weather.down_until = self._weather.spell()
+            with suppress(ConflictError, MissingError):
+                self._server.store.allocate(blob)
+                with self._server.store.writing(blob) as stored:
+                    stored.write(index, 0, data[: len(data) // 2])
+        self._write(self._server.store.put, blob, index, data)
+
+    def get(self, blob, index, into):
+        self._download(blob.name)
+        self._read(self._server.store.get, blob, index, into)
+
+
+class Mapped(MappedStore):
+    """The real mapped store, in a process that may freeze with a buffer in its hands."""
+
+    def __init__(self, server, weather, process):
+        super().__init__(server.folder, MEMORY)
+        self.server, self.weather, self.process = server, weather, process
+
+    def map_new(self, blob):
+        mapping = super().map_new(blob)
+        if self.process.is_agent and self.weather.strikes("frozen writer"):
+            self.process.paused_until = self.weather.spell()
+            self.weather.world.wait(0)
+        return mapping
+
+    def publish(self, mapping):
+        self.weather.hazard(self.process)
+        super().publish(mapping)
+
+    def drop_area(self, area):
+        self.server.on_drop(self.process, area)
+        self.weather.hazard(self.process)
+        super().drop_area(area)
 
 
 def _find(mapping, key):

@@ -28,12 +28,22 @@ from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.training.leader import lead
 from cloud_agents.transport.objects import ObjectChunks
-from tests.simulation.faults import LEASE, LinkedChunks, LinkedDocuments, Server, Weather
+from cloud_agents.transport.store_folder import create_store
+from tests.simulation.faults import (
+    LEASE,
+    LinkedChunks,
+    LinkedDocuments,
+    LinkedGateway,
+    Mapped,
+    Server,
+    Weather,
+)
 from tests.simulation.toy import SETTINGS, TimedReplica, runner
 from tests.simulation.world import Process, World
 from tests.support.lab import metrics
 
 DEADLINE = 2000
+STANDSTILL = 20 * LEASE  # The longest that a run may make no step, once no fault holds it up.
 OPTIONS = AgentOptions(name="agent", machine="simulated", device="cpu", threads=1)
 CONNECTION = Connection(url="simulated", pool="pool", user="login")
 NAMES = dict.fromkeys(["holder", "run_name", "machine"], "simulated")
@@ -58,13 +68,16 @@ class Ending(NamedTuple):
 
 
 class Scenario:
-    def __init__(self, seed, root, link):
+    def __init__(self, seed, folder, link):
         self.world = world = World(seed)
         self.calm = seed is None
-        self.weather, self.server = Weather(world, calm=self.calm), Server(world)
-        self.root, self.summaries = root, []
+        self.weather, self.server = Weather(world, calm=self.calm), Server(world, folder / "store")
+        self.root, self.summaries = folder / "run", []
+        self._is_mapped, self._progressed = world.random.random() < 0.5, 0.0
         audits = 0 if self.calm else world.random.choice([0, 0, 0, 0.3])
-        self.config = Settings(output_dir=root, audit_fraction=audits, **SETTINGS | LINKS[link])
+        self.config = Settings(
+            output_dir=self.root, audit_fraction=audits, **SETTINGS | LINKS[link]
+        )
         self._leading, self._coordinators = 0, []
         self.server.on_write, self.server.on_drop = self._on_write, self._on_drop
         world.watch = self._watch
@@ -98,9 +111,16 @@ class Scenario:
             process = Process(self.world)
             links = self.server, self.weather, process
             pool = Pool(CONNECTION, LinkedDocuments(*links))
-            start(process, pool, ObjectChunks(LinkedChunks(*links)))
+            process.is_agent = start == self._agent
+            start(process, pool, self._store(links, process))
             while not process.dead:
                 self.world.wait(1)
+
+    def _store(self, links, process):
+        if not self._is_mapped:
+            return ObjectChunks(LinkedChunks(*links))
+        is_far = process.is_agent and self.world.random.random() < 0.5
+        return LinkedGateway(*links) if is_far else Mapped(*links)
 
     def _coordinator(self, process, pool, store):
         def train():
@@ -130,6 +150,8 @@ class Scenario:
         process.spawn("watch", watch)
 
     def _on_write(self, process, database, document):
+        if document["_id"].startswith("version-"):
+            self._progressed = self.world.now
         if document["_id"] == "leader" and not document["released"]:
             process.term = document["term"]
         elif "job_type" in document and process.term and process.term > self._leading:
@@ -141,6 +163,8 @@ class Scenario:
         assert term <= process.term, f"term {process.term} dropped {area}"
 
     def _watch(self, process, move):
+        still = self.world.now - max(self._progressed, self.weather.calm_from)
+        assert still < STANDSTILL, "the run stands still"
         deposed = process.term is not None and process.term < self._leading
         before = deposed and self._listing()
         move()
@@ -164,6 +188,7 @@ def simulate(seed, link=None):
     with ExitStack() as stack:
         memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         root = stack.enter_context(tempfile.TemporaryDirectory(dir=memory))
+        create_store(Path(root, "store"), Path(root))
         scenario = Scenario(seed, Path(root), link or link_of(seed))
         check = folder.TermFolder.check
 

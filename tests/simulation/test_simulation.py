@@ -1,9 +1,9 @@
 from collections import Counter
 from contextlib import suppress
-from pathlib import Path
 
 import pytest
 
+from cloud_agents.agent.session import TermSession
 from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.errors import StoreError
 from cloud_agents.scheduler.attempts import Attempts
@@ -31,7 +31,7 @@ def without_the_fence_on_disk(patch):
 
     def open_unfenced(folder, root, term):
         with patch.context() as blind:
-            blind.setattr(Path, "glob", lambda *_: [])
+            blind.setattr("cloud_agents.checkpoints.folder.listing", lambda _: [])
             opened(folder, root, term)
 
     patch.setattr(TermFolder, "__init__", open_unfenced)
@@ -67,9 +67,26 @@ def without_the_one_result_rule(patch):
     return "is not {"
 
 
+def without_the_mend_of_the_rejoin(patch):
+    """The coordinator never learns that an agent which joined again has missed its offers."""
+    patch.setattr(TermSession, "has_jobs", True)
+    return "the run stands still"
+
+
+def without_the_locks_on_buffers(patch):
+    patch.setattr("cloud_agents.transport.buffers.try_lock", lambda *_: True)
+    return "fails"
+
+
 @pytest.mark.parametrize(
     "bug",
-    [without_the_fence_on_disk, without_the_fence_in_the_database, without_the_one_result_rule],
+    [
+        without_the_fence_on_disk,
+        without_the_fence_in_the_database,
+        without_the_one_result_rule,
+        without_the_mend_of_the_rejoin,
+        without_the_locks_on_buffers,
+    ],
 )
 def test_the_simulation_catches_a_bug_and_prints_its_seed(bug, monkeypatch):
     for link in LINKS:

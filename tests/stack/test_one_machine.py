@@ -77,7 +77,10 @@ def test_an_agent_killed_in_mid_job_leaves_the_weights_unchanged(spawn, config, 
             if client.get_job(jobs[0].id).status != "completed":
                 break
             agent.resume()
+    host = agent.parent()
     agent.kill()
+    (replacement,) = run.wait_until(lambda: set(run.family(AGENT)) - {agent})
+    assert replacement.parent() == host, "it was started anew, and had to import its libraries"
     assert assert_calm(run, output, calm)["jobs_reissued"] >= 1
     assert run.log.count("died, and Ray is starting another") == 1
 

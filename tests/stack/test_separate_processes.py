@@ -1,6 +1,7 @@
 """Coordinators and agents that share only a CouchDB, and are killed or frozen."""
 
 import logging
+import os
 import random
 import re
 import signal
@@ -15,6 +16,7 @@ from tests.support.lab import wait_until
 
 def freeze_in_mid_job(*steps):
     """From each of these steps on, the agent stops its own process in a job that only it has."""
+    os.setsid()  # A stopped process is sent a hang-up if its group loses its shell.
     compute, due = Worker.compute, list(steps)
 
     def freezing(worker, job, fetched, on_pass):

@@ -2,6 +2,7 @@
 
 import itertools
 import logging
+import re
 import threading
 import time
 from types import SimpleNamespace
@@ -11,8 +12,9 @@ import pytest
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock
 from cloud_agents.engine.replica import Replica
-from cloud_agents.errors import JobFailedError, ProtocolError
+from cloud_agents.errors import ForbiddenError, JobFailedError, MissingError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Heartbeat, Leader, Result
+from cloud_agents.pool.client import PoolClient
 from tests.support.lab import wait_until
 
 
@@ -75,6 +77,60 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
     summary = lab.train(lease_seconds=600)
     assert summary["weights_sha256"] == calm["weights_sha256"]
     assert any(job["key"] == held[0].key and job["attempt"] > 1 for job in lab.jobs())
+
+
+@pytest.mark.parametrize("refusal", [ForbiddenError, MissingError])
+def test_an_agent_that_is_refused_the_leader_rejoins_and_the_run_goes_on(
+    lab, calm, monkeypatch, caplog, refusal
+):
+    get_leader, refusing = PoolClient.get_leader, []
+
+    def refused(client):
+        if refusing and "Done with the run" not in caplog.text:
+            refusing.append("refused")
+            raise refusal("not now")
+        return get_leader(client)
+
+    def lose_the_leader(job, compute):
+        if at(2, job) and not refusing:
+            refusing.append("now")
+            wait_until(lambda: refusing.count("refused") > 2)
+        return compute()
+
+    caplog.set_level(logging.INFO)
+    monkeypatch.setattr(PoolClient, "get_leader", refused)
+    lab.add_agent(meddle=lose_the_leader)
+    assert lab.train(lease_seconds=2)["weights_sha256"] == calm["weights_sha256"]
+    assert caplog.text.count("Joining the run") == 2
+
+
+def test_a_job_that_only_a_hung_agent_could_do_is_taken_from_it_in_time(lab, calm):
+    def hang_until_cancelled(job, compute):
+        if job.id == "step-0000002-job-0000-attempt-1":
+            wait_until(lambda: lab.client.get_job(job.id).status == "cancelled")
+        return compute()
+
+    lab.add_agent(meddle=hang_until_cancelled)
+    assert lab.train(job_timeout=1, lease_seconds=2)["weights_sha256"] == calm["weights_sha256"]
+
+
+@pytest.mark.two_jobs
+def test_an_agent_with_a_slow_download_is_late_once_and_the_user_hears_why(lab, caplog):
+    def slowly(verb, blob):
+        if verb == "get" and blob.recurring:
+            time.sleep(3)
+
+    caplog.set_level(logging.INFO)
+    lab.add_agent("fast")
+    run = lab.start(max_steps=10**5, steps_per_epoch=10**5, eval_fraction=0)
+    wait_until(lambda: len(lab.losses()) > 3)
+    lab.add_agent("slow", before_chunk=slowly)
+    wait_until(lambda: re.search(r"slow\S+ needs 3.* for a job's transfers", caplog.text))
+    known = len(lab.losses())
+    wait_until(lambda: len(lab.losses()) > known + 20)
+    run.coordinator.stop()
+    run.exception(60)
+    assert CheckpointStore(lab.output).peek().state.jobs_reissued <= 2
 
 
 def test_an_agents_clock_has_no_effect(lab, calm):
@@ -164,13 +220,13 @@ def test_an_earlier_releases_agent_is_refused_by_name_and_gets_no_job(lab, calm,
 
 
 def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, caplog, monkeypatch):
-    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 100_000)
+    monkeypatch.setattr("cloud_agents.engine.devices.memory", lambda _: 100_000)
     small = lab.add_agent("small")
     run = lab.start()
     wait_until(lambda: "stays out of this run" in caplog.text)
     heartbeat = lab.pool.documents.get(lab.pool.name, small.id)
     assert (heartbeat["state"], "has 0.0001 GB" in heartbeat["reason"]) == ("unfit", True)
-    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 10**9)
+    monkeypatch.setattr("cloud_agents.engine.devices.memory", lambda _: 10**9)
     lab.add_agent("large")
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
 

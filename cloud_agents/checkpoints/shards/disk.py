@@ -16,6 +16,7 @@ from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import OnProgress, Tensors, require_shape
 
 SHARD, MANIFEST, PARTIAL = ".safetensors", ".manifest.json", ".partial-shard"
+FINISHED = ".finished"
 
 log = logging.getLogger(__name__)
 
@@ -78,7 +79,10 @@ class ShardDisk:
     def path(self, sha256: str) -> Path:
         return self._root / f"{sha256}{SHARD}"
 
-    def add(self, manifest: ShardSet) -> None:
+    def add(self, manifest: ShardSet, *, finished: bool) -> None:
+        """Keep a manifest. One that is `finished` is its run's last, which `clean` may free."""
+        if finished:
+            (self._root / f"{manifest.id}{FINISHED}").touch()
         if manifest.id not in self.sets:
             with (self._root / PARTIAL).open("w", encoding="utf-8") as file:
                 file.write(manifest.model_dump_json(indent=2))
@@ -98,7 +102,16 @@ class ShardDisk:
             for sha256 in {shard.sha256 for shard in dropped.shards} - self._named():
                 self._checked.pop(sha256, None)
                 self.path(sha256).unlink(missing_ok=True)
-            (self._root / f"{id}{MANIFEST}").unlink(missing_ok=True)
+            for suffix in (MANIFEST, FINISHED):
+                (self._root / f"{id}{suffix}").unlink(missing_ok=True)
+
+    def of_finished_runs(self) -> list[ShardSet]:
+        """Return all versions of each run whose newest is its last."""
+        newest = {each.run: each for each in sorted(self.sets.values(), key=lambda s: s.version)}
+        over = {
+            run for run, last in newest.items() if (self._root / f"{last.id}{FINISHED}").exists()
+        }
+        return [each for each in self.sets.values() if each.run in over]
 
     def scrub(self, progress: OnProgress, *, thorough: bool) -> None:
         """Read again the shards whose files have changed, or all, and remove the bad ones."""

@@ -62,6 +62,7 @@ class Replicator:
         self._pending: Version | None = None
         self._abandoned: set[str] = set()
         self._stalled: set[str] = set()
+        self._last_step: int | None = None
         self._areas = 0
         self._area: str | None = None
         self._warning: str | None = None
@@ -71,9 +72,11 @@ class Replicator:
             self.offer(resumed_from)
         self._clock.spawn("shards", self._halt.guard(self._keep))
 
-    def offer(self, path: Path) -> None:
+    def offer(self, path: Path, *, is_last: bool = False) -> None:
         """Have a checkpoint replicated. It is opened now, since rotation may soon remove it."""
-        self._offered = Checkpoint.read(path, verify=False)
+        checkpoint = Checkpoint.read(path, verify=False)
+        self._last_step = checkpoint.state.step if is_last else None
+        self._offered = checkpoint
 
     def wait(self) -> None:
         """Wait until the last checkpoint is as well replicated as it can be."""
@@ -171,6 +174,9 @@ class Replicator:
             wanted=wanted,
             sources={sha: m for version in self._versions for sha, m in version.sources.items()},
             drop=self._outdated(holders),
+            finished=[
+                v.manifest.id for v in self._versions if v.manifest.version == self._last_step
+            ],
         )
         if orders != self._orders or not orders.rev:
             self._ordered = self._now()

@@ -15,7 +15,7 @@ from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
-from cloud_agents.errors import BadResultError, DiskError, MissingError, ShardError
+from cloud_agents.errors import BadResultError, DamagedError, MissingError, ShardError
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardRequest, ShardSet
 from cloud_agents.pool.client import PoolClient
 from cloud_agents.transport.tensors import Tensors
@@ -47,16 +47,16 @@ class Restorer:
         self._orders = ShardOrders(id=SHARDS_ID, replicas=config.checkpoint_replicas)
         self._failed: set[tuple[str, str]] = set()
 
-    def restore(self) -> None:
+    def restore(self, into: CheckpointStore) -> None:
         """Restore the newest version that can be had whole, unless the holders know of none."""
         log.info("Asking the holders whether they have this run.")
         holders, faults = self._listen(), []
         holders.require_readable(self._run)
         for manifest in holders.sets(self._run):
             try:
-                self._fetch(manifest, holders)
+                self._fetch(manifest, holders, into)
                 return
-            except (ShardError, BadResultError, DiskError) as error:
+            except (ShardError, BadResultError, DamagedError) as error:
                 faults.append(f"step {manifest.version}: {error}")
                 log.warning("Cannot restore %s.", faults[-1])
         if faults:
@@ -82,14 +82,14 @@ class Restorer:
             if listened > lease + GRACE_SECONDS and not checking:
                 return holders
 
-    def _fetch(self, manifest: ShardSet, holders: HolderIndex) -> None:
+    def _fetch(self, manifest: ShardSet, holders: HolderIndex, into: CheckpointStore) -> None:
         if missing := [name_of(s, manifest) for s in manifest.shards if not holders.of(s)]:
             raise ShardError(f"no holder has {', '.join(missing)}")
         self._folder.require_space(2 * sum(shard.size for shard in manifest.shards))
         with self._folder.scratch() as scratch:
             paths = [self._fetch_shard(shard, manifest, scratch) for shard in manifest.shards]
             checkpoint, journals = assemble(paths, self._fingerprint.source.layout)
-            self._fingerprint.require_continues(checkpoint.fingerprint, "the pool")
+            self._fingerprint.require_continues(checkpoint.fingerprint, "the pool", "run_name")
             # Paths and the model's code are this machine's to name, never a holder's.
             fingerprint = checkpoint.fingerprint.model_copy(
                 update={"source": self._fingerprint.source}
@@ -98,9 +98,7 @@ class Restorer:
             for name in JOURNALS:
                 with self._folder.writing(name) as partial:
                     partial.write_bytes(journals.get(name, b""))
-            CheckpointStore(self._folder.root).save(
-                self._folder, checkpoint, ends_epoch=False, limit=1
-            )
+            into.save(self._folder, checkpoint, self._config, ends_epoch=False)
         log.info("Restored step %d from the holders.", manifest.version)
 
     def _fetch_shard(self, shard: Shard, of: ShardSet, scratch: Path) -> Path:

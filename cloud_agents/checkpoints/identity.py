@@ -1,0 +1,138 @@
+"""Which run a folder holds. A moved folder is the same run, and a copy is a run of its own."""
+
+import logging
+import os
+import secrets
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel, ValidationError
+
+from cloud_agents.checkpoints.folder import SUMMARY, TERMS, sync
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Name
+from cloud_agents.pool.connection import FILE, Connection
+
+FORMAT = 1
+IDENTITY = "run.json"
+HOME = Path(TERMS, "home")  # It holds the path at which the folder was last used.
+
+log = logging.getLogger(__name__)
+
+
+class Identity(BaseModel):
+    """This is what is settled once, when a folder gets its run."""
+
+    format: int = FORMAT
+    run_id: Name
+    agent_threads: int
+
+
+def read_identity(root: Path) -> Identity | None:
+    path = root / IDENTITY
+    try:
+        identity = Identity.model_validate_json(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise ConfigError(
+            f"cannot read {path}: {error.strerror}. Mend that, and try again."
+        ) from None
+    except ValidationError:
+        raise ConfigError(f"{path} is not a run's. Choose another output_dir.") from None
+    if identity.format > FORMAT:
+        raise ConfigError(f"{path} has format {identity.format}: upgrade cloud-agents")
+    return identity
+
+
+def establish(root: Path, new: Identity) -> Identity:
+    """Return the folder's identity.
+
+    Of two coordinators that find none, the same one wins for both.
+    """
+    if found := settle(root):
+        return found
+    for name in ("model", "adapter", "checkpoints", "metrics.jsonl", SUMMARY):
+        if (root / name).exists() and not (root / TERMS).exists():
+            raise ConfigError(
+                f"output_dir: {root} holds a {name} that no run made, and a run would replace it. "
+                "Choose an empty folder."
+            )
+    try:
+        (root / TERMS).mkdir(parents=True, exist_ok=True)
+        partial = root / TERMS / f"identity-{secrets.token_hex(4)}"
+        partial.write_text(new.model_dump_json(), "utf-8")
+        sync(partial)
+        try:
+            os.link(partial, root / IDENTITY)
+        except OSError:  # The other won, or this file system has no links.
+            if not (root / IDENTITY).exists():
+                partial.replace(root / IDENTITY)
+        partial.unlink(missing_ok=True)
+    except OSError as error:
+        raise _cannot_write(root, error) from None
+    return settle(root) or new
+
+
+def settle(root: Path) -> Identity | None:
+    """Return the identity of a folder that is about to be used. A copy first gets its own."""
+    if (identity := read_identity(root)) is None:
+        return None
+    try:
+        home, here = _home_of(root), root.resolve()
+        if home and home != here and _is_copy(root, home, identity):
+            log.info("%s is a copy of %s, and is now a run of its own.", root, home)
+            (root / FILE).unlink(missing_ok=True)  # Its address and password are the original's.
+            identity = identity.model_copy(update={"run_id": secrets.token_hex(4)})
+            _replace(root, root / IDENTITY, identity.model_dump_json().encode())
+        if home != here or not (root / HOME).exists():
+            _replace(root, root / HOME, os.fsencode(here))
+    except OSError as error:
+        raise _cannot_write(root, error) from None
+    return identity
+
+
+def _home_of(root: Path) -> Path | None:
+    """Return where the folder was last used. Version 0.1.0 noted that only in its connection."""
+    with suppress(FileNotFoundError):
+        return Path(os.fsdecode((root / HOME).read_bytes()))
+    connection = Connection.read(root)
+    return (
+        Path(connection.tensors or "").parents[1]
+        if connection and connection.has_own_store
+        else None
+    )
+
+
+def _is_copy(root: Path, home: Path, identity: Identity) -> bool:
+    """Say whether the run is still at `home` too. Two paths to one folder show the same files."""
+    try:
+        if Identity.model_validate_json((home / IDENTITY).read_bytes()) != identity:
+            return False
+    except (FileNotFoundError, NotADirectoryError, ValidationError):
+        return False
+    except PermissionError:  # We have just read our own, so that is another folder.
+        return True
+    probe = Path(TERMS, f"probe-{secrets.token_hex(4)}")
+    (root / TERMS).mkdir(exist_ok=True)
+    (root / probe).touch()
+    is_same_folder = (home / probe).exists()
+    (root / probe).unlink()
+    return not is_same_folder
+
+
+def _replace(root: Path, path: Path, content: bytes) -> None:
+    (root / TERMS).mkdir(exist_ok=True)
+    partial = root / TERMS / f"partial-{secrets.token_hex(4)}"
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _cannot_write(root: Path, error: OSError) -> ConfigError:
+    return ConfigError(
+        f"output_dir: cannot write in {root} ({error.strerror}). Mend that, or choose another."
+    )

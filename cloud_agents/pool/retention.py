@@ -1,0 +1,36 @@
+"""How many job databases a pool keeps. They are only a record: no run resumes from one."""
+
+import re
+
+from cloud_agents.errors import MissingError
+from cloud_agents.jobs import RUN_ID, Run
+from cloud_agents.pool.client import PoolClient
+
+KEPT_OF_A_RUN, KEPT_OF_A_POOL = 2, 10
+
+
+def job_databases(client: PoolClient) -> list[tuple[int, str, str]]:
+    """Return the term, the run's id and the name of each, newest first."""
+    pattern = re.compile(rf"{client.pool.name}-([0-9a-f]+)-term(\d+)-jobs")
+    matches = map(pattern.fullmatch, client.databases(f"{client.pool.name}-"))
+    return sorted(((int(each[2]), each[1], each[0]) for each in matches if each), reverse=True)
+
+
+def drop_old_databases(client: PoolClient) -> None:
+    """Keep the newest. Those of protocol 1 were made to last, so only `clean` removes them."""
+    kept: list[str] = []
+    for term, run_id, name in job_databases(client):
+        if term > client.term.term:
+            continue
+        if kept.count(run_id) < KEPT_OF_A_RUN and len(kept) < KEPT_OF_A_POOL:
+            kept.append(run_id)
+        elif not _is_of_protocol_1(client, name):
+            client.drop_database(name)
+
+
+def _is_of_protocol_1(client: PoolClient, database: str) -> bool:
+    try:
+        run = client.read(Run, database, RUN_ID)
+    except MissingError:
+        return False
+    return run is not None and run.protocol == 1

@@ -1,0 +1,112 @@
+"""What a run needs, and all that is said before it starts. `--dry-run` says the same."""
+
+import logging
+import math
+from pathlib import Path
+
+import psutil
+
+from cloud_agents import machine
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.state import RunFingerprint
+from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.config import Settings
+from cloud_agents.engine import devices
+from cloud_agents.engine.source import ModelSource
+from cloud_agents.errors import ConfigError
+from cloud_agents.training.plan import Plan
+from cloud_agents.training.saver import Summary, finished_summary
+from cloud_agents.training.term import run_document
+
+RATE_JUMP = 1.5
+
+log = logging.getLogger(__name__)
+
+
+def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summary | None:
+    """Refuse or warn, and change nothing. Return the summary if the run is already finished."""
+    root, source = config.output_dir, fingerprint.source
+    for path in filter(None, (root.resolve(), source.folder)):
+        _require_utf8(path)
+    if summary := finished_summary(root, plan, fingerprint):
+        how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
+        log.info("The run in %s is already finished. To go on, %s.", root, how)
+        return summary
+    checkpoints = CheckpointStore(root)
+    if earlier := checkpoints.peek():
+        _warn_of_a_jump(earlier, fingerprint)
+    elif not config.checkpoint_replicas:
+        checkpoints.require_none()
+    needed, has = coordinator_memory(config, source), machine.memory() + psutil.swap_memory().total
+    if needed > has:
+        raise ConfigError(
+            f"the coordinator needs {needed / 1e9:.3g} GB for the trained weights and their "
+            f"optimizer, and this machine has {has / 1e9:.3g} GB. Use lora, or a smaller model."
+        )
+    more = disk_needed(config, plan, source) - sum(p.stat().st_size for p in checkpoints.paths())
+    if more > (free := machine.free_disk(root)):
+        log.warning(
+            "The run will need %.3g GB more in %s, which has %.3g GB free. "
+            "Make room, or keep fewer checkpoints with keep_epochs and save_total_limit.",
+            more / 1e9,
+            root,
+            free / 1e9,
+        )
+    return None
+
+
+def require_room_for_an_agent(config: Settings, plan: Plan, source: ModelSource) -> None:
+    """Say what the agents that `train` starts on this machine would say, if they are all it has."""
+    is_local = config.agents != 0 and not (config.ray_address or config.couchdb_url)
+    if is_local and config.agent_devices == 1:
+        run, device = run_document(config, plan, source), devices.choose_device()
+        try:
+            devices.require_room(devices.memory_needed(run, device), device)
+        except ConfigError as error:
+            raise ConfigError(f"no agent can train this model: {error}") from None
+
+
+def checkpoint_size(config: Settings, source: ModelSource) -> int:
+    moments = 1 if config.mode == "local" else (2 + config.overlap) * (config.optimizer == "adamw")
+    versions = 1 + (config.compression != "none") + config.overlaps_rounds
+    return 4 * (versions + moments) * source.trained_weights
+
+
+def coordinator_memory(config: Settings, source: ModelSource) -> int:
+    """Return the bytes for all that a checkpoint holds, and for the sum of the gradients."""
+    return checkpoint_size(config, source) + 4 * source.trained_weights
+
+
+def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
+    """Return the most bytes of checkpoints and exports that `output_dir` holds at once."""
+    epochs, rest = divmod(plan.steps, plan.steps_per_epoch)
+    in_mid_epoch = min(config.save_total_limit, plan.steps - epochs + bool(rest))
+    best_and_newest = 2
+    count = min(epochs, config.keep_epochs or math.inf) + in_mid_epoch + best_and_newest
+    export = 4 * (source.trained_weights * (1 + bool(config.lora)) + source.frozen_weights)
+    return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
+
+
+def _warn_of_a_jump(earlier: Checkpoint, fingerprint: RunFingerprint) -> None:
+    step, before = earlier.state.step, earlier.fingerprint.schedule
+    was, now = before.rate_at(step), fingerprint.schedule.rate_at(step + 1)
+    if fingerprint.schedule.end > before.end and step > before.warmup and now > RATE_JUMP * was:
+        log.warning(
+            "The run is now longer, so its learning rate jumps from %.2g to %.2g at step %d. "
+            "With lr_decay_steps=%d it would keep its course, and then stay at min_lr (%g).",
+            was,
+            now,
+            step + 1,
+            before.end,
+            before.floor,
+        )
+
+
+def _require_utf8(path: Path) -> None:
+    """Refuse a path that no document or checkpoint could hold."""
+    try:
+        str(path).encode()
+    except UnicodeEncodeError:
+        raise ConfigError(
+            f"the path {str(path)!a} has a name that is not UTF-8. Rename it, or use another."
+        ) from None
