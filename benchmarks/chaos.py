@@ -1,6 +1,7 @@
-"""A run through 50 kills and some freezes of agents, CouchDB and the coordinator."""
+"""A run through 50 kills and hang-ups, and some freezes, of each of its kinds of process."""
 
 import random
+import signal
 import time
 from collections import Counter
 from pathlib import Path
@@ -8,8 +9,10 @@ from pathlib import Path
 import psutil
 from harness import AGENT, COUCHDB, Run, alive, run_parts, shakespeare
 
-KILLS = {"agent": 28, "CouchDB": 14, "coordinator": 8}
-FREEZES = {"agent": 4, "CouchDB": 3, "coordinator": 3}
+KILLS = {"agent": 16, "gateway": 8, "CouchDB": 8, "coordinator": 5}
+HANG_UPS = {"agent": 5, "gateway": 3, "CouchDB": 2, "coordinator": 3}
+FREEZES = {"agent": 4, "gateway": 2, "CouchDB": 2, "coordinator": 2}
+SIGNALS = {"kill": signal.SIGKILL, "hang up": signal.SIGHUP}
 LEASE = 3
 STEPS = 1000
 
@@ -23,6 +26,7 @@ def chaos(data: Path, folder: Path) -> None:
     chance, fired, slowest_exit = random.Random(0), Counter(), 0.0
     plan = [("kill", name) for name in Counter(KILLS).elements()]
     plan += [("freeze", name) for name in Counter(FREEZES).elements()]
+    plan += [("hang up", name) for name in Counter(HANG_UPS).elements()]
     chance.shuffle(plan)
     run = Run(config, folder / "chaos")
     for fault, name in plan:
@@ -36,17 +40,17 @@ def chaos(data: Path, folder: Path) -> None:
             victim.resume()
         elif name == "coordinator":
             family, killed = run.processes(""), time.monotonic()
-            victim.kill()
+            victim.send_signal(SIGNALS[fault])
             run.process.wait()
             while any(map(alive, family)):
                 time.sleep(0.05)
             slowest_exit = max(slowest_exit, time.monotonic() - killed)
             run = Run(config, folder / "chaos")
         else:
-            victim.kill()
+            victim.send_signal(SIGNALS[fault])
         fired[f"{fault} {name}"] += 1
     print(f"{dict(fired)}, all by step {len(run.steps())} of {STEPS}")
-    print(f"a killed coordinator's processes were gone within {slowest_exit:.1f} s")
+    print(f"an ended coordinator's processes were gone within {slowest_exit:.1f} s")
 
     found = run.finish()["weights_sha256"]
     losses = [[(line["step"], line["loss"]) for line in each.steps()] for each in (calm, run)]
@@ -59,6 +63,8 @@ def chaos(data: Path, folder: Path) -> None:
 def choose(run: Run, name: str, chance: random.Random) -> psutil.Process:
     if name == "coordinator":
         return psutil.Process(run.process.pid)
+    if name == "gateway":
+        return run.gateway()
     prefix = AGENT if name == "agent" else COUCHDB
     return chance.choice(run.wait_for(lambda: run.processes(prefix)))
 

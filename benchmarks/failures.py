@@ -6,7 +6,7 @@ import subprocess
 import time
 from pathlib import Path
 
-from harness import AGENT, COMMAND, Run, median_step, run_parts, scratch, step_seconds
+from harness import AGENT, COMMAND, Run, median_step, run_parts, scratch, step_seconds, tiny
 from sleepy import slowed
 
 from cloud_agents.agent.agent import Agent
@@ -60,16 +60,37 @@ def silent(data: Path, folder: Path) -> None:
 
 
 def supervised(data: Path, folder: Path) -> None:
-    """One of two agents on Ray is killed every minute. Calm stretches lie on both sides."""
+    """One of two agents on Ray is killed again and again. Calm stretches lie between."""
     run = at_full_strength(Run(scratch(data) | ENDLESS, folder))
-    calm, minutes = [watch(run, 30)], []
-    for _ in range(3):
-        run.processes(AGENT)[0].kill()
-        minutes.append(watch(run, 60))
-    calm.append(watch(run, 30))
+    before = watch(run, 20)
+    for every, kills in ((60, 2), (15, 4)):
+        stretches, returns = [], []
+        for _ in range(kills):
+            joined, first = run.log.read_text().count(" joined "), len(run.steps()) - 1
+            run.processes(AGENT)[0].kill()
+            killed = time.monotonic()
+            run.wait_for(lambda n=joined: run.log.read_text().count(" joined ") > n, every=0.05)
+            returns.append(time.monotonic() - killed)
+            time.sleep(max(0, every - returns[-1]))
+            stretches.append(run.steps()[first:])
+        after = watch(run, 20)
+        report_death("with Ray", before, max(stretches, key=lambda steps: max(step_seconds(steps))))
+        kept, before = pace(before, after) / pace(*stretches), after
+        print(f"a kill every {every} s keeps {kept:.0%}; back at work within {max(returns):.1f} s")
     run.stop()
-    report_death("with Ray", calm[0], max(minutes, key=lambda steps: max(step_seconds(steps))))
-    print(f"a kill every minute keeps {pace(*calm) / pace(*minutes):.0%} of the calm throughput")
+
+
+def restarts(data: Path, folder: Path) -> None:
+    """The disk that 2,000 steps leave, outside checkpoints and journals, by their starts."""
+    for starts in (2, 20):
+        config = tiny(data) | {"max_steps": 2000, "agents": 1}
+        for number in range(1, starts):
+            run = Run(config, folder / str(starts))
+            run.wait_for_step(number * 2000 // starts)
+            run.stop()
+        (run := Run(config, folder / str(starts))).finish()
+        files = [path for path in run.output.rglob("*") if path.suffix not in (".pt", ".jsonl")]
+        print(f"{starts} starts: {sum(path.lstat().st_size for path in files) / 1e6:.1f} MB")
 
 
 class Sleepy(Replica):
@@ -93,4 +114,4 @@ def straggler(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, silent, supervised, straggler)
+    run_parts(__doc__, silent, supervised, restarts, straggler)

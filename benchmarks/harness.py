@@ -115,7 +115,11 @@ class Run:
         self.wait_for(lambda: self.log.read_text().count(" joined (") >= count)
 
     def gateway(self) -> psutil.Process:
-        return next(process for process in self.processes("") if "gateway" in process.cmdline())
+        def find() -> psutil.Process | None:
+            with suppress(psutil.Error):
+                return next((p for p in self.processes("") if "gateway" in p.cmdline()), None)
+
+        return self.wait_for(find)
 
     def lines(self) -> list[dict[str, Any]]:
         return list(read_journal(self.output / METRICS))

@@ -60,7 +60,7 @@ def int8(data: Path, folder: Path) -> None:
 
 
 def overlap(data: Path, folder: Path) -> None:
-    ways = {"300 steps": (shakespeare(data) | {"max_steps": 300}, 3), "LoRA": (lora(data), 3)}
+    ways = {"300 steps": (shakespeare(data) | {"max_steps": 300}, 2), "LoRA": (lora(data), 1)}
     for name, (config, seeds) in (ways | {"2,000 steps": (shakespeare(data), 1)}).items():
         compare(folder, {name: config, f"{name}, overlap": config | {"overlap": True}}, seeds)
 
