@@ -72,6 +72,19 @@ def test_weights_and_gradients_come_back_whole_in_a_buffer(tensors, area, way):
     assert bytes(tensors.fetch(blob, digest).data) == content
 
 
+@pytest.mark.parametrize("chunks", ["gateway"], indirect=True)
+def test_a_gradient_that_is_large_for_the_machine_travels_through_a_file(
+    tensors, area, monkeypatch
+):
+    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 10**6)
+    content = values(1_200_000).tobytes()
+    blob = Blob(area, "a", len(content), dtype="float32", recurring=True)
+    (buffer := tensors.reserve(blob)).data[:] = content
+    fetched = tensors.fetch(blob, tensors.send(blob, buffer))
+    assert [type(each.data.obj) for each in (buffer, fetched)] == [np.memmap] * 2
+    assert bytes(fetched.data) == content
+
+
 @pytest.mark.parametrize("chunks", ["folder"], indirect=True)
 def test_an_objects_chunk_is_safetensors_and_nothing_else_is_read(tensors, area, tmp_path):
     manifest, folder = tensors.put(area, "a", values(5)), Folder(tmp_path / "é 1")
