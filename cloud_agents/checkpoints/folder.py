@@ -36,6 +36,18 @@ def listing(folder: Path) -> list[Path]:
         return []
 
 
+def replace_file(root: Path, name: str | Path, content: bytes) -> None:
+    """Write a file of the output folder whole or not at all, where no term holds the folder."""
+    (root / TERMS).mkdir(exist_ok=True)
+    partial = root / TERMS / f"partial-{secrets.token_hex(4)}"
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(root / name)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
 def last_term(root: Path) -> int:
     return max(_terms(root), default=0)
 

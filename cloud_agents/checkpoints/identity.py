@@ -6,12 +6,13 @@ import secrets
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel, ValidationError
+from pydantic import ValidationError
 
-from cloud_agents.checkpoints.folder import SUMMARY, TERMS, sync
+from cloud_agents.checkpoints.folder import SUMMARY, TERMS, replace_file, sync
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Name
 from cloud_agents.pool.connection import FILE, Connection
+from cloud_agents.stored import Versioned, read_versioned
 
 FORMAT = 1
 IDENTITY = "run.json"
@@ -20,7 +21,7 @@ HOME = Path(TERMS, "home")  # It holds the path at which the folder was last use
 log = logging.getLogger(__name__)
 
 
-class Identity(BaseModel):
+class Identity(Versioned):
     """This is what is settled once, when a folder gets its run."""
 
     format: int = FORMAT
@@ -29,20 +30,9 @@ class Identity(BaseModel):
 
 
 def read_identity(root: Path) -> Identity | None:
-    path = root / IDENTITY
-    try:
-        identity = Identity.model_validate_json(path.read_bytes())
-    except (FileNotFoundError, NotADirectoryError):
+    if any(path.is_file() for path in (root, *root.parents)):  # `establish` explains that.
         return None
-    except OSError as error:
-        raise ConfigError(
-            f"cannot read {path}: {error.strerror}. Mend that, and try again."
-        ) from None
-    except ValidationError:
-        raise ConfigError(f"{path} is not a run's. Choose another output_dir.") from None
-    if identity.format > FORMAT:
-        raise ConfigError(f"{path} has format {identity.format}: upgrade cloud-agents")
-    return identity
+    return read_versioned(Identity, root / IDENTITY, "is not a run's. Choose another output_dir.")
 
 
 def establish(root: Path, new: Identity) -> Identity:
@@ -84,9 +74,9 @@ def settle(root: Path) -> Identity | None:
             log.info("%s is a copy of %s, and is now a run of its own.", root, home)
             (root / FILE).unlink(missing_ok=True)  # Its address and password are the original's.
             identity = identity.model_copy(update={"run_id": secrets.token_hex(4)})
-            _replace(root, root / IDENTITY, identity.model_dump_json().encode())
+            replace_file(root, IDENTITY, identity.model_dump_json().encode())
         if home != here or not (root / HOME).exists():
-            _replace(root, root / HOME, os.fsencode(here))
+            replace_file(root, HOME, os.fsencode(here))
     except OSError as error:
         raise _cannot_write(root, error) from None
     return identity
@@ -97,11 +87,9 @@ def _home_of(root: Path) -> Path | None:
     with suppress(FileNotFoundError):
         return Path(os.fsdecode((root / HOME).read_bytes()))
     connection = Connection.read(root)
-    return (
-        Path(connection.tensors or "").parents[1]
-        if connection and connection.has_own_store
-        else None
-    )
+    if connection and connection.tensors and connection.has_own_store:
+        return Path(connection.tensors).parents[1]
+    return None
 
 
 def _is_copy(root: Path, home: Path, identity: Identity) -> bool:
@@ -119,17 +107,6 @@ def _is_copy(root: Path, home: Path, identity: Identity) -> bool:
     is_same_folder = (home / probe).exists()
     (root / probe).unlink()
     return not is_same_folder
-
-
-def _replace(root: Path, path: Path, content: bytes) -> None:
-    (root / TERMS).mkdir(exist_ok=True)
-    partial = root / TERMS / f"partial-{secrets.token_hex(4)}"
-    try:
-        partial.write_bytes(content)
-        sync(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def _cannot_write(root: Path, error: OSError) -> ConfigError:

@@ -124,5 +124,6 @@ def _step_of(path: Path) -> int | None:
 
 def _stamp(path: Path) -> tuple[int, int] | None:
     with suppress(FileNotFoundError):
-        return path.stat().st_ino, path.stat().st_mtime_ns
+        stat = path.stat()
+        return stat.st_ino, stat.st_mtime_ns
     return None

@@ -9,6 +9,7 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
+from cloud_agents.checkpoints.folder import replace_file
 from cloud_agents.checkpoints.identity import IDENTITY, Identity, settle
 from cloud_agents.checkpoints.journal import EVENTS, read_journal
 from cloud_agents.checkpoints.shards.disk import ShardDisk
@@ -70,10 +71,8 @@ def _old_databases(config: Settings) -> Found:
 
 def _events(config: Settings) -> Found:
     def rewrite() -> None:
-        with (partial := path.with_name(f".{EVENTS}.partial")).open("w", encoding="utf-8") as file:
-            kept = (line for line in read_journal(path) if line["event"] != "job")
-            file.writelines(json.dumps(line) + "\n" for line in kept)
-        partial.replace(path)
+        kept = (json.dumps(line) + "\n" for line in read_journal(path) if line["event"] != "job")
+        replace_file(config.output_dir, EVENTS, "".join(kept).encode())
 
     with _stopped_run(config):
         path = config.output_dir / EVENTS

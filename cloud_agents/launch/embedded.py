@@ -63,26 +63,33 @@ def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connec
 @contextmanager
 def administered_pool(config: Settings) -> Iterator[Connection]:
     """Yield the admin's login. An embedded pool that no run has open is opened as it was."""
-    root = config.output_dir
-    is_a_copy = settle(root) and (root / FILE).parent.is_dir() and not (root / FILE).exists()
-    if is_a_copy and (root / SQLITE_FILE).exists():
-        config = config.model_copy(update={"embedded_database": "sqlite"})
-    if config.couchdb_url or not (config.open_to_lan or is_a_copy):
-        connection = Connection.find(config)
-        if config.couchdb_url:
-            yield connection
-            return
-        kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
-        store = "auto" if connection.has_own_store else connection.tensors or "couchdb"
-        same = {"embedded_database": kind, "tensor_store": store}
-        reach = {"couchdb_database": connection.pool, "open_to_lan": bool(connection.lan_url)}
-        config = config.model_copy(update={**same, **reach})
+    is_run = settle(config.output_dir) is not None
+    if config.couchdb_url:
+        yield Connection.external(config)
+        return
+    config = _as_it_was(config, is_run=is_run)
     with ExitStack() as stack:
         try:
             connection = stack.enter_context(embedded_pool(config))
         except InUseError:
             connection = Connection.find(config)
         yield connection
+
+
+def _as_it_was(config: Settings, *, is_run: bool) -> Settings:
+    """Return the settings that open the folder's embedded pool again."""
+    file = config.output_dir / FILE
+    if is_run and file.parent.is_dir() and not file.exists():  # A copy has no connection yet.
+        used_sqlite = (config.output_dir / SQLITE_FILE).exists()
+        return config.model_copy(update={"embedded_database": "sqlite"}) if used_sqlite else config
+    if config.open_to_lan:
+        return config
+    connection = Connection.find(config)
+    kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
+    store = "auto" if connection.has_own_store else connection.tensors or "couchdb"
+    same = {"embedded_database": kind, "tensor_store": store}
+    reach = {"couchdb_database": connection.pool, "open_to_lan": bool(connection.lan_url)}
+    return config.model_copy(update={**same, **reach})
 
 
 def _watch_disk(folder: Path, ended: threading.Event) -> None:
@@ -106,9 +113,10 @@ def _start(config: Settings, stack: ExitStack) -> Connection:
     if config.embedded_database != "sqlite":
         try:
             home = couchdb_home()
+            earlier = Connection.read(config.output_dir)
             # SQLite would take the place of the address and logins that its tokens name.
-            needs_couchdb |= bool((earlier := Connection.read(config.output_dir)) and earlier.user)
-            return _start_couchdb(home, config, stack)
+            needs_couchdb |= bool(earlier and earlier.user)
+            return _start_couchdb(home, earlier, config, stack)
         except StoreError as error:
             if needs_couchdb or config.embedded_database == "couchdb":
                 raise StoreError(f"cannot start CouchDB: {error}") from None
@@ -120,8 +128,10 @@ def _start(config: Settings, stack: ExitStack) -> Connection:
     return Connection(url=f"{SQLITE}{path}", pool=config.couchdb_database)
 
 
-def _start_couchdb(home: Path, config: Settings, stack: ExitStack) -> Connection:
-    file, earlier = config.output_dir / FILE, Connection.read(config.output_dir)
+def _start_couchdb(
+    home: Path, earlier: Connection | None, config: Settings, stack: ExitStack
+) -> Connection:
+    file = config.output_dir / FILE
     password = (earlier and earlier.password) or secrets.token_hex(16)
     port = urlsplit(earlier.url).port if earlier else None
     address = "0.0.0.0" if config.open_to_lan else LOOPBACK

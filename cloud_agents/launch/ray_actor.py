@@ -7,7 +7,7 @@ import socket
 import sys
 import traceback
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any, NoReturn
 
 from cloud_agents.agent.options import AgentOptions
@@ -60,6 +60,7 @@ def _serve(connection: dict[str, Any], options: dict[str, Any], id: str) -> Endi
         return f"{type(error).__name__}: {error}", 1
 
 
+@cache
 def _can_fork() -> bool:
     """Say whether a fork could use the devices. Ask one, since only it knows what was started."""
     if sys.platform != "linux":

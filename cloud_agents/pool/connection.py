@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Self
 from urllib.parse import unquote, urlsplit
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import ConfigDict, Field
 
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, NoPoolError
 from cloud_agents.jobs import Name
+from cloud_agents.stored import Versioned, read_versioned
 from cloud_agents.text import decode
 
 FORMAT = 1
@@ -25,7 +26,7 @@ FILE = Path("database/connection.json")
 STORE = FILE.with_name("tensors")
 
 
-class Connection(BaseModel):
+class Connection(Versioned):
     """`tensors` is the folder or bucket that this machine's owner or launcher named, if any.
 
     `private` marks an embedded database that listens on loopback alone.
@@ -77,20 +78,8 @@ class Connection(BaseModel):
 
     @classmethod
     def read(cls, output_dir: Path) -> Self | None:
-        path = output_dir / FILE
-        try:
-            found = cls.model_validate_json(path.read_bytes())
-        except FileNotFoundError:
-            return None
-        except OSError as error:
-            raise ConfigError(
-                f"cannot read {path}: {error.strerror}. Mend that, and try again."
-            ) from None
-        except ValidationError:
-            raise ConfigError(f"{path} is damaged. Delete it, and a run makes a new one.") from None
-        if found.format > FORMAT:
-            raise ConfigError(f"{path} has format {found.format}: upgrade cloud-agents")
-        return found
+        remedy = "is damaged. Delete it, and a run makes a new one."
+        return read_versioned(cls, output_dir / FILE, remedy)
 
     def write(self, output_dir: Path) -> None:
         write_secret(output_dir / FILE, self.model_dump_json(indent=2))

@@ -3,6 +3,7 @@
 import logging
 
 from cloud_agents.checkpoints.folder import TermFolder, last_term
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import Leader
@@ -30,7 +31,9 @@ def lead(
         deposed, folder = False, None
         try:
             lease.acquire(lambda: last_term(root), alone=alone)
-            if summary := finished_summary(root, runner.plan, runner.fingerprint):
+            if summary := finished_summary(
+                root, CheckpointStore(root).peek(), runner.plan, runner.fingerprint
+            ):
                 log.info("Another coordinator has finished the run.")
                 return summary
             client = PoolClient(pool, retry, lease.leader)

@@ -28,12 +28,13 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
     root, source = config.output_dir, fingerprint.source
     for path in filter(None, (root.resolve(), source.folder)):
         _require_utf8(path)
-    if summary := finished_summary(root, plan, fingerprint):
+    checkpoints = CheckpointStore(root)
+    earlier = checkpoints.peek()
+    if summary := finished_summary(root, earlier, plan, fingerprint):
         how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
         log.info("The run in %s is already finished. To go on, %s.", root, how)
         return summary
-    checkpoints = CheckpointStore(root)
-    if earlier := checkpoints.peek():
+    if earlier:
         _warn_of_a_jump(earlier, fingerprint)
     elif not config.checkpoint_replicas:
         checkpoints.require_none()

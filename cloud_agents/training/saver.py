@@ -31,9 +31,14 @@ Exporter = Callable[[Flat, RunState, TermFolder], None]
 log = logging.getLogger(__name__)
 
 
-def finished_summary(root: Path, plan: Plan, fingerprint: RunFingerprint) -> Summary | None:
-    """Return the summary if the folder holds this very run, finished. Refuse another run."""
-    if not (earlier := CheckpointStore(root).peek()):
+def finished_summary(
+    root: Path, earlier: Checkpoint | None, plan: Plan, fingerprint: RunFingerprint
+) -> Summary | None:
+    """Return the summary if the folder holds this very run, finished. Refuse another run.
+
+    `earlier` is the folder's newest checkpoint.
+    """
+    if earlier is None:
         if (root / SUMMARY).exists() and not CheckpointStore(root).paths():
             raise ConfigError(
                 f"{root} holds a finished model but no checkpoint, and a run would replace it. "
