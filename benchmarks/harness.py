@@ -84,6 +84,19 @@ def llama(data: Path, layers: int, width: int, mlp: int, heads: int = 4) -> Conf
     }
 
 
+def saved(config: Config, path: Path) -> Config:
+    """Save the model that the settings describe, and return those that train LoRA on it."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    from cloud_agents.data import load_tokenizer
+
+    tokens = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": 0}
+    sizes = AutoConfig.for_model(**tokens | config["architecture"])
+    AutoModelForCausalLM.from_config(sizes).save_pretrained(path)
+    load_tokenizer("bytes").save_pretrained(path)
+    return config | {"architecture": None, "model_id": str(path), "lora": True}
+
+
 class Run:
     """`cloud-agents train` in a process of its own, with its output in `log.txt`."""
 
@@ -182,6 +195,14 @@ def ddp(config: Config, *flags: str, hosts: Sequence[Sequence[str]] = ((),)) -> 
     if ranks[0].returncode:
         raise SystemExit(errors)
     return [json.loads(line) for line in out.splitlines()]
+
+
+def trl(config: Config) -> list[dict]:
+    command = [sys.executable, str(Path(__file__).with_name("trl_peer.py")), json.dumps(config)]
+    ended = subprocess.run(command, capture_output=True, text=True)
+    if ended.returncode:
+        raise SystemExit(ended.stderr)
+    return [json.loads(line) for line in ended.stdout.splitlines() if line.startswith('{"')]
 
 
 def alive(process: psutil.Process) -> bool:

@@ -4,11 +4,9 @@ from pathlib import Path
 
 import psutil
 import torch
-from harness import Config, Run, llama, peak, run_parts
+from harness import Config, Run, llama, peak, run_parts, saved
 
 from cloud_agents.config import load_settings
-from cloud_agents.data import load_tokenizer
-from cloud_agents.engine.network import Network
 from cloud_agents.training.loading import load_run
 
 STEPS = 2
@@ -57,12 +55,6 @@ def full(data: Path, folder: Path) -> None:
 
 
 def lora(data: Path, folder: Path) -> None:
-    def saved(config: Config, path: Path) -> Config:
-        recipe = load_run(load_settings(config | JOB)).fingerprint.source.recipe
-        Network.build(recipe, None).model.save_pretrained(path)
-        load_tokenizer("bytes").save_pretrained(path)
-        return config | {"architecture": None, "model_id": str(path), "lora": True}
-
     large, small = models(data)
     large, small = saved(large, folder / "large"), saved(small, folder / "small")
     compare(large, small, folder, ("single", "fsdp", "pipeline"))

@@ -12,6 +12,7 @@ from harness import COMMAND, Config, Run, chat, median_step, run_parts, scratch,
 
 from cloud_agents.config import load_settings
 from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.engine.batch import Task
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.couch import VIEWS
 from cloud_agents.pool.pool import Pool
@@ -31,7 +32,7 @@ def job_seconds(config: Config) -> float:
     """One job's compute. A step's two jobs run side by side."""
     plan, fingerprint, _ = load_run(load_settings(config))
     replica = fingerprint.source.replica(torch.device("cpu"), 1, plan.objective)
-    task = plan.task(plan.jobs_for(range(1, 2))[0])
+    task = Task([plan.rows(plan.dealt(1)[0])], plan.config.batch_size)
     return median_seconds(lambda: replica.perform(task), 200)
 
 

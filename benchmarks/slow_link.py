@@ -49,7 +49,9 @@ class Timing(NamedTuple):
     alone: float
 
 
-def on_the_link(config: Config, folder: Path, slowness: list[int], seconds: float = 60) -> Timing:
+def on_the_link(
+    config: Config, folder: Path, slowness: list[int], seconds: float = 60, warm_up: int = 3
+) -> Timing:
     settings = config | NO_EVALUATION | {"agents": 0, "open_to_lan": True, "max_steps": 10**6}
     with slow_hosts(len(slowness)) as (middle, ends):
         run = Run(settings, folder, middle.prefix)
@@ -58,7 +60,7 @@ def on_the_link(config: Config, folder: Path, slowness: list[int], seconds: floa
             run.add_agent("--join", token, command=[*end.prefix, *SLEEPY, str(factor)])
         run.wait_for(lambda: run.log.read_text().count(" joined ") == len(ends))
         span = config.get("local_steps", 1)
-        run.wait_for_step(len(run.steps()) + 3 * span)
+        run.wait_for_step(len(run.steps()) + warm_up * span)
         first = run.steps()[-1]
         time.sleep(seconds)
         last = run.steps()[-1]

@@ -1,6 +1,7 @@
 """Tokens a second, ours and torch DDP's, on the same cores, rows and precision.
 
 If EARLIER names a checkout of another version, that runs too, on one machine.
+LEFT_OUT names contenders that do not run, with commas between them.
 """
 
 import os
@@ -12,6 +13,7 @@ import harness
 from harness import SLEEPY, Config, Run, ddp, run_parts, step_seconds, tokens_per_second
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
+LEFT_OUT = os.environ.get("LEFT_OUT", "").split(",")
 
 Contender = Callable[[Config, Path], list[dict]]
 
@@ -59,6 +61,7 @@ def race(
     rounds: int = ROUNDS,
 ) -> None:
     """They take turns, since the machine's speed drifts. Each is compared with the first."""
+    contenders = {name: each for name, each in contenders.items() if name not in LEFT_OUT}
     rates: dict[str, list[float]] = {name: [] for name in contenders}
     for turn in range(1, rounds + 1):
         for name, contender in contenders.items():
@@ -74,7 +77,8 @@ def race(
 
 
 def chat(data: Path, folder: Path) -> None:
-    race(harness.chat(data) | {"max_steps": 6}, folder, 1, CONTENDERS)
+    peers = CONTENDERS | {"trl": lambda config, _: harness.trl(config)[1:]}
+    race(harness.chat(data) | {"max_steps": 7}, folder, 2, peers)
 
 
 def scratch(data: Path, folder: Path) -> None:
@@ -88,7 +92,7 @@ def wide(data: Path, folder: Path) -> None:
 def machines(data: Path, folder: Path) -> None:
     """It is simulated: each job's compute is replaced by a wait of 2 s."""
     waiting = (*SLEEPY, "2s")
-    pools = {"1 agent": joined(1, waiting), "4 agents": joined(4, waiting)}
+    pools = {f"{count} joined": joined(count, waiting) for count in (1, 2, 4)}
     pools["4, overlap"] = joined(4, waiting, overlap=True)
     race(harness.scratch(data) | {"jobs_per_step": 4, "max_steps": 12}, folder, 3, pools, rounds=1)
 

@@ -92,13 +92,16 @@ class Halt:
     Loops ask only where stopping is safe, so a step is never left half applied.
     """
 
-    def __init__(self, parent: "Halt | None" = None) -> None:
-        self._parent = parent
+    def __init__(self, *parents: "Halt") -> None:
+        self._parents = parents
         self._reason: Exception | None = None
 
     @property
     def reason(self) -> Exception | None:
-        return (self._parent.reason if self._parent else None) or self._reason
+        for parent in self._parents:
+            if reason := parent.reason:
+                return reason
+        return self._reason
 
     def request(self, reason: Exception) -> None:
         self._reason = self._reason or reason
@@ -107,7 +110,9 @@ class Halt:
         if reason := self.reason:
             raise reason
 
-    def guard(self, function: Callable[[], None], wakes: Inbox | None = None) -> Callable[[], None]:
+    def guard(
+        self, function: Callable[[], object], wakes: Inbox | None = None
+    ) -> Callable[[], None]:
         """Wrap a thread's body so that its failure halts its owner, rather than go unseen.
 
         An owner that waits on `wakes` then gets None there, and so notices at once.

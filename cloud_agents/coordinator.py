@@ -9,31 +9,25 @@ if __name__ == "__main__":
 
 import asyncio
 import logging
-import shlex
-import shutil
 import socket
-import sys
 import textwrap
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cloud_agents import machine
-from cloud_agents.agent.options import AgentOptions
-from cloud_agents.checkpoints.folder import SUMMARY
+from cloud_agents.checkpoints.folder import SUMMARY, note_failure
 from cloud_agents.checkpoints.identity import Identity, establish, read_identity
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.loader import ConfigSource, Overrides
-from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import CloudAgentsError, DiskError, StoppedError, explaining_the_system
 from cloud_agents.jobs import LEADER_ID, Leader, TensorStoreKind
-from cloud_agents.launch.embedded import embedded_pool
-from cloud_agents.launch.ray_agents import RayAgents
+from cloud_agents.launch.services import Services
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.pool.standing import admit
 from cloud_agents.reporting.console import Display, display
 from cloud_agents.signals import BROKEN_PIPE
 from cloud_agents.transport.stores import choose_store
@@ -43,19 +37,27 @@ if TYPE_CHECKING:
 
 __all__ = ["Coordinator"]
 
-PROGRAM = "cloud-agents"
-
 log = logging.getLogger("cloud_agents.coordinator")
 
 
 class Coordinator:
     """Trains one run. `config` is a YAML file, a mapping or `Settings`, or else the environment.
 
-    `loaded` is set once the run has begun, and `stop` would save it.
+    `rewards` and `scores` may name the `functions`, and each of the `callbacks` gets every line
+    of `metrics.jsonl`. `loaded` is set once the run has begun, and `stop` would save it.
     """
 
-    def __init__(self, config: ConfigSource = None) -> None:
-        self._source = config
+    def __init__(
+        self,
+        config: ConfigSource = None,
+        *,
+        functions: Mapping[str, Callable[..., Any]] | None = None,
+        callbacks: Sequence[Callable[[dict[str, Any]], object]] = (),
+        services: Services | None = None,
+        on_begun: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._source, self._functions, self._callbacks = config, functions, callbacks
+        self._services, self._on_begun = services, on_begun
         self._halt = Halt()
         self.loaded: LoadedRun | None = None
 
@@ -76,7 +78,9 @@ class Coordinator:
         try:
             on_lost = partial(self.stop, BROKEN_PIPE)
             with explaining_the_system(), display(on_lost) as shown, ExitStack() as stack:
-                return self._train(load_settings(self._source, overrides), shown, stack)
+                config = with_agent_threads(load_settings(self._source, overrides))
+                services = self._services or stack.enter_context(closing(Services(config)))
+                return self._train(config, services, shown, stack)
         finally:
             self._halt = Halt()
 
@@ -84,19 +88,16 @@ class Coordinator:
         """Have `train` save a checkpoint and raise `StoppedError`. Any thread may call this."""
         self._halt.request(StoppedError(signal_number))
 
-    def _train(self, config: Settings, shown: Display, stack: ExitStack) -> dict[str, Any]:
-        root, clock = config.output_dir, Clock()
-        identity = read_identity(root) or Identity(
-            run_id=clock.nonce(), agent_threads=config.agent_threads or machine.agent_threads()
-        )
-        threads = config.agent_threads or identity.agent_threads
-        config = config.model_copy(update={"agent_threads": threads})
-        external = _checked(config) if config.couchdb_url else None
-        # The agents import torch while we do, unless the run looks finished.
-        agents = None if (root / SUMMARY).exists() else self._launch(config, stack)
+    def _train(
+        self, config: Settings, services: Services, shown: Display, stack: ExitStack
+    ) -> dict[str, Any]:
+        root, clock, halt = config.output_dir, Clock(), Halt(self._halt, services.halt)
+        if not (root / SUMMARY).exists():
+            services.launch()
 
         from cloud_agents.checkpoints.base import keep_base
         from cloud_agents.checkpoints.export import export_run
+        from cloud_agents.launch.trackers import require_trackers, tracking
         from cloud_agents.reporting.reports import reports
         from cloud_agents.training.agent_monitor import Launch
         from cloud_agents.training.leader import lead
@@ -104,59 +105,57 @@ class Coordinator:
         from cloud_agents.training.preflight import preflight
         from cloud_agents.training.term import TermRunner
 
-        plan, fingerprint, tokenizer = loaded = load_run(config, shown.tokenising)
+        require_trackers(config)
+        plan, fingerprint, tokenizer = loaded = load_run(config, shown.tokenising, self._functions)
+        config = plan.config
         if summary := preflight(config, plan, fingerprint):
             with suppress(DiskError):  # Version 0.1.0 kept none, and a later export needs it.
                 keep_base(config, fingerprint.source)
+            if identity := read_identity(root):  # A tracker may still lack the last metrics.
+                stack.enter_context(tracking(config, identity.run_id))
             self.loaded = loaded
             return summary
+        if plan.corpus.lengths:
+            log.info("The %s.", plan.corpus.lengths)
         for note in plan.corpus.notes:
             log.warning("%s", textwrap.shorten(note, 300, placeholder=" ... (--dry-run lists all)"))
-        agents = agents or self._launch(config, stack)
-        identity = establish(root, identity)
+        services.launch()
+        new = Identity(run_id=clock.nonce(), agent_threads=config.agent_threads or 1)
+        run_id = establish(root, new).run_id
         keep_base(config, fingerprint.source)
-        connection = external or stack.enter_context(embedded_pool(config, self._halt))
-        pool = stack.enter_context(closing(Pool.open(connection)))
-        launcher = clock.nonce() if agents else None
-        if agents:
-            stack.callback(agents.close)  # They go before the database does.
-            options = AgentOptions(
-                threads=threads,
-                trust_remote_code=config.trust_remote_code,
-                model_folder=fingerprint.source.folder,
-                launcher=launcher,
-                group=GroupOptions(config.agent_devices, config.agent_parallel),
-            )
-            agents.serve(connection, options)
+        pool, serve = services.pool, partial(services.serve, fingerprint.source.folder)
+        if services.standing:  # Its agents wait for the run's turn, as another's have the device.
+            admit(root)
+        else:
+            serve()
 
-        kind, store = RetryPolicy(clock, self._halt).call(choose_store, pool, config.tensor_store)
-        place = [] if external else [f"output_dir={root}"]
+        kind, store = RetryPolicy(clock, halt).call(choose_store, pool, config.tensor_store)
         runner = TermRunner(
             config,
             plan,
             fingerprint,
             store,
-            export=partial(export_run, fingerprint, tokenizer),
-            launch=Launch(launcher, shlex.join([_program(), "agent", *place])),
-            reports=partial(reports, config, plan.steps, shown),
+            export=partial(export_run, config, fingerprint, tokenizer),
+            launch=Launch(services.launcher, services.command_to_add_an_agent(), serve),
+            reports=partial(reports, config, plan.steps, shown, self._callbacks),
         )
-        self.loaded, claim = loaded, _claim(config, identity.run_id, connection, kind)
-        return lead(runner, pool, claim, clock, self._halt, alone=external is None)
+        stack.enter_context(tracking(config, run_id))
+        self.loaded, claim = loaded, _claim(config, run_id, pool.connection, kind)
+        self._on_begun()
+        note_failure(root, None)
+        try:
+            return lead(runner, pool, claim, clock, halt, alone=services.external is None)
+        except CloudAgentsError as error:
+            if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
+                note_failure(root, error)
+            raise
 
-    def _launch(self, config: Settings, stack: ExitStack) -> RayAgents | None:
-        count = None if config.agents == "auto" else config.agents
-        if count == 0 or (count is None and config.couchdb_url and not config.ray_address):
-            return None
-        agents = RayAgents(
-            count, config.agent_threads or 1, config.ray_address, self._halt, config.agent_devices
-        )
-        return stack.enter_context(closing(agents))
 
-
-def _program() -> str:
-    """Return the command as the user can type it. The scripts do not put it on the PATH."""
-    beside_python = shutil.which(PROGRAM, path=Path(sys.executable).parent)
-    return PROGRAM if shutil.which(PROGRAM) else beside_python or PROGRAM
+def with_agent_threads(config: Settings) -> Settings:
+    """Settle the agents' threads, which a run keeps since they change a gradient's last bits."""
+    identity = read_identity(config.output_dir)
+    threads = identity.agent_threads if identity else machine.agent_threads()
+    return config.model_copy(update={"agent_threads": config.agent_threads or threads})
 
 
 def _claim(config: Settings, run_id: str, connection: Connection, store: TensorStoreKind) -> Leader:
@@ -173,11 +172,3 @@ def _claim(config: Settings, run_id: str, connection: Connection, store: TensorS
         tensor_store=store,
         gateway_url=(connection.lan_url or connection.url) if has_gateway else None,
     )
-
-
-def _checked(config: Settings) -> Connection:
-    """Return the connection, or fail now on a wrong one. Later, an outage is waited out."""
-    with closing(Pool.open(Connection.external(config))) as pool:
-        pool.require_admin()
-        choose_store(pool, config.tensor_store)[1].areas(pool.name)
-    return pool.connection

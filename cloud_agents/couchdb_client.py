@@ -14,10 +14,10 @@ from cloud_agents.pool.client import (
     version_id,
     version_job,
 )
-from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.liveness import Liveness
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.pool.standing import find_pool
 from cloud_agents.transport.stores import open_store
 from cloud_agents.transport.tensors import Tensors
 
@@ -50,7 +50,7 @@ class CouchDBClient(PoolClient):
         patience: RetryPolicy | None = None,
     ) -> None:
         if not isinstance(pool, Pool):
-            pool = Pool.open(Connection.find(load_settings(pool)))
+            pool = Pool.open(find_pool(load_settings(pool)))
         self._policy = patience or RetryPolicy(seconds=5)
         self._held: list[Job] = []
         super().__init__(pool, self._policy, term)
@@ -67,6 +67,7 @@ class CouchDBClient(PoolClient):
         """Return the agents that beat while we watch. Clocks differ, so a date proves nothing."""
         (beats, since), leader = self.get_agents(), self.get_leader()
         lease = leader.lease_seconds if leader else Settings().lease_seconds
+        self.knock()
         liveness, agents = Liveness(), dict[str, Heartbeat]()
         deadline = self._clock.now() + 2 * lease / BEATS_PER_LEASE
         while True:

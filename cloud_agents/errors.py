@@ -28,6 +28,10 @@ class DataError(InputError):
     """A data file cannot be read, or holds nothing to train on."""
 
 
+class ScoreError(InputError):
+    """A reward or a score cannot be loaded, raises an error, or returns something unusable."""
+
+
 class StoreError(CloudAgentsError):
     """The document store or the tensor store did not do what was asked."""
 
@@ -62,6 +66,10 @@ class DivergedError(BadResultError):
 
 class RankLostError(CloudAgentsError):
     """One process of a multi-device agent is gone, and with it the group's model."""
+
+
+class DeviceLostError(CloudAgentsError):
+    """A GPU fails every operation since an error, and only a new process can use it again."""
 
 
 class ProtocolError(CloudAgentsError):

@@ -15,11 +15,13 @@ BEATS_PER_LEASE = 5
 MAX_TEXT = 2000
 DIED = "its process died"
 
-JobType = Literal["gradient_computation", "model_update", "evaluation"]
+JobType = Literal["gradient_computation", "model_update", "evaluation", "generation", "reference"]
+Extra = Literal["aux_loss", "mtp_loss", "reward_accuracy", "reward_margin", "kl"]
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 AgentState = Literal["idle", "loading", "ready", "unfit", "left"]
 TensorStoreKind = Literal["mapped", "gateway", "couchdb", "folder", "s3"]
 Precision = Literal["fp32", "bf16", "fp16"]
+Quantization = Literal["none", "nf4"]
 Coding = Literal["none", "fp16", "int8", "int4"]
 
 # These become parts of paths and addresses, so they can hold no separator and no "..".
@@ -90,6 +92,15 @@ class Update(Record):
     hash: Hash
 
 
+class Sampling(Record):
+    """This is how a job writes `count` answers to each prompt. A temperature of 0 is greedy."""
+
+    count: Count
+    temperature: float
+    max_new_tokens: Count
+    ends: list[Count]
+
+
 class Params(Record):
     """A job is a pure function of these. A `model_update` has only the first three.
 
@@ -104,6 +115,7 @@ class Params(Record):
     batch_size: Count = 0
     seed: Count = 0
     tokens: Count = 0
+    sampling: Sampling | None = None
 
     @property
     def weights_hash(self) -> str | None:
@@ -111,14 +123,14 @@ class Params(Record):
 
 
 class Outcome(Record):
-    """This is what a computation found. Losses are sums over the counted tokens.
+    """This is what a computation found. Losses are sums, which are not yet divided.
 
     `inexact` says why another agent of the same profile may get other bits.
     A job of local steps also gives the loss and the gradient's norm of each.
     """
 
     loss: Amount
-    extra_losses: dict[Literal["aux_loss", "mtp_loss"], Amount] = Field(default_factory=dict)
+    extra_losses: dict[Extra, Amount] = Field(default_factory=dict)
     tokens: Count
     profile: Profile
     used_dropout: bool = False
@@ -137,11 +149,14 @@ class Seconds(Record):
 
 
 class Result(Record):
+    """`output` has the answers of a generation job, or the log-probabilities of a reference job."""
+
     gradient_id: Name | None = None
     error: Text | None = None
     diverged: bool = False
     outcome: Outcome | None = None
     gradient: Manifest | None = None
+    output: Manifest | None = None
     weights_hash: Hash | None = None
     bytes_down: Count = 0
     seconds: Seconds = Seconds()
@@ -296,18 +311,27 @@ class Base(Record):
 
 
 class Recipe(Record):
-    """A recipe builds the model. Without a `base`, the published weights are all of it."""
+    """A recipe builds the model. Without a `base`, the published weights are all of it.
+
+    `base_vocabulary` is the size that the base's files have, if tokens have been added to it.
+    """
 
     architecture: dict[str, Any]
     base: Base | None = None
+    base_vocabulary: Count = 0
     remote_code: bool = False
     lora: dict[str, Any] | None = None
+    quantization: Quantization = "none"
     router_aux_loss_coef: float = 0.0
     mtp_heads: Count = 0
     mtp_loss_weight: float = 0.0
     precision: Precision | Literal["auto"] = "auto"
     gradient_checkpointing: bool = False
     seed: Count = 0
+
+    @property
+    def vocabulary(self) -> int:
+        return int((self.architecture.get("text_config") or self.architecture)["vocab_size"])
 
 
 class Inner(Record):
@@ -327,14 +351,17 @@ class Inner(Record):
 class Run(Document):
     """This is what an agent needs before a term's first job.
 
-    `layout` orders the trained tensors.
+    `layout` orders the trained tensors, and `options` are those of the objective's loss.
     """
 
     protocol: int = 1
     recipe: Recipe
     layout: Layout
     objective: Name = "sft"
+    options: dict[str, float] = Field(default_factory=dict)
+    generates: bool = False
     frozen_weights: Count = 0
+    quantised_weights: Count = 0
     codec: Coding = "none"
     inner: Inner | None = None
 

@@ -7,11 +7,12 @@ from contextlib import contextmanager
 
 
 def quieten() -> None:
-    """Keep transformers' advice out, unless the user asks for it. It reads these on import."""
+    """Keep transformers' advice and the Hub's kernels out. It reads these on import."""
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ["USE_HUB_KERNELS"] = "0"  # On CUDA it would fetch code, and change the bits.
 
 
 @contextmanager

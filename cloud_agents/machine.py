@@ -2,20 +2,26 @@
 
 import ctypes
 import math
+import mmap
 import os
 import platform
 import shutil
 import sys
-from contextlib import suppress
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cache
 from pathlib import Path
 
 import psutil
+from platformdirs import user_data_dir
 
 CGROUP = Path("/sys/fs/cgroup")
 STATUS = Path("/proc/self/status")
 LOCAL_CPU_AGENTS = 2
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
+KEPT_BLOCK, MADV_PAGEOUT = 2**30, 21
+_KEEPS_MEMORY = threading.Event()
 
 
 def cores(cgroup: Path = CGROUP) -> int:
@@ -76,18 +82,44 @@ def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "cloud-agents"
 
 
+def home_folder() -> Path:
+    """Return where the standing pool keeps its state."""
+    return Path(os.environ.get("CLOUD_AGENTS_HOME") or user_data_dir("cloud-agents")).expanduser()
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse large blocks. By default the kernel zeroes them anew for every tensor."""
     if libc := _glibc():
         libc.mallopt(M_ARENA_MAX, 1)
-        libc.mallopt(M_MMAP_THRESHOLD, 2**30)
+        libc.mallopt(M_MMAP_THRESHOLD, KEPT_BLOCK)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
+        _KEEPS_MEMORY.set()
+
+
+@contextmanager
+def keeping_no_large_blocks() -> Iterator[None]:
+    """Suspend `keep_freed_memory` for work on many tensors in turn, each of which leaves a hole."""
+    if not (_KEEPS_MEMORY.is_set() and (libc := _glibc())):
+        yield
+        return
+    keep_no_large_blocks()
+    try:
+        yield
+    finally:
+        libc.mallopt(M_MMAP_THRESHOLD, KEPT_BLOCK)
 
 
 def keep_no_large_blocks() -> None:
     """Have glibc give large blocks back. It is slower, but leaves no holes in the heap."""
     if libc := _glibc():
         libc.mallopt(M_MMAP_THRESHOLD, 2**21)
+
+
+def page_out(address: int, size: int) -> None:
+    """Have Linux take these bytes of a mapped file out of the process until their next use."""
+    if libc := _glibc():
+        start = address - address % mmap.PAGESIZE
+        libc.madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), MADV_PAGEOUT)
 
 
 def release_freed_memory() -> None:

@@ -1,16 +1,20 @@
 """Reading a small JSON file that names its format's version."""
 
 from pathlib import Path
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
 from cloud_agents.errors import ConfigError
 
+IDENTITY, TERMS = "run.json", ".terms"  # Every run's folder has these two.
+ROWS = "data"  # It holds the rows that a program gave.
+
 
 class Versioned(BaseModel):
-    """A subclass gives its newest format as the field's default."""
+    """A record is refused if its format is later than the `newest` that its class knows."""
 
+    newest: ClassVar[int] = 1
     format: int
 
 
@@ -29,6 +33,6 @@ def read_versioned(kind: type[V], path: Path, if_malformed: str) -> V | None:
         ) from None
     except ValidationError:
         raise ConfigError(f"{path} {if_malformed}") from None
-    if found.format > kind.model_fields["format"].default:
+    if found.format > kind.newest:
         raise ConfigError(f"{path} has format {found.format}: upgrade cloud-agents")
     return found

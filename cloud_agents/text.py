@@ -25,18 +25,22 @@ class NotTextError(ValueError):
     """The bytes cannot be decoded. The message continues a sentence that names the file."""
 
 
-def open_text(stream: IO[bytes]) -> io.TextIOWrapper:
-    """Opens a seekable stream as text with Unix line ends. It is checked first: no read fails."""
+def open_text(stream: IO[bytes], encoding: str | None = None) -> io.TextIOWrapper:
+    """Opens a seekable stream as text with Unix line ends. It is checked first: no read fails.
+
+    A byte-order mark beats the `encoding` that the caller names.
+    """
     sample = _sample(stream)
     if sample.startswith(_ARCHIVES):
         raise NotTextError(f"is not a text file. Check its extension, or export it. {_REMEDY}")
-    allowed = _allowed(sample)
-    # Any finite threshold refuses some valid text, such as emoji, code, or a lone "€".
-    match = charset_normalizer.from_bytes(
-        sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
-    ).best()
-    # A sample with no match is damaged or ends inside a character. The check tells which.
-    encoding = (match.encoding if match else allowed[0]).replace("utf_8", "utf_8_sig")
+    if encoding is None or _MARK.match(sample):
+        allowed = _allowed(sample)
+        # Any finite threshold refuses some valid text, such as emoji, code, or a lone "€".
+        match = charset_normalizer.from_bytes(
+            sample, cp_isolation=allowed, threshold=math.inf, preemptive_behaviour=False
+        ).best()
+        # A sample with no match is damaged or ends inside a character. The check tells which.
+        encoding = (match.encoding if match else allowed[0]).replace("utf_8", "utf_8_sig")
     _check(stream, encoding)
     stream.seek(0)
     return io.TextIOWrapper(stream, encoding=encoding, newline=None)
@@ -95,8 +99,9 @@ def _check(stream: IO[bytes], encoding: str) -> None:
         for block in _blocks(stream):
             line += decoder.decode(block).count("\n")
         decoder.decode(b"", final=True)
-    except UnicodeDecodeError as error:
-        line += error.object[: error.start].count(b"\n")
+    except UnicodeError as error:
+        if isinstance(error, UnicodeDecodeError):
+            line += error.object[: error.start].count(b"\n")
         raise NotTextError(
             f"is damaged at line {line}, or has an unknown encoding. {_REMEDY}"
         ) from None

@@ -20,8 +20,9 @@ from cloud_agents.pool.connection import Connection
 quieten()
 
 with importing():
-    import hypothesis  # noqa: F401  Its plugins look for objects that a freeze would hide.
+    import hypothesis  # Its plugins look for objects that a freeze would hide.
 
+    from cloud_agents.engine import nf4
     from cloud_agents.reporting import board, plots
     from tests.support import samples
     from tests.support.gateway import Gateway
@@ -29,9 +30,21 @@ with importing():
     from tests.support.programs import BUCKET, seaweedfs
     from tests.support.stack import Launched
 
+    nf4.import_library()  # The tests' own calls of PEFT must not ask the Hub for kernels either.
+
 MANY_PROCESSES = ("deployment", "parallel", "stack")
 WHOLE_RUNS = {"calm_runs", "lab", "s3_server", "spawn"}
 DRAW, BOARD = plots.draw, board.Board
+
+# Every run draws the same examples, and none fails for being slow.
+hypothesis.settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=["function_scoped_fixture", "too_slow"],
+)
+hypothesis.settings.load_profile("seeded")
 
 
 @pytest.fixture(scope="session")
@@ -51,6 +64,7 @@ def _own_cache(tmp_path_factory):
         with suppress(StoreError):  # Only the tests that need it are affected.
             patch.setenv("PATH", str(couchdb_home() / "bin"), prepend=os.pathsep)
         patch.setenv("CLOUD_AGENTS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        patch.setenv("CLOUD_AGENTS_HOME", str(tmp_path_factory.mktemp("home")))
         for name in [*Environment.model_fields, "cloud_agents_join"]:
             patch.delenv(name.upper(), raising=False)
         yield

@@ -8,7 +8,7 @@ import yaml
 
 from cloud_agents.cli.parser import build_parser
 from cloud_agents.config import Settings, load_settings
-from cloud_agents.config.schema import Columns, Local, Lora, MultiTokenPrediction
+from cloud_agents.config.schema import Columns, Dpo, Grpo, Local, Lora, MultiTokenPrediction
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -17,6 +17,8 @@ GROUPS = {
     "lora.": Lora,
     "columns.": Columns,
     "local.": Local,
+    "dpo.": Dpo,
+    "grpo.": Grpo,
     "multi_token_prediction.": MultiTokenPrediction,
 }
 
@@ -28,7 +30,7 @@ def test_the_settings_page_has_every_setting_with_its_default():
         prefix + name: field.default
         for prefix, group in GROUPS.items()
         for name, field in group.model_fields.items()
-        if name not in ("columns", "local")
+        if name not in ("columns", "local", "dpo", "grpo")
     }
     assert documented.keys() == defaults.keys()
     for key, default in defaults.items():
@@ -53,7 +55,8 @@ def test_every_link_leads_somewhere(page):
         assert path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
-            assert anchor in [heading.lower().replace(" ", "-") for heading in headings]
+            spelt = (re.sub(r"[^\w -]", "", heading.lower()) for heading in headings)
+            assert anchor in [heading.replace(" ", "-") for heading in spelt]
 
 
 @pytest.mark.parametrize("recipe", sorted(ROOT.glob("config/*.yaml")), ids=lambda path: path.name)

@@ -4,7 +4,7 @@ import io
 import tracemalloc
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from cloud_agents.text import NotTextError, decode, open_text
@@ -31,7 +31,6 @@ def test_unusual_text_is_read_as_written(name):
         assert decode(f"\ufeff{text}".encode(encoding)) == text, encoding
 
 
-@settings(derandomize=True, database=None, deadline=None)
 @given(st.text(st.characters(codec="utf-8", exclude_characters="\0\r\ufeff")))
 def test_any_utf8_is_read_as_utf8(text):
     assert decode(text.encode()) == text

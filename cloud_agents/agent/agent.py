@@ -1,6 +1,7 @@
 """The agent: it serves whoever leads the pool, run after run, until it is halted."""
 
 import logging
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -17,7 +18,7 @@ from cloud_agents.agent.session import NOT_THE_JOBS_FAULT, WAIT_SECONDS, TermSes
 from cloud_agents.agent.worker import LoadedModel, Worker
 from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.clock import Clock, Halt
-from cloud_agents.engine import devices
+from cloud_agents.engine import devices, memory
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.group import Groups
 from cloud_agents.engine.replica import Engine, Replica
@@ -78,6 +79,7 @@ class Agent:
         )
         self._heartbeater = Heartbeater(client, self._clock, self.halt, heartbeat, self._vitals)
         self._kept: tuple[object, LoadedModel] | None = None
+        self._swapping = threading.Lock()
         self._session: TermSession | None = None
         self._holder = None
         if options.shard_dir:
@@ -102,16 +104,21 @@ class Agent:
             self._groups.close()
 
     def _follow(self) -> None:
-        pause = FIRST_WAIT_SECONDS
+        pause, idle_since = FIRST_WAIT_SECONDS, self._clock.now()
         while True:
             self.halt.check()
-            if leader := self._heartbeater.look():
+            if not self._heartbeater.is_resting and (leader := self._heartbeater.look()):
                 with suppress(DeposedError, MissingError):
                     self._serve(leader)
                 self.halt.check()
                 log.info("Done with the run %s for now. Waiting for a run.", leader.run_name)
                 self._heartbeater.announce(state="idle", serves=None, reason=None, needs_base=False)
-                pause = FIRST_WAIT_SECONDS
+                pause, idle_since = FIRST_WAIT_SECONDS, self._clock.now()
+            elif self._kept and self._clock.now() - idle_since > self._options.keep_seconds:
+                log.info("Freeing the device until the next run.")
+                self._drop_model()
+                if self._groups:
+                    self._groups.close()
             self._clock.sleep(pause)
             pause = min(1.2 * pause, WAIT_SECONDS)
 
@@ -152,10 +159,10 @@ class Agent:
         if run.objective not in OBJECTIVES:
             raise ProtocolError(f"it knows no objective {run.objective}. Upgrade cloud-agents.")
         if not self._groups:
-            devices.require_room(devices.memory_needed(run, self._device), self._device)
-        needs = run.recipe, run.objective, self._groups and self._groups.choose(run)
+            devices.require_room(memory.for_weights(run, self._device), self._device)
+        needs = run.recipe, run.objective, run.options, self._groups and self._groups.choose(run)
         if not (self._kept and self._kept[0] == needs):
-            self._kept = None  # Two models may not fit.
+            self._drop_model()  # Two may not fit.
             ask = partial(self._ask_for_base, client)
             base = obtain_base(run.recipe, self._options, ask, tensors, self._counter)
             model = LoadedModel(partial(self._engine, run, base), self._counter)
@@ -168,8 +175,14 @@ class Agent:
         self._kept[1].engine.begin_run()
         return self._kept[1]
 
+    def _drop_model(self) -> None:
+        with self._swapping:
+            kept, self._kept = self._kept, None
+        if kept:
+            kept[1].close()
+
     def _engine(self, run: Run, base: Path | None) -> Engine:
-        loss = OBJECTIVES[run.objective]
+        loss = OBJECTIVES[run.objective](**run.options)
         if self._groups:
             return self._groups.build(run, base, loss)
         return self._build(run.recipe, base, self._device, self._options.threads, loss)
@@ -179,10 +192,12 @@ class Agent:
         vitals: dict[str, Any] = {
             "progress": self._counter.count,
             "download": self._counter.download,
+            "memory": [],
             "has_jobs": bool((session := self._session) and session.has_jobs),
         }
-        if kept := self._kept:
-            vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}
+        with self._swapping:
+            if kept := self._kept:
+                vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}
         return vitals
 
     def _ask_for_base(self, client: PoolClient) -> BaseFiles:

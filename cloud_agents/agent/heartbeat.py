@@ -8,13 +8,16 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from cloud_agents.clock import Clock, Halt
-from cloud_agents.errors import DeposedError, ForbiddenError, MissingError
+from cloud_agents.errors import DeposedError, ForbiddenError, MissingError, StoreError
 from cloud_agents.jobs import BEATS_PER_LEASE, PROTOCOL, Document, Download, Heartbeat, Leader
 from cloud_agents.pool.client import PoolClient, other_protocol
+from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
 from cloud_agents.transport.tensors import OnProgress
 
 IDLE_BEAT_SECONDS = 3.0
+REST_SECONDS = 25.0
+DEAD_AFTER_LEASES = 8
 MAX_REFUSALS = 15
 
 
@@ -78,6 +81,8 @@ class Heartbeater:
         self._client, self._clock, self._halt = client, clock, halt
         self._liveness = Liveness()
         self._rev: str | None = None
+        self._dead_leader: str | None = None
+        self.is_resting, self._since = False, BEGINNING
         self._beats = self._looks = self._newest_look = self._refusals = 0
 
     def note(self, **changes: Any) -> None:
@@ -98,6 +103,8 @@ class Heartbeater:
         while not self._halt.reason:
             self.look()
             self._write(self._client)
+            if self.leader is None and self._client.pool.connection.is_standing and self._rest():
+                continue
             lease = self.leader.lease_seconds if self.leader else float("inf")
             with suppress(queue.Empty):
                 self._new_lease.get(timeout=min(IDLE_BEAT_SECONDS, lease / BEATS_PER_LEASE))
@@ -116,10 +123,12 @@ class Heartbeater:
         if found and found.protocol != PROTOCOL:
             self._refuse_if_alive(found)
             found = None
+        if found and self._is_dead(found):
+            found = None
         if number > self._newest_look:  # The other thread may have overtaken us.
             before, self._newest_look = self.leader, number
             self.leader = found if found and found.database and not found.released else None
-            if self.leader and not (before and before.database == self.leader.database):
+            if (before and before.database) != (self.leader and self.leader.database):
                 self._new_lease.put(None)
         return self.leader
 
@@ -127,6 +136,25 @@ class Heartbeater:
         self._halt.check()
         if self.leader is None or self.leader.database != database:
             raise DeposedError("the term is over")
+
+    def _rest(self) -> bool:
+        """Wait in one long request, so that an idle pool has next to nothing to answer."""
+        self.is_resting = True
+        try:
+            self._since = self._client.await_a_call(self._since, REST_SECONDS)
+        except StoreError:  # The pool is being made, or was made anew.
+            self._since = BEGINNING
+            return False
+        finally:
+            self.is_resting = False
+        return True
+
+    def _is_dead(self, leader: Leader) -> bool:
+        """Say whether its coordinator was killed long ago, so that the agent is in truth idle."""
+        self._liveness.look([leader], self._clock.now(), leader.lease_seconds)
+        if self._liveness.silence(leader.id) > DEAD_AFTER_LEASES * leader.lease_seconds:
+            self._dead_leader = leader.rev
+        return leader.rev == self._dead_leader
 
     def _refuse_if_alive(self, leader: Leader) -> None:
         """Refuse an earlier release's coordinator, but not the document that a dead one left."""

@@ -23,6 +23,7 @@ class AgentOptions:
     group: GroupOptions = field(default_factory=GroupOptions)
     shard_dir: Path | None = None
     shard_bytes: int | None = None
+    keep_seconds: float = 30  # An idle agent holds its model so long, for a run that needs it too.
 
     def as_json(self) -> dict[str, Any]:
         return dict(TypeAdapter(AgentOptions).dump_python(self, mode="json"))

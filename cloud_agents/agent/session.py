@@ -13,6 +13,7 @@ from cloud_agents.clock import Clock, Halt, Inbox, wait_for
 from cloud_agents.errors import (
     CloudAgentsError,
     DeposedError,
+    DeviceLostError,
     DivergedError,
     LoginError,
     StoppedError,
@@ -26,7 +27,7 @@ WAIT_SECONDS = 1.0
 # After a job as short as this, the next one's claim is written together with its result.
 # Nobody could watch it run, and a write takes the pool's machine about 20 ms of a core.
 QUICK_SECONDS = 1.0
-NOT_THE_JOBS_FAULT = (DeposedError, LoginError, StoppedError)
+NOT_THE_JOBS_FAULT = (DeposedError, DeviceLostError, LoginError, StoppedError)
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)

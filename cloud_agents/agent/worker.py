@@ -11,9 +11,10 @@ import numpy as np
 
 from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.clock import Clock
-from cloud_agents.engine.batch import Task, unpack
+from cloud_agents.engine import devices
+from cloud_agents.engine.batch import Task, pack, unpack
 from cloud_agents.engine.replica import Engine
-from cloud_agents.errors import BadResultError, CloudAgentsError, RankLostError
+from cloud_agents.errors import BadResultError, CloudAgentsError, DeviceLostError, RankLostError
 from cloud_agents.jobs import Job, Manifest, Result, Run, Seconds
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Downloads, Follower, Lookup, first_need
@@ -36,6 +37,11 @@ class LoadedModel:
         self.engine = self._build()
         self.follower = Follower(self.engine.weights, self._downloading)
 
+    def close(self) -> None:
+        """Free the device now. A thread of the last term may name this object for a while yet."""
+        del self.engine, self.follower
+        devices.release_memory()
+
     def _downloading(self, weights: Manifest) -> AbstractContextManager[OnProgress]:
         return self.counter.downloading("the weights", size_of(weights), len(spans(weights.length)))
 
@@ -51,10 +57,11 @@ class Prefetched:
 
 
 class Computed(NamedTuple):
-    """A result whose gradient, if it has one, has left the device and is still to be sent."""
+    """A result whose gradient or output, if it has one, is on the host and still to be sent."""
 
     result: Result
     gradient: CodedVector | None = None
+    send_output: Callable[[], Manifest] | None = None
 
 
 class Worker:
@@ -93,11 +100,17 @@ class Worker:
                 on_pass()  # The agent may have ended the group itself, as it left.
                 log.warning("%s runs again: %s.", job.id, error)
                 self.model.restart()
+            except RuntimeError as error:
+                if devices.fault_of(self.model.engine.weights.device):
+                    raise DeviceLostError(str(error).partition("\n")[0]) from None
+                raise
         return self._compute(job, fetched, on_pass)
 
     def send(self, computed: Computed) -> Result:
-        """Store the gradient, and return the result that names it."""
-        (result, gradient), began = computed, self._clock.now()
+        """Store the gradient or the output, and return the result that names it."""
+        (result, gradient, send_output), began = computed, self._clock.now()
+        if send_output:
+            return result.but(output=send_output())
         if gradient is None:
             return result
         stored = gradient.send(self.tensors, self._progress)
@@ -105,15 +118,15 @@ class Worker:
         return result.but(gradient_id=stored.name, gradient=stored, seconds=seconds)
 
     def _compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
-        params, train, now = job.params, job.job_type == "gradient_computation", self._clock.now
+        params, now = job.params, self._clock.now
         began = now()
         tokens = self._tokens(job) if fetched.tokens is None else fetched.tokens
         moved = self.model.follower.reach(params, self.tensors, self._version_of, fetched.weights)
         fetched.weights.clear()
         ready = now()
-        rows = unpack(tokens)
-        task = Task(rows, params.batch_size, params.seed, train, params.step, self.run.inner)
-        outcome = self.model.engine.perform(task, on_pass)
+        how = params.batch_size, params.seed, job.job_type, params.step
+        task = Task(unpack(tokens), *how, self.run.inner, params.sampling)
+        outcome, rows = self.model.engine.perform(task, on_pass)
         seconds = Seconds(
             fetch=round(fetched.seconds + ready - began, 4),
             compute=round(now() - ready, 4),
@@ -125,7 +138,10 @@ class Worker:
             bytes_down=tokens.nbytes + moved,
             seconds=seconds,
         )
-        return Computed(result, self._gradient_on_host(job) if train else None)
+        if rows:
+            place = params.weights.area, job.gradient_id
+            return Computed(result, send_output=partial(self.tensors.put, *place, pack([rows])))
+        return Computed(result, self._gradient_on_host(job) if task.train else None)
 
     def _gradient_on_host(self, job: Job) -> CodedVector:
         """Make the gradient's only copy. In the mapped store the coordinator adds it from there."""

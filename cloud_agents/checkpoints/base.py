@@ -6,12 +6,12 @@ import shutil
 from pathlib import Path
 
 from cloud_agents.checkpoints.folder import cannot_write
-from cloud_agents.checkpoints.identity import IDENTITY
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
+from cloud_agents.stored import IDENTITY
 
 FOLDER, ORIGIN = "base", ".origin"
 

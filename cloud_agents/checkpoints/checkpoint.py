@@ -4,6 +4,7 @@ import errno
 import hashlib
 import json
 import zipfile
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -11,14 +12,17 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from cloud_agents import machine
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, DamagedError, DiskError
 from cloud_agents.tensor_ops import TensorOps
 
 FORMAT = 1
-PRIVATE_SETTINGS = {name for name in Settings.model_fields if name.startswith(("couchdb_", "ray_"))}
-PATH_SETTINGS = ("model_id", "tokenizer", "data", "eval_data")
+PRIVATE_SETTINGS = {
+    name for name in Settings.model_fields if name.startswith(("couchdb_", "ray_"))
+} | {"pool"}
+PATH_SETTINGS = ("model_id", "tokenizer", "chat_template", "data", "eval_data")
 
 
 def storable(config: Settings) -> dict[str, Any]:
@@ -27,10 +31,32 @@ def storable(config: Settings) -> dict[str, Any]:
     def anchored(value: Any) -> Any:
         if isinstance(value, list):
             return [anchored(each) for each in value]
-        return str(Path(value).absolute()) if value and Path(value).exists() else value
+        return (
+            str(Path(value).absolute())
+            if isinstance(value, str) and Path(value).exists()
+            else value
+        )
 
     values = config.model_dump(mode="json", exclude=PRIVATE_SETTINGS)
     return values | {name: anchored(values[name]) for name in PATH_SETTINGS}
+
+
+class Passing(Mapping[str, Tensor]):
+    """These are mapped tensors, of which only the one that was last asked for stays in memory."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        self._tensors, self._last = tensors, torch.empty(0)
+
+    def __getitem__(self, name: str) -> Tensor:
+        machine.page_out(self._last.data_ptr(), self._last.nbytes)
+        self._last = self._tensors[name]
+        return self._last
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
 
 
 @dataclass
@@ -86,8 +112,11 @@ class Checkpoint:
             raise OSError(f"the disk took only part of {path.name}") from error
 
     @classmethod
-    def read(cls, path: Path, *, verify: bool = True) -> Self:
-        """Open a checkpoint. Its tensors are mapped, so without `verify` any size is quick."""
+    def read(cls, path: Path, *, verify: bool = True, frugal: bool = False) -> Self:
+        """Open a checkpoint. Its tensors are mapped, so without `verify` any size is quick.
+
+        A `frugal` check does not keep in memory what it has read.
+        """
         try:
             contents = torch.load(path, weights_only=True, mmap=True)
             if contents["format"] > FORMAT:
@@ -102,7 +131,7 @@ class Checkpoint:
                 contents["optimizer_state_dict"],
                 contents.get("published_state_dicts", {}),
             )
-            if verify and checkpoint._sha256(contents["run"]) != contents["sha256"]:
+            if verify and checkpoint._sha256(contents["run"], frugal) != contents["sha256"]:
                 raise DamagedError(f"{path} is damaged (its hash is wrong)")
             return checkpoint
         except CloudAgentsError:
@@ -120,8 +149,9 @@ class Checkpoint:
                 "Check the free memory, `ulimit -v` and the disk, then run the same command again."
             ) from None
 
-    def _sha256(self, run: str) -> str:
-        return hashlib.sha256((run + TensorOps.sha256(self.tensors())).encode()).hexdigest()
+    def _sha256(self, run: str, frugal: bool = False) -> str:
+        tensors = Passing(self.tensors()) if frugal else self.tensors()
+        return hashlib.sha256((run + TensorOps.sha256(tensors)).encode()).hexdigest()
 
 
 def _is_proven_damaged(path: Path) -> bool:

@@ -1,8 +1,10 @@
 """Trained weights as folders that plain transformers and PEFT load."""
 
+import copy
 import json
 import shutil
 from collections.abc import Mapping
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,23 +13,50 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError
 from torch import Tensor
 
+from cloud_agents.checkpoints.checkpoint import Passing
 from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.merging import model_tensors
+from cloud_agents.checkpoints.portable import make_portable
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
-from cloud_agents.engine.network import Network
+from cloud_agents.checkpoints.tensor_file import write_tensors
+from cloud_agents.config import Settings
+from cloud_agents.data import Encoder
+from cloud_agents.engine import files
+from cloud_agents.engine.devices import DTYPES
+from cloud_agents.engine.generation import generation_config
+from cloud_agents.engine.kernels import ADAPTER
+from cloud_agents.engine.loading import Lazy, trained_network
+from cloud_agents.jobs import Precision, Recipe
 from cloud_agents.tensor_ops import Flat, TensorOps
 
 
 def export_run(
-    fingerprint: RunFingerprint, tokenizer: Any, weights: Flat, state: RunState, folder: TermFolder
+    config: Settings,
+    fingerprint: RunFingerprint,
+    tokenizer: Any,
+    weights: Flat,
+    state: RunState,
+    folder: TermFolder,
 ) -> None:
-    """Write a finished run's `model/`, and its `adapter/` if it has one."""
-    folder.require_space(2 * weights.values.nbytes + 4 * fingerprint.source.frozen_weights)
-    export = Export(fingerprint, state, weights.named, tokenizer)
-    if export.has_adapter:
-        with folder.writing("adapter") as partial:
-            export.write_adapter(partial)
-    with folder.writing("model") as partial:
-        export.write_model(partial)
+    """Write a finished run's `model/`. Its `adapter/` comes first, since that needs little."""
+    source = fingerprint.source
+    export = Export(config, fingerprint, state, weights.named, tokenizer)
+    if source.recipe.lora:
+        folder.require_space(weights.values.nbytes)
+        with folder.writing("adapter") as target:
+            export.write_adapter(target)
+    dtype = export_dtype(source.recipe, config.export_dtype)
+    folder.require_space(dtype.itemsize * (len(weights) + source.frozen_weights))
+    with folder.writing("model") as target:
+        export.write_model(target, dtype)
+
+
+def export_dtype(recipe: Recipe, wanted: Precision | None) -> torch.dtype:
+    """Return the type of the exported weights. Over a quantised base, it is the base's own."""
+    if wanted or recipe.quantization == "none":
+        return DTYPES[wanted or "fp32"]
+    own = f"torch.{recipe.architecture.get('dtype')}"
+    return next((dtype for dtype in DTYPES.values() if str(dtype) == own), torch.float32)
 
 
 class Export:
@@ -35,55 +64,76 @@ class Export:
 
     def __init__(
         self,
+        config: Settings,
         fingerprint: RunFingerprint,
         state: RunState,
         weights: Mapping[str, Tensor],
         tokenizer: Any,
     ) -> None:
-        self._fingerprint, self._state, self._tokenizer = fingerprint, state, tokenizer
-        self._sha256 = TensorOps.sha256(weights)
-        source = fingerprint.source
-        self._folder = source.locate()
-        network = Network.build(source.recipe.but(gradient_checkpointing=False), self._folder)
-        with torch.no_grad():
-            for name, parameter in network.trained().items():
-                parameter.copy_(weights[name])
-        self.model = network.model
-        self.has_adapter = source.recipe.lora is not None
-        self._stop_at_the_end_token()
+        self._fingerprint, self._state, self.tokenizer = fingerprint, state, tokenizer
+        self.sha256, self.recipe = TensorOps.sha256(weights), fingerprint.source.recipe
+        self._is_mapped = isinstance(weights, Passing)
+        self.encoder = Encoder(tokenizer, config)
+        self._ends = self.encoder.end_tokens()
+        code = self._base if self.recipe.remote_code else None
+        self._network = trained_network(self.recipe, weights, code)
+        self.config = self._network.model.config
+
+    def tensors(self) -> dict[str, Lazy]:
+        tensors = model_tensors(self._network, self.recipe, self._base)
+        if self.recipe.lora or not self._is_mapped:
+            return tensors
+        passing = Passing({name: each.read() for name, each in tensors.items()})
+        return {
+            name: each._replace(read=partial(passing.__getitem__, name))
+            for name, each in tensors.items()
+        }
+
+    def generation_config(self) -> Any:
+        return generation_config(self.config, self._base, self._ends)
 
     def write_adapter(self, folder: Path) -> None:
-        base = self._fingerprint.source.base
-        config = self.model.peft_config["default"]
-        if base and base.hub_id:
-            config.base_model_name_or_path, config.revision = base.hub_id, base.commit
-        self._write(folder, "peft", save_embedding_layers=False)
-
-    def write_model(self, folder: Path) -> None:
-        """Write the whole model. This merges any adapter for good, so it comes last."""
-        if self.has_adapter:
-            self.model, self.has_adapter = self.model.merge_and_unload(), False
-        self._write(folder, "transformers")
-
-    def _stop_at_the_end_token(self) -> None:
-        """Training taught the tokenizer's end token, which the model's config may not name."""
-        generation, end = self.model.generation_config, self._tokenizer.eos_token_id
-        ends = generation.eos_token_id
-        ends = ends if isinstance(ends, list) else [] if ends is None else [ends]
-        if end is not None and end not in ends:
-            generation.eos_token_id = [*ends, end]
-        if generation.pad_token_id is None:
-            generation.pad_token_id = end
-
-    def _write(self, folder: Path, library: str, **options: Any) -> None:
+        source, model = self._fingerprint.source, self._network.model
+        config = model.peft_config[ADAPTER]
+        config.base_model_name_or_path = str(source.folder)
+        if source.base and source.base.hub_id:
+            config.base_model_name_or_path, config.revision = source.base.hub_id, source.base.commit
         try:
-            self.model.save_pretrained(folder, **options)
+            model.save_pretrained(folder, save_embedding_layers=False)
         except SafetensorError as error:
             raise OSError(str(error)) from error
-        self._tokenizer.save_pretrained(folder)
-        self._card(library).save(folder / "README.md")
+        self._describe(folder, "peft")
         for path in folder.glob("*.safetensors"):  # Their library ignores the user's umask.
             shutil.copymode(folder / "README.md", path)
+
+    def write_model(self, folder: Path, dtype: torch.dtype) -> None:
+        config = copy.deepcopy(self.config)
+        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
+            if part is not None:
+                part.dtype = dtype
+        if not self.recipe.lora:  # Otherwise the files are the base's, with all their tensors.
+            config.architectures = [type(self._network.model).__name__]
+        generation, text = self.generation_config(), config.get_text_config()
+        if self._ends[:1] != [text.eos_token_id]:
+            text.eos_token_id = generation.eos_token_id
+        config.save_pretrained(folder)
+        if self._base and self.recipe.remote_code:
+            for path in self._base.iterdir():
+                if files.CODE.fullmatch(path.name):
+                    shutil.copyfile(path, folder / path.name)
+        write_tensors(folder / "model.safetensors", self.tensors(), dtype)
+        # `save_pretrained` refuses what many models come with, such as a temperature unused.
+        generation.to_json_file(folder / "generation_config.json")
+        self._describe(folder, "transformers")
+
+    @cached_property
+    def _base(self) -> Path | None:
+        return self._fingerprint.source.locate()
+
+    def _describe(self, folder: Path, library: str) -> None:
+        self.tokenizer.save_pretrained(folder)
+        make_portable(folder)
+        self._card(library).save(folder / "README.md")
 
     def _card(self, library: str) -> ModelCard:
         base, state = self._fingerprint.source.base, self._state
@@ -99,7 +149,7 @@ class Export:
             "examples": state.examples,
             "tokens": state.tokens,
             "eval_loss": state.eval_loss if state.evaluated_at == state.step else None,
-            "weights_sha256": self._sha256,
+            "weights_sha256": self.sha256,
             **self._fingerprint.settings,
         }
         known = {name: value for name, value in facts.items() if value is not None}

@@ -8,9 +8,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cloud_agents.errors import DeposedError, DiskError
+from cloud_agents.stored import TERMS
 
-SUMMARY = "summary.json"
-TERMS = ".terms"
+SUMMARY, FAILURE = "summary.json", "failure.txt"
 SPARE_BYTES = 32 * 2**20
 
 
@@ -48,6 +48,15 @@ def replace_file(root: Path, name: str | Path, content: bytes) -> None:
         partial.unlink(missing_ok=True)
 
 
+def note_failure(root: Path, error: Exception | None) -> None:
+    """Keep the reason why the folder's run failed, or with None forget it."""
+    with suppress(OSError):
+        if error is None:
+            (root / FAILURE).unlink()
+        else:
+            (root / FAILURE).write_text(f"{error}\n", "utf-8", errors="replace")
+
+
 def last_term(root: Path) -> int:
     return max(_terms(root), default=0)
 
@@ -83,7 +92,8 @@ class TermFolder:
             raise moved_away(self.root)
 
     def require_space(self, size: int) -> None:
-        free = shutil.disk_usage(self.root).free
+        with self._translated():
+            free = shutil.disk_usage(self.root).free
         if free < size + SPARE_BYTES:
             raise DiskError(
                 f"{self.root} has {free / 1e6:,.0f} MB free, and the next save needs "

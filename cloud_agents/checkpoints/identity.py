@@ -8,14 +8,13 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cloud_agents.checkpoints.folder import SUMMARY, TERMS, replace_file, sync
+from cloud_agents.checkpoints.folder import SUMMARY, replace_file, sync
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Name
 from cloud_agents.pool.connection import FILE, Connection
-from cloud_agents.stored import Versioned, read_versioned
+from cloud_agents.stored import IDENTITY, TERMS, Versioned, read_versioned
 
 FORMAT = 1
-IDENTITY = "run.json"
 HOME = Path(TERMS, "home")  # It holds the path at which the folder was last used.
 
 log = logging.getLogger(__name__)

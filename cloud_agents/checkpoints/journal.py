@@ -14,6 +14,8 @@ from cloud_agents.checkpoints.folder import TermFolder, cannot_write
 METRICS = "metrics.jsonl"
 LEDGER = "jobs.jsonl"
 EVENTS = "events.jsonl"
+ANSWERS = "answers.jsonl"
+REFERENCE = "reference.jsonl"
 JOURNALS = (METRICS, LEDGER)  # Those that travel with a checkpoint.
 
 Line = dict[str, Any]
@@ -22,6 +24,12 @@ Line = dict[str, Any]
 def read_journal(path: Path) -> Iterator[Line]:
     """Yield a journal's whole lines. A crash may have left half of one."""
     return Tail(path).new_lines()
+
+
+def figures(line: Line) -> dict[str, float]:
+    """Return the numbers to draw of a line of `metrics.jsonl`. A score's name begins `eval_`."""
+    scores = {f"eval_{name}": value for name, value in line.get("scores", {}).items()}
+    return scores | {key: line[key] for key in line if key not in ("step", "elapsed", "scores")}
 
 
 class Tail:

@@ -40,12 +40,19 @@ DECISIVE_BY_MODE = {
     "local": {"local_steps", "jobs_per_step"},
     "async": {"jobs_per_step"},
 }
-UNLESS_STATED = {"overlap": False}
+DECISIVE_BY_OBJECTIVE = {"sft": set(), "dpo": {"dpo"}, "grpo": {"grpo", "max_new_tokens"}}
+UNLESS_STATED = {"overlap": False, "quantization": "none", "the adapter": None, "objective": "sft"}
+READING = 2
 SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
 
 
 class RunFingerprint(BaseModel):
-    """A fingerprint holds all that decides where a run's steps lead."""
+    """A fingerprint holds all that decides where a run's steps lead.
+
+    `reading` is the version of how rows become tokens. `newly_read` names what this run's rows
+    have that the first read in another way, and `rereads` lets such a run go on.
+    `rewards` has a hash of each one's source.
+    """
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
@@ -54,20 +61,31 @@ class RunFingerprint(BaseModel):
     steps: int
     schedule: Schedule
     source: ModelSource = Field(validation_alias="origin", serialization_alias="origin")
+    rewards: dict[str, str] = {}
+    held_out_sha256: str | None = None
+    reading: int = 1
+    newly_read: tuple[str, ...] = Field(default=(), exclude=True)
+    rereads: bool = Field(default=False, exclude=True)
 
     @classmethod
     def of(
         cls, config: Settings, source: ModelSource, data_sha256: str, steps: int
     ) -> "RunFingerprint":
-        decisive = DECISIVE | DECISIVE_BY_MODE[config.mode]
+        decisive = (
+            DECISIVE | DECISIVE_BY_MODE[config.mode] | DECISIVE_BY_OBJECTIVE[config.objective]
+        )
         settings = config.model_dump(mode="json", include=decisive) | {
+            "lora": config.lora and config.lora.stated(),
             "learning_rate": config.peak_learning_rate,
             "the global batch": config.global_batch,
             "the base model's hash": source.base and source.base.sha256,
             "data_sha256": data_sha256,
         }
-        if config.overlap:  # Holders know a run by its settings, so those without it stay the same.
-            settings["overlap"] = True
+        # Holders know a run by its settings, so later ones are left out while they are unused.
+        later = config.model_dump(mode="json", include=set(UNLESS_STATED))
+        later["quantization"] = source.recipe.quantization
+        later["the adapter"] = source.adapter and source.adapter.name
+        settings |= {name: value for name, value in later.items() if value != UNLESS_STATED[name]}
         if config.mode == "local":
             settings |= {f"local.{key}": value for key, value in config.local_settings.items()}
         return cls(
@@ -76,6 +94,8 @@ class RunFingerprint(BaseModel):
             steps=steps,
             schedule=Schedule.of(config, steps),
             source=source,
+            reading=READING,
+            rereads=config.reread_data,
         )
 
     def differences(self, earlier: "RunFingerprint") -> list[str]:
@@ -90,11 +110,28 @@ class RunFingerprint(BaseModel):
             found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
         return found
 
+    def corrects(self, earlier: "RunFingerprint") -> bool:
+        """Say whether the tokens differ where an earlier release misread such rows."""
+        differs = self.settings["data_sha256"] != earlier.settings["data_sha256"]
+        return differs and earlier.reading < self.reading and bool(self.newly_read)
+
     def require_continues(
         self, earlier: "RunFingerprint", where: object, setting: str = "output_dir"
     ) -> None:
         """Refuse to resume `earlier`. Another value of `setting` would start a new run."""
-        if differences := self.differences(earlier):
+        differences = self.differences(earlier)
+        if self.corrects(earlier):
+            differences = [
+                text for text in differences if not text.startswith(("data_", "the run had"))
+            ]
+            if not (differences or self.rereads):
+                raise ConfigError(
+                    f"{where} holds a run of version 0.1.0, which misread what these rows have: "
+                    f"{'; '.join(self.newly_read)}.\nChoose another {setting} to start anew. "
+                    "Or set reread_data=true to go on from its weights with the right reading, "
+                    "which is not bit-exact. Its checkpoints still export."
+                )
+        if differences:
             raise ConfigError(
                 f"{where} holds a run with other data or settings:\n  "
                 + "\n  ".join(differences)
@@ -120,6 +157,7 @@ class RunState(BaseModel):
     jobs_reissued: int = 0
     evaluated_at: int | None = None
     eval_loss: float | None = None
+    scores: dict[str, float] = {}
     best_step: int | None = None
     best_eval_loss: float | None = None
     evaluations_without_gain: int = 0
@@ -135,11 +173,13 @@ class RunState(BaseModel):
         if reason not in self.inexact:
             self.inexact.append(reason)
 
-    def note_result(self, job: tuple[int, int], examples: int, outcome: Outcome) -> None:
+    def note_result(self, job: tuple[int, int], outcome: Outcome) -> None:
         """Count the result of a step's job, which is now in the weights."""
         self.unapplied = [each for each in self.unapplied if each != job]
-        self.examples += examples
-        self.tokens += outcome.tokens
+        self.note_profile(outcome)
+
+    def note_profile(self, outcome: Outcome) -> None:
+        """Say where a job that bears on the weights may have given other bits."""
         if outcome.inexact:
             self.end_exactness(outcome.inexact)
         profile = outcome.profile
@@ -147,8 +187,8 @@ class RunState(BaseModel):
         if profile != self.profile and not any("numeric profile" in r for r in self.inexact):
             self.end_exactness(f"agents differed in numeric profile: {self.profile}; {profile}")
 
-    def note_evaluation(self, loss: float, threshold: float) -> None:
-        self.evaluated_at, self.eval_loss = self.step, loss
+    def note_evaluation(self, loss: float, scores: dict[str, float], threshold: float) -> None:
+        self.evaluated_at, self.eval_loss, self.scores = self.step, loss, scores
         if not self.step:
             return
         best = math.inf if self.best_eval_loss is None else self.best_eval_loss
@@ -162,10 +202,18 @@ class RunState(BaseModel):
     ) -> None:
         """Say where the result will differ from that of one unbroken run of the new fingerprint."""
         at = f"after step {self.step}"
+        if fingerprint.corrects(earlier):
+            self.end_exactness(f"the data was read in another way {at}")
+            # The held-out rows are others too, and the jobs that were out no longer exist.
+            self.best_step = self.best_eval_loss = None
+            self.dealt, self.unapplied, self.evaluations_without_gain = self.step, [], 0
+        if fingerprint.rewards != earlier.rewards:
+            self.end_exactness(f"the rewards changed {at}")
+            self.best_step = self.best_eval_loss = None
         if fingerprint.split != earlier.split:
             self.end_exactness(f"the global batch was split another way {at}")
         rates = (earlier.schedule.rate_at, fingerprint.schedule.rate_at)
         if any(rates[0](step) != rates[1](step) for step in range(1, self.step + 1)):
             self.end_exactness(f"the run was made longer {at}, which moved its learning rates")
         if self.coordinator != coordinator:
-            self.end_exactness(f"the coordinator's hardware or libraries changed {at}")
+            self.end_exactness(f"the coordinator's hardware, libraries or release changed {at}")

@@ -1,9 +1,12 @@
 """`cloud-agents agent`"""
 
 import logging
+import os
+import sys
 from argparse import Namespace
 
 from cloud_agents.cli.arguments import agent_options, connection_of
+from cloud_agents.errors import DeviceLostError
 from cloud_agents.libraries import importing
 from cloud_agents.reporting.console import display
 
@@ -17,4 +20,8 @@ def run(arguments: Namespace) -> None:
 
     with display():
         log.info("Serving the pool %s at %s.", connection.pool, connection.url)
-        serve(connection, options)
+        try:
+            serve(connection, options)
+        except DeviceLostError as error:
+            log.warning("The device failed (%s), so this agent starts afresh.", error)
+    os.execv(sys.executable, [sys.executable, *sys.orig_argv[1:]])

@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints.identity import settle
@@ -13,15 +14,31 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import (
     MAX_TOKEN,
     TOKEN_MARK,
-    TOKEN_PREFIX,
     Connection,
     tensor_location,
 )
+from cloud_agents.pool.standing import find_pool
 from cloud_agents.text import decode
+
+if TYPE_CHECKING:
+    import torch
 
 
 def settings_of(arguments: Namespace) -> Settings:
     return load_settings(arguments.config, arguments.overrides)
+
+
+def take_words(arguments: Namespace) -> list[str]:
+    """Take out the arguments that are no key=value. A file's name may have an = in it too."""
+    words = [each for each in arguments.overrides if "=" not in each or os.path.lexists(each)]
+    arguments.overrides = [each for each in arguments.overrides if each not in words]
+    return words
+
+
+def answer_limit(arguments: Namespace) -> int:
+    """Return `--max-new-tokens`, or the setting if it was typed. That of a config is for scores."""
+    is_typed = any(each.startswith("max_new_tokens=") for each in arguments.overrides)
+    return settings_of(arguments).max_new_tokens if is_typed else int(arguments.max_new_tokens)
 
 
 def connection_of(arguments: Namespace) -> Connection:
@@ -30,14 +47,23 @@ def connection_of(arguments: Namespace) -> Connection:
     )
     token = arguments.join or (None if named_a_run else os.environ.get("CLOUD_AGENTS_JOIN"))
     connection = _joined(token) if token else _of_run(settings_of(arguments))
+    if arguments.url:
+        connection = connection.at(arguments.url)
     if arguments.tensor_store:
         return connection.model_copy(update={"tensors": tensor_location(arguments.tensor_store)})
     return connection
 
 
+def device_of(arguments: Namespace) -> "torch.device":
+    from cloud_agents.engine.devices import choose_device  # Most commands need no torch.
+
+    return choose_device(_device_name(arguments, settings_of(arguments)))
+
+
 def agent_options(arguments: Namespace) -> AgentOptions:
     config = settings_of(arguments)
-    given = {name: getattr(arguments, name, None) for name in ("name", "machine", "device")}
+    given = {name: getattr(arguments, name, None) for name in ("name", "machine")}
+    given["device"] = _device_name(arguments, config)
     given["threads"] = arguments.threads or config.agent_threads
     given["trust_remote_code"] = arguments.trust_remote_code or config.trust_remote_code
     given["group"] = _group_options(arguments, config)
@@ -47,6 +73,11 @@ def agent_options(arguments: Namespace) -> AgentOptions:
     elif getattr(arguments, "shard_gb", None):
         raise ConfigError("--shard-gb limits --shard-dir. Give that too.")
     return AgentOptions(**{name: value for name, value in given.items() if value})
+
+
+def _device_name(arguments: Namespace, config: Settings) -> str:
+    flag: str = getattr(arguments, "device", "auto")
+    return config.agent_device if flag == "auto" else flag
 
 
 def _group_options(arguments: Namespace, config: Settings) -> GroupOptions:
@@ -62,7 +93,7 @@ def _group_options(arguments: Namespace, config: Settings) -> GroupOptions:
 def _of_run(config: Settings) -> Connection:
     with suppress(ConfigError):  # A folder that we may only read can still be watched.
         settle(config.output_dir)
-    return Connection.find(config)
+    return find_pool(config)
 
 
 def _joined(token: str) -> Connection:
@@ -74,5 +105,5 @@ def _joined(token: str) -> Connection:
     except OSError:
         # The text may be a mistyped secret, so it is not repeated.
         raise ConfigError(
-            f"--join takes a token, which begins with {TOKEN_PREFIX}, or a file that holds one"
+            "--join takes a token, which begins with ca1. or ca2., or a file that holds one"
         ) from None

@@ -6,24 +6,25 @@ from pathlib import Path
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.cli.arguments import settings_of
-from cloud_agents.engine.devices import choose_device
+from cloud_agents.cli.arguments import device_of, settings_of
 from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.console import plain
-from cloud_agents.training.loading import load_run
+from cloud_agents.training.loading import load_run, require_named_code
 from cloud_agents.training.replay import replay
 
 
 def run(arguments: Namespace) -> int:
-    given, device = settings_of(arguments), choose_device(arguments.device)
+    given, device = settings_of(arguments), device_of(arguments)
     root = given.output_dir
     end = Checkpoint.read(CheckpointStore(root).find(arguments.end))
     start = _start(root, arguments.start, end.state.step)
     # The files may have moved since. All else is as the checkpoint has it.
-    moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer"}
+    moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer", "rewards"}
     kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code"})
-    config = end.settings(**kept)
+    config = end.settings(**kept, scores=None)
+    require_named_code(config, given)
     plan, fingerprint, _ = load_run(config)
+    config = plan.config
     fingerprint.require_continues(end.fingerprint, root)
     agents = {line["step"]: line["agents"] for line in read_journal(root / LEDGER)}
 

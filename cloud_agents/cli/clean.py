@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 
 from cloud_agents.checkpoints.folder import replace_file
-from cloud_agents.checkpoints.identity import IDENTITY, Identity, settle
+from cloud_agents.checkpoints.identity import Identity, settle
 from cloud_agents.checkpoints.journal import EVENTS, read_journal
 from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.cli.arguments import settings_of
@@ -24,6 +24,7 @@ from cloud_agents.pool.retention import job_databases
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.units import size
+from cloud_agents.stored import IDENTITY
 from cloud_agents.transport.stores import reachable_stores
 
 # Each thing that could go, with the call that removes it.
@@ -62,7 +63,7 @@ def _run_in_pool(config: Settings) -> Found:
 
 def _old_databases(config: Settings) -> Found:
     """Find those of every term before the pool's newest, whichever run they are of."""
-    with _client(config) as client, suppress(MissingError):
+    with _client(config, of_run=False) as client, suppress(MissingError):
         leader = client.get_leader()
         for term, _, name in job_databases(client):
             if leader and term < leader.term:
@@ -98,8 +99,8 @@ def _finished_shards(folder: Path) -> Found:
 
 
 @contextmanager
-def _client(config: Settings) -> Iterator[PoolClient]:
-    with administered_pool(config) as admin, closing(Pool.open(admin)) as pool:
+def _client(config: Settings, *, of_run: bool = True) -> Iterator[PoolClient]:
+    with administered_pool(config, of_run=of_run) as admin, closing(Pool.open(admin)) as pool:
         pool.require_admin()
         yield PoolClient(pool, RetryPolicy(seconds=5))
 

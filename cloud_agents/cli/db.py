@@ -4,6 +4,7 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
+from cloud_agents import machine
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError
@@ -20,10 +21,12 @@ def run(arguments: Namespace) -> None:
             raise ConfigError(f"this run used SQLite, which has no Fauxton. Its file is {path}")
         leader = CouchDBClient(pool).get_leader()
         terms = pool.documents.databases(pool.run_prefix(leader.run_id)) if leader else []
-        print(f"Fauxton is at {connection.url}/_utils/")
+        print(f"Fauxton is at {pool.fauxton}")
         for database in sorted((each for each in terms if each.endswith("-jobs")), key=len):
             print(f"Jobs: {pool.link_to_jobs(database)}")
-        if config.couchdb_url:
+        if connection.is_standing:
+            print(f"The login is in {machine.home_folder() / FILE}.")
+        if config.couchdb_url or connection.is_standing:
             return
         print(f"The login is in {config.output_dir / FILE}. Ctrl-C closes it.", flush=True)
         while True:

@@ -50,7 +50,10 @@ def execute(argv: Sequence[str]) -> int:
         _say("Stopped.")
         return 128 + signalled.number
     except StoppedError as error:
-        _say("Stopped." + " Run the same command to resume." * (arguments.command == "train"))
+        _say(
+            "Stopped."
+            + " Run the same command to resume." * (arguments.command in ("train", "sweep"))
+        )
         return error.exit_status
     except CloudAgentsError as error:
         _say(f"error: {error}")

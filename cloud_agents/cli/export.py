@@ -1,58 +1,34 @@
 """`cloud-agents export`"""
 
+import re
+import shlex
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import HfApi
 
-from cloud_agents.checkpoints.base import kept_base
-from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.checkpoints.export import Export
-from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.cli.arguments import settings_of
-from cloud_agents.config import Settings
-from cloud_agents.engine.files import filling, folder_sha256
-from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError
-from cloud_agents.tensor_ops import TensorOps
-from cloud_agents.training.loading import tokenizer_for
+from cloud_agents.errors import CloudAgentsError
+from cloud_agents.training.exporting import export_checkpoint, refuse_dtype
 
 
 def run(arguments: Namespace) -> None:
-    config = settings_of(arguments)
-    path = CheckpointStore(config.output_dir).find(arguments.checkpoint)
-    checkpoint = Checkpoint.read(path)
-    if arguments.adapter and checkpoint.fingerprint.source.recipe.lora is None:
-        raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
-    kind, sha256 = "adapter" if arguments.adapter else "model", TensorOps.sha256(checkpoint.weights)
-    name = f"{kind}-step-{checkpoint.state.step}-{sha256[:8]}"
-    target = Path(arguments.to or config.output_dir / "exports" / name)
-    if arguments.to and target.exists() and (target.is_file() or any(target.iterdir())):
-        raise ConfigError(f"--to: {target} is not an empty folder. Name a new one.")
-
-    export, _ = open_checkpoint(checkpoint, config)
-    try:
-        with filling(target.resolve()) as partial:
-            (export.write_adapter if arguments.adapter else export.write_model)(partial)
-    except OSError as error:
-        raise DiskError(f"cannot write {target}: {error.strerror or error}") from None
-    print(f"Exported step {checkpoint.state.step} to {target}")
+    if "=" in (arguments.gguf or ""):  # The flag stood before a setting, and has no value.
+        arguments.overrides, arguments.gguf = [arguments.gguf, *arguments.overrides], "f16"
+    refuse_dtype(arguments.dtype, adapter=arguments.adapter, gguf=arguments.gguf)
+    arguments.overrides += [f"export_dtype={arguments.dtype}"] * bool(arguments.dtype)
+    config, gguf = settings_of(arguments), arguments.gguf and arguments.gguf.lower()
+    step, target = export_checkpoint(
+        config, arguments.checkpoint, arguments.to, adapter=arguments.adapter, gguf=gguf
+    )
+    print(f"Exported step {step} to {target}")
+    if gguf:
+        name = re.sub(r"[^a-z0-9]+", "-", config.name.lower()).strip("-")[:60] or "my-model"
+        print(
+            f"For Ollama: {shlex.join(['ollama', 'create', name, '-f', str(target / 'Modelfile')])}"
+        )
     if arguments.push:
         _push(target, arguments.push, private=not arguments.public)
-
-
-def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> tuple[Export, Any]:
-    """Return its model and tokenizer. Only the user, never the file, can allow a model's code."""
-    source = checkpoint.fingerprint.source
-    if source.recipe.remote_code and not config.trust_remote_code:
-        raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
-    stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
-    kept, code = kept_base(config.output_dir), source.recipe.remote_code
-    if kept and source.base and folder_sha256(kept, code) == source.base.sha256:
-        source.folder, stored = kept, stored.model_copy(update={"model_id": str(kept)})
-    tokenizer = tokenizer_for(stored, source.base.commit if source.base else None)
-    export = Export(checkpoint.fingerprint, checkpoint.state, checkpoint.weights, tokenizer)
-    return export, tokenizer
 
 
 def _push(folder: Path, repository: str, *, private: bool) -> None:

@@ -1,24 +1,41 @@
 """`cloud-agents generate`"""
 
+import json
+import logging
 from argparse import Namespace
+from pathlib import Path
 
-from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.cli.arguments import settings_of
-from cloud_agents.cli.export import open_checkpoint
-from cloud_agents.data import encode_prompt
-from cloud_agents.engine.devices import choose_device
-from cloud_agents.engine.generation import answer
+from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
 from cloud_agents.errors import ConfigError
-from cloud_agents.reporting.console import plain
+from cloud_agents.reporting.console import display, plain
+from cloud_agents.training.asking import Asker
+
+log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    config, device = settings_of(arguments), choose_device(arguments.device)
-    checkpoint = Checkpoint.read(CheckpointStore(config.output_dir).find(arguments.checkpoint))
-    export, tokenizer = open_checkpoint(checkpoint, config)
-    chat_template = checkpoint.settings().chat_template
-    prompt = encode_prompt(arguments.prompt, tokenizer, chat_template=chat_template)
-    if not prompt:
-        raise ConfigError("the prompt is empty")
-    print(plain(answer(export.model.to(device), tokenizer, prompt, arguments.max_new_tokens)))
+    words = [each for each in arguments.overrides if "=" not in each]
+    if "=" in (arguments.prompt or "") and len(words) == (0 if arguments.file else 1):
+        settings = [each for each in arguments.overrides if each not in words]  # One came first.
+        arguments.overrides = [arguments.prompt, *settings]
+        arguments.prompt = words[0] if words else None
+    if (arguments.prompt is None) == (arguments.file is None):
+        raise ConfigError("give one prompt, or a file of them with --file")
+    asker = Asker(settings_of(arguments), arguments.checkpoint, device_of(arguments))
+    arguments.max_new_tokens = answer_limit(arguments)
+    if arguments.prompt is not None:
+        (answer,) = asker.answers(
+            [asker.question(arguments.prompt, "the prompt")], arguments.max_new_tokens
+        )
+        print(plain(answer))
+        return
+    questions, notes = asker.questions_in(Path(arguments.file).expanduser())
+    with display():
+        for note in notes:
+            log.warning("%s", note)
+    answers = asker.answers(questions, arguments.max_new_tokens)
+    for question, answer in zip(questions, answers, strict=True):
+        print(
+            json.dumps({"prompt": question.prompt, "answer": answer, "row": question.place}),
+            flush=True,
+        )

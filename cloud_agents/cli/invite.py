@@ -1,6 +1,7 @@
 """`cloud-agents invite`"""
 
 import logging
+import sys
 from argparse import Namespace
 from contextlib import closing
 from pathlib import Path
@@ -8,8 +9,9 @@ from pathlib import Path
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.errors import CloudAgentsError, ConfigError, LoginError
 from cloud_agents.launch.embedded import administered_pool
+from cloud_agents.launch.standing import authority_for_tokens
 from cloud_agents.pool import accounts
-from cloud_agents.pool.connection import Connection, read_certificate, split_login, write_secret
+from cloud_agents.pool.connection import Connection, read_certificate, write_secret
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.console import display
@@ -20,26 +22,38 @@ log = logging.getLogger(__name__)
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    url = arguments.url and split_login(arguments.url)[0]
     ca = arguments.ca_file and read_certificate(Path(arguments.ca_file))
     target = Path(arguments.to) if arguments.to else None
     with display(), administered_pool(config) as admin:
+        url = arguments.url and admin.at(arguments.url).url
         login = accounts.login_of(admin.pool, arguments.name)
         if target and _holds_a_good_token(target, admin, login):
             log.info("%s already holds a good token for %s.", target, arguments.name)
             return
-        place = {"url": url or admin.lan_url or admin.url, "ca": ca or admin.ca}
+        place = {
+            "url": url or admin.lan_url or admin.url,
+            "other_urls": None if url else admin.other_urls,
+            "ca": ca or (authority_for_tokens(admin) if admin.is_standing else admin.ca),
+        }
         invited = accounts.invite(admin, arguments.name).model_copy(update=place)
         if is_loopback(invited.url):
+            how = "start the pool with --listen 0.0.0.0"
+            how = how if admin.is_standing else "train and invite with open_to_lan=true"
             log.warning(
-                "The token's address, %s, works only on this machine. For others, give --url, "
-                "or train and invite with open_to_lan=true.",
+                "The token's address, %s, works only on this machine. "
+                "For others, give --url, or %s.",
                 invited.url,
+                how,
             )
         if admin.tensors and not tiers_of(Path(admin.tensors)):
             log.info("While tensors are in %s, its agents need --tensor-store.", admin.tensors)
         if target is None:
-            print(invited.token())
+            print(token := invited.token())
+            if sys.stdout.isatty():
+                print(
+                    f"\nOn the other machine, run this line:\n\ncloud-agents agent --join {token}"
+                )
+                print("\nIn a fresh copy of the project, `agents/join TOKEN` installs too.")
             return
         try:
             write_secret(target, invited.token() + "\n")

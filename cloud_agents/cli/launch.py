@@ -15,9 +15,7 @@ log = logging.getLogger(__name__)
 
 def run(arguments: Namespace) -> None:
     connection, options, halt = connection_of(arguments), agent_options(arguments), Halt()
-    agents = RayAgents(
-        arguments.agents, options.threads, arguments.ray_address, halt, options.group.devices
-    )
+    agents = RayAgents(arguments.agents, options, arguments.ray_address, halt)
     with display(), closing(agents):
         log.info("Launching agents for the pool %s at %s.", connection.pool, connection.url)
         agents.serve(connection, options)

@@ -38,10 +38,12 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
-    def command(name: str, text: str, first: tuple[str, str] | None = None) -> ArgumentParser:
+    def command(
+        name: str, text: str, first: tuple[str, str] | None = None, nargs: str | None = None
+    ) -> ArgumentParser:
         sub = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         if first:
-            sub.add_argument(first[0], help=first[1])
+            sub.add_argument(first[0], help=first[1], nargs=nargs)
         sub.add_argument("--config", metavar="FILE", help="a YAML file of settings")
         sub.add_argument("overrides", nargs="*", metavar="key=value", help="beats the file")
         return sub
@@ -51,6 +53,27 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     train = command("train", "train, or resume a run")
     train.add_argument("--dry-run", action="store_true", help="print the plan and start nothing")
+    sweep = command("sweep", "train a run for each combination of KEY=A,B, and compare them")
+    for each in (train, sweep):
+        each.add_argument("--detach", action="store_true", help="go on without the terminal")
+
+    command("stop", "save and stop a run or a sweep, or take it out of the queue")
+
+    runs = commands.add_parser("runs", help="compare runs, in a table and in comparison.html")
+    runs.add_argument("folders", nargs="*", metavar="FOLDER", help="default: runs")
+    runs.add_argument("--json", action="store_true", help="for programs")
+
+    pool = commands.add_parser(
+        "pool",
+        help="keep an encrypted pool up for run after run, until stopped",
+        description="Without flags, the pool has those of its last start.",
+    )
+    pool.add_argument("--listen", metavar="ADDRESS", help="0.0.0.0 lets other machines in")
+    pool.add_argument("--port", type=_port, metavar="N", help="default: 6984")
+    pool.add_argument("--url", type=_address, help="its address as other machines reach it")
+    pool.add_argument("--cert", metavar="PEM", help="a certificate of your own, for that address")
+    pool.add_argument("--key", metavar="PEM", help="its key, if that is a file of its own")
+    pool.add_argument("--ca-file", metavar="PEM", help="its authority, if that is a private one")
 
     agent = command("agent", "be one agent, without Ray, until stopped")
     _agent_flags(agent)
@@ -91,19 +114,33 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     doctor = command("doctor", "check this machine and its link to the pool")
     _join_flags(doctor)
-    doctor.add_argument("--only", choices=["versions", "device", "disk", "login", "link"])
+    doctor.add_argument("--only", choices=["versions", "device", "memory", "disk", "login", "link"])
 
     export = command("export", "turn a checkpoint into a model or an adapter")
     _checkpoint_flag(export)
     export.add_argument("--to", metavar="FOLDER", help="default: a new folder under output_dir")
     export.add_argument("--adapter", action="store_true", help="the LoRA adapter, not merged")
+    export.add_argument(
+        "--gguf", nargs="?", const="f16", metavar="TYPE", help="for Ollama: f16, q8_0 or q4_0"
+    )
+    export.add_argument("--dtype", metavar="D", help="the weights' type: fp32, bf16 or fp16")
     export.add_argument("--push", metavar="USER/NAME", help="also upload it to the Hub")
     export.add_argument("--public", action="store_true", help="make a new Hub model public")
 
-    generate = command("generate", "answer a prompt from a checkpoint", ("prompt", "the text"))
-    _checkpoint_flag(generate)
-    generate.add_argument("--max-new-tokens", type=_count, default=256, metavar="N")
-    generate.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+    generate = command("generate", "answer a prompt from a checkpoint", ("prompt", "the text"), "?")
+    generate.add_argument("--file", metavar="PROMPTS", help="answer all of these, as JSON Lines")
+    chat = command("chat", "talk with a checkpoint")
+    chat.add_argument("--temperature", type=_amount, default=0.0, help="default: greedy")
+    for each in (generate, chat):
+        _checkpoint_flag(each)
+        each.add_argument("--max-new-tokens", type=_count, default=256, metavar="N")
+        each.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+
+    evaluate = command("evaluate", "measure a checkpoint on a FILE, or on the held-out rows")
+    evaluate.usage = "%(prog)s [FILE] [--config FILE] [key=value ...] [options]"
+    _checkpoint_flag(evaluate)
+    evaluate.add_argument("--json", action="store_true", help="for programs")
+    evaluate.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
 
     audit = command("audit", "replay the steps between two checkpoints, and compare hashes")
     audit.add_argument("--from", dest="start", metavar="C", help="default: the one before --to")
@@ -121,6 +158,7 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
 def _join_flags(parser: ArgumentParser) -> None:
     parser.add_argument("--join", metavar="TOKEN", help="a join token, or a file that holds one")
+    parser.add_argument("--url", type=_address, help="the pool's address, if it has moved")
     parser.add_argument("--tensor-store", metavar="S", help="the run's folder or s3:// address")
 
 

@@ -10,16 +10,18 @@ from rich.console import Console
 from rich.live import Live
 
 from cloud_agents.checkpoints.folder import SUMMARY
-from cloud_agents.checkpoints.identity import IDENTITY, read_identity
+from cloud_agents.checkpoints.identity import read_identity
 from cloud_agents.cli.arguments import connection_of, settings_of
 from cloud_agents.clock import Clock
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import NoPoolError, UnavailableError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.standing import machines
 from cloud_agents.reporting.causes import Cause
 from cloud_agents.reporting.observer import Observer
 from cloud_agents.reporting.status import Status, rendered, status_of, status_without_pool
+from cloud_agents.stored import IDENTITY
 
 WATCH_SECONDS = 2.0
 PIPED_WIDTH = 200
@@ -68,7 +70,8 @@ def _statuses(arguments: Namespace) -> Iterator[Status]:
         while True:
             identity = read_identity(root)
             try:
-                yield status_of(observer.snapshot(), identity.run_id if identity else None)
+                status = status_of(observer.snapshot(), identity.run_id if identity else None)
+                yield status | {"machines": machines(pool)}
             except UnavailableError as error:
                 observer = Observer(client, Clock())
                 cause = Cause("unreachable", f"The database is unreachable: {error}.")

@@ -20,6 +20,7 @@ _COMMAND_LINE = "the command line"
 _MAY_BE_PATHS = (
     "model_id",
     "tokenizer",
+    "chat_template",
     "data",
     "eval_data",
     "output_dir",
@@ -32,6 +33,12 @@ class Assignment(NamedTuple):
     key: str
     value: object
     origin: str
+
+
+class Unknown(NamedTuple):
+    """This takes the place of an unknown key's value, so that all such keys are told of at once."""
+
+    text: str
 
 
 def read_settings_file(path: Path) -> str:
@@ -65,11 +72,16 @@ def from_file(path: Path) -> list[Assignment]:
 
 def from_mapping(mapping: Mapping[Any, object], origin: str) -> list[Assignment]:
     assignments = list(_flatten(mapping, origin, prefix=""))
-    seen = set()
+    seen: dict[str, object] = {}
     for key, value, where in assignments:
-        if key in seen and value != {}:
+        if seen.setdefault(key, value) != value and value != {} and not isinstance(value, Unknown):
             raise ConfigError(f"{where}: {key} is given twice, under two names. Remove one.")
-        seen.add(key)
+    full = [key for key, each in mapping.items() if trainer_names.asks_for_full(key, untyped(each))]
+    for key, value, where in assignments:
+        if full and key.partition(".")[0] == "lora" and value is not None:
+            raise ConfigError(
+                f"{where}: {key} turns LoRA on, and {full[0]} trains every weight. Remove one."
+            )
     return assignments
 
 
@@ -104,12 +116,13 @@ def _assign(key: str, value: object, origin: str, where: str) -> Iterator[Assign
         yield Assignment(key, untyped(value), where)
         return
     key = key.strip().lower().replace("-", "_")
-    if key in trainer_names.PRECISION_FLAGS:
-        yield from _precision_flag(key, untyped(value), where)
+    if (settings := trainer_names.switched(key, untyped(value))) is not None:
+        yield from (Assignment(name, each, where) for name, each in settings.items())
         return
-    key = trainer_names.SAME_MEANING.get(key, key)
+    key, value = trainer_names.translated(key, value)
     if key not in FIELDS:
-        raise _unknown(key_for_display(key), where)
+        yield Assignment(key, _unknown(key_for_display(key), where), where)
+        return
     field = FIELDS[key]
     if isinstance(value, BaseModel):
         value = value.model_dump(exclude_unset=True)
@@ -123,21 +136,14 @@ def _assign(key: str, value: object, origin: str, where: str) -> Iterator[Assign
     yield Assignment(key, expand_home(value) if key in _MAY_BE_PATHS else value, where)
 
 
-def _precision_flag(flag: str, value: object, where: str) -> Iterator[Assignment]:
-    if not isinstance(value, bool):
-        raise ConfigError(f"{where}: {flag} must be true or false. Or write  precision: {flag}")
-    if value:
-        yield Assignment("precision", flag, where)
-
-
-def _unknown(key: str, where: str) -> ConfigError:
+def _unknown(key: str, where: str) -> Unknown:
     if key in trainer_names.ADVICE:
         remedy = trainer_names.ADVICE[key]
     elif nearest := _nearest(key):
         remedy = f"Did you mean {nearest}?"
     else:
         remedy = "Remove it. docs/settings.md lists the settings."
-    return ConfigError(f'{where}: "{key}" is not a setting. {remedy}')
+    return Unknown(f'{where}: "{key}" is not a setting. {remedy}')
 
 
 def _nearest(key: str) -> str | None:
@@ -145,6 +151,7 @@ def _nearest(key: str) -> str | None:
     # A key that lost or gained its indentation is spelt right, but sits in the wrong group.
     leaf = key.rpartition(".")[2]
     misplaced = [name for name in FIELDS if name.rpartition(".")[2] == leaf]
-    initials = [name for name in FIELDS if "".join(word[0] for word in name.split("_")) == key]
+    plain = (name for name in FIELDS if "." not in name)
+    initials = [name for name in plain if "".join(word[0] for word in name.split("_")) == key]
     matches = misplaced or (initials if key[1:] else []) or difflib.get_close_matches(key, names)
     return names[matches[0]] if matches else None

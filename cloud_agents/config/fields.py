@@ -7,12 +7,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from cloud_agents.config.schema import Settings
+from cloud_agents.config.schema import TRUTH, Settings
 from cloud_agents.config.yaml_tree import MAX_DEPTH, Bare
 from cloud_agents.errors import ConfigError
 
 _NULLS = ("", "~", "null", "Null", "NULL")
-_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
 _DESCRIPTIONS = {
@@ -106,7 +105,7 @@ def _scalar(text: Bare) -> object:
         return int(word)
     if _NUMBER.fullmatch(word):
         return float(word)
-    return _WORDS.get(word, str(text))
+    return TRUTH.get(word, str(text))
 
 
 def _as_text(value: object) -> object:

@@ -8,7 +8,13 @@ from typing import Any
 from pydantic import SecretStr, ValidationError
 from pydantic_core import ErrorDetails
 
-from cloud_agents.config.assignments import Assignment, from_argument, from_file, from_mapping
+from cloud_agents.config.assignments import (
+    Assignment,
+    Unknown,
+    from_argument,
+    from_file,
+    from_mapping,
+)
 from cloud_agents.config.environment import from_environment
 from cloud_agents.config.fields import FIELDS, expand_home
 from cloud_agents.config.schema import Settings
@@ -27,8 +33,10 @@ def load_settings(source: ConfigSource = None, overrides: Overrides = ()) -> Set
     `source` is a YAML file, a mapping, or a `Settings`, of which the fields that were set count.
     `overrides` are `key=value` strings or a mapping, with dotted keys for groups.
     """
-    ambient = from_environment()
-    chosen = _winners([*_from_source(source), *_from_overrides(overrides)])
+    ambient, given = from_environment(), [*_from_source(source), *_from_overrides(overrides)]
+    if unknown := [value.text for _, value, _ in given if isinstance(value, Unknown)]:
+        raise ConfigError("\n".join(unknown))
+    chosen = _winners(given)
     if _starts_from_scratch(chosen):
         ambient = [assignment for assignment in ambient if assignment.key != "model_id"]
     winners = _winners([*ambient, *chosen.values()])
@@ -123,6 +131,8 @@ def _refuse_what_pydantic_would_take(assignment: Assignment) -> None:
 
 def _requirement(key: str, details: ErrorDetails) -> str:
     context = details.get("ctx", {})
+    if details["type"] == "value_error":
+        return str(context["error"])
     if "pattern" in context:
         return f"text that matches {context['pattern']}"
     bounds = (f"{words} {context[name]}" for name, words in _BOUNDS.items() if name in context)

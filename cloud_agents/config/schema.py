@@ -1,17 +1,24 @@
 """Every setting, with its type, bounds and default. `docs/settings.md` is checked against this."""
 
+import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, model_validator
+from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+BUILT_IN_SCORE = re.compile(r"(?s)exact|number|json|regex:.*")
 
 Count = Annotated[int, Field(ge=1)]
 Whole = Annotated[int, Field(ge=0)]
 Positive = Annotated[float, Field(gt=0)]
 Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
+
+
+def listed(value: str | list[str] | None) -> list[str]:
+    return [value] if isinstance(value, str) else list(value or ())
 
 
 class Group(BaseModel):
@@ -27,6 +34,13 @@ class Lora(Group):
     alpha: Positive = 32
     dropout: Fraction = 0.0
     target_modules: str | list[str] = "all-linear"
+    modules_to_save: str | list[str] | None = None
+    use_rslora: bool = False
+
+    def stated(self) -> dict[str, Any]:
+        """Return the keys, but those that version 0.1.0 lacked only where they are used."""
+        later = {"modules_to_save": listed(self.modules_to_save), "use_rslora": self.use_rslora}
+        return self.model_dump(exclude=set(later)) | {key: v for key, v in later.items() if v}
 
 
 class Columns(Group):
@@ -34,6 +48,10 @@ class Columns(Group):
     prompt: str | None = None
     completion: str | None = None
     messages: str | None = None
+    context: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    reference: str | None = None
 
 
 class MultiTokenPrediction(Group):
@@ -54,6 +72,17 @@ class Local(Group):
     overlap: bool = True
 
 
+class Dpo(Group):
+    beta: Positive = 0.1
+    sft_weight: Amount = 0.0
+
+
+class Grpo(Group):
+    num_generations: Annotated[int, Field(ge=2, le=1024)] = 8
+    temperature: Positive = 1.0
+    beta: Amount = 0.0
+
+
 LOCAL_FROM_SCRATCH = {"optimizer": "muon", "rate_factor": 7.0, "beta1": 0.9}
 LOCAL_FINE_TUNING = {"optimizer": "adamw", "rate_factor": 0.5, "beta1": 0.7}
 
@@ -69,8 +98,10 @@ class Settings(Group):
     model_revision: str | None = None
     trust_remote_code: bool = False
     lora: Lora | None = None
+    quantization: Literal["none", "nf4"] = "none"
     architecture: dict[str, Any] | None = None
     tokenizer: str | None = None
+    special_tokens: str | list[str] | None = None
     router_aux_loss_coef: Amount | None = None
     multi_token_prediction: MultiTokenPrediction | None = None
 
@@ -81,7 +112,18 @@ class Settings(Group):
     max_eval_examples: Count = 512
     columns: Columns = Columns()
     max_length: Annotated[int, Field(ge=2)] = 512
-    chat_template: bool | None = None
+    chat_template: bool | str | None = None
+    system_prompt: str | None = None
+    encoding: str | None = None
+    reread_data: bool = False
+
+    # The objective
+    objective: Literal["sft", "dpo", "grpo"] = "sft"
+    dpo: Dpo = Dpo()
+    grpo: Grpo = Grpo()
+    rewards: str | list[str] | None = None
+    scores: str | list[str] | None = None
+    max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
 
     # The batch and the length of the run
     batch_size: Count = 4
@@ -121,9 +163,12 @@ class Settings(Group):
     save_total_limit: Count = 3
     keep_epochs: Count | None = None
     show_answers: Whole = 0
+    export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    report_to: str | list[str] | None = None
 
     # The agents
     agents: Whole | Literal["auto"] = "auto"
+    agent_device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     agent_threads: Count | None = None
     agent_devices: Count = 1
     agent_parallel: Literal["auto", "ddp", "fsdp", "pipeline"] = "auto"
@@ -142,6 +187,7 @@ class Settings(Group):
     max_staleness: Whole = 8
 
     # The pool
+    pool: bool | Literal["auto"] = "auto"
     tensor_store: str = "auto"
     embedded_database: Literal["auto", "couchdb", "sqlite"] = "auto"
     open_to_lan: bool = False
@@ -151,6 +197,27 @@ class Settings(Group):
     couchdb_password_file: Path | None = None
     couchdb_database: Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,63}$")] = "cloud_agents"
     couchdb_ca_file: Path | None = None
+
+    @field_validator("chat_template")
+    @classmethod
+    def _take_a_truth_value(cls, value: bool | str | None) -> bool | str | None:
+        return TRUTH.get(value.lower(), value) if isinstance(value, str) else value
+
+    @field_validator("report_to")
+    @classmethod
+    def _check_trackers(cls, names: str | list[str] | None) -> str | list[str] | None:
+        if not set(listed(names)) <= {"wandb", "mlflow"}:
+            raise ValueError("wandb, mlflow or a list of both")
+        return names
+
+    @field_validator("encoding")
+    @classmethod
+    def _check_encoding(cls, name: str | None) -> str | None:
+        try:
+            "a".encode(name or "utf-8")
+        except (LookupError, UnicodeError):
+            raise ValueError("the name of an encoding, such as cp1251, gbk or shift_jis") from None
+        return name
 
     @model_validator(mode="after")
     def _check_combinations(self) -> Self:
@@ -167,16 +234,70 @@ class Settings(Group):
         if self.overlap and self.mode != "sync":
             instead = "Set local.overlap instead" if self.mode == "local" else "Remove it"
             raise ValueError(f"overlap is for mode: sync, and this is mode: {self.mode}. {instead}")
-        if self.ray_address and not (self.couchdb_url or self.open_to_lan):
+        if self.ray_address and not (self.couchdb_url or self.open_to_lan or self.pool is True):
             raise ValueError(
                 "the agents at ray_address must reach the database: set COUCHDB_URL, "
-                "or open_to_lan: true"
+                "pool: true or open_to_lan: true"
+            )
+        if self.pool is True and self.own_pool_settings:
+            raise ValueError(
+                f"pool: true takes the standing pool. Remove {self.own_pool_settings[0]}"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _check_objective(self) -> Self:
+        if self.objective == "grpo" and self.mode != "sync":
+            raise ValueError(
+                f"mode: {self.mode} cannot serve objective: grpo, whose answers are scored "
+                "between any two steps. Use mode: sync, with overlap: true on a slow link"
+            )
+        if self.objective != "sft" and (self.multi_token_prediction or self.router_aux_loss_coef):
+            raise ValueError("multi_token_prediction and router_aux_loss_coef need objective: sft")
+        if self.generates and self.agent_parallel in ("fsdp", "pipeline"):
+            raise ValueError(
+                "rewards and scores need answers, which a model that is split over devices "
+                "cannot write. Set agent_parallel: ddp"
             )
         return self
 
     @property
+    def own_pool_settings(self) -> list[str]:
+        """Return the given settings that keep a run off the standing pool."""
+        names = ("couchdb_url", "embedded_database", "open_to_lan", "tensor_store")
+        return [n for n in names if n in self.model_fields_set and getattr(self, n) is not None]
+
+    @property
     def global_batch(self) -> int:
         return self.batch_size * self.gradient_accumulation_steps * self.jobs_per_step
+
+    @property
+    def rows_together(self) -> int:
+        """Return how many rows of the data make one example."""
+        return 2 if self.objective == "dpo" else 1
+
+    @property
+    def rows_of_an_example(self) -> int:
+        """Return how many sequences a step trains on for each example."""
+        return self.grpo.num_generations if self.objective == "grpo" else self.rows_together
+
+    @property
+    def micro_batch(self) -> int:
+        """Return the examples in one pass. With GRPO those are as many answers as a prompt gets."""
+        return self.grpo.num_generations if self.objective == "grpo" else self.batch_size
+
+    @property
+    def generates(self) -> bool:
+        return self.objective == "grpo" or bool(self.scores)
+
+    @property
+    def rewards_read_columns(self) -> bool:
+        """Whether a reward is the user's own function, which gets every column of its row."""
+        return not all(map(BUILT_IN_SCORE.fullmatch, listed(self.rewards)))
+
+    @property
+    def objective_options(self) -> dict[str, float]:
+        return getattr(self, self.objective, Group()).model_dump(exclude={"num_generations"})
 
     @property
     def local_settings(self) -> dict[str, Any]:
@@ -199,6 +320,8 @@ class Settings(Group):
             return self.learning_rate
         if self.architecture is not None:
             return 1e-3
+        if self.objective != "sft":
+            return 1e-5 if self.lora else 1e-6
         return 2e-4 if self.lora else 2e-5
 
     @property

@@ -1,16 +1,17 @@
 """From the user's files to examples: read, recognise, tokenise, cache and split."""
 
 from cloud_agents.data.corpus import prepare
-from cloud_agents.data.encoder import encode_prompt
-from cloud_agents.data.example import Corpus, Example, Examples
+from cloud_agents.data.encoder import Encoder
+from cloud_agents.data.example import Corpus, Example, Examples, Question
 from cloud_agents.data.preview import render_example
 from cloud_agents.data.tokenizer import load_tokenizer
 
 __all__ = [
     "Corpus",
+    "Encoder",
     "Example",
     "Examples",
-    "encode_prompt",
+    "Question",
     "load_tokenizer",
     "prepare",
     "render_example",

@@ -16,7 +16,7 @@ from cloud_agents.data.packed import PackedExamples
 from cloud_agents.errors import DiskError
 from cloud_agents.locks import waiting_for
 
-VERSION = 2
+VERSION = 3
 """Raised whenever the same input would give other tokens, masks or notes, or another layout."""
 
 _MANIFEST = "manifest.json"
@@ -26,6 +26,7 @@ class SourceReport(BaseModel):
     is_stream: bool
     highest_token: int
     notes: list[str]
+    newly_read: list[str]
 
 
 class Manifest(BaseModel):
@@ -33,6 +34,7 @@ class Manifest(BaseModel):
     tokens: int
     sha256: str
     sources: list[SourceReport]
+    lengths: dict[int, int]  # How many rows need each number of tokens.
 
 
 class Entry(NamedTuple):

@@ -1,104 +1,211 @@
-"""Renders a conversation with the tokenizer's chat template, and finds the answers in the result.
+"""Finds the answers in a rendered conversation, and whatever the rendering lacks.
 
 A template is a program, which may trim an answer, add a system turn, or treat the last turn
 differently from the others. So nothing is assumed about it: an answer is whatever changes in
-the result when a marker takes its place.
+the result when a marker takes its place, back to where the template's request for one ends.
 """
 
-import datetime
+import json
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from functools import cached_property
+from itertools import dropwhile
+from typing import NamedTuple
 
 from transformers import PreTrainedTokenizerBase
 
-from cloud_agents.data.turns import ASSISTANT, USER, Turn, alternating
+from cloud_agents.data.conversation import ASSISTANT, TOOL, USER, Conversation, Turn
+from cloud_agents.data.template import (
+    A_CALL,
+    A_TOOL,
+    MARKER,
+    QUESTION,
+    Template,
+    TemplateRefusedError,
+)
 from cloud_agents.errors import ConfigError
 from cloud_agents.text import shared_start
 
-_MARKER = "\U000f0000answer\U000f0001"
-_TODAY = re.compile(r"""strftime_now\(\s*(["'])(?P<pattern>.*?)\1\s*\)""")
-_FIXED_DATE = datetime.date(2024, 7, 26)
+TOOLS, CALLS, RESULTS = "the tools", "tool calls", "tool results"
+_MARKED = Turn(ASSISTANT, MARKER)
+_THINK = re.compile(r"(</?think>)")
 
 
-class TemplateRefusedError(Exception):
-    """The template raised an error for this conversation."""
-
-
-@dataclass(frozen=True)
-class Rendered:
-    turns: Sequence[Turn]
+class Rendered(NamedTuple):
+    conversation: Conversation
     text: str
 
 
-class ChatTemplate:
+class Span(NamedTuple):
+    """A span is where an answer lies in the text, with its end token.
+
+    Its content begins at `content`. It `is_asked` if the template's request comes just before it.
+    """
+
+    start: int
+    content: int
+    end: int
+    is_asked: bool
+
+
+class Chat:
     def __init__(self, tokenizer: PreTrainedTokenizerBase) -> None:
-        self._tokenizer = tokenizer
-        self._source = _with_fixed_date(tokenizer.get_chat_template())
+        self._template = Template(tokenizer)
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
         names = sorted((re.escape(name) for name in added if name.strip()), key=len, reverse=True)
-        special = "|".join(names) or "(?!)"
-        closing = self._closing()
+        self._special = special = "|".join(names) or "(?!)"
+        opening, closing = self._around_an_answer()
         # A template that closes an answer with plain text gives generation nothing to stop at.
         self._suffix = "" if re.search(special, closing) else str(tokenizer.eos_token or "")
         # An answer runs to the end token, through any plain text that the template puts first.
         to_suffix = rf"{re.escape(closing + self._suffix)}\Z|" if self._suffix else ""
         plain = re.escape(re.split(special, closing)[0].rstrip())
         self._answer_end = re.compile(rf"{to_suffix}(?:{plain})?(?:\s*(?:{special}))?")
+        self._closing = closing + self._suffix
+        controls = set(re.findall(special, opening + self._closing))
+        self.control_tokens = {token for token in controls if not _THINK.fullmatch(token)}
+        asked, unasked = (
+            self._template.apply(Conversation([QUESTION]), ask=ask) for ask in (True, False)
+        )
+        self.request = asked[shared_start(asked, unasked) :]
 
-    def prompt(self, text: str) -> str:
-        """Return what comes before the answer to `text`."""
-        rendered = self.render([Turn(USER, text), Turn(ASSISTANT, _MARKER)])
-        return rendered.text.rpartition(_MARKER)[0]
+    @property
+    def shows_calls(self) -> bool:
+        return bool(self._call_end)
 
-    def render(self, turns: Sequence[Turn]) -> Rendered:
+    def end_tokens(self) -> list[str]:
+        """Return the tokens with which the model ends its turn, after an answer or after a call."""
+        after_a_call = [self._call_end] if re.fullmatch(self._special, self._call_end) else []
+        return [*re.findall(self._special, self._closing)[:1], *after_a_call]
+
+    def prompt(self, conversation: Conversation) -> str:
+        """Return what comes before the next answer."""
+        if self.request:
+            return self._template.accepted(conversation, ask=True)[1]
+        answered = conversation._replace(turns=[*conversation.turns, _MARKED])
+        return self._template.accepted(answered)[1].rpartition(MARKER)[0]
+
+    def render(self, conversation: Conversation) -> Rendered:
+        accepted, text = self._template.accepted(conversation)
+        return Rendered(accepted, text + self._suffix)
+
+    def answers(self, rendered: Rendered) -> Iterator[Span]:
+        """Yield the answers that count, in order."""
+        end = 0
+        for index, turn in enumerate(rendered.conversation.turns):
+            if turn.role == ASSISTANT and (span := self._span(rendered, index, end)):
+                end = span.end
+                if turn.counts:
+                    yield span
+
+    def left_out(self, rendered: Rendered) -> list[str]:
+        """Name each kind of text that the row has and its rendering lacks."""
+        marker, text = _Marker(), _squeezed(rendered.text)
+        marked = marker.marked(rendered.conversation)
         try:
-            return Rendered(turns, self._apply(turns) + self._suffix)
+            shown = self._template.apply(marked)
         except TemplateRefusedError:
-            turns = alternating(turns)
-            return Rendered(turns, self._apply(turns) + self._suffix)
+            shown = "".join(marker.pieces)
+        return [
+            kind
+            for mark, (kind, piece) in marker.pieces.items()
+            if mark not in shown or not any(_squeezed(form) in text for form in _spellings(piece))
+        ]
 
-    def answers(self, rendered: Rendered) -> Iterator[tuple[int, int]]:
-        """Return the start and end in the text of each answer with its end token, in order."""
-        turns, text = rendered.turns, rendered.text
-        for index, turn in enumerate(turns):
-            if turn.role != ASSISTANT:
-                continue
-            marked = self._apply([*turns[:index], Turn(ASSISTANT, _MARKER), *turns[index + 1 :]])
-            before, found, after = (marked + self._suffix).rpartition(_MARKER)
-            if found:
-                start = shared_start(before, text)
-                end = len(text) - shared_start(after[::-1], text[start:][::-1])
-                closing = self._answer_end.match(text, end)
-                yield start, closing.end() if closing else end
+    def _span(self, rendered: Rendered, index: int, earliest: int) -> Span | None:
+        turns, text = rendered.conversation.turns, rendered.text
+        turn, later = turns[index], turns[index + 1 :]
+        # A result may not follow an answer that has no call.
+        rest = list(dropwhile(lambda each: each.role != USER, later)) if turn.calls else later
+        before, found, after = self._with(rendered, [*turns[:index], _MARKED, *rest]).rpartition(
+            MARKER
+        )
+        if not found:
+            return None
+        content = max(earliest, shared_start(before, text))
+        request = text.rfind(self.request, earliest, content + len(self.request) - 1)
+        is_asked = bool(self.request) and request >= 0
+        start = request + len(self.request) if is_asked else content
+        if turn.calls:
+            calls = (*turn.calls[:-1], turn.calls[-1]._replace(arguments=A_CALL.arguments))
+            marked = self._with(rendered, [*turns[:index], turn._replace(calls=calls), *later])
+            after = marked.rpartition(MARKER)[2]
+        end = len(text) - shared_start(after[::-1], text[start:][::-1])
+        if turn.calls and (found_at := text.find(self._call_end, end)) >= 0:
+            end = found_at + len(self._call_end)
+            end = len(text) if self._suffix and not later else end
+        elif closing := self._answer_end.match(text, end):
+            end = closing.end()
+        return Span(start, content, end, is_asked)
 
-    def _closing(self) -> str:
-        """Return what the template puts after the last answer."""
+    def _with(self, rendered: Rendered, turns: Sequence[Turn]) -> str:
+        return self._template.apply(rendered.conversation._replace(turns=turns)) + self._suffix
+
+    @cached_property
+    def _call_end(self) -> str:
+        """Return the token, or else the text, with which the template ends a turn of calls."""
+        with suppress(TemplateRefusedError):
+            probe = Conversation([QUESTION, Turn(ASSISTANT, "", calls=(A_CALL,))], [A_TOOL])
+            if after := self._template.apply(probe).partition(MARKER)[2].rstrip():
+                tokens, usual = (re.findall(self._special, each) for each in (after, self._closing))
+                return str(
+                    usual[0] if usual and usual[0] in tokens else (tokens or [after[-2:]])[-1]
+                )
+        return ""
+
+    def _around_an_answer(self) -> tuple[str, str]:
         try:
-            text = self._apply([Turn(USER, "Hello"), Turn(ASSISTANT, _MARKER)])
+            text = self._template.apply(Conversation([QUESTION, _MARKED]))
         except TemplateRefusedError as error:
             text, reason = "", str(error)
         else:
             reason = "it leaves out the answer"
-        if _MARKER not in text:
+        if MARKER not in text:
             raise ConfigError(
-                f"The tokenizer's chat template cannot render a question and its answer: {reason}. "
+                f"The chat template cannot render a question and its answer: {reason}. "
                 "Mend it, or set  chat_template: false"
             )
-        return text.rpartition(_MARKER)[2]
-
-    def _apply(self, turns: Sequence[Turn]) -> str:
-        messages = [turn._asdict() for turn in turns]
-        try:
-            text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, chat_template=self._source
-            )
-        # A template can raise whatever a Python expression can.
-        except Exception as error:
-            raise TemplateRefusedError(str(error)) from error
-        return str(text)
+        before, _, after = text.rpartition(MARKER)
+        return before, after
 
 
-def _with_fixed_date(template: str) -> str:
-    """Some templates print today's date, which would change the tokens of a resumed run."""
-    return _TODAY.sub(lambda call: repr(_FIXED_DATE.strftime(call["pattern"])), template)
+class _Marker:
+    """Puts a mark of its own in place of each piece of a conversation's text."""
+
+    def __init__(self) -> None:
+        self.pieces: dict[str, tuple[str, str]] = {}
+
+    def marked(self, conversation: Conversation) -> Conversation:
+        tools = [
+            tool
+            | {"function": tool["function"] | {"name": self._mark(TOOLS, tool["function"]["name"])}}
+            for tool in conversation.tools
+        ]
+        return Conversation([self._turn(turn) for turn in conversation.turns], tools)
+
+    def _turn(self, turn: Turn) -> Turn:
+        kind = {ASSISTANT: "an answer", TOOL: RESULTS}.get(turn.role, f"a {turn.role} turn")
+        parts = _THINK.split(turn.content)  # Templates look for these tags, so they stay.
+        for index in range(0, len(parts), 2):
+            is_thought = turn.role == ASSISTANT and "</think>" in parts[index:]
+            parts[index] = self._mark("reasoning" if is_thought else kind, parts[index])
+        calls = tuple(call._replace(name=self._mark(CALLS, call.name)) for call in turn.calls)
+        reasoning = self._mark("reasoning", turn.reasoning)
+        return turn._replace(content="".join(parts), reasoning=reasoning, calls=calls)
+
+    def _mark(self, kind: str, piece: str) -> str:
+        if not piece.strip():
+            return piece
+        mark = f"zq{len(self.pieces)}qz"
+        self.pieces[mark] = kind, piece
+        return mark
+
+
+def _spellings(piece: str) -> Iterator[str]:
+    yield piece
+    yield json.dumps(piece.strip(), ensure_ascii=False)[1:-1]
+
+
+def _squeezed(text: str) -> str:
+    return "".join(text.split())

@@ -1,19 +1,20 @@
 """From the settings to a run's corpus."""
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
 from cloud_agents.data.cache import Entry, Manifest, cached
-from cloud_agents.data.encoder import Encoder
+from cloud_agents.data.encoder import SPARE_TOKENS, Encoder
 from cloud_agents.data.example import Corpus
-from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.sources import DataSource, find_sources
-from cloud_agents.data.split import Selection, Split, split_rows, split_stream, spread
+from cloud_agents.data.split import Selection, Split, rows_of, split_rows, split_stream, spread
 from cloud_agents.data.tokenising import Tokenising
 from cloud_agents.errors import ConfigError, DataError
 
@@ -37,9 +38,12 @@ def prepare(
     if config.eval_data:
         groups.append(find_sources("eval_data", config.eval_data, notes))
 
-    encoder = Encoder(tokenizer, config.chat_template)
-    tokenising = Tokenising(encoder, Shapes(config.columns), config.max_length)
-    recipe = [encoder.fingerprint(), config.columns.model_dump(), config.max_length]
+    encoder = Encoder(tokenizer, config)
+    tokenising = Tokenising(encoder, config)
+    decisive = config.model_dump(include={"columns", "max_length", "encoding", "objective"})
+    # A question names its file, so it does not outlast a renaming as the tokens do.
+    names = config.generates and [source.name for group in groups for source in group]
+    recipe = [encoder.fingerprint(), decisive, names, config.rewards_read_columns]
     meter = _Meter(sum(source.size for group in groups for source in group), progress)
     entries = []
     for sources in groups:
@@ -49,13 +53,54 @@ def prepare(
         notes += _notes(sources, entry)
         entries.append(entry)
 
-    split = _split(config, *entries)
+    split, together = _split(config, *entries), config.rows_together
     if unused := sum(len(entry.examples) for entry in entries) - sum(map(len, split)):
         notes.append(
-            f"{unused:,} of the held-out examples not used, "
+            f"{unused // together:,} of the held-out examples not used, "
             f"being beyond max_eval_examples ({config.max_eval_examples})"
         )
-    return Corpus(*split, sha256=_sha256(entries[0], split), notes=tuple(notes))
+    if seen := _seen_in_training(entries, split, together):
+        notes.append(
+            f"{seen:,} of the {len(split.held_out) // together:,} held-out examples also in the "
+            "training data, so the evaluation flatters the model (name other rows in eval_data)"
+        )
+    reports = [report for entry in entries for report in entry.manifest.sources]
+    return Corpus(
+        *split,
+        sha256=_sha256(f"{entries[0].manifest.sha256} {len(split.train)}", split),
+        held_out_sha256=_sha256(config.objective, split),
+        notes=tuple(notes),
+        lengths=_lengths(entries, config.max_length),
+        newly_read=tuple(sorted({what for report in reports for what in report.newly_read})),
+    )
+
+
+def _seen_in_training(entries: Sequence[Entry], split: Split, together: int) -> int:
+    held_out = [split.held_out[index] for index in range(len(split.held_out))]
+    keys = [(row.tokens.tobytes(), row.counted.tobytes()) for row in held_out]
+    own = Counter(keys if len(entries) == 1 else ())
+    copies = entries[0].examples.copies_of(held_out)
+    seen = [count > own[key] for count, key in zip(copies, keys, strict=True)]
+    return sum(all(seen[start : start + together]) for start in range(0, len(seen), together))
+
+
+def _lengths(entries: Sequence[Entry], max_length: int) -> str | None:
+    """Describe the rows' lengths before any was cut."""
+    counts = sum((Counter(entry.manifest.lengths) for entry in entries), Counter[int]())
+    if not counts:
+        return None
+    lengths = sorted(counts)
+    totals = accumulate(counts[length] for length in lengths)
+    median = next(
+        n for n, total in zip(lengths, totals, strict=True) if 2 * total >= counts.total()
+    )
+    longest = lengths[-1]
+    text = f"rows have {lengths[0]:,} to {longest:,} tokens, and {median:,} at the median"
+    if longest <= max_length:
+        return text
+    if longest > max_length + SPARE_TOKENS:
+        return f"{text}. A max_length of at least {longest} would keep them all"
+    return f"{text}. max_length: {longest} would keep them all"
 
 
 def _entry(
@@ -117,21 +162,24 @@ def _notes(sources: Sequence[DataSource], entry: Entry) -> Iterator[str]:
 def _split(config: Settings, data: Entry, eval_data: Entry | None = None) -> Split:
     most = config.max_eval_examples
     if eval_data is None:
-        split = split_stream if _is_stream(data) else split_rows
-        return split(data.examples, config.eval_fraction, most)
-    total = len(eval_data.examples)
+        if _is_stream(data):
+            return split_stream(data.examples, config.eval_fraction, most)
+        return split_rows(data.examples, config.eval_fraction, most, config.rows_together)
+    total = len(eval_data.examples) // config.rows_together
     count = min(total, most)
     chosen = range(count) if _is_stream(eval_data) else spread(total, count)
-    return Split(data.examples, Selection(eval_data.examples, chosen))
+    return Split(
+        data.examples, Selection(eval_data.examples, rows_of(chosen, config.rows_together))
+    )
 
 
 def _is_stream(entry: Entry) -> bool:
     return all(report.is_stream for report in entry.manifest.sources)
 
 
-def _sha256(data: Entry, split: Split) -> str:
-    """What is trained on follows from all of the data, its count, and what is held out."""
-    digest = hashlib.sha256(f"{data.manifest.sha256} {len(split.train)}".encode())
+def _sha256(start: str, split: Split) -> str:
+    """Hash the held-out rows. With the data's hash and count, they decide what is trained on."""
+    digest = hashlib.sha256(start.encode())
     for index in range(len(split.held_out)):
         tokens, counted = split.held_out[index]
         digest.update(b" %d " % len(tokens) + tokens.astype("<i4").tobytes() + counted.tobytes())

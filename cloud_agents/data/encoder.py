@@ -9,46 +9,53 @@ import numpy as np
 from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
-from cloud_agents.data.chat import ChatTemplate
+from cloud_agents.config import Settings
+from cloud_agents.data.chat import CALLS, RESULTS, TOOLS, Chat, Rendered
+from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn, alternating
 from cloud_agents.data.example import Example
-from cloud_agents.data.turns import ASSISTANT, Turn, alternating
+from cloud_agents.data.notes import RowNotes
+from cloud_agents.data.rows import Content, UnusableError
+from cloud_agents.data.template import TemplateRefusedError
 from cloud_agents.errors import ConfigError
 from cloud_agents.text import normalise
 
 _CONTEXT_CHARACTERS = 64
 # A long text is tokenised only this far beyond what is kept, which the cut can no longer change.
-_SPARE_TOKENS, _LONG_TEXT = 4096, 2**16
+SPARE_TOKENS, _LONG_TEXT = 4096, 2**16
+_CALLS_UNSHOWN = "tool calls that the chat template cannot show"
+_OTHER_TEMPLATE = "set chat_template: chatml, or name a file with a template that shows it"
+
+Marked = tuple[list[int], NDArray[np.bool_]]
 
 
 class Encoded(NamedTuple):
-    """This is an example of at most `max_length` tokens, of which perhaps none counts."""
+    """This is an example of at most `max_length` tokens, of which perhaps none counts.
+
+    It would take `needed` tokens to keep all that counts, or more if the row is huge.
+    """
 
     example: Example
-    was_cut: bool
-
-
-def encode_prompt(
-    prompt: str, tokenizer: PreTrainedTokenizerBase, *, chat_template: bool | None
-) -> list[int]:
-    """Return the tokens that training puts before the answer to `prompt`."""
-    return Encoder(tokenizer, chat_template).prompt(normalise(prompt))
+    needed: int
 
 
 class Encoder:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, chat_template: bool | None) -> None:
+    """Training, evaluation and generation all get their tokens here."""
+
+    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Settings) -> None:
         if not tokenizer.is_fast:
             raise ConfigError(
                 f"The tokenizer of {tokenizer.name_or_path} has no tokenizer.json, so the answers "
                 "cannot be told from the prompts. Name another with  tokenizer: HUB_ID"
             )
-        if chat_template and not tokenizer.chat_template:
+        if config.chat_template and not tokenizer.chat_template:
             raise ConfigError(
                 "chat_template is true, but the tokenizer has no chat template. "
-                "Remove the setting, or use the instruction-tuned model's tokenizer."
+                "Set  chat_template: chatml  or use the instruction-tuned model's tokenizer."
             )
-        self._tokenizer = tokenizer
-        uses_template = tokenizer.chat_template and chat_template is not False
-        self._template = ChatTemplate(tokenizer) if uses_template else None
+        self._tokenizer, self._config = tokenizer, config
+        self.system = config.system_prompt and normalise(config.system_prompt)
+        uses_template = tokenizer.chat_template and config.chat_template is not False
+        self._chat = Chat(tokenizer) if uses_template else None
         probe = tokenizer("a", return_special_tokens_mask=True)
         mask = [*probe["special_tokens_mask"], 0]
         self._start: list[int] = probe["input_ids"][: mask.index(0)]
@@ -58,74 +65,137 @@ class Encoder:
         tokenizer = self._tokenizer
         parts = [
             tokenizer.backend_tokenizer.to_str(),
-            tokenizer.chat_template if self._template else None,
+            tokenizer.chat_template if self._chat else None,
             tokenizer.special_tokens_map,
             tokenizer.split_special_tokens,
+            self.system,
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
-    def prompt(self, text: str) -> list[int]:
-        if self._template is None:
-            return self._start + self._ids(text)
+    def end_tokens(self) -> list[int]:
+        """Return the tokens at which an answer is over."""
+        turn_ends = [
+            self._ids(token)[-1] for token in (self._chat.end_tokens() if self._chat else ())
+        ]
+        ends = [*turn_ends, self._tokenizer.eos_token_id]
+        return list(dict.fromkeys(end for end in ends if end is not None))
+
+    @property
+    def has_template(self) -> bool:
+        return self._chat is not None
+
+    def request(self, conversation: Conversation) -> str:
+        """Return the template's text before the conversation's next answer."""
+        assert self._chat
+        return self._chat.prompt(conversation.with_system(self.system))
+
+    def prompt(self, conversation: Conversation) -> list[int]:
+        """Return the tokens after which the model gives the conversation's next answer."""
+        if self._chat is None:
+            return self._joined(conversation.with_system(self.system).turns)[0]
+        before = self.request(conversation)
         # What follows can change the last tokens: the space of "[/INST] " joins the next word.
-        before = self._template.prompt(text)
         encoding = self._encode(before + "a", return_offsets_mapping=True)
         count = sum(end <= len(before) for _, end in encoding["offset_mapping"])
         return list(encoding["input_ids"][:count])
 
     def stream(self, pieces: Iterable[str]) -> Iterator[NDArray[np.int32]]:
         """Return the tokens that the pieces would have as one text."""
-        start, context = self._start, ""
+        context = ""
         for piece in pieces:
-            yield np.array(start + self._continuation(context, piece), dtype=np.int32)
-            start, context = [], piece[-_CONTEXT_CHARACTERS:]
+            ids = self._continuation(context, piece)
+            yield np.array(ids if context else self._started(ids), dtype=np.int32)
+            context = piece[-_CONTEXT_CHARACTERS:]
 
-    def row(self, content: str | Sequence[Turn], max_length: int) -> Encoded:
-        if isinstance(content, str):
-            ids = self._ended(self._start + self._ids(self._enough(content, max_length)))
+    def row(self, content: Content, notes: RowNotes) -> Encoded:
+        if isinstance(content, Example):
+            ids, counted = content.tokens.tolist(), content.counted
+        elif isinstance(content, str):
+            ids = self._ended(self._started(self._ids(self._enough(self._trimmed(content, notes)))))
             counted = np.ones(len(ids), dtype=np.bool_)
-        elif self._template is None:
-            ids, counted = self._joined(content, max_length)
+        elif self._chat:
+            ids, counted = self._templated(self._chat, content.with_system(self.system), notes)
         else:
-            ids, counted = self._templated(self._template, content, max_length)
-        counted[:1] = False
-        example = Example(np.array(ids[:max_length], dtype=np.int32), counted[:max_length])
-        return Encoded(example, was_cut=bool(counted[max_length:].any()))
+            ids, counted = self._untemplated(content.with_system(self.system), notes)
+        counted[:1], length = False, self._config.max_length
+        example = Example(np.array(ids[:length], dtype=np.int32), counted[:length])
+        return Encoded(example, len(ids) if counted[length:].any() else min(len(ids), length))
 
-    def _joined(
-        self, turns: Sequence[Turn], max_length: int
-    ) -> tuple[list[int], NDArray[np.bool_]]:
-        ids, counted, context = list(self._start), [False] * len(self._start), ""
-        for role, content in alternating(turns):
-            part = self._continuation(context, self._enough(content, max_length))
-            if role == ASSISTANT:
+    def _untemplated(self, conversation: Conversation, notes: RowNotes) -> Marked:
+        if conversation.uses_tools:
+            raise UnusableError("tool calls, which need a chat template", _OTHER_TEMPLATE)
+        has_reasoning = any(turn.reasoning for turn in conversation.turns)
+        for kind, found in {TOOLS: conversation.tools, "reasoning": has_reasoning}.items():
+            if found:
+                notes.add(f"kept without {kind}, for lack of a chat template", _OTHER_TEMPLATE)
+        return self._joined(
+            [t._replace(content=self._trimmed(t.content, notes)) for t in conversation.turns]
+        )
+
+    def _joined(self, turns: Sequence[Turn]) -> Marked:
+        ids: list[int] = []
+        counted, context = [], ""
+        for index, turn in enumerate(alternating(turns)):
+            part = self._continuation(context, self._enough(turn.content))
+            if turn.role == ASSISTANT:
                 part = self._ended(part)
+            elif index == 0:
+                part = self._started(part)
             ids += part
-            counted += [role == ASSISTANT] * len(part)
-            context = "" if role == ASSISTANT else content[-_CONTEXT_CHARACTERS:]
+            counted += [turn.is_answer] * len(part)
+            context = "" if turn.role == ASSISTANT else turn.content[-_CONTEXT_CHARACTERS:]
         return ids, np.array(counted, dtype=np.bool_)
 
-    def _templated(
-        self, template: ChatTemplate, turns: Sequence[Turn], max_length: int
-    ) -> tuple[list[int], NDArray[np.bool_]]:
-        rendered = template.render(turns)
-        text = self._enough(rendered.text, max_length)
+    def _templated(self, chat: Chat, conversation: Conversation, notes: RowNotes) -> Marked:
+        try:
+            rendered = chat.render(conversation)
+        except TemplateRefusedError:
+            if conversation.uses_tools and not chat.shows_calls:
+                raise UnusableError(_CALLS_UNSHOWN, _OTHER_TEMPLATE) from None
+            raise
+        _report(chat, rendered, notes)
+        text = self._enough(rendered.text)
         encoding = self._encode(text, return_offsets_mapping=True)
         starts, ends = np.array(encoding["offset_mapping"], dtype=np.int64).reshape(-1, 2).T
-        counted = np.zeros(len(starts), dtype=np.bool_)
-        for start, end in template.answers(rendered):
-            counted |= (ends > start) & (starts < end)
-            counted[-1:] |= end > len(text)
+        counted, span = np.zeros(len(starts), dtype=np.bool_), None
+        for span in chat.answers(rendered):
+            if span.start != span.content:
+                notes.newly_read(
+                    "answers that the template gives an opening, such as an empty thought"
+                )
+            counted |= (ends > span.start) & (starts < span.end)
+            counted[-1:] |= span.end > len(text)
             # Each answer costs a rendering, and the rest will be cut off.
-            if counted[max_length:].any():
-                break
+            if counted[self._config.max_length :].any():
+                return encoding["input_ids"], counted
+        if span and self._config.objective == "dpo":  # As in TRL, a pair counts to its very end.
+            counted |= ends > span.end
+        if (
+            span
+            and chat.request
+            and not span.is_asked
+            and rendered.conversation.turns[-2].role == USER
+        ):
+            asking = f"the template asks for an answer with {chat.request!r}"
+            notes.add(f"kept, though {asking}, and does not put that before this one")
         return encoding["input_ids"], counted
 
-    def _enough(self, text: str, max_length: int) -> str:
+    def _trimmed(self, text: str, notes: RowNotes) -> str:
+        """Take away the space after an end token that the text brings, which would get another."""
+        end, start = str(self._tokenizer.eos_token), self._start and self._tokenizer.bos_token
+        is_ended = text.rstrip().endswith(end) and not text.endswith(end)
+        if is_ended or (start and text.startswith(str(start))):
+            notes.newly_read("texts with start or end tokens of their own")
+        return text.rstrip() if is_ended else text
+
+    def _started(self, ids: list[int]) -> list[int]:
+        return ids if ids[: len(self._start)] == self._start else self._start + ids
+
+    def _enough(self, text: str) -> str:
         """Return the text, or a start of it that has far more than `max_length` tokens."""
         size = _LONG_TEXT
         while 2 * size < len(text):
-            if len(self._ids(text[:size])) > max_length + _SPARE_TOKENS:
+            if len(self._ids(text[:size])) > self._config.max_length + SPARE_TOKENS:
                 return text[:size]
             size *= 4
         return text
@@ -158,3 +228,18 @@ class Encoder:
         return self._tokenizer(
             text, add_special_tokens=False, return_attention_mask=False, verbose=False, **options
         )
+
+
+def _report(chat: Chat, rendered: Rendered, notes: RowNotes) -> None:
+    """Tell of all that the model will not see as the row has it."""
+    left_out = chat.left_out(rendered)
+    if {CALLS, RESULTS} & set(left_out):
+        raise UnusableError(_CALLS_UNSHOWN, _OTHER_TEMPLATE)
+    for kind in left_out:
+        notes.add(f"kept without {kind}, which the chat template leaves out", _OTHER_TEMPLATE)
+    for turn in rendered.conversation.turns:
+        for token in sorted(chat.control_tokens):
+            if token in turn.content or token in turn.reasoning:
+                notes.add(
+                    f"kept, though its text spells {token}, which is the template's own token"
+                )

@@ -81,7 +81,7 @@ class DataFile:
             return self.format is not Format.TOKENS
         # Excel's "Text" and "Unicode Text" are tables with tabs, under the extension .txt.
         with self.open() as stream:
-            names = open_text(stream).readline(1000).split("\t")
+            names = open_text(stream, reading.encoding).readline(1000).split("\t")
         return len(names) > 1 and reading.is_header(names)
 
     def records(self, reading: Reading) -> Iterator[Record]:
@@ -106,7 +106,10 @@ class DataFile:
         try:
             yield
         except NotTextError as error:
-            raise DataError(f"{self.name} {error}") from None
+            other = " Or name its encoding in the config, as in  encoding: cp1251" * (
+                "encoding" in str(error)
+            )
+            raise DataError(f"{self.name} {error}{other}") from None
         except (gzip.BadGzipFile, zlib.error, EOFError):
             raise DataError(f"{self.name} is a damaged gzip file. Copy it again.") from None
         except OSError as error:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Self
 
 from cloud_agents.data.files import stamp_of
-from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.record import Reading, Record, arrow_record
 from cloud_agents.errors import ConfigError
 
 _NAME = re.compile(r"(?s)(?P<path>.+?)(?::(?P<subset>[\w.-]+))?(?:@(?P<split>[\w.\[\]:%+-]+))?")
@@ -60,7 +59,7 @@ class HubDataset:
     def records(self, reading: Reading) -> Iterator[Record]:
         for number, cells in enumerate(self._rows.with_format("arrow"), start=1):
             self.position = self.size * number // len(self._rows)
-            yield Record(Place(number, "row"), cells.to_pylist()[0])
+            yield arrow_record(number, cells.to_pylist()[0])
 
 
 def _is_saved(folder: Path) -> bool:

@@ -1,7 +1,8 @@
-"""Keeps account of every row that was dropped or cut, by its line."""
+"""Keeps account of all that was dropped, cut or left out of a row, by its line."""
 
 from array import array
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 
@@ -17,35 +18,62 @@ class Place(NamedTuple):
 
 
 class Notes:
-    """These are one source's notes. They leave out its name, so that they outlast a renaming."""
+    """These are one source's notes. They leave out its name, so that they outlast a renaming.
+
+    `newly_read` names what its rows have that version 0.1.0 read in another way.
+    """
 
     def __init__(self) -> None:
+        self.newly_read: set[str] = set()
         self._remarks: list[str] = []
-        self._rows: dict[tuple[str, str, str], array[int]] = {}
+        self._counts: Counter[_Kind] = Counter()
+        self._ranges: dict[_Kind, array[int]] = {}
 
     def remark(self, text: str) -> None:
         self._remarks.append(text)
 
-    def row(self, place: Place, fate: str) -> None:
+    def row(self, place: Place, fate: str, remedy: str = "") -> None:
         """`fate` completes "3 rows ...", as in "dropped, having no answer"."""
-        self._rows.setdefault((fate, place.sheet, place.unit), array("q")).append(place.number)
+        kind = _Kind(fate, remedy, place.sheet, place.unit)
+        ends = self._ranges.setdefault(kind, array("q"))
+        self._counts[kind] += 1
+        if ends and place.number - ends[-1] in (0, 1):
+            ends[-1] = place.number
+        else:
+            ends.extend([place.number] * 2)
 
     def __iter__(self) -> Iterator[str]:
         yield from self._remarks
-        for (fate, sheet, unit), numbers in self._rows.items():
-            plural = "s" if len(numbers) > 1 else ""
-            places = f"{_sheet(sheet)}{unit}{plural} {', '.join(_ranges(numbers))}"
-            yield f"{len(numbers):,} row{plural} {fate}: {places}"
+        for kind, ends in self._ranges.items():
+            count, pairs = self._counts[kind], zip(ends[::2], ends[1::2], strict=True)
+            plural, remedy = "s" if count > 1 else "", f" ({kind.remedy})" if kind.remedy else ""
+            numbers = ", ".join(f"{a}-{b}" if a != b else str(a) for a, b in pairs)
+            places = f"{_sheet(kind.sheet)}{kind.unit}{plural} {numbers}"
+            yield f"{count:,} row{plural} {kind.fate}{remedy}: {places}"
+
+
+class _Kind(NamedTuple):
+    fate: str
+    remedy: str
+    sheet: str
+    unit: str
+
+
+class RowNotes:
+    """These are one row's notes, each taken once, however many of its turns cause it."""
+
+    def __init__(self, notes: Notes, place: Place) -> None:
+        self._notes, self._place = notes, place
+        self._taken: set[str] = set()
+
+    def add(self, fate: str, remedy: str = "") -> None:
+        if fate not in self._taken:
+            self._taken.add(fate)
+            self._notes.row(self._place, fate, remedy)
+
+    def newly_read(self, what: str) -> None:
+        self._notes.newly_read.add(what)
 
 
 def _sheet(name: str) -> str:
     return f'sheet "{name}", ' if name else ""
-
-
-def _ranges(numbers: Sequence[int]) -> Iterator[str]:
-    first = numbers[0]
-    for index, number in enumerate(numbers, start=1):
-        following = numbers[index] if index < len(numbers) else -1
-        if following not in (number, number + 1):
-            yield str(number) if number == first else f"{first}-{number}"
-            first = following

@@ -1,50 +1,49 @@
-"""Turns a source's records into documents and conversations, whatever their shape."""
+"""Turns a source's records into documents, conversations or tokens, whatever their shape."""
 
-import json
-import math
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache
 from itertools import chain, islice
 from typing import NamedTuple
 
-from cloud_agents.data.notes import Notes, Place
-from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
-from cloud_agents.data.shapes import Shape, Shapes, fold
-from cloud_agents.data.turns import ASSISTANT, SYSTEM, USER, Turn
-from cloud_agents.text import normalise
+import numpy as np
 
-_ROLES = {
-    **dict.fromkeys((SYSTEM, "developer"), SYSTEM),
-    **dict.fromkeys((USER, "human"), USER),
-    **dict.fromkeys((ASSISTANT, "gpt", "chatgpt", "model", "bot"), ASSISTANT),
-}
-_TOOL_ROLES = ("tool", "function", "function call", "observation", "ipython")
+from cloud_agents.config import Settings
+from cloud_agents.data.cells import MalformedError, is_empty, parsed, text_of, truth_of, typed
+from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn, as_context
+from cloud_agents.data.example import Example
+from cloud_agents.data.messages import content_of, conversation_in, tools_in, turns_in
+from cloud_agents.data.notes import Place, RowNotes
+from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
+from cloud_agents.data.shapes import Shape, Shapes
+from cloud_agents.text import shared_start
+
+IGNORED_LABEL = -100
 _SAMPLE_ROWS = 8
+
+Content = str | Conversation | Example
+
+
+class UnusableError(Exception):
+    """The row is well formed, but of no use. The arguments are what it has, and any remedy."""
 
 
 class Row(NamedTuple):
-    """This is a document, which counts whole, or a conversation, of which the answers count."""
+    """A row has one content, or a chosen and a rejected one. A document counts whole.
+
+    `is_chat` says that the file gives its prompt as messages.
+    """
 
     place: Place
-    content: str | list[Turn]
-
-    @property
-    def size(self) -> int:
-        if isinstance(self.content, str):
-            return len(self.content)
-        return sum(len(turn.content) for turn in self.content)
+    notes: RowNotes
+    contents: Sequence[Content]
+    cells: Mapping[str, object]
+    shape: Shape
+    is_chat: bool
 
 
-class _UnusableError(Exception):
-    """The row is well formed, but has nothing to train on. The text says what it lacks."""
-
-
-class _MalformedError(Exception):
-    """The row must be mended."""
-
-
-def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> Iterator[Row]:
+def read_rows(
+    records: Iterator[Record], shapes: Shapes, reading: Reading, config: Settings
+) -> Iterator[Row]:
     head = list(islice(records, _SAMPLE_ROWS))
     usual = tuple(dict.fromkeys(name for record in head for name in record.cells))
 
@@ -54,113 +53,204 @@ def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> It
         return shapes.recognise(names if shapes.is_header(names) else usual, reading.name)
 
     for place, cells in chain(head, records):
+        notes, shape = RowNotes(reading.notes, place), shape_of(tuple(cells))
+        reader = _RowReader(cells, shape, notes)
         try:
-            content = _content(cells, shape_of(tuple(cells)))
-            if isinstance(content, list):
-                content = _answered(content, place, reading.notes)
-        except _UnusableError as reason:
-            reading.notes.row(place, f"dropped, having {reason}")
+            contents = reader.contents(config.objective)
+        except UnusableError as reason:
+            notes.add(f"dropped, having {reason.args[0]}")
             continue
-        except _MalformedError as problem:
+        except MalformedError as problem:
             raise reading.error(place, str(problem)) from None
-        row = Row(place, content)
-        if row.size > MAX_ROW_CHARACTERS:
+        if max(map(_characters, contents)) > MAX_ROW_CHARACTERS:
             raise reading.too_long(place)
-        yield row
+        if not config.rewards_read_columns:
+            reader.report_unused(is_scored=config.generates)
+        yield Row(place, notes, contents, cells, shape, reader.is_chat)
 
 
-def _content(cells: Mapping[str, object], shape: Shape) -> str | list[Turn]:
-    def cell(column: str | None) -> object:
-        return None if column is None else cells.get(column)
-
-    if shape.text is not None:
-        if not (text := _text(cell(shape.text))).strip():
-            raise _UnusableError("no text")
-        return text
-    if shape.messages is not None:
-        turns = _conversation(cell(shape.messages))
-    else:
-        prompt = cell(shape.prompt)
-        if (details := _text(cell(shape.input))).strip():
-            prompt = f"{_text(prompt)}\n\n{details}".lstrip("\n")
-        turns = [*_turns(prompt, USER), *_turns(cell(shape.completion), ASSISTANT)]
-    if all(turn.role != SYSTEM for turn in turns):
-        turns.insert(0, Turn(SYSTEM, _text(cell(shape.system))))
-    return turns
+def _characters(content: Content) -> int:
+    if isinstance(content, Conversation):
+        return sum(len(turn.content) + len(turn.reasoning) for turn in content.turns)
+    return len(content) if isinstance(content, str) else 0
 
 
-def _answered(turns: Sequence[Turn], place: Place, notes: Notes) -> list[Turn]:
-    """The turns that are not empty, up to the last answer."""
-    kept = [turn for turn in turns if turn.content.strip()]
-    spoken = len(kept)
-    while kept and kept[-1].role != ASSISTANT:
-        kept.pop()
-    if not kept:
-        raise _UnusableError("no answer")
-    if len(kept) < spoken:
-        notes.row(place, "cut after the last answer")
-    if all(turn.role != USER for turn in kept):
-        notes.row(place, "kept, though without a prompt")
-    # Spaces where a prompt meets its answer are often meant. Those at the outer ends seldom are.
-    if kept[0].content.startswith(" ") or kept[-1].content.endswith(" "):
-        notes.row(place, "kept as typed, with a space at the start or the end")
-    return kept
+class _RowReader:
+    def __init__(self, cells: Mapping[str, object], shape: Shape, notes: RowNotes) -> None:
+        self._cells, self._shape, self._notes = cells, shape, notes
+        self._label = truth_of(self._cell(shape.label))
+        self.is_chat = shape.messages is not None
 
+    def contents(self, objective: str) -> list[Content]:
+        shape = self._shape
+        if shape.text is not None:
+            if not (text := content_of(self._cell(shape.text), self._notes)[0]).strip():
+                raise UnusableError("no text")
+            return [text]
+        if shape.tokens is not None:
+            return [self._tokens()]
+        if self._label is False and objective == "sft":
+            self._notes.newly_read("rows that are labelled false")
+            raise UnusableError("the label false")
+        if objective == "dpo":
+            return [self._conversation(self._answered(turns)) for turns in self._pair()]
+        if shape.messages is not None:
+            turns = conversation_in(self._cell(shape.messages), self._notes)
+        else:
+            turns = _after(self._prompt(), self._turns(shape.completion, ASSISTANT))
+        if objective == "sft":
+            return [self._conversation(self._answered(turns))]
+        if all(turn.role != USER or turn.is_empty for turn in turns):
+            raise UnusableError("no prompt")
+        spoken = [turn for turn in turns if not turn.is_empty]
+        if shape.prompt and spoken[-1].role == ASSISTANT:
+            self._notes.add("asked without the last turn of its prompt, which is an answer")
+        return [self._conversation(spoken)]
 
-def _turns(value: object, role: str) -> list[Turn]:
-    """TRL lets a prompt or a completion be a list of messages."""
-    if isinstance(value, list) and not _is_parts(value):
-        return _conversation(value)
-    return [Turn(role, _text(value))]
+    def report_unused(self, *, is_scored: bool) -> None:
+        shape = self._shape
+        idle = {
+            shape.label if self._label is None else None,
+            None if is_scored else shape.reference,
+        }
+        used = shape.columns - idle
+        remedy = "to put it in the prompt, name it in columns.context" if shape.prompt else ""
+        for name, value in self._cells.items():
+            if name not in used and not is_empty(value):
+                is_text = isinstance(value, str) and "image" not in name.lower()
+                self._notes.add(f'kept without the column "{name.strip()[:60]}"', remedy * is_text)
 
+    def _prompt(self) -> list[Turn]:
+        """Return the turns before the answer. Only those of a history are learned."""
+        shape, notes = self._shape, self._notes
+        turns = self._turns(shape.prompt, USER)
+        self.is_chat = not isinstance(self._cell(shape.prompt), str) or turns[1:] != []
+        if any(turn.is_answer for turn in turns):
+            notes.newly_read("answers inside a prompt")
+        passages = [text_of(self._cell(column)) for column in (shape.input, shape.context)]
+        for passage in filter(str.strip, passages):
+            last = max((n for n, turn in enumerate(turns) if turn.role == USER), default=-1)
+            joined = f"{turns[last].content}\n\n{passage}".lstrip("\n")
+            turns[last] = turns[last]._replace(content=joined)
+        history = conversation_in(self._cell(shape.history), notes)
+        for what, found in {"a context": passages[1].strip(), "a history": history}.items():
+            if found:
+                notes.newly_read(what)
+        return [*history, *as_context(turns)]
 
-def _conversation(value: object) -> list[Turn]:
-    if isinstance(value, str) and value.strip():
-        # A table can hold a conversation only as JSON in a cell.
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value, parse_int=str, parse_float=str)
-    if value is None or (isinstance(value, str) and not value.strip()):
-        return []
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise _MalformedError(
-            'expected a list of messages such as [{"role": "user", "content": "..."}]. '
-            "Mend the row, or name other columns in the config."
+    def _pair(self) -> list[list[Turn]]:
+        """Return both conversations. Whatever they have in common at the start is the prompt."""
+        shape, prompt = self._shape, self._prompt()
+        chosen, rejected = (
+            self._turns(column, ASSISTANT) for column in (shape.chosen, shape.rejected)
         )
-    return [_turn({fold(str(key)): item for key, item in message.items()}) for message in value]
+        if not all(turn.is_empty for turn in prompt):
+            chosen, rejected = _after(prompt, chosen), _after(prompt, rejected)
+        elif len(chosen) == len(rejected) == 1:
+            return _split_texts(chosen[0], rejected[0])
+        elif _is_only_an_answer(rejected):
+            rejected = [*chosen[:-1], *rejected]
+        elif _is_only_an_answer(chosen):
+            chosen = [*rejected[:-1], *chosen]
+        pairs = enumerate(zip(as_context(chosen), as_context(rejected), strict=False))
+        same = next((n for n, (one, other) in pairs if one != other), None)
+        if same is None:
+            raise UnusableError("the same answer twice")
+        return [as_context(turns[:same]) + turns[same:] for turns in (chosen, rejected)]
 
+    def _answered(self, turns: Sequence[Turn]) -> list[Turn]:
+        """Return the turns that are not empty, up to the last answer."""
+        kept = [turn for turn in turns if not turn.is_empty]
+        spoken = len(kept)
+        while kept and not kept[-1].is_answer:
+            kept.pop()
+        if not kept:
+            raise UnusableError("no answer")
+        if len(kept) < spoken:
+            self._notes.add("cut after the last answer")
+        if all(turn.role != USER for turn in kept):
+            self._notes.add("kept, though without a prompt")
+        # Spaces where a prompt meets its answer are often meant. Those at the ends seldom are.
+        if kept[0].content.startswith(" ") or kept[-1].content.endswith(" "):
+            self._notes.add("kept as typed, with a space at the start or the end")
+        return kept
 
-def _turn(message: Mapping[str, object]) -> Turn:
-    role = fold(_text(message.get("role") or message.get("from")))
-    if role in _TOOL_ROLES or message.get("tool calls") or message.get("function call"):
-        raise _UnusableError("tool calls, which are not supported")
-    if role not in _ROLES:
-        raise _MalformedError(f'a message has the role "{role}". Use system, user or assistant.')
-    if "content" not in message and "value" not in message:
-        raise _MalformedError('a message has no "content". Add it, or remove the message.')
-    content = message.get("content")
-    return Turn(_ROLES[role], _text(message.get("value") if content is None else content))
-
-
-def _is_parts(items: Sequence[object]) -> bool:
-    return all(isinstance(item, dict) and isinstance(item.get("text"), str) for item in items)
-
-
-def _text(value: object) -> str:
-    if value is None or (isinstance(value, float) and math.isnan(value)):
-        return ""
-    if isinstance(value, bool):
-        return str(value).lower()
-    if isinstance(value, list) and _is_parts(value):
-        value = "".join(part["text"] for part in value)
-    if isinstance(value, list | dict):
-        raise _MalformedError(
-            "a cell holds a list or an object where text is expected. "
-            "Make it a string, or name other columns in the config."
+    def _conversation(self, turns: Sequence[Turn]) -> Conversation:
+        tools, system = (
+            tools_in(self._cell(self._shape.tools)),
+            text_of(self._cell(self._shape.system)),
         )
-    try:
-        encoded = value if isinstance(value, bytes) else str(value).encode()
-        return normalise(encoded.decode())
-    except UnicodeError:
-        raise _MalformedError(
-            "a cell is not valid Unicode, as when half of an emoji is cut off. Mend the row."
-        ) from None
+        if tools:
+            self._notes.newly_read("tools")
+        conversation = Conversation(turns, tools).with_system(system)
+        if system.strip() and all(turn.content != system for turn in conversation.turns):
+            self._notes.add("kept without its system column, having a system turn of its own")
+        return conversation
+
+    def _tokens(self) -> Example:
+        shape = self._shape
+        tokens = self._numbers(shape.tokens)
+        if tokens is None:
+            raise UnusableError("no tokens")
+        labels, attention, mask = (
+            self._numbers(c, len(tokens)) for c in (shape.labels, shape.attention, shape.mask)
+        )
+        counted = np.ones(len(tokens), bool) if mask is None else mask != 0
+        if labels is not None:
+            counted &= labels != IGNORED_LABEL
+        kept = np.ones(len(tokens), bool) if attention is None else attention != 0
+        if tokens[kept].min(initial=0) < 0 or (
+            labels is not None and (labels != tokens)[counted & kept].any()
+        ):
+            raise MalformedError(
+                f"a token must not be negative, and its label must be itself or {IGNORED_LABEL}. "
+                "Do not shift the labels."
+            )
+        return Example(tokens[kept], counted[kept])
+
+    def _numbers(self, column: str | None, length: int | None = None) -> np.ndarray | None:
+        if is_empty(found := typed(parsed(self._cell(column)))):
+            return None
+        is_whole = isinstance(found, list) and all(
+            isinstance(n, int) and abs(n) < 2**31 for n in found
+        )
+        if not is_whole or len(found) != (length or len(found)):
+            raise MalformedError(f'"{column}" must be a list of whole numbers, one for each token.')
+        return np.array(found, np.int32)
+
+    def _turns(self, column: str | None, role: str) -> list[Turn]:
+        return turns_in(self._cell(column), role, self._notes)
+
+    def _cell(self, column: str | None) -> object:
+        return None if column is None else self._cells.get(column)
+
+
+def _after(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
+    """Join the two. In some files the answer is a whole conversation, which repeats the prompt.
+
+    What it leaves out of the prompt's start, such as a system turn, is kept.
+    """
+    asked, said = ([(t.role, t.content.strip()) for t in turns] for turns in (prompt, answer))
+    questions = [n for n, turn in enumerate(prompt) if turn.role == USER and not turn.is_empty]
+    # One that begins by answering goes on from the prompt, even if the user says the same again.
+    places = range(1 if answer[0].role == ASSISTANT else len(said))
+    for start in range(max(questions, default=-1) + 1):
+        if any(said[n : n + len(asked) - start] == asked[start:] for n in places):
+            return [*prompt[:start], *answer]
+    return [*prompt, *answer]
+
+
+def _is_only_an_answer(turns: list[Turn]) -> bool:
+    return all(turn.role not in (SYSTEM, USER) for turn in turns)
+
+
+def _split_texts(chosen: Turn, rejected: Turn) -> list[list[Turn]]:
+    """Take the common start of two texts as their prompt. A space goes with the word after it."""
+    if chosen == rejected:
+        raise UnusableError("the same answer twice")
+    start = chosen.content[: shared_start(chosen.content, rejected.content)]
+    prompt = Turn(USER, start[: max(0, start.rfind(" "))])
+    return [
+        [prompt, turn._replace(content=turn.content[len(prompt.content) :])]
+        for turn in (chosen, rejected)
+    ]

@@ -1,23 +1,68 @@
 """Recognises from a row's column names which of them hold the text to train on."""
 
-import re
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import astuple, dataclass
+from functools import cached_property
 
 import yaml
 
 from cloud_agents.config import Columns
+from cloud_agents.data.cells import fold
 from cloud_agents.errors import ConfigError, DataError
-from cloud_agents.text import normalise
 
-_KNOWN = (
+Names = dict[str, str]
+
+_USUAL: list[Names] = [
     {"text": "text"},
     {"prompt": "prompt", "completion": "completion"},
     {"prompt": "question", "completion": "answer"},
     {"prompt": "instruction", "completion": "output"},
     {"messages": "messages"},
     {"messages": "conversations"},
-)
+]
+_PROMPTS = ("prompt", "question", "instruction", "query", "problem", "input")
+_ANSWERS = ("completion", "answer", "output", "response", "solution")
+_CHATS = ("messages", "conversations", "conversation")
+_PAIR = {"chosen": "chosen", "rejected": "rejected"}
+
+
+def _tiers(objective: str) -> list[list[Names]]:
+    """Return the shapes in ranks. One is taken only if none of an earlier rank fits."""
+    if objective == "grpo":
+        return [[{"prompt": name}] for name in _PROMPTS] + [[{"messages": n}] for n in _CHATS]
+    if objective == "dpo":
+        return [
+            *([{"prompt": name, **_PAIR}] for name in (*_CHATS, *_PROMPTS)),
+            [_PAIR],
+            [{"chosen": "messages", "rejected": "rejected_messages"}],
+            [{"chosen": "messages", "rejected": "rejected_response"}],
+        ]
+    return [
+        _USUAL,
+        *([{"prompt": name, "completion": answer} for answer in _ANSWERS] for name in _PROMPTS),
+        [{"messages": "conversation"}],
+        [{"tokens": "input_ids"}],
+        [{"prompt": name, "completion": "completion"} for name in _CHATS],
+    ]
+
+
+_BESIDE_TURNS = {
+    "system": ("system", "system_prompt"),
+    "tools": ("tools", "functions"),
+    "label": ("label", "kto_tag"),
+}
+_BESIDE_A_PROMPT = {"context": ("context",), "history": ("history",)}
+_BESIDE_TOKENS = {
+    "labels": ("labels",),
+    "attention": ("attention_mask",),
+    "mask": ("completion_mask", "assistant_masks", "loss_mask"),
+}
+_TO_NAME = {
+    "sft": "text, or messages, or prompt and completion",
+    "dpo": "prompt, chosen and rejected",
+    "grpo": "prompt or messages, and reference",
+}
+_OPTIONAL = {"context", "reference"}
 
 
 @dataclass(frozen=True)
@@ -28,34 +73,59 @@ class Shape:
     prompt: str | None = None
     completion: str | None = None
     messages: str | None = None
+    chosen: str | None = None
+    rejected: str | None = None
+    reference: str | None = None
     system: str | None = None
     input: str | None = None
+    context: str | None = None
+    history: str | None = None
+    tools: str | None = None
+    label: str | None = None
+    tokens: str | None = None
+    labels: str | None = None
+    attention: str | None = None
+    mask: str | None = None
 
-
-def fold(name: str) -> str:
-    """Return a column's name without the case and spacing that people vary."""
-    return re.sub(r"[\s_\ufeff-]+", " ", normalise(name)).strip().casefold()
+    @cached_property
+    def columns(self) -> set[str]:
+        return set(filter(None, astuple(self)))
 
 
 class Shapes:
     """A run accepts these shapes: the one that `columns` names, or else the known ones."""
 
-    def __init__(self, columns: Columns) -> None:
-        self._named: dict[str, str] = columns.model_dump(exclude_none=True)
-        self._accepted = [
-            known | self._named for known in _KNOWN if self._named.keys() <= known.keys()
-        ]
-        if not self._accepted:
+    def __init__(self, columns: Columns, objective: str) -> None:
+        given: Names = columns.model_dump(exclude_none=True)
+        self._objective = objective
+        self._optional = {part: name for part, name in given.items() if part in _OPTIONAL}
+        self._named = named = {part: name for part, name in given.items() if part not in _OPTIONAL}
+        tiers = _tiers(objective)
+        if (
+            objective == "sft"
+            and named.keys() == {"completion"}
+            and fold(named["completion"]) in _PAIR
+        ):
+            tiers.append([named])  # It may hold a whole conversation.
+        ranks = [[each | named for each in tier if named.keys() <= each.keys()] for tier in tiers]
+        self._ranks = list(filter(None, ranks))
+        if not self._ranks:
+            usual = _TO_NAME[objective]
             raise ConfigError(
-                f"columns names {' and '.join(self._named)}, which do not go together. "
-                "Name text, or messages, or prompt and completion."
+                f"columns names {' and '.join(named)}, which do not go together with "
+                f"objective: {objective}. Name {usual}."
             )
 
     def is_header(self, names: Sequence[str]) -> bool:
-        return bool(self._matches(names))
+        return bool(self._matches(names)) or self._holds_pairs(names)
 
     def recognise(self, names: Sequence[str], source: str) -> Shape:
         matches = self._matches(names)
+        if self._holds_pairs(names) and not any("completion" in match for match in matches):
+            raise DataError(
+                f"{source} has a chosen and a rejected answer for each prompt. To learn from both, "
+                "set  objective: dpo\nTo learn only the chosen one, set  columns.completion: chosen"
+            )
         if not matches:
             raise self._unrecognised(names, source)
         if len(matches) > 1:
@@ -67,28 +137,66 @@ class Shapes:
                 f"{source} can be read in more than one way. Its columns are {_listed(names)}.\n"
                 f"Choose in the config:  {choices}"
             )
-        wanted = matches[0]
-        used = {fold(name) for name in wanted.values()}
-        extras = ["system"] if "text" not in wanted else []
-        if fold(wanted.get("prompt", "")) == "instruction":
-            extras.append("input")
-        wanted = wanted | {extra: extra for extra in extras if extra not in used}
+        wanted = dict(self._beside(matches[0], names)) | matches[0] | self._optional
+        if "context" in wanted and "prompt" not in wanted:
+            raise DataError(
+                f"columns.context is added to a prompt, and {source} has no column for one. "
+                "Remove the setting, or put the text in the rows' own."
+            )
+        for part, name in self._optional.items():
+            if not _find(name, names, source):
+                raise DataError(
+                    f'{source} has no column "{name}", which columns.{part} names. '
+                    f"Its columns are {_listed(names)}."
+                )
         return Shape(**{part: _find(name, names, source) for part, name in wanted.items()})
 
-    def _matches(self, names: Sequence[str]) -> list[dict[str, str]]:
-        present = {fold(name) for name in names}
-        matches = []
-        for shape in self._accepted:
-            if shape not in matches and all(fold(name) in present for name in shape.values()):
-                matches.append(shape)
-        return matches
+    def _beside(self, shape: Names, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+        """Yield the further columns that bear on a shape's meaning."""
+        known: dict[str, tuple[str, ...]] = dict(_BESIDE_TOKENS) if "tokens" in shape else {}
+        if not shape.keys() & {"text", "tokens"}:
+            known |= _BESIDE_TURNS | (_BESIDE_A_PROMPT if "prompt" in shape else {})
+            known["reference"] = (
+                "reference",
+                "ground_truth",
+                *_ANSWERS * (self._objective == "grpo"),
+            )
+        if fold(shape.get("prompt", "")) == "instruction":
+            known["input"] = ("input",)
+        free = set(map(fold, names)) - set(map(fold, (shape | self._optional).values()))
+        for part, spellings in known.items():
+            if name := next((name for name in spellings if fold(name) in free), None):
+                yield part, name
+
+    def _holds_pairs(self, names: Sequence[str]) -> bool:
+        is_unasked = self._objective == "sft" and not self._named
+        return is_unasked and set(_PAIR) <= set(map(fold, names))
+
+    def _matches(self, names: Sequence[str]) -> list[Names]:
+        present = set(map(fold, names))
+        for rank in self._ranks:
+            matches = []
+            for shape in rank:
+                wanted = set(map(fold, shape.values()))
+                if shape not in matches and wanted <= present and len(wanted) == len(shape):
+                    matches.append(shape)
+            if matches:
+                return matches
+        return []
 
     def _unrecognised(self, names: Sequence[str], source: str) -> DataError:
         present = {fold(name) for name in names}
-        usual = [*self._accepted[1:], self._accepted[0]] if names[1:] else self._accepted
-        nearest = max(usual, key=lambda shape: sum(fold(n) in present for n in shape.values()))
-        missing = next(name for name in nearest.values() if fold(name) not in present)
-        taken = {fold(name) for name in nearest.values()}
+        shapes = [shape for rank in self._ranks for shape in rank if "tokens" not in shape]
+        # Of shapes that fit equally badly, one of several columns suits a file that has several.
+        nearest = max(
+            shapes,
+            key=lambda shape: (
+                sum(fold(name) in present for name in shape.values()),
+                bool(names[1:]) and "text" not in shape and shape.get("prompt") not in _CHATS,
+            ),
+        )
+        missing = next((name for name in nearest.values() if fold(name) not in present), "prompt")
+        taken = {fold(name) for name in nearest.values()} | {"context", "system", "id"}
         spare = iter([name.strip() for name in names if fold(name) not in taken])
         example = {
             part: name if fold(name) in present else next(spare, "NAME")

@@ -2,13 +2,13 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from cloud_agents.data.example import Example, Examples
+from cloud_agents.data.example import Example, Examples, Question
 
 
 class Selection:
@@ -24,6 +24,9 @@ class Selection:
     def __getitem__(self, index: int, /) -> Example:
         return self._examples[self._indices[index]]
 
+    def question(self, index: int, /) -> Question | None:
+        return self._examples.question(self._indices[index])
+
 
 class Remainder:
     """These are all but some of the examples, in memory that grows only with those left out."""
@@ -36,8 +39,14 @@ class Remainder:
         return len(self._examples) - len(self._kept_before)
 
     def __getitem__(self, index: int, /) -> Example:
+        return self._examples[self._among_all(index)]
+
+    def question(self, index: int, /) -> Question | None:
+        return self._examples.question(self._among_all(index))
+
+    def _among_all(self, index: int) -> int:
         index = range(len(self))[index]
-        return self._examples[index + int(np.searchsorted(self._kept_before, index, side="right"))]
+        return index + int(np.searchsorted(self._kept_before, index, side="right"))
 
 
 class Split(NamedTuple):
@@ -52,9 +61,15 @@ def split_stream(windows: Examples, fraction: float, most: int) -> Split:
     return Split(Selection(windows, range(boundary)), Selection(windows, tail[:most]))
 
 
-def split_rows(rows: Examples, fraction: float, most: int) -> Split:
-    chosen = spread(len(rows), min(_share(len(rows), fraction), most))
+def split_rows(rows: Examples, fraction: float, most: int, together: int = 1) -> Split:
+    """`together` neighbours make one example, and are held out or kept as one."""
+    total = len(rows) // together
+    chosen = rows_of(spread(total, min(_share(total, fraction), most)), together)
     return Split(Remainder(rows, chosen), Selection(rows, chosen))
+
+
+def rows_of(examples: Iterable[int], together: int) -> list[int]:
+    return [together * example + row for example in examples for row in range(together)]
 
 
 def spread(total: int, count: int) -> list[int]:

@@ -1,86 +1,136 @@
 """One pass over the sources, in bounded memory, that writes their examples to a folder."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from cloud_agents.config import Settings
 from cloud_agents.data.cache import Manifest, SourceReport
-from cloud_agents.data.chat import TemplateRefusedError
+from cloud_agents.data.cells import MalformedError
 from cloud_agents.data.encoder import Encoder
+from cloud_agents.data.example import Example, Question
 from cloud_agents.data.files import DataFile, Format
 from cloud_agents.data.notes import Notes
 from cloud_agents.data.packed import Block, PackedWriter
+from cloud_agents.data.questions import question_of
 from cloud_agents.data.readers.record import Reading
 from cloud_agents.data.readers.streams import read_text, read_tokens
-from cloud_agents.data.rows import read_rows
+from cloud_agents.data.rows import Row, UnusableError, read_rows
 from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.sources import DataSource
+from cloud_agents.data.template import TemplateRefusedError
 from cloud_agents.errors import DataError
 
 
-@dataclass(frozen=True)
 class Tokenising:
-    encoder: Encoder
-    shapes: Shapes
-    max_length: int
+    """In a run that generates, each row also keeps what a model is asked for it."""
+
+    def __init__(self, encoder: Encoder, config: Settings) -> None:
+        self._encoder, self._config = encoder, config
+        self._shapes = Shapes(config.columns, config.objective)
+        self._limit = f"max_length ({config.max_length} tokens)"
+        self._lengths: Counter[int] = Counter()
 
     def write(
         self, sources: Sequence[DataSource], folder: Path, on_bytes: Callable[[int], None]
     ) -> Manifest:
         """`on_bytes` is told how many of the sources' bytes have been read."""
         reports, done = [], 0
+        self._lengths.clear()
         with PackedWriter(folder) as writer:
             for source in sources:
-                reading = Reading(source.name, Notes(), self.shapes.is_header)
+                notes = Notes()
+                reading = Reading(source.name, notes, self._shapes.is_header, self._config.encoding)
                 is_stream, blocks = self._blocks(source, reading)
                 highest = -1
                 for block in blocks:
                     writer.write(block)
                     highest = max(highest, int(block.tokens.max()))
                     on_bytes(done + source.position)
-                notes = list(reading.notes) or (["empty"] if highest < 0 else [])
                 reports.append(
-                    SourceReport(is_stream=is_stream, highest_token=highest, notes=notes)
+                    SourceReport(
+                        is_stream=is_stream,
+                        highest_token=highest,
+                        notes=list(notes) or (["empty"] if highest < 0 else []),
+                        newly_read=sorted(notes.newly_read),
+                    )
                 )
                 done += source.size
         if not writer.examples:
             raise _nothing_to_train_on(sources, reports)
         return Manifest(
-            examples=writer.examples, tokens=writer.tokens, sha256=writer.sha256, sources=reports
+            examples=writer.examples,
+            tokens=writer.tokens,
+            sha256=writer.sha256,
+            sources=reports,
+            lengths=self._lengths,
         )
 
     def _blocks(self, source: DataSource, reading: Reading) -> tuple[bool, Iterator[Block]]:
-        if isinstance(source, DataFile) and not source.holds_rows(reading):
-            return True, _windows(self._stream(source), self.max_length, reading.notes)
-        return False, self._rows(source, reading)
+        if not isinstance(source, DataFile) or source.holds_rows(reading):
+            return False, self._rows(source, reading)
+        if self._config.objective != "sft":
+            raise DataError(
+                f"{source.name} is one long text, and this objective needs rows with prompts."
+            )
+        return True, _windows(self._stream(source), self._config.max_length, reading.notes)
 
     def _stream(self, file: DataFile) -> Iterator[NDArray[np.int32]]:
         with file.open() as stream:
             if file.format is Format.TOKENS:
                 yield from read_tokens(stream, file.name)
             else:
-                yield from self.encoder.stream(read_text(stream))
+                yield from self._encoder.stream(read_text(stream, self._config.encoding))
 
     def _rows(self, source: DataSource, reading: Reading) -> Iterator[Block]:
-        limit = f"max_length ({self.max_length} tokens)"
-        for place, content in read_rows(source.records(reading), self.shapes, reading):
+        for row in read_rows(source.records(reading), self._shapes, reading, self._config):
             try:
-                example, was_cut = self.encoder.row(content, self.max_length)
+                yield self._block(row, source.name)
+            except UnusableError as reason:
+                row.notes.add(f"dropped, having {reason.args[0]}", *reason.args[1:])
+            except MalformedError as problem:
+                raise reading.error(row.place, str(problem)) from None
             except TemplateRefusedError as error:
-                raise reading.error(
-                    place, f"the chat template refuses the row: {error}. Mend or remove the row."
-                ) from None
-            if example.counted.any():
-                if was_cut:
-                    reading.notes.row(place, f"cut to {limit}")
-                yield Block.of(example)
-            elif was_cut:
-                reading.notes.row(place, f"dropped, having no answer within {limit}")
-            else:
-                reading.notes.row(place, "dropped, having no token to learn")
+                problem_text = (
+                    f"the chat template refuses the row: {error}. Mend or remove the row."
+                )
+                raise reading.error(row.place, problem_text) from None
+
+    def _block(self, row: Row, source: str) -> Block:
+        config = self._config
+        question = question_of(row, self._encoder, source) if config.generates else None
+        if config.objective == "grpo":
+            return Block.of(self._prompt(question), question)
+        examples = self._examples(row)
+        if question and len(question.tokens) >= config.max_length:
+            row.notes.add(f"left out of the scores, having a last prompt that fills {self._limit}")
+            question = None
+        return Block.of(examples, question)
+
+    def _examples(self, row: Row) -> list[Example]:
+        examples, needs = zip(
+            *(self._encoder.row(each, row.notes) for each in row.contents), strict=True
+        )
+        self._lengths[needed := max(needs)] += 1
+        was_cut = needed > self._config.max_length
+        if not all(example.counted.any() for example in examples):
+            raise UnusableError(
+                f"no answer within {self._limit}" if was_cut else "no token to learn"
+            )
+        if was_cut:
+            row.notes.add(f"cut to {self._limit}")
+        return list(examples)
+
+    def _prompt(self, question: Question | None) -> list[Example]:
+        assert question
+        self._lengths[needed := len(question.tokens) + 1] += 1
+        if needed > self._config.max_length:
+            raise UnusableError(f"a prompt that fills {self._limit}")
+        tokens = np.array(question.tokens, np.int32)
+        return [Example(tokens, np.zeros(len(tokens), np.bool_))]
 
 
 def _windows(pieces: Iterable[NDArray[np.int32]], length: int, notes: Notes) -> Iterator[Block]:

@@ -1,18 +1,37 @@
-"""Loads a tokenizer from the Hub or a folder, or builds the one that reads bytes."""
+"""A tokenizer from the Hub, from a folder or for bytes, with the run's template and tokens."""
 
+import json
 import re
+from contextlib import suppress
+from importlib.resources import files
 from pathlib import Path
 
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
+from cloud_agents.config import Settings
+from cloud_agents.config.schema import listed
+from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
+from cloud_agents.data.template import MARKER, QUESTION, Template, TemplateRefusedError
 from cloud_agents.errors import ConfigError
+from cloud_agents.text import NotTextError, decode, normalise
 
-BYTES = "bytes"
+BYTES, CHATML = "bytes", "chatml"
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 
 _END = "\0"
 _HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 _VOCABULARY_FILES = ("tokenizer*", "vocab*", "*.model", "*.tiktoken", "tekken.json")
+_DEFAULT_SYSTEM = """{%- if messages[0]["role"] != "system" -%}
+{%- set messages = [{"role": "system", "content": TEXT}] + messages -%}
+{%- endif %}"""
+# For a template that has no system turn, the system's text goes before the user's first.
+_SYSTEM_AS_THE_USERS = """{%- set own = messages[0]["role"] == "system" -%}
+{%- set system, turns = (messages[0]["content"], messages[1:]) if own else (TEXT, messages) -%}
+{%- if turns and turns[0]["role"] == "user" and not turns[0]["content"].startswith(TEXT) -%}
+{%- set first = {"role": "user", "content": system + "\\n\\n" + turns[0]["content"]} -%}
+{%- set messages = [first] + turns[1:] -%}
+{%- endif %}"""
 _REMEDY = "Name the tokenizer in the config:  tokenizer: HUB_ID, a folder or bytes"
 
 
@@ -35,10 +54,75 @@ def load_tokenizer(
     return tokenizer
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES)
+
+
+def template_of(config: Settings) -> str | None:
+    """Return the text of the template that the settings give in place of the tokenizer's own."""
+    name = config.chat_template
+    if not isinstance(name, str):
+        return None
+    if name == CHATML:
+        return (files(__package__) / "chatml.jinja").read_text("utf-8")
+    try:
+        return decode(Path(name).read_bytes())
+    except OSError as error:
+        raise ConfigError(
+            f"chat_template: cannot read {name}: {error.strerror}. "
+            f"It takes true, false, {CHATML} or a file with a Jinja template."
+        ) from None
+    except NotTextError as error:
+        raise ConfigError(f"chat_template: {name} {error}") from None
+
+
+def adapt(tokenizer: PreTrainedTokenizerBase, config: Settings, template: str | None) -> list[int]:
+    """Give the tokenizer the run's template and tokens. Return the ids whose rows are trained.
+
+    Those are `special_tokens`, and ChatML's own for a model that has not been taught them.
+    Only a token that marks turns is special to the tokenizer, since decoding drops those.
+    """
+    tokens = listed(config.special_tokens)
+    if config.chat_template == CHATML:
+        tokens += [token for token in CHATML_TOKENS if token not in str(tokenizer.chat_template)]
+    tokenizer.chat_template = template or tokenizer.chat_template
+    if tokens:
+        controls = _between_turns(tokenizer)
+        special = {t for t in tokens if t in controls or t in tokenizer.all_special_tokens}
+        for token in tokens:
+            added = AddedToken(token, special=token in special, normalized=False)
+            tokenizer.add_tokens([added], special_tokens=added.special)
+    if config.system_prompt and config.chat_template is not False:
+        _make_default(tokenizer, normalise(config.system_prompt))
+    vocabulary = tokenizer.get_vocab() if tokens else {}
+    return sorted({vocabulary[token] for token in tokens})
+
+
+def _between_turns(tokenizer: PreTrainedTokenizerBase) -> str:
+    """Return what the template writes of its own in a plain conversation."""
+    with suppress(TemplateRefusedError):
+        if tokenizer.chat_template:
+            turns = [Turn(role, MARKER) for role in (USER, ASSISTANT, USER)]
+            return Template(tokenizer).apply(Conversation(turns), ask=True).replace(MARKER, "")
+    return ""
+
+
+def _make_default(tokenizer: PreTrainedTokenizerBase, system: str) -> None:
+    """Have the template add the system turn, so that any program asks as the model was taught."""
+    if not isinstance(own := tokenizer.chat_template, str):
+        return
+    opening = _DEFAULT_SYSTEM
+    try:
+        Template(tokenizer).apply(Conversation([Turn(SYSTEM, system), QUESTION]))
+    except TemplateRefusedError:
+        opening = _SYSTEM_AS_THE_USERS
+    tokenizer.chat_template = opening.replace("TEXT", json.dumps(system, ensure_ascii=False)) + own
+
+
 def _check_location(name: str) -> None:
     folder = Path(name)
     if folder.is_dir():
-        if not any(any(folder.glob(pattern)) for pattern in _VOCABULARY_FILES):
+        if not has_tokenizer(folder):
             raise _no_files(name)
     elif folder.exists() or not _HUB_ID.fullmatch(name):
         raise ConfigError(f"{name} is not a folder or a Hub id. Check model_id and tokenizer.")

@@ -1,20 +1,25 @@
 """Choosing the device and the precision, and naming the numeric profile that they make."""
 
-import math
+import gc
 import os
 import platform
+from contextlib import suppress
 from functools import cache
-from importlib.metadata import version
-from typing import Literal, NamedTuple, Self
+from importlib.metadata import PackageNotFoundError, version
+from typing import NamedTuple, Self
 
 import torch
 
 from cloud_agents import machine
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Memory, Precision, Recipe, Run
+from cloud_agents.jobs import Memory, Precision, Recipe
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
+OVERFLOW_FP16 = ("gemma",)  # The activations of these families are too large for it.
+# Where one of these is installed, transformers runs some models on its kernels.
+KERNEL_PACKAGES = ("fla-core", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
+ARITHMETIC = 2  # Raise it with any change of ours that moves a result's last bits.
 
 
 class PrecisionPolicy(NamedTuple):
@@ -28,7 +33,7 @@ class PrecisionPolicy(NamedTuple):
 
     @classmethod
     def of(cls, recipe: Recipe, device: torch.device) -> Self:
-        name = choose_precision(recipe.precision, device)
+        name = choose_precision(recipe, device)
         return cls(name, FP16_SCALES if name == "fp16" else (1.0,))
 
     def autocast(self, device: torch.device) -> torch.autocast:
@@ -37,27 +42,52 @@ class PrecisionPolicy(NamedTuple):
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
+    """Return the device, once it has shown that it computes. torch also lists those that cannot."""
     # cuBLAS reads this as it starts, and without it does not repeat its results.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
     name = {"auto": present[0], "cuda": "cuda:0"}.get(wanted, wanted)
     if name not in present:
-        raise ConfigError(f'--device: there is no "{wanted}" here. Choose {" or ".join(present)}.')
-    return torch.device(name)
+        raise ConfigError(f'there is no device "{wanted}" here. Choose {" or ".join(present)}.')
+    if fault := fault_of(device := torch.device(name)):
+        build = "a torch that is built for CUDA 12.6 (cu126), which runs on older cards and drivers"
+        remedy = (
+            f"Update the driver, or install {build}" if device.type == "cuda" else "Update macOS"
+        )
+        raise ConfigError(
+            f"torch {torch.__version__} cannot compute on {name}: {fault}\n"
+            f"{remedy}. To use the CPU instead, set agent_device=cpu."
+        )
+    return device
 
 
-def choose_precision(wanted: Precision | Literal["auto"], device: torch.device) -> Precision:
-    if wanted != "auto":
-        return wanted
-    if device.type == "cuda":
-        return "bf16" if torch.cuda.get_device_capability(device)[0] >= 8 else "fp16"
-    return "fp16" if device.type == "mps" else "fp32"
+def fault_of(device: torch.device) -> str | None:
+    """Return why the device fails a trial operation. After some errors, CUDA fails all of them."""
+    if device.type == "cpu":
+        return None
+    try:
+        torch.ones(2, device=device).sum().item()
+    except torch.OutOfMemoryError:
+        return None
+    except (RuntimeError, AssertionError) as error:  # A build without CUDA asserts.
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+def choose_precision(recipe: Recipe, device: torch.device) -> Precision:
+    if recipe.precision != "auto":
+        return recipe.precision
+    if device.type == "cpu":
+        return "fp32"
+    if device.type == "mps" or torch.cuda.get_device_capability(device)[0] >= 8:
+        return "bf16"
+    return "fp32" if recipe.architecture["model_type"].startswith(OVERFLOW_FP16) else "fp16"
 
 
 def stored_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:
     """Return the type in which to load the model. Only a frozen base is in half precision."""
-    return DTYPES[choose_precision(recipe.precision, device) if recipe.lora else "fp32"]
+    return DTYPES[choose_precision(recipe, device) if recipe.lora else "fp32"]
 
 
 @cache
@@ -86,16 +116,12 @@ def memory_in_use(device: torch.device) -> Memory:
     return Memory(current=current, peak=peak)
 
 
-def memory_needed(run: Run, device: torch.device) -> int:
-    """Return the bytes for weights, gradients and an inner optimizer, without activations."""
-    trained = sum(map(math.prod, run.layout.values()))
-    frozen_bytes = stored_dtype(run.recipe, device).itemsize * run.frozen_weights
-    return bytes_per_weight(local=run.inner is not None) * trained + frozen_bytes
-
-
-def bytes_per_weight(*, local: bool) -> int:
-    """Return an agent's bytes for a trained weight. Local steps add two moments and a copy."""
-    return 20 if local else 8
+def release_memory() -> None:
+    """Free the models that nothing names any longer. Their modules refer to each other."""
+    gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
+    machine.release_freed_memory()
 
 
 def require_room(needed: int, device: torch.device) -> None:
@@ -107,9 +133,21 @@ def require_room(needed: int, device: torch.device) -> None:
         )
 
 
+def libraries(recipe: Recipe | None = None, device: torch.device | None = None) -> str:
+    """Name the code that decides the bits: ours, the libraries', and what changes their kernels."""
+    names = ["torch", "transformers", "peft"]
+    names += ["bitsandbytes"] * bool(recipe and recipe.quantization != "none")
+    on_cuda = device is not None and device.type == "cuda"
+    found = [_versioned(name) for name in (*names, *KERNEL_PACKAGES * on_cuda)]
+    tf32 = ["TF32"] * (on_cuda and torch.backends.cuda.matmul.allow_tf32)
+    return ", ".join([*filter(None, found), *tf32, f"arithmetic {ARITHMETIC}"])
+
+
 @cache
-def libraries() -> str:
-    return ", ".join(f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
+def _versioned(package: str) -> str | None:
+    with suppress(PackageNotFoundError):
+        return f"{package} {version(package)}"
+    return None
 
 
 def seed(number: int, device: torch.device) -> None:

@@ -16,6 +16,7 @@ from cloud_agents.errors import ConfigError
 
 WEIGHTS = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?|(generation_)?config\.json")
 CODE = re.compile(r"\w+\.py")
+CONFIGS = ("config.json", "adapter_config.json")
 INDEX = "model.safetensors.index.json"
 
 log = logging.getLogger(__name__)
@@ -27,6 +28,15 @@ def is_model_file(name: str, with_code: bool) -> bool:
 
 def model_files(folder: Path, with_code: bool) -> list[Path]:
     return sorted(path for path in folder.iterdir() if is_model_file(path.name, with_code))
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """Return the files that transformers reads the weights from."""
+    check_index(folder)
+    if (single := folder / "model.safetensors").exists() or not (folder / INDEX).exists():
+        return [single]
+    shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+    return [folder / name for name in sorted(set(shards))]
 
 
 def folder_sha256(folder: Path, with_code: bool) -> str:
@@ -52,12 +62,14 @@ def check_index(folder: Path) -> None:
 def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> Path:
     """Download the model and return its folder in the Hub's cache, whose name is the commit."""
     patterns = ["config.json", "generation_config.json", "model*.safetensors*", *also]
+    return download_only(hub_id, revision, *patterns, *["*.py"] * with_code)
+
+
+def download_only(hub_id: str, revision: str | None, *patterns: str) -> Path:
     try:
-        if not try_to_load_from_cache(hub_id, "config.json", revision=revision):
+        if not any(try_to_load_from_cache(hub_id, name, revision=revision) for name in CONFIGS):
             log.info("Downloading %s from the Hub.", hub_id)
-        folder = snapshot_download(
-            hub_id, revision=revision, allow_patterns=patterns + ["*.py"] * with_code
-        )
+        folder = snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns))
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
         at = f" at the revision {revision}" if revision else ""
         raise ConfigError(
@@ -76,7 +88,7 @@ def cached_folder(sha256: str) -> Path:
 def filling(folder: Path) -> Iterator[Path]:
     """Yield a folder to write in, which takes the given one's name only once it is whole."""
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
         partial = Path(scratch, "partial")
         partial.mkdir()
         yield partial

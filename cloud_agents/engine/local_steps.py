@@ -24,7 +24,7 @@ def run_local_steps(
 ) -> Outcome:
     """Take the task's optimizer steps, and then put the weights back as they were.
 
-    The job's gradient is how far they fell, times the tokens.
+    The job's gradient is how far they fell, times its rows' divisor.
     """
     parameters = replica.strategy.parameters
     weights, gradients = parameters.weights, parameters.gradients
@@ -41,13 +41,13 @@ def run_local_steps(
             outcome = replica.compute(rows, task.batch_size, seed, train=True, progress=progress)
             outcomes[index] = outcome
             for gradient in gradients.values():
-                gradient.div_(outcome.tokens)
+                gradient.div_(replica.loss.divisor(rows))
             norms[index] = norm = math.sqrt(replica.strategy.total(TensorOps.norm(owned) ** 2))
             TensorOps.gradient_clipping(gradients, inner.max_grad_norm, norm=norm, in_place=True)
             optimizer.step(gradients, task.first_step + index)
-        tokens = sum(outcome.tokens for outcome in outcomes.values())
+        divisor = replica.loss.divisor(task.rows)
         for name, gradient in gradients.items():
-            gradient.copy_(start[name]).sub_(weights[name]).mul_(tokens)
+            gradient.copy_(start[name]).sub_(weights[name]).mul_(divisor)
     finally:
         for name, tensor in weights.items():
             tensor.copy_(start[name])

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cloud_agents.engine.batch import Padded, TokenRow
+from cloud_agents.engine import pieces
+from cloud_agents.engine.batch import Batch, TokenRow, counted_tokens
 from cloud_agents.engine.network import Network
 
 
 class Prediction(NamedTuple):
-    """A prediction has the fp32 logits for each counted token in `targets`, row after row.
+    """A prediction has the fp32 log-probability of each counted token, row after row.
 
     `extra_losses` are those of the router and the extra heads, summed over the counted tokens.
     """
 
-    logits: Tensor
-    targets: Tensor
+    log_probs: Tensor
     extra_losses: dict[str, Tensor]
 
 
@@ -27,54 +27,80 @@ class Loss(Protocol):
 
     `rows_together` neighbours make one example, and no job or micro-batch may separate them.
     An example in which no token counts must add nothing: a pipeline fills up its batches with such.
+    The logits are divided by `temperature`, and without `dropout` the model trains as it evaluates.
     """
 
-    rows_together: int
+    rows_together: int = 1
+    temperature: float = 1.0
+    dropout: bool = True
 
     def divisor(self, rows: Sequence[TokenRow]) -> int:
         """Return what these rows add to the number by which the step's sums are divided."""
+        return counted_tokens(rows)
 
-    def sums(self, prediction: Prediction, batch: Padded) -> dict[str, Tensor]:
-        """Return `loss`, and any further losses by name, each summed over the batch."""
+    def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        """Return `loss`, and any further losses or figures by name, each summed over the batch."""
+
+
+class Recorder(Loss):
+    """A recorder takes a loss's place, and keeps each row's log-probabilities by its one value."""
+
+    def __init__(self, loss: Loss) -> None:
+        self.rows_together, self.temperature = loss.rows_together, loss.temperature
+        self.found: dict[int, Tensor] = {}
+
+    def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        rows = zip(batch.rows, batch.by_row(prediction.log_probs), strict=True)
+        self.found |= {int(row.values[0]): own for row, own in rows if len(own)}
+        return {"loss": -prediction.log_probs.sum()}
 
 
 def predict(
-    network: Network, batch: Padded, embedded: Tensor | None, *, with_heads: bool, with_router: bool
+    network: Network,
+    batch: Batch,
+    embedded: Tensor | None,
+    *,
+    with_heads: bool,
+    with_router: bool,
+    scale: float,
+    temperature: float,
 ) -> Prediction:
     """Run the model, and make logits only where a token counts.
 
     The positions are picked on their way into the output layer, so that whatever the model
-    does after it, such as capping or scaling the logits, still happens.
+    does after it, such as capping or scaling the logits, still happens. Where they are many, the
+    output layer takes them in pieces instead. `scale` is that of the loss.
     A later stage of a pipeline has no embeddings, and gives something `embedded` in their place.
     """
     heads = list(network.heads) if with_heads else []
-    ahead = range(1, len(heads) + 2)
-    targets, *further_targets = (batch.tokens[:, n:][batch.counted[:, n:]] for n in ahead)
-    picked = False
-
-    def at_counted(values: Tensor, n: int) -> Tensor:
-        return values[:, :-n][batch.counted[:, n:]]
+    places, wanted = zip(*(batch.counted(n) for n in range(1, len(heads) + 2)), strict=True)
+    targets, layer = torch.cat(wanted), network.output_layer
+    picked: list[Tensor] = []
 
     def pick(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
-        nonlocal picked
-        picked = True
-        own, *further = (at_counted(inputs[0], n) for n in ahead)
+        own, *further = (inputs[0].flatten(0, 1).index_select(0, each) for each in places)
         further = [h + functional.silu(head(h)) for head, h in zip(heads, further, strict=True)]
-        return torch.cat([own, *further])[None]
+        picked.append(torch.cat([own, *further]))
+        return picked[0][None, :1] if in_pieces else picked[0][None]
 
+    in_pieces = layer.needs_pieces(len(targets))
     options: dict[str, Any] = {"output_router_logits": True} if with_router else {}
     options |= {"input_ids": batch.tokens} if embedded is None else {"inputs_embeds": embedded}
-    with network.model.get_output_embeddings().register_forward_pre_hook(pick):
-        output = network.model(attention_mask=batch.attention, use_cache=False, **options)
+    with layer.module.register_forward_pre_hook(pick), layer.probing(in_pieces) as check:
+        output = network.model(**batch.inputs, use_cache=False, **options)
     if heads and not picked:
         raise ValueError("this model's output layer cannot take multi_token_prediction")
-    logits = (output.logits.squeeze(0) if picked else at_counted(output.logits, 1)).float()
+    if not picked:
+        logits = output.logits.flatten(0, 1).index_select(0, places[0])
+        each = pieces.log_probs(logits, targets, temperature)
+    elif in_pieces:
+        check(output.logits)
+        each = layer.log_probs(picked[0], targets, scale, temperature)
+    else:
+        each = pieces.log_probs(output.logits[0], targets, temperature)
 
-    extra = {}
-    if heads:
-        logits, further = logits.split([len(targets), len(logits) - len(targets)])
-        each = functional.cross_entropy(further, torch.cat(further_targets), reduction="none")
-        extra["mtp_loss"] = each.sum() / len(heads)
+    own, further = each.tensor_split([len(wanted[0])])
+    extra = {"mtp_loss": -further.sum() / len(heads)} if heads else {}
     if with_router:
-        extra["aux_loss"] = output.aux_loss.float() * len(targets)
-    return Prediction(logits, targets, extra)
+        extra["aux_loss"] = output.aux_loss.float() * len(own)
+    return Prediction(own, extra)

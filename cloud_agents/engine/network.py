@@ -1,23 +1,27 @@
-"""The torch modules that a recipe describes, and the weights that they start from."""
+"""The torch modules that a recipe describes."""
 
-import hashlib
-import math
+import re
 import threading
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor, nn
 
-from cloud_agents.engine import files
+from cloud_agents.engine import files, nf4
+from cloud_agents.engine.adapters import with_lora
+from cloud_agents.engine.packing import Packer
+from cloud_agents.engine.pieces import OutputLayer
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Layout, Recipe
-from cloud_agents.tensor_ops import Flat
+from cloud_agents.jobs import Recipe
 
 HEADS = "mtp_heads"
 # Through these, a config could have transformers fetch and run code, or read another file.
 UNSAFE_KEYS = ("_implementation", "_implementation_internal", "auto_map", "transformers_weights")
+RANDOM_KEYS = re.compile(r"(?!summary_|classifier_).*(drop|jitter)")
+CPU = torch.device("cpu")
 
 # torch has one random generator for a whole process, which may hold several agents.
 GENERATOR = threading.RLock()
@@ -38,15 +42,42 @@ class Network:
         *,
         pretrained: bool = True,
         dtype: torch.dtype | Literal["auto"] = torch.float32,
+        device: torch.device = CPU,
     ) -> Self:
+        """Build the network. Only a quantised base goes to `device` at once."""
         with GENERATOR:
+            if recipe.lora:
+                nf4.import_library()
             torch.manual_seed(recipe.seed)
-            model = _language_model(recipe, folder, pretrained, dtype)
+            model = _language_model(recipe, folder, pretrained, dtype, device)
+            if recipe.base_vocabulary:
+                _grow(model, recipe)
             width = model.get_output_embeddings().weight.shape[-1]
             heads = nn.ModuleList(nn.Linear(width, width) for _ in range(recipe.mtp_heads))
             if recipe.gradient_checkpointing:
-                model.activation_checkpointing_enable({"use_reentrant": False})
-            return cls(_with_lora(model, recipe.lora) if recipe.lora else model, heads)
+                _checkpoint_activations(model)
+            return cls(with_lora(model, recipe.lora) if recipe.lora else model, heads)
+
+    @cached_property
+    def output_layer(self) -> OutputLayer:
+        return OutputLayer(self.model)
+
+    @cached_property
+    def packer(self) -> Packer | None:
+        return Packer(self.model) if Packer.can_pack(self.model) else None
+
+    @cached_property
+    def draws_at_random(self) -> bool:
+        """Say whether training has dropout or noise, in a module or by a key of the config."""
+        keys = (key for key, value in self.model.config.to_dict().items() if value)
+        dropouts = (module.p for module in self.model.modules() if isinstance(module, nn.Dropout))
+        return any(dropouts) or any(map(RANDOM_KEYS.match, keys))
+
+    def set_mode(self, *, train: bool, dropout: bool) -> None:
+        """Without dropout only the checkpointed layers are told of training, not their parts."""
+        self.model.train(train and dropout)
+        for module in self.model.modules():
+            module.training |= train and bool(getattr(module, "gradient_checkpointing", False))
 
     def trained(self) -> dict[str, nn.Parameter]:
         """Return the trained tensors by name. Tied ones appear once."""
@@ -65,30 +96,8 @@ class Network:
         return sum(t.numel() for t in {id(t): t for t in stored if not t.requires_grad}.values())
 
 
-def initial_weights(recipe: Recipe, layout: Layout, folder: Path | None) -> Flat:
-    """Return the trained weights before the first step.
-
-    An adapter is filled from the seed and each tensor's name, with no base model in memory.
-    """
-    weights = Flat(layout)
-    if recipe.lora is None:
-        weights.fill(Network.build(recipe, folder).trained())
-    for name, tensor in weights.named.items():
-        if name.startswith(HEADS):
-            tensor.zero_()
-        elif ".lora_A." in name or ".lora_embedding_B." in name:
-            _draw(tensor, f"{recipe.seed}:{name}")
-    return weights
-
-
-def _draw(tensor: Tensor, key: str) -> None:
-    seed = int.from_bytes(hashlib.sha256(key.encode()).digest()[:4])
-    bound = 1 / math.sqrt(tensor.shape[-1])
-    tensor.uniform_(-bound, bound, generator=torch.Generator().manual_seed(seed))
-
-
 def _language_model(
-    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: torch.dtype | str
+    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: Any, device: torch.device
 ) -> Any:
     # These imports take seconds, which a caller with a module of its own need not spend.
     from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
@@ -98,18 +107,49 @@ def _language_model(
     else:
         architecture = _safe(recipe.architecture)
         config = CONFIG_MAPPING[architecture["model_type"]].from_dict(architecture)
+    vars(config).pop(nf4.KEY, None)
     options = {"dtype": dtype, "trust_remote_code": recipe.remote_code}
     if folder is None or not pretrained:
         return AutoModelForCausalLM.from_config(config, **options)
     files.check_index(folder)
+    if recipe.base_vocabulary:
+        config.get_text_config().vocab_size = recipe.base_vocabulary
     try:
+        if recipe.quantization == "nf4":
+            with torch.device("meta"):
+                skeleton = AutoModelForCausalLM.from_config(config, **options)
+            return nf4.load(skeleton, folder, dtype, device)
         return AutoModelForCausalLM.from_pretrained(
-            folder, config=config, use_safetensors=True, **options
+            folder, config=config, use_safetensors=True, use_kernels=False, **options
         )
-    except MemoryError:
+    except (MemoryError, ConfigError):
         raise
     except Exception as error:  # safetensors and transformers share no kind of error.
         raise ConfigError(f"cannot load the model in {folder}: {error}") from None
+
+
+@torch.no_grad()
+def _grow(model: Any, recipe: Recipe) -> None:
+    """Give a model that has the base's vocabulary the rows of the added tokens."""
+    size, old = recipe.vocabulary, model.get_input_embeddings().weight.shape[0]
+    if size > old:
+        model.resize_token_embeddings(size, mean_resizing=False)
+        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
+            table.weight.copy_(grown(table.weight[:old], size))
+
+
+def grown(table: Tensor, rows: int) -> Tensor:
+    """Add rows at the mean of the others, so that a new token is at first an unlikely one."""
+    if len(table) >= rows:
+        return table
+    mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
+    return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])
+
+
+def _checkpoint_activations(model: Any) -> None:
+    """transformers renamed this between the releases that we support."""
+    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+    enable({"use_reentrant": False})
 
 
 def _safe(value: Any) -> Any:
@@ -120,26 +160,3 @@ def _safe(value: Any) -> Any:
     if value.keys() == {"__float__"}:  # How transformers spells an infinity in JSON.
         return float(value["__float__"])
     return {key: _safe(each) for key, each in value.items() if not key.endswith(UNSAFE_KEYS)}
-
-
-def _with_lora(model: Any, lora: dict[str, Any]) -> Any:
-    from peft import LoraConfig, get_peft_model
-    from transformers.pytorch_utils import Conv1D
-
-    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
-    tied = ends[0].weight is ends[1].weight
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=lora["r"],
-        lora_alpha=lora["alpha"],
-        lora_dropout=lora["dropout"],
-        target_modules=lora["target_modules"],
-        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
-    )
-    adapted = get_peft_model(model, config)
-    if tied and ends != [model.get_input_embeddings(), model.get_output_embeddings()]:
-        raise ValueError(
-            "its embeddings are tied, and merging an adapter into one would change the other. "
-            "Take them out of target_modules."
-        )
-    return adapted

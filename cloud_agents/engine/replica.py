@@ -1,26 +1,39 @@
 """An agent's copy of the model, which turns rows into losses and a gradient."""
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol, Self
 
 import torch
+from torch import nn
 
+from cloud_agents import machine
 from cloud_agents.engine import devices, kernels
-from cloud_agents.engine.batch import MicroBatch, Task, TokenRow, in_parts
+from cloud_agents.engine.batch import Found, MicroBatch, Task, TokenRow, counted_tokens, in_parts
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.local_steps import run_local_steps
-from cloud_agents.engine.loss import Loss
+from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import GENERATOR, Network
+from cloud_agents.engine.pieces import WholeLogitsError
+from cloud_agents.engine.sampling import write_answers
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, SingleDevice, Strategy
 from cloud_agents.errors import DivergedError
-from cloud_agents.jobs import Memory, Outcome, Profile, Recipe
+from cloud_agents.jobs import Memory, Outcome, Profile, Recipe, Sampling
 from cloud_agents.tensor_ops import Vector, is_finite
 
-OUT_OF_MEMORY = ("out of memory", "can't allocate memory", "not enough memory")
+OUT_OF_MEMORY = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "Invalid buffer size",
+)
+
+log = logging.getLogger(__name__)
 
 
 class Engine(Protocol):
@@ -43,7 +56,7 @@ class Engine(Protocol):
 
     def begin_run(self) -> None: ...
 
-    def perform(self, task: Task, progress: Callable[[], None]) -> Outcome:
+    def perform(self, task: Task, progress: Callable[[], None]) -> Found:
         """Compute a task, and leave `weights` unchanged. Training fills `gradients`."""
 
 
@@ -57,9 +70,19 @@ class Limits:
     max_size: int | None = None
     deterministic: bool = True
 
+    @classmethod
+    def of(cls, network: Network, device: torch.device) -> Self:
+        """Apple's GPUs add an embedding's gradients in no fixed order, and raise no error."""
+        tables = (module for module in network.model.modules() if isinstance(module, nn.Embedding))
+        is_trained = any(table.weight.requires_grad for table in tables)
+        is_adapted = any("embed" in name or "tokens" in name for name in network.trained())
+        return cls(deterministic=device.type != "mps" or not (is_trained or is_adapted))
+
     def tighten(self, error: Exception, size: int) -> bool:
         """Learn from a micro-batch's error, and return whether another try is worthwhile."""
         full = isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY)
+        if isinstance(error, WholeLogitsError):
+            return True  # The network has taken note.
         if full and (size := self.max_size or size) > 1:
             self.max_size = size // 2
         elif "deterministic implementation" in str(error) and self.deterministic:
@@ -95,19 +118,21 @@ class Replica:
     ) -> None:
         self.network = network
         self.precision = precision or PrecisionPolicy.of(recipe, device)
-        self.limits = Limits()
+        self.limits = Limits.of(network, device)
         self.profile = Profile(
             hardware=devices.hardware(device),
-            libraries=devices.libraries(),
+            libraries=devices.libraries(recipe, device),
             precision=self.precision.name,
             threads=threads if device.type == "cpu" else 0,
         )
-        self._recipe, self._loss = recipe, loss
+        self._recipe, self.loss = recipe, loss
         self._device, self._threads = device, threads
         # The model's own flag will not do: PEFT wraps a base in one mode in a module of the other.
         self._training: bool | None = None
+        self._has_overflowed = False
 
         kernels.fuse_activations(network.model)
+        kernels.fuse_adapters(network.model)
         if (device.type, self.precision.name) == ("cpu", "fp32") and kernels.favours_onednn():
             kernels.use_onednn(network.model)
         self.strategy = strategy(network, device)
@@ -119,7 +144,8 @@ class Replica:
     def build(
         cls, recipe: Recipe, base: Path | None, device: torch.device, threads: int, loss: Loss
     ) -> Self:
-        network = Network.build(recipe, base, dtype=devices.stored_dtype(recipe, device))
+        dtype = devices.stored_dtype(recipe, device)
+        network = Network.build(recipe, base, dtype=dtype, device=device)
         return cls(network, recipe, device, threads, loss)
 
     @property
@@ -133,11 +159,15 @@ class Replica:
         """Forget what did not fit in an earlier run, which says nothing of this one's rows."""
         self.limits.max_size = None
 
-    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
+    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Found:
+        if task.sampling:
+            return self._write(task, task.sampling, progress)
+        if task.job_type == "reference":
+            return self._record(task, progress)
         if task.train and task.inner:
-            return run_local_steps(self, task, task.inner, progress)
-        (rows,) = task.steps
-        return self.compute(rows, task.batch_size, task.seed, train=task.train, progress=progress)
+            return Found(run_local_steps(self, task, task.inner, progress))
+        size, seed = task.batch_size, task.seed
+        return Found(self.compute(task.rows, size, seed, train=task.train, progress=progress))
 
     def compute(
         self,
@@ -147,45 +177,88 @@ class Replica:
         *,
         train: bool,
         progress: Callable[[], None] = lambda: None,
+        loss: Loss | None = None,
     ) -> Outcome:
         """Return the rows' summed losses. With `train`, leave their gradient in `gradients`."""
-        together = self._loss.rows_together
-        if len(rows) % together:
+        loss = loss or self.loss
+        if len(rows) % (together := loss.rows_together):
             raise ValueError(f"{len(rows)} rows do not make whole examples of {together} rows")
         batches = in_parts(in_parts(rows, together), batch_size)
-        if self._training != train:
-            self.network.model.train(train)
-            self._training = train
-        with GENERATOR, torch.set_grad_enabled(train):
-            torch.set_num_threads(self._threads)
+        with self._working(train):
             devices.seed(seed, self._device)
             unused = devices.random_state(self._device)
-            losses = self._run_with_retries(batches, seed, train, progress)
+            losses = self._run_with_retries(loss, batches, seed, train, progress)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
+        return self._outcome(losses, counted_tokens(rows)).but(used_dropout=used_dropout)
+
+    def _record(self, task: Task, progress: Callable[[], None]) -> Found:
+        """Return the rows' log-probabilities. In a group, those of other ranks' rows are empty."""
+        rows = [row.given(number) for number, row in enumerate(task.rows)]
+        recorder, empty = Recorder(self.loss), TokenRow.uncounted([])
+        outcome = self.compute(
+            rows, task.batch_size, task.seed, train=False, progress=progress, loss=recorder
+        )
+        found = {number: empty.given(each.cpu().numpy()) for number, each in recorder.found.items()}
+        return Found(outcome, [found.get(number, empty) for number in range(len(rows))])
+
+    def _write(self, task: Task, sampling: Sampling, progress: Callable[[], None]) -> Found:
+        prompts = [row.tokens for row in task.rows]
+        with self._working(train=False), self.precision.autocast(self._device):
+            while True:
+                self._begin_try(task.seed)
+                size = min(task.batch_size, self.limits.max_size or task.batch_size)
+                try:
+                    answers = [
+                        TokenRow.uncounted(answer)
+                        for part in in_parts(prompts, size)
+                        for answer in write_answers(
+                            self.network, part, sampling, self._device, lambda _: progress()
+                        )
+                    ]
+                    return Found(self._outcome(Counter(loss=0), 0), answers)
+                except (RuntimeError, MemoryError) as error:
+                    if not self.limits.tighten(error, size):
+                        raise
+
+    @contextmanager
+    def _working(self, train: bool) -> Iterator[None]:
+        if self._training != train:
+            self.network.set_mode(train=train, dropout=self.loss.dropout)
+            self._training = train
+        # On a CPU, each layer's dequantised weight would leave a hole between the activations.
+        frugal = self._recipe.quantization != "none" and self._device.type == "cpu"
+        heap = machine.keeping_no_large_blocks() if frugal else nullcontext()
+        with GENERATOR, heap, torch.set_grad_enabled(train):
+            torch.set_num_threads(self._threads)
+            yield
+
+    def _outcome(self, losses: Counter[str], tokens: int) -> Outcome:
         return Outcome.model_validate(
             {
                 "loss": losses.pop("loss"),
                 "extra_losses": dict(losses),
-                "tokens": self._loss.divisor(rows),
+                "tokens": tokens,
                 "profile": self.profile,
-                "used_dropout": used_dropout,
                 "inexact": self.strategy.inexact or self.limits.inexact(self._device),
             }
         )
 
     def _run_with_retries(
-        self, batches: Sequence[MicroBatch], seed: int, train: bool, progress: Callable[[], None]
+        self,
+        loss: Loss,
+        batches: Sequence[MicroBatch],
+        seed: int,
+        train: bool,
+        progress: Callable[[], None],
     ) -> Counter[str]:
         """Run the job, and start again after an overflow, a lack of memory or a missing kernel."""
         scales = list(self.precision.loss_scales if train else [1.0])
         while scales:
-            torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")
-            torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-            devices.seed(seed, self._device)
+            self._begin_try(seed)
             runner = PassRunner(
                 self.network,
                 self._recipe,
-                self._loss,
+                loss,
                 self.precision,
                 self._device,
                 train=train,
@@ -200,10 +273,20 @@ class Replica:
                     continue
                 raise
             if not all(map(math.isfinite, losses.values())):
-                raise DivergedError("the loss is not finite")
+                raise DivergedError(f"the loss is not finite in {self.precision.name}")
             if not train or self._unscale(scales.pop(0)):
                 return losses
-        raise DivergedError("the gradient is not finite")
+            if scales and not self._has_overflowed:
+                self._has_overflowed = True
+                log.warning(
+                    "fp16 overflows, so jobs are computed twice. Set precision: bf16 or fp32."
+                )
+        raise DivergedError(f"the gradient is not finite in {self.precision.name}")
+
+    def _begin_try(self, seed: int) -> None:
+        torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")
+        torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+        devices.seed(seed, self._device)
 
     def _unscale(self, scale: float) -> bool:
         """Divide the gradient by the loss scale, and return whether it is finite on every rank."""

@@ -3,31 +3,35 @@
 import difflib
 import json
 import math
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from pydantic import BaseModel
-from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM, PreTrainedConfig
+from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from cloud_agents.config import Settings
-from cloud_agents.engine import files
+from cloud_agents.engine import files, nf4
+from cloud_agents.engine.adapters import TOKENS
+from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
 from cloud_agents.engine.loss import Loss
-from cloud_agents.engine.network import Network, initial_weights
+from cloud_agents.engine.memory import Sizes
+from cloud_agents.engine.network import Network
+from cloud_agents.engine.pretrained import Pretrained, read_config, require_all_weights
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Base, Layout, Recipe
+from cloud_agents.jobs import Base, Layout, Quantization, Recipe
 from cloud_agents.tensor_ops import Flat, layout_of
-
-PICKLED_WEIGHTS = "pytorch_model*.bin*"
 
 
 class ModelSource(BaseModel):
     """A source says how a run's model is built, and what its first weights are.
 
     `base` and `folder` are the pretrained model, which agents may or may not need.
+    `chat_template` is the text of one that the settings gave, since its file may go.
     """
 
     recipe: Recipe
@@ -35,17 +39,25 @@ class ModelSource(BaseModel):
     layer_of: dict[str, int] = {}
     base: Base | None = None
     folder: Path | None = None
+    adapter: Path | None = None
+    chat_template: str | None = None
     vocab_size: int
     width: int
     layers: int
     frozen_weights: int
+    quantised_weights: int = 0
+    mlp: int = 0
 
     @property
     def trained_weights(self) -> int:
         return sum(map(math.prod, self.layout.values()))
 
+    @property
+    def sizes(self) -> Sizes:
+        return Sizes(self.layers, self.width, self.mlp or 4 * self.width, self.vocab_size)
+
     def initial_weights(self) -> Flat:
-        return initial_weights(self.recipe, self.layout, self.folder)
+        return initial_weights(self.recipe, self.layout, self.folder, self.adapter)
 
     def replica(self, device: torch.device, threads: int, loss: Loss) -> Replica:
         """Build the model in this process, as an agent does. Its weights are not yet filled."""
@@ -64,23 +76,13 @@ class ModelSource(BaseModel):
         raise ConfigError(f"the base model is no longer in {self.folder}. Put it back there.")
 
 
-class Pretrained(NamedTuple):
-    base: Base
-    folder: Path
-
-
-def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | None:
-    """Find or download the model. `earlier` keeps a resumed run on its first commit."""
-    if config.architecture is not None:
-        return None
-    commit = earlier.commit if earlier and earlier.hub_id == config.model_id else None
-    return _pretrained(config, commit or config.model_revision)
-
-
-def describe(config: Settings, tokenizer: Any, pretrained: Pretrained | None) -> ModelSource:
-    base, folder = pretrained or (None, None)
+def describe(
+    config: Settings, tokenizer: Any, pretrained: Pretrained | None, tokens: Sequence[int] = ()
+) -> ModelSource:
+    """Describe the model, with a row for each of the `tokens`, which are trained in any case."""
+    base, folder, adapter = pretrained or (None, None, None)
     if folder:
-        architecture = _read_config(folder, config)
+        architecture = read_config(folder, config)
     else:
         architecture = _from_scratch(config.architecture or {}, config.max_length, tokenizer)
     text = architecture.get_text_config()
@@ -90,21 +92,38 @@ def describe(config: Settings, tokenizer: Any, pretrained: Pretrained | None) ->
             f"max_length is {config.max_length}, and the model reads at most {context} tokens. "
             f"Set max_length: {context}"
         )
-    recipe = _recipe(config, architecture, base)
+    more = dict(adapter.more) if adapter else {}
+    if adapter:
+        adapter.require_trains({id: tokenizer.convert_ids_to_tokens(id) for id in tokens})
+    elif tokens:
+        more[TOKENS] = list(tokens)
+    own_vocabulary = text.vocab_size
+    if folder and (tokens or TOKENS in more):
+        text.vocab_size = max(own_vocabulary, len(tokenizer))
+    recipe = _recipe(config, architecture, base).but(
+        lora=config.lora and config.lora.stated() | more,
+        base_vocabulary=own_vocabulary if text.vocab_size > own_vocabulary else 0,
+    )
     with torch.device("meta"):
         network = _skeleton(recipe, folder)
+    if folder and any(folder.glob("*.safetensors")):
+        require_all_weights(recipe, folder, network, config.model_id)
     trained = network.trained()
     frozen = network.frozen_weights()
+    quantised = nf4.quantised_layers(network.model) if recipe.quantization == "nf4" else {}
     return ModelSource(
         recipe=recipe if frozen or recipe.remote_code else recipe.but(base=None),
         layout=layout_of(trained),
         layer_of=layer_of_each(network),
         base=base,
         folder=folder,
+        adapter=adapter.folder if adapter else None,
         vocab_size=text.vocab_size,
         width=network.model.get_input_embeddings().weight.shape[-1],
         layers=getattr(text, "num_hidden_layers", 1),
         frozen_weights=frozen,
+        quantised_weights=sum(layer.weight.numel() for layer in quantised.values()),
+        mlp=mlp if isinstance(mlp := getattr(text, "intermediate_size", 0), int) else 0,
     )
 
 
@@ -122,13 +141,15 @@ def _recipe(config: Settings, architecture: PreTrainedConfig, base: Base | None)
         raise ConfigError(
             f"router_aux_loss_coef: {architecture.model_type} has no auxiliary loss. Remove it."
         )
-    coefficient = config.router_aux_loss_coef
+    coefficient = config.router_aux_loss_coef if config.objective == "sft" else 0.0
     prediction = config.multi_token_prediction
+    described = json.loads(architecture.to_json_string(use_diff=False))
+    quantization = _quantization(config, described.pop(nf4.KEY, None))
     return Recipe(
-        architecture=json.loads(architecture.to_json_string(use_diff=False)),
+        architecture=described,
+        quantization=quantization,
         base=base,
         remote_code=bool(base and config.trust_remote_code and hasattr(architecture, "auto_map")),
-        lora=config.lora.model_dump() if config.lora else None,
         router_aux_loss_coef=(own_coefficient or 0.0) if coefficient is None else coefficient,
         mtp_heads=prediction.heads if prediction else 0,
         mtp_loss_weight=prediction.loss_weight if prediction else 0.0,
@@ -136,6 +157,25 @@ def _recipe(config: Settings, architecture: PreTrainedConfig, base: Base | None)
         gradient_checkpointing=config.gradient_checkpointing,
         seed=config.seed,
     )
+
+
+def _quantization(config: Settings, stored: dict[str, Any] | None) -> Quantization:
+    """Return how the base is held, which is NF4 also where its files are. Refuse what cannot be."""
+    if stored and not nf4.is_nf4(stored):
+        raise ConfigError(
+            f"model_id: {config.model_id} is quantised, and not in NF4. Name the original model, "
+            "and set quantization: nf4 to make it as small."
+        )
+    if not stored and config.quantization == "none":
+        return "none"
+    if not config.lora:
+        raise ConfigError(
+            "a base in NF4 is frozen, so only an adapter can be trained. Set lora: true"
+        )
+    if config.agent_parallel in ("fsdp", "pipeline"):
+        raise ConfigError("a base in NF4 cannot be split over devices. Set agent_parallel: ddp")
+    nf4.require_library()
+    return "nf4"
 
 
 def _from_scratch(given: dict[str, Any], max_length: int, tokenizer: Any) -> PreTrainedConfig:
@@ -168,50 +208,3 @@ def _unknown(what: str, name: str, known: list[str]) -> ConfigError:
     nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
     hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
     return ConfigError(f'architecture: "{name}" is not a known {what}.{hint}')
-
-
-def _pretrained(config: Settings, revision: str | None) -> Pretrained:
-    trusted, hub_id = config.trust_remote_code, None
-    folder = Path(config.model_id).resolve()
-    if not folder.is_dir():
-        hub_id = config.model_id
-        folder = files.download(hub_id, revision, trusted)
-    if not (folder / "config.json").is_file():
-        raise ConfigError(f"model_id: {config.model_id} has no config.json, so it is not a model")
-    with_code = trusted and hasattr(_read_config(folder, config), "auto_map")
-    if not any(folder.glob("model*.safetensors")):
-        if hub_id:
-            folder = files.download(hub_id, folder.name, trusted, PICKLED_WEIGHTS)
-        folder, hub_id = _as_safetensors(folder, config), None
-    sha256 = files.folder_sha256(folder, with_code)
-    base = Base(sha256=sha256, hub_id=hub_id, commit=folder.name if hub_id else None)
-    return Pretrained(base, folder)
-
-
-def _as_safetensors(folder: Path, config: Settings) -> Path:
-    """Convert an older model to safetensors, once, since agents load no pickle."""
-    pickles = sorted(folder.glob(PICKLED_WEIGHTS))
-    if not pickles:
-        raise ConfigError(f"model_id: {config.model_id} has no model.safetensors file")
-    converted = files.cached_folder(files.files_sha256([folder / "config.json", *pickles]))
-    if not converted.is_dir():
-        with files.filling(converted) as partial:
-            AutoModelForCausalLM.from_pretrained(
-                folder, trust_remote_code=config.trust_remote_code
-            ).save_pretrained(partial)
-    return converted
-
-
-def _read_config(folder: Path, config: Settings) -> PreTrainedConfig:
-    try:
-        found: PreTrainedConfig = AutoConfig.from_pretrained(
-            folder, trust_remote_code=config.trust_remote_code
-        )
-    except (OSError, ValueError) as error:
-        first_line = str(error).partition("\n")[0]
-        raise ConfigError(f"model_id: cannot use {config.model_id}: {first_line}") from None
-    if hasattr(found, "quantization_config"):
-        raise ConfigError(f"model_id: {config.model_id} is quantised. Name the original model.")
-    if found.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.trust_remote_code:
-        raise ConfigError(f"model_id: {config.model_id} is not a causal language model")
-    return found

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from cloud_agents import machine
-from cloud_agents.engine.batch import MicroBatch, Padded, by_length, in_parts
+from cloud_agents.engine.batch import Batch, MicroBatch, by_length, in_parts
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.loss import Loss, predict
 from cloud_agents.engine.network import Network
+from cloud_agents.engine.packing import Packer
 from cloud_agents.jobs import Layout, Recipe
 from cloud_agents.tensor_ops import Flat, layout_of
 
@@ -39,10 +40,16 @@ class PassRunner:
     def with_router(self) -> bool:
         return self.train and self.recipe.router_aux_loss_coef > 0
 
-    def forward(self, batch: Padded, embedded: Tensor | None = None) -> dict[str, Tensor]:
+    def forward(self, batch: Batch, embedded: Tensor | None = None) -> dict[str, Tensor]:
         with self.precision.autocast(self.device):
             prediction = predict(
-                self.network, batch, embedded, with_heads=self.train, with_router=self.with_router
+                self.network,
+                batch,
+                embedded,
+                with_heads=self.train,
+                with_router=self.with_router,
+                scale=self.scale,
+                temperature=self.loss.temperature,
             )
             return self.loss.sums(prediction, batch)
 
@@ -53,31 +60,59 @@ class PassRunner:
             "aux_loss": self.recipe.router_aux_loss_coef,
             "mtp_loss": self.recipe.mtp_loss_weight,
         }
-        return torch.stack([self.scale * weights[name] * losses[name] for name in losses]).sum()
+        return torch.stack(
+            [self.scale * weights[name] * losses[name] for name in weights if name in losses]
+        ).sum()
 
-    def run_whole(self, batch: MicroBatch) -> dict[str, float]:
-        """Run the micro-batch in exactly one pass, and return its losses."""
-        losses = self.forward(Padded.of(batch, self.device))
-        if self.train:
-            self.scaled_loss(losses).backward()
+    def run_whole(self, batch: MicroBatch) -> dict[str, Tensor]:
+        """Run the micro-batch in exactly one pass. Its losses stay on the device, unwaited for."""
+        packer, device = self._packer, self.device
+        with packer.attending() if packer else nullcontext():
+            laid_out = (
+                packer.batch(batch, device, share=self._may_share)
+                if packer
+                else Batch.padded(batch, device)
+            )
+            losses = self.forward(laid_out)
+            if self.train:
+                self.scaled_loss(losses).backward()
         self.progress()
-        return {name: loss.item() for name, loss in losses.items()}
+        return {name: loss.detach() for name, loss in losses.items()}
 
     def run(self, batches: Sequence[MicroBatch]) -> Counter[str]:
         """Run the micro-batches in the passes that suit the device, and add up their losses.
 
         A CPU gains nothing from padding, but the router's loss needs its micro-batch whole.
         """
-        if self.device.type == "cpu" and not self.with_router:
+        if self.device.type == "cpu" and not (self.with_router or self._packer):
             batches = [part for batch in batches for part in by_length(batch)]
-        totals: Counter[str] = Counter()
-        for batch in self.fitted(batches):
-            totals.update(self.run_whole(batch))
-        return totals
+        return summed([self.run_whole(batch) for batch in self.fitted(batches)])
+
+    @property
+    def _packer(self) -> Packer | None:
+        """Return none with dropout, whose draws would change with the rows' layout."""
+        is_random = self.train and self.loss.dropout and self.network.draws_at_random
+        return None if is_random else self.network.packer
+
+    @property
+    def _may_share(self) -> bool:
+        """Say whether an opening that is computed once gives each row what it would get alone.
+
+        On Apple's GPUs the gradients of its rows would be added in no fixed order.
+        """
+        return not (self.with_router or self.device.type == "mps")
 
     def fitted(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         """Split the micro-batches that are known not to fit in memory."""
         return [part for batch in batches for part in in_parts(batch, self.max_size or len(batch))]
+
+
+def summed(passes: Sequence[Mapping[str, Tensor]]) -> Counter[str]:
+    """Add up the passes' losses on the host. This is where a job waits for its device."""
+    totals: Counter[str] = Counter()
+    for losses in passes:
+        totals.update({name: loss.item() for name, loss in losses.items()})
+    return totals
 
 
 @dataclass

@@ -1,10 +1,12 @@
 """The mapped store over HTTP, under CouchDB's logins and the same rules as its validators."""
 
 import asyncio
+import os
 import re
 import shutil
 import threading
 import time
+from collections.abc import Awaitable
 from contextlib import suppress
 
 from aiohttp import web
@@ -73,7 +75,12 @@ class ChunkRoutes:
             await response.prepare(request)
             if (link := request.transport) and not link.is_closing():
                 start = blob.span(index).start
-                sending = asyncio.get_running_loop().sendfile(link, stored.file, start, size)
+                sending: Awaitable[object]
+                if request.secure:  # There, asyncio's sendfile copies 16 KB at a time.
+                    chunk = os.pread(stored.file.fileno(), size, start)
+                    sending = response.write(chunk)
+                else:
+                    sending = asyncio.get_running_loop().sendfile(link, stored.file, start, size)
                 try:
                     await asyncio.wait_for(sending, CHUNK_SECONDS)
                 except TimeoutError:

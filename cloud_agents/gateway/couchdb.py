@@ -17,12 +17,13 @@ CREDENTIALS = ("Authorization", "Cookie")
 # A login that is changed through the gateway is forgotten at once, and otherwise after this long.
 REMEMBER_SECONDS = 2.0
 MAX_REMEMBERED = 4096
+LAG_SECONDS = 10  # CouchDB's own cache may keep a deleted login for half as long.
 CONNECT_SECONDS, SESSION_SECONDS = 5, 30
 REQUESTS_PER_CONNECTION = 100  # An old connection is slow, as `pool/http.py` explains.
 SMALL_BODY = 2**16
 ONE_HOP = {"connection", "expect", "keep-alive", "te", "trailer", "transfer-encoding", "upgrade"}
 # With these a caller could name another path, or a login, behind our back.
-NOT_FROM_CALLERS = ("proxy-", "x-auth-couchdb-", "x-couchdb-", "x-forwarded-for")
+NOT_FROM_CALLERS = ("proxy-", "x-auth-couchdb-", "x-couchdb-", "x-forwarded-for", "x-http-method")
 
 
 class Login(NamedTuple):
@@ -39,6 +40,7 @@ class CouchDB:
         self._url = url.rstrip("/")
         self._requests = itertools.count(1)
         self._logins: dict[tuple[str | None, ...], tuple[Login, float]] = {}
+        self._deleted: dict[str, float] = {}
 
     @asynccontextmanager
     async def connected(self) -> AsyncIterator[None]:
@@ -59,6 +61,8 @@ class CouchDB:
         if login and time.monotonic() < until:
             return login
         headers = {name: request.headers[name] for name in CREDENTIALS if name in request.headers}
+        if not headers:
+            raise LoginError("this needs a login of the pool")
         try:
             async with self._session.get(
                 f"{self._url}/_session",
@@ -70,13 +74,26 @@ class CouchDB:
                 user = (await reply.json(content_type=None)).get("userCtx", {})
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise _unavailable(error) from None
-        if not user.get("name"):
+        if not self._stands(user.get("name")):
             raise LoginError("this needs a login of the pool")
         if len(logins) >= MAX_REMEMBERED:
             logins.clear()
         login = Login(user["name"], user["roles"])
         logins[key] = login, time.monotonic() + REMEMBER_SECONDS
         return login
+
+    async def accepts(self, request: web.Request) -> bool:
+        """Say whether CouchDB takes the name and password in the body of a small request."""
+        body, kind = await request.read(), {"Content-Type": request.content_type}
+        try:
+            async with self._session.post(
+                f"{self._url}/_session", data=body, headers=kind | _peer(request)
+            ) as reply:
+                if reply.ok:
+                    return self._stands((await reply.json(content_type=None)).get("name"))
+                return reply.status != 401
+        except (aiohttp.ClientError, TimeoutError, ValueError) as error:
+            raise _unavailable(error) from None
 
     async def forward(self, request: web.Request) -> web.StreamResponse:
         """Pass a request on, and its answer back, without holding a large body of either."""
@@ -97,7 +114,17 @@ class CouchDB:
         async with reply:
             if request.method != "GET" and request.path.startswith(("/_users", "/_node")):
                 self._logins = {}  # A question that is under way then answers only its caller.
+                if reply.ok:
+                    self._note_change(request.path.partition(":")[2], request.method)
             return await _relay(request, reply)
+
+    def _stands(self, name: str | None) -> bool:
+        return name is not None and time.monotonic() >= self._deleted.get(name, 0)
+
+    def _note_change(self, name: str, method: str) -> None:
+        now = time.monotonic()
+        self._deleted = {each: until for each, until in self._deleted.items() if until > now}
+        self._deleted[name] = now + LAG_SECONDS if method == "DELETE" else 0
 
 
 async def _relay(request: web.Request, reply: aiohttp.ClientResponse) -> web.StreamResponse:

@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import unquote
@@ -49,7 +49,7 @@ def serve(
     create_store(folder)
     try:
         with FileLock(folder / ".gateway.lock", timeout=0):
-            app = application(couchdb_url, MappedStore(folder), login_bytes)
+            app = application(CouchDB(couchdb_url), MappedStore(folder), login_bytes)
             asyncio.run(_listen(app, address, port))
     except Timeout:
         raise ConfigError(f"another gateway is using {folder}. Give each pool its own.") from None
@@ -57,21 +57,21 @@ def serve(
         raise ConfigError(f"cannot listen on {address}:{port}: {error.strerror}") from None
 
 
-def application(couchdb_url: str, store: MappedStore, login_bytes: int | None) -> web.Application:
-    couchdb = CouchDB(couchdb_url)
-
+def application(
+    couchdb: CouchDB, store: MappedStore, login_bytes: int | None, more: Sequence[web.RouteDef] = ()
+) -> web.Application:
     async def connected(_: web.Application) -> AsyncIterator[None]:
         async with couchdb.connected():
             yield
 
     app = web.Application(middlewares=[_refusals])
     app.cleanup_ctx.append(connected)
-    app.add_routes(ChunkRoutes(store, couchdb, login_bytes).routes())
+    app.add_routes([*ChunkRoutes(store, couchdb, login_bytes).routes(), *more])
     app.router.add_route("*", "/{path:(?s:.*)}", couchdb.forward)
     return app
 
 
-async def _listen(app: web.Application, address: str, port: int) -> NoReturn:
+async def started(app: web.Application) -> web.AppRunner:
     # A long poll ends with its caller, and a body is passed on as it came.
     runner = web.AppRunner(
         app,
@@ -81,7 +81,11 @@ async def _listen(app: web.Application, address: str, port: int) -> NoReturn:
         read_bufsize=READ_BYTES,
     )
     await runner.setup()
-    await web.TCPSite(runner, address, port, backlog=BACKLOG).start()
+    return runner
+
+
+async def _listen(app: web.Application, address: str, port: int) -> NoReturn:
+    await web.TCPSite(await started(app), address, port, backlog=BACKLOG).start()
     while True:
         await asyncio.Event().wait()
 

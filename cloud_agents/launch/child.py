@@ -45,13 +45,13 @@ class Child:
         with self.process.stdout as lines:
             yield from map(json.loads, lines)
 
-    def stop(self) -> None:
+    def stop(self, grace: float = GRACE_SECONDS) -> None:
         assert self.process.stdin
         family = _descendants(self.process.pid) if self.process.poll() is None else []
         with suppress(BrokenPipeError):
             self.process.stdin.close()
         with suppress(subprocess.TimeoutExpired):
-            self.process.wait(GRACE_SECONDS)
+            self.process.wait(grace)
         self.process.kill()
         self.process.wait()
         _kill(family)

@@ -21,6 +21,7 @@ from cloud_agents.launch.guard import LOOPBACK
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, mapped_store, pool_servers
 from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
+from cloud_agents.pool.standing import standing_pool_for
 from cloud_agents.transport.buffers import reserve_space
 
 SQLITE_FILE = FILE.with_name("pool.sqlite")
@@ -61,11 +62,14 @@ def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connec
 
 
 @contextmanager
-def administered_pool(config: Settings) -> Iterator[Connection]:
+def administered_pool(config: Settings, *, of_run: bool = False) -> Iterator[Connection]:
     """Yield the admin's login. An embedded pool that no run has open is opened as it was."""
     is_run = settle(config.output_dir) is not None
     if config.couchdb_url:
         yield Connection.external(config)
+        return
+    if standing := standing_pool_for(config, of_run=of_run):
+        yield standing
         return
     config = _as_it_was(config, is_run=is_run)
     with ExitStack() as stack:

@@ -1,4 +1,4 @@
-"""The child that keeps an embedded pool up, and that tidies after it however its run ends.
+"""The child that keeps a pool up, and that tidies after it however its parent ends.
 
 It makes the mapped store, runs CouchDB and the gateway, and starts either again when it dies.
 """
@@ -129,8 +129,10 @@ def _couchdb(settings: dict[str, Any], folder: Path, scratch: Path) -> list[obje
 
 
 def _gateway(order: dict[str, Any]) -> list[object]:
-    command = [sys.executable, "-P", "-m", "cloud_agents.cli", "gateway"]
-    behind = ["--couchdb", f"http://{LOOPBACK}:{order['couchdb']['port']}"]
+    python, url = [sys.executable, "-P", "-m"], f"http://{LOOPBACK}:{order['couchdb']['port']}"
+    if order["gateway"].get("standing"):
+        return [*python, "cloud_agents.gateway.standing", order["folder"], url]
+    command, behind = [*python, "cloud_agents.cli", "gateway"], ["--couchdb", url]
     place = ["--listen", order["gateway"]["address"], "--port", order["gateway"]["port"]]
     return [*command, *behind, *place, "--folder", order["store"]]
 

@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import Any, NoReturn
 
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.errors import CloudAgentsError, StoppedError
+from cloud_agents.errors import CloudAgentsError, DeviceLostError, StoppedError
 from cloud_agents.jobs import MAX_TEXT
 from cloud_agents.launch.child import die_with_parent, rename_process
 from cloud_agents.libraries import importing, quieten
@@ -51,7 +51,7 @@ def _serve(connection: dict[str, Any], options: dict[str, Any], id: str) -> Endi
     here = AgentOptions.from_json(options | {"machine": socket.gethostname()})
     try:
         serve(Connection(**connection), here, id)
-    except StoppedError:
+    except (StoppedError, DeviceLostError):
         return None
     except CloudAgentsError as error:
         return str(error), error.exit_status

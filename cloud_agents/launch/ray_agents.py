@@ -29,6 +29,7 @@ def loopback_environment(home: Path) -> dict[str, str]:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     return {
         "HOME": str(home),
+        "USERPROFILE": str(home),  # On Windows, this names the home folder.
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
@@ -63,7 +64,7 @@ class RayAgents:
     """
 
     def __init__(
-        self, count: int | None, threads: int, address: str | None, halt: Halt, devices: int = 1
+        self, count: int | None, options: AgentOptions, address: str | None, halt: Halt
     ) -> None:
         self._halt = halt
         self._stopping = False
@@ -78,8 +79,9 @@ class RayAgents:
             env.pop("RAY_ADDRESS", None)
         with (self._home / "driver.log").open("wb") as errors:
             self._driver = Child("cloud_agents.launch.ray_driver", env=env, log=errors)
-        order = {"count": count, "threads": threads, "address": address, "devices": devices}
-        self._driver.send({**order, "home": str(self._home)})
+        each = {"threads": options.threads, "devices": options.group.devices}
+        place = {"address": address, "home": str(self._home), "gpus": options.device != "cpu"}
+        self._driver.send({"count": count, **each, **place})
         threading.Thread(target=halt.guard(self._listen), name="ray", daemon=True).start()
 
     def serve(self, connection: Connection, options: AgentOptions) -> None:

@@ -5,7 +5,6 @@ import math
 import os
 import queue
 import shutil
-import sys
 import threading
 import time
 from contextlib import suppress
@@ -98,7 +97,7 @@ class Supervisor:
         """An actor whose node is lost waits for another, so the number only ever grows."""
         resources, count = ray.cluster_resources(), self._order["count"]
         gpus, on_cluster = int(resources.get("GPU", 0)), self._order["address"] is not None
-        if gpus and not self._on_gpus:
+        if gpus and self._order["gpus"] and not self._on_gpus:
             self._on_gpus = True
             self._retire_all()
         devices = self._order["devices"]
@@ -180,13 +179,16 @@ def main() -> None:
     # Ray prints, and its processes inherit our output, so messages get a descriptor of their own.
     parent = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
+    # So do the orders. On Windows, a process that inherits a pipe with a pending read hangs.
+    lines = os.fdopen(os.dup(0))
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     adopt_orphans()
-    first = json.loads(sys.stdin.readline())
+    first = json.loads(lines.readline())
     supervisor = Supervisor(first, parent)
     orders: queue.SimpleQueue[dict[str, Any]] = queue.SimpleQueue()
 
     def watch_parent() -> None:
-        for line in sys.stdin:
+        for line in lines:
             orders.put(json.loads(line))
         _shut_down(supervisor, Path(first["home"]))
 

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
+from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
 from cloud_agents.errors import DiskError, StoreError
 from cloud_agents.launch.child import Child
 from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
-from cloud_agents.pool.connection import STORE
+from cloud_agents.pool.connection import STORE, Connection
 from cloud_agents.pool.http import Server
 from cloud_agents.transport.chunks import GATEWAY_PATH
 from cloud_agents.transport.store_folder import store_id
@@ -40,7 +41,7 @@ def pool_servers(
 
     `port` is only a wish.
     """
-    folder = _vacant(folder)
+    folder = vacant(folder)
     store, logs = folder / STORE.name, [folder / log for log in LOGS.values()]
     for is_last_try in (False, True):
         gateway = {"address": address, "port": (port := free_port(port))}
@@ -49,7 +50,7 @@ def pool_servers(
         couchdb = _couchdb(home, password, LOOPBACK, behind)
         with _guard(folder, store=str(store), couchdb=couchdb, gateway=gateway) as guard:
             try:
-                url = _await(port, guard, logs, store_id(store))
+                url = _await(f"http://{LOOPBACK}:{port}", guard, logs, store_id(store))
             except StoreError:  # Another pool may have taken the port since we looked.
                 if is_last_try:
                     raise
@@ -59,25 +60,35 @@ def pool_servers(
 
 
 @contextmanager
+def standing_servers(home: Path, folder: Path, admin: Connection) -> Iterator[Child]:
+    """Run a standing pool's gateway and CouchDB, and yield their guard once they answer."""
+    folder, port = vacant(folder), urlsplit(admin.fauxton_url or "").port or 0
+    couchdb, store = _couchdb(home, admin.password or "", LOOPBACK, port), folder / STORE.name
+    with _guard(folder, store=str(store), couchdb=couchdb, gateway={"standing": True}) as guard:
+        _await(admin.url, guard, [folder / log for log in LOGS.values()], ca=admin.ca)
+        yield guard
+
+
+@contextmanager
 def couchdb_server(
     home: Path, folder: Path, password: str, *, port: int = 0, address: str = LOOPBACK
 ) -> Iterator[str]:
     """Run a CouchDB that has nothing in front of it, and yield its address once it answers."""
-    folder = _vacant(folder)
+    folder = vacant(folder)
     couchdb = _couchdb(home, password, address, port := free_port(port))
     with _guard(folder, couchdb=couchdb) as guard:
-        yield _await(port, guard, [folder / LOGS["couchdb"]])
+        yield _await(f"http://{LOOPBACK}:{port}", guard, [folder / LOGS["couchdb"]])
 
 
 @contextmanager
 def mapped_store(folder: Path) -> Iterator[None]:
     """Keep only the store, whose memory is then given back even if this process is killed."""
-    folder = _vacant(folder)
+    folder = vacant(folder)
     with _guard(folder, store=str(folder / STORE.name)):
         yield
 
 
-def _vacant(folder: Path) -> Path:
+def vacant(folder: Path) -> Path:
     """Return the folder once the servers of a run that was killed have left it."""
     folder = folder.resolve()
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -106,10 +117,12 @@ def _guard(folder: Path, **wanted: object) -> Iterator[Child]:
         guard.stop()
 
 
-def _await(port: int, guard: Child, logs: list[Path], store: str | None = None) -> str:
+def _await(
+    url: str, guard: Child, logs: list[Path], store: str | None = None, ca: str | None = None
+) -> str:
     """Return the address once our own server answers there. A gateway names its `store`."""
-    url, deadline = f"http://{LOOPBACK}:{port}", time.monotonic() + START_SECONDS
-    with closing(Server(url, None, None, None)) as server:
+    deadline = time.monotonic() + START_SECONDS
+    with closing(Server(url, None, None, ca)) as server:
         while time.monotonic() < deadline and guard.process.poll() is None:
             with suppress(StoreError):
                 server.json("GET", "_up")

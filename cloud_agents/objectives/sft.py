@@ -1,40 +1,43 @@
 """Supervised training: the cross-entropy of the next token, wherever a token counts."""
 
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch import Tensor
-from torch.nn import functional
 
-from cloud_agents.config import Settings
-from cloud_agents.data import Corpus, prepare
-from cloud_agents.engine.batch import Padded, TokenRow
+from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Prediction
-from cloud_agents.jobs import Outcome
+from cloud_agents.objectives.batches import Batches
+from cloud_agents.objectives.objective import (
+    Memo,
+    Metrics,
+    Model,
+    Objective,
+    RowSource,
+    StepRows,
+    held_out_metrics,
+)
+from cloud_agents.objectives.scores import Answer, Scoring
 
 
-class NextToken:
+class NextToken(Objective):
     """Every row stands alone, and a step's loss is the mean over all its counted tokens."""
 
-    name = "sft"
-    rows_together = 1
+    def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
+        return {"loss": -prediction.log_probs.sum(), **prediction.extra_losses}
 
-    def read(
-        self,
-        config: Settings,
-        tokenizer: Any,
-        vocab_size: int,
-        progress: Callable[[int, int], None] | None,
-    ) -> Corpus:
-        return prepare(config, tokenizer, vocab_size=vocab_size, progress=progress)
+    def source(self, batches: Batches, scoring: Scoring, memo: Memo) -> RowSource:
+        return _Examples(self, batches)
 
-    def divisor(self, rows: Sequence[TokenRow]) -> int:
-        return sum(int(counted.sum()) for _, counted in rows)
 
-    def metrics(self, outcome: Outcome) -> dict[str, float]:
-        sums = [("loss", outcome.loss), *outcome.extra_losses.items()]
-        return {name: total / outcome.tokens for name, total in sums}
+@dataclass
+class _Examples:
+    objective: NextToken
+    batches: Batches
 
-    def sums(self, prediction: Prediction, batch: Padded) -> dict[str, Tensor]:
-        each = functional.cross_entropy(prediction.logits, prediction.targets, reduction="none")
-        return {"loss": each.sum(), **prediction.extra_losses}
+    def for_step(self, step: int, model: Model) -> StepRows:
+        return StepRows([self.batches.rows(job) for job in self.batches.dealt(step)])
+
+    def evaluate(self, model: Model, answers: Sequence[Answer]) -> Metrics:
+        jobs, size = self.batches.held_out_jobs(), self.batches.config.batch_size
+        return held_out_metrics(self.objective, model, jobs, size)

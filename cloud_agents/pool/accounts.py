@@ -16,10 +16,10 @@ from cloud_agents.pool.couch import CouchDocuments, agent_role
 from cloud_agents.pool.documents import Rules
 from cloud_agents.pool.http import SILENCE_SECONDS, proxy_for, trust
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.standing import USER_ID, USERS
 
 # No dot, since an agent's ids are its login, a dot, and whatever it likes.
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
-USERS, USER_ID = "_users", "org.couchdb.user:"
 
 
 def login_of(pool: str, name: str) -> str:
@@ -63,6 +63,12 @@ def revoke(admin: Connection, name: str) -> None:
             known = [id.removeprefix(prefix) for id in users if id.startswith(prefix)]
             raise ConfigError(f"{name} is not invited. These are: {', '.join(known) or 'none'}.")
         del users[USER_ID + login]
+
+
+def prepare(admin: Connection) -> None:
+    """Make sure that the server has its database of logins."""
+    with _users(admin):
+        pass
 
 
 def _open_to_agents(admin: Connection) -> None:

@@ -91,6 +91,18 @@ class PoolClient:
             heartbeat and self.swap(self.pool.name, heartbeat.but(state="left", reason=DIED))
         )
 
+    def knock(self) -> None:
+        """Have the idle agents of a standing pool write their heartbeats, which are rare."""
+        if self.pool.connection.is_standing:
+            knock = {"_id": f"{self.pool.login}.knock", "knock": "now", "at": self._clock.date()}
+            with suppress(MissingError):
+                self.overwrite(self.pool.name, Document.model_validate(knock))
+
+    def await_a_call(self, since: str, timeout: float) -> str:
+        """Wait for a knock or a change of the leader, and return the place in the feed."""
+        calls: list[Where] = [{"_id": [LEADER_ID]}, {"knock": ["now"]}]
+        return self.changes(Document, self.pool.name, since, timeout, *calls)[1]
+
     # The term
 
     @property

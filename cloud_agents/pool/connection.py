@@ -17,10 +17,11 @@ from cloud_agents.jobs import Name
 from cloud_agents.stored import Versioned, read_versioned
 from cloud_agents.text import decode
 
-FORMAT = 1
-TOKEN_PREFIX = f"ca{FORMAT}."
+FORMAT, STANDING_FORMAT = 1, 2
 TOKEN_MARK = re.compile(r"ca(\d{1,4})\.")
 MAX_TOKEN = 2**20
+ONLY_STANDING = {"other_urls", "fauxton_url"}
+ONLY_TLS = "the pool speaks only TLS, so --url must begin with https://"
 SQLITE = "sqlite:"
 FILE = Path("database/connection.json")
 STORE = FILE.with_name("tensors")
@@ -29,11 +30,13 @@ STORE = FILE.with_name("tensors")
 class Connection(Versioned):
     """`tensors` is the folder or bucket that this machine's owner or launcher named, if any.
 
-    `private` marks an embedded database that listens on loopback alone.
+    `private` marks an embedded database that listens on loopback alone. A standing pool has a
+    format of its own, may answer at `other_urls` too, and has a `fauxton_url` for its own machine.
     """
 
     model_config = ConfigDict(frozen=True, hide_input_in_errors=True)
 
+    newest = STANDING_FORMAT
     format: int = FORMAT
     url: str
     lan_url: str | None = None
@@ -43,11 +46,24 @@ class Connection(Versioned):
     ca: str | None = Field(default=None, repr=False)
     tensors: str | None = None
     private: bool = False
+    other_urls: list[str] | None = None
+    fauxton_url: str | None = None
+
+    @property
+    def is_standing(self) -> bool:
+        return self.format == STANDING_FORMAT
 
     @property
     def has_own_store(self) -> bool:
         """Say whether `tensors` is an embedded pool's store, wherever its folder then was."""
         return Path(self.tensors or "").parts[-2:] == STORE.parts
+
+    def at(self, url: str) -> Self:
+        """Return it with this address alone. A standing pool's password never goes in the clear."""
+        url = split_login(url)[0]
+        if self.is_standing and not url.startswith("https://"):
+            raise ConfigError(ONLY_TLS)
+        return self.model_copy(update={"url": url, "other_urls": None})
 
     @classmethod
     def find(cls, config: Settings) -> Self:
@@ -82,30 +98,36 @@ class Connection(Versioned):
         return read_versioned(cls, output_dir / FILE, remedy)
 
     def write(self, output_dir: Path) -> None:
-        write_secret(output_dir / FILE, self.model_dump_json(indent=2))
+        write_secret(
+            output_dir / FILE,
+            self.model_dump_json(indent=2, exclude=set() if self.is_standing else ONLY_STANDING),
+        )
 
     @classmethod
     def from_token(cls, token: str) -> Self:
         text = "".join(token.split())
-        if (mark := TOKEN_MARK.match(text)) and int(mark[1]) > FORMAT:
+        if (mark := TOKEN_MARK.match(text)) and int(mark[1]) > cls.newest:
             raise ConfigError(f"the join token has format {mark[1]}: upgrade cloud-agents")
         try:
-            if not text.startswith(TOKEN_PREFIX):
+            if not mark:
                 raise ValueError
-            packed = base64.urlsafe_b64decode(text.removeprefix(TOKEN_PREFIX) + "==")
+            packed = base64.urlsafe_b64decode(text[mark.end() :] + "==")
             found = cls.model_validate_json(zlib.decompressobj().decompress(packed, MAX_TOKEN))
         except (ValueError, zlib.error):
             raise ConfigError(
-                f"the join token is not whole. It is one line that begins with {TOKEN_PREFIX}, "
+                "the join token is not whole. It is one line that begins with ca1. or ca2., "
                 "as `cloud-agents invite NAME` prints it."
             ) from None
         # Somebody else made the token, so it names no file on this machine.
-        return found.model_copy(update={"url": split_login(found.url)[0], "tensors": None})
+        url, *others = (split_login(each)[0] for each in (found.url, *(found.other_urls or ())))
+        return found.model_copy(update={"url": url, "other_urls": others or None, "tensors": None})
 
     def token(self) -> str:
-        text = self.model_dump_json(exclude={"tensors", "private"}, exclude_none=True)
+        text = self.model_dump_json(
+            exclude={"tensors", "private", "fauxton_url"}, exclude_none=True
+        )
         packed = base64.urlsafe_b64encode(zlib.compress(text.encode()))
-        return TOKEN_PREFIX + packed.decode().rstrip("=")
+        return f"ca{self.format}." + packed.decode().rstrip("=")
 
 
 def write_secret(path: Path, text: str) -> None:

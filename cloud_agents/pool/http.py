@@ -5,7 +5,7 @@ import itertools
 import ssl
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
@@ -31,6 +31,7 @@ MAX_SESSIONS = 5
 # Every request then searches through them, so connections must not grow old.
 REQUESTS_PER_CONNECTION = 100
 MAX_REPLY = 64 * 2**20
+AUTHORITY_NAME, POOL_NAME = "Cloud Agents pool authority", "cloud-agents-pool.invalid"
 
 
 def is_loopback(url: str) -> bool:
@@ -41,9 +42,19 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
+class _OfOnePool(ssl.SSLContext):
+    """A pool's own authority signs for nobody else, so the pool is known at any address."""
+
+    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
+        options["server_hostname"] = POOL_NAME
+        return super().wrap_socket(*arguments, **options)
+
+
 def trust(url: str, ca: str | None) -> ssl.SSLContext:
     if ca:
-        return ssl.create_default_context(cadata=ca)
+        (own := _OfOnePool(ssl.PROTOCOL_TLS_CLIENT)).load_verify_locations(cadata=ca)
+        is_a_pools = any(AUTHORITY_NAME in str(each["subject"]) for each in own.get_ca_certs())
+        return own if is_a_pools else ssl.create_default_context(cadata=ca)
     if url.startswith("https:"):
         return httpx.create_ssl_context()
     return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -58,11 +69,20 @@ def proxy_for(url: str) -> str | None:
 class Server:
     """This is the pool's address.
 
-    Threads may share it, since each request has a connection of its own.
+    Threads may share it, since each request has a connection of its own. While the address cannot
+    be reached, the `other_urls` take its place in turn.
     """
 
-    def __init__(self, url: str, user: str | None, password: str | None, ca: str | None) -> None:
-        self.url = url.rstrip("/")
+    def __init__(
+        self,
+        url: str,
+        user: str | None,
+        password: str | None,
+        ca: str | None,
+        other_urls: Sequence[str] = (),
+    ) -> None:
+        self._urls = [each.rstrip("/") for each in (url, *other_urls)]
+        self.url = self._urls[0]
         self._login = {"name": user, "password": password or ""} if user else None
         self._sessions = 0
         self._requests = itertools.count(1)
@@ -136,7 +156,8 @@ class Server:
             if self._refusal:
                 raise self._refusal
             if self._login and self._sessions == expired:
-                answer = self._send("POST", ("_session",), json=self._login)
+                self._http.cookies.clear()  # One of another address would be sent with chunks.
+                answer = self._open_session()
                 if answer.status in (401, 403) and answer.reason:
                     self._refusal = answer.refused_login(self._login["name"])
                     raise self._refusal
@@ -145,6 +166,12 @@ class Server:
                 answer.json("ok")
                 self._sessions += 1
             return self._sessions
+
+    def _open_session(self) -> Answer:
+        for _ in self._urls[1:]:
+            with suppress(UnavailableError):
+                return self._send("POST", ("_session",), json=self._login)
+        return self._send("POST", ("_session",), json=self._login)
 
     def _send(
         self,
@@ -156,7 +183,7 @@ class Server:
         kind: str = JSON,
         **options: Any,
     ) -> Answer:
-        url = self._url_of(path)
+        tried, url = self.url, self._url_of(path)
         timeout = httpx.Timeout(SILENCE_SECONDS + wait, connect=CONNECT_SECONDS)
         if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
             options["headers"] = {**options.get("headers", {}), "Connection": "close"}
@@ -170,7 +197,10 @@ class Server:
                     if size > (limit if reply.is_success and is_servers else MAX_REPLY):
                         raise BadResultError(f"/{'/'.join(path)} is larger than {limit} bytes")
         except httpx.RequestError as error:
-            raise self._unreachable(error) from None
+            failure = self._unreachable(error)
+            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
+                self.url = self._urls[(self._urls.index(tried) + 1) % len(self._urls)]
+            raise failure from None
         return Answer(self.url, reply.status_code, b"".join(parts), is_servers)
 
     def _exchange(
@@ -222,4 +252,6 @@ class Server:
 
     def _unreachable(self, error: Exception) -> UnavailableError:
         cause = str(error) or type(error).__name__
+        if "CERTIFICATE_VERIFY_FAILED" in cause:
+            cause = f"its certificate is not the pool's, so it got no password: {cause}"
         return UnavailableError(f"cannot reach CouchDB at {self.url} ({cause})")

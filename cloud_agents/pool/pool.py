@@ -21,7 +21,8 @@ class Pool:
     def open(cls, connection: Connection) -> Self:
         if connection.url.startswith(SQLITE):
             return cls(connection, SqliteDocuments(connection.url.removeprefix(SQLITE)))
-        server = Server(connection.url, connection.user, connection.password, connection.ca)
+        others = () if connection.lan_url else connection.other_urls or ()  # The admin is at home.
+        server = Server(connection.url, connection.user, connection.password, connection.ca, others)
         return cls(connection, CouchDocuments(server, connection.pool, private=connection.private))
 
     @property
@@ -50,11 +51,15 @@ class Pool:
                 "this needs an admin's login to CouchDB. Set COUCHDB_USER and COUCHDB_PASSWORD."
             )
 
+    @property
+    def fauxton(self) -> str:
+        return self.connection.fauxton_url or f"{self.connection.url.rstrip('/')}/_utils/"
+
     def link_to_jobs(self, database: str) -> str | None:
         """Return the address of their page in Fauxton."""
         if not isinstance(self.documents, CouchDocuments):
             return None
-        return f"{self.documents.server.url}/_utils/#database/{database}/_design/jobs/_view/by_step"
+        return f"{self.fauxton}#database/{database}/_design/jobs/_view/by_step"
 
     def close(self) -> None:
         self.documents.close()

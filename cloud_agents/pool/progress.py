@@ -8,9 +8,8 @@ from cloud_agents.jobs import Count, Document, Name, Record, Text
 
 PROGRESS_ID = "progress"
 QUEUED_PREFIX = "queued-"
-QUEUED_BEAT_SECONDS = 1.0
 
-Phase = Literal["starting", "training", "evaluating", "saving", "finishing", "finished"]
+Phase = Literal["starting", "training", "evaluating", "scoring", "saving", "finishing", "finished"]
 
 
 class AgentProgress(Record):
@@ -38,6 +37,7 @@ class RunProgress(Document):
     steps: Count
     loss: float | None = None
     eval_loss: float | None = None
+    scores: dict[str, float] = Field(default_factory=dict)
     seconds_left: float | None = None
     agents: dict[Name, AgentProgress] = Field(default_factory=dict)
     waits: list[Wait] = Field(default_factory=list)
@@ -45,9 +45,10 @@ class RunProgress(Document):
 
 
 class Queued(Document):
-    """This is a coordinator that waits for the pool."""
+    """This is a coordinator that waits for the pool. The lowest `ticket` has the next turn."""
 
     queued: Literal["waiting", "done"] = "waiting"
+    ticket: int = 0
     run_id: Name
     run_name: str
     machine: str

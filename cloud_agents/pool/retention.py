@@ -6,7 +6,7 @@ from cloud_agents.errors import MissingError
 from cloud_agents.jobs import RUN_ID, Run
 from cloud_agents.pool.client import PoolClient
 
-KEPT_OF_A_RUN, KEPT_OF_A_POOL = 2, 10
+KEPT_OF_A_RUN, KEPT_OF_A_POOL, KEPT_OF_A_STANDING_POOL = 2, 10, 2
 
 
 def job_databases(client: PoolClient) -> list[tuple[int, str, str]]:
@@ -19,10 +19,11 @@ def job_databases(client: PoolClient) -> list[tuple[int, str, str]]:
 def drop_old_databases(client: PoolClient) -> None:
     """Keep the newest. Those of protocol 1 were made to last, so only `clean` removes them."""
     kept: list[str] = []
+    most = KEPT_OF_A_STANDING_POOL if client.pool.connection.is_standing else KEPT_OF_A_POOL
     for term, run_id, name in job_databases(client):
         if term > client.term.term:
             continue
-        if kept.count(run_id) < KEPT_OF_A_RUN and len(kept) < KEPT_OF_A_POOL:
+        if kept.count(run_id) < KEPT_OF_A_RUN and len(kept) < most:
             kept.append(run_id)
         elif not _is_of_protocol_1(client, name):
             client.drop_database(name)

@@ -1,41 +1,44 @@
 """The model's answers to held-out prompts, before training and after."""
 
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-from transformers import AutoModelForCausalLM
-
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.data import Examples
-from cloud_agents.engine.generation import answer
+from cloud_agents.data import Encoder, Examples
+from cloud_agents.engine.batch import in_parts
+from cloud_agents.engine.devices import choose_device
+from cloud_agents.engine.generation import Answerer
+from cloud_agents.engine.source import ModelSource
 
 STREAM_PROMPT = 16  # Tokens of a window that serve as its prompt.
 SHORTEST, LONGEST = 32, 256
 
 
 def compare_answers(
-    config: Settings, held_out: Examples, base: Path | None, tokenizer: Any
+    config: Settings, held_out: Examples, source: ModelSource, tokenizer: Any
 ) -> Iterator[str]:
     rows = []
-    for index in range(min(config.show_answers, len(held_out))):
+    for index in range(0, len(held_out), config.rows_together)[: config.show_answers]:
         tokens, counted = held_out[index]
-        cut = int(counted.argmax())
+        cut = int(counted.argmax()) if counted.any() else len(tokens)
         cut = cut if cut > 1 else min(STREAM_PROMPT, len(tokens) // 2)
         rows.append((tokens[:cut].tolist(), tokens[cut:][counted[cut:]].tolist()))
 
-    answers = {}
-    folders = {"before": base, "after": config.output_dir / "model"}
-    for label, folder in folders.items():
-        if folder and rows:
-            model = AutoModelForCausalLM.from_pretrained(
-                folder, dtype="float32", trust_remote_code=config.trust_remote_code
-            )
-            answers[label] = [
-                answer(model, tokenizer, prompt, min(LONGEST, max(SHORTEST, len(wanted) + 8)))
-                for prompt, wanted in rows
-            ]
-            del model
+    if not rows:
+        return
+    ends = Encoder(tokenizer, config).end_tokens()
+    answers, answerer = {}, Answerer(source, tokenizer, ends, choose_device(config.agent_device))
+    for label in ("before", "after") if source.base else ("after",):
+        if label == "before" and source.recipe.lora:
+            answerer.load(source.initial_weights().named)
+        elif label == "after":
+            answerer.load(Checkpoint.read(CheckpointStore(config.output_dir).find("last")).weights)
+        longest = max(len(wanted) or config.max_new_tokens for _, wanted in rows)
+        most = min(LONGEST, max(SHORTEST, longest + 8))
+        parts = in_parts([prompt for prompt, _ in rows], config.batch_size)
+        answers[label] = [text for part in parts for text in answerer.answers(part, most)]
 
     for index, (prompt, wanted) in enumerate(rows):
         texts = {
@@ -44,7 +47,7 @@ def compare_answers(
             "wanted": tokenizer.decode(wanted, skip_special_tokens=True),
         }
         yield ""
-        for label, text in texts.items():
+        for label, text in list(texts.items())[: None if wanted else -1]:
             for special in tokenizer.all_special_tokens:
                 text = text.replace(special, "")
             yield f"{label + ':':8}{' '.join(text.split())}"

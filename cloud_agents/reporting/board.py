@@ -3,7 +3,7 @@
 from torch.utils.tensorboard import SummaryWriter
 
 from cloud_agents.checkpoints.folder import TermFolder
-from cloud_agents.checkpoints.journal import METRICS, Tail
+from cloud_agents.checkpoints.journal import METRICS, Tail, figures
 
 FOLDER = "tensorboard"
 
@@ -18,8 +18,8 @@ class Board:
 
     def catch_up(self) -> None:
         for line in self._tail.new_lines():
-            for name in line.keys() - {"step", "elapsed"}:
-                self._writer.add_scalar(name, line[name], line["step"])
+            for name, value in figures(line).items():
+                self._writer.add_scalar(name, value, line["step"])
         self._writer.flush()
 
     def close(self) -> None:

@@ -9,6 +9,7 @@ from cloud_agents.reporting.units import duration, size
 
 LATE_FACTOR, LATE_SECONDS = 2.0, 1.0
 BUSY = {
+    "scoring": "The coordinator is waiting for your reward or score functions.",
     "saving": "The coordinator is saving a checkpoint.",
     "finishing": "The coordinator is exporting the model.",
 }

@@ -14,7 +14,13 @@ from packaging.requirements import Requirement
 
 from cloud_agents import machine
 from cloud_agents.config import Settings
-from cloud_agents.errors import CloudAgentsError, MissingError, NoPoolError, UnavailableError
+from cloud_agents.errors import (
+    CloudAgentsError,
+    ConfigError,
+    MissingError,
+    NoPoolError,
+    UnavailableError,
+)
 from cloud_agents.jobs import PROTOCOL
 from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import Connection
@@ -22,6 +28,7 @@ from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server, is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.reporting.units import size
 from cloud_agents.transport.stores import open_store
 
 LITTLE_DISK, NO_DISK = 5e9, 0.2e9
@@ -41,9 +48,14 @@ class Checkup:
         self._config, self._connection = config, connection
 
     def findings(self, only: str | None) -> Iterator[tuple[str, Finding]]:
-        for name, check in {"versions": _versions, "device": _device, "disk": self._disk}.items():
+        checks = {"versions": _versions, "device": self._device, "disk": self._disk}
+        checks |= {"memory": self._memory} if self._config.data or only == "memory" else {}
+        for name, check in checks.items():
             if only in (None, name):
-                yield name, check()
+                try:
+                    yield name, check()
+                except ConfigError as error:
+                    yield name, Finding("FAIL", " ".join(str(error).split()))
         if only not in (None, "login", "link"):
             return
         name = "login"
@@ -62,6 +74,30 @@ class Checkup:
                 yield name, Finding("note", "the embedded database is down, as it is between runs.")
             else:
                 yield name, Finding("FAIL", " ".join(str(error).split()))
+
+    def _device(self) -> Finding:
+        from cloud_agents.engine import devices  # The other checks need not wait for torch.
+
+        device = devices.choose_device(self._config.agent_device)
+        gigabytes = devices.memory(device) / 1e9
+        text = f"{devices.hardware(device)}, {machine.cores()} cores, {gigabytes:.0f} GB"
+        if (device.type, self._config.agent_device) == ("cpu", "auto") and shutil.which(
+            "nvidia-smi"
+        ):
+            advice = "torch sees no GPU: check the driver and torch's CUDA build."
+            return Finding("note", f"{text}. {advice}")
+        return Finding("ok", text)
+
+    def _memory(self) -> Finding:
+        """Judge the run with rows of `max_length`, since the data may not be on this machine."""
+        from cloud_agents.engine.devices import choose_device
+        from cloud_agents.reporting.fit import fit
+        from cloud_agents.training.loading import load_model
+
+        config, device = self._config, choose_device(self._config.agent_device)
+        found = fit(*load_model(config), config.max_length, device)
+        text = f"an agent needs up to about {size(found.needed)}, so {found.text}."
+        return Finding("ok" if found.fits else "FAIL", text)
 
     def _disk(self) -> Finding:
         places = {
@@ -90,19 +126,6 @@ def _versions() -> Finding:
     )
 
 
-def _device() -> Finding:
-    from cloud_agents.engine import devices  # The other checks need not wait for torch.
-
-    device = devices.choose_device()
-    gigabytes = devices.memory(device) / 1e9
-    text = f"{devices.hardware(device)}, {machine.cores()} cores, {gigabytes:.0f} GB"
-    if device.type == "cpu" and shutil.which("nvidia-smi"):
-        return Finding(
-            "note", f"{text}. torch sees no GPU: check the driver and torch's CUDA build."
-        )
-    return Finding("ok", text)
-
-
 def _login(pool: Pool, connection: Connection) -> Finding:
     if not isinstance(pool.documents, CouchDocuments):
         return Finding("ok", f"{connection.url}, which needs none")
@@ -117,7 +140,7 @@ def _login(pool: Pool, connection: Connection) -> Finding:
                 return Finding(
                     "FAIL", f"{connection.tensors} is not the run's. Check --tensor-store."
                 )
-    if is_loopback(connection.url):
+    if is_loopback(connection.url) or connection.is_standing:
         return Finding("ok", text)
     if connection.url.startswith("http:"):
         return Finding("note", f"{text}. Outside a trusted network, put TLS in front of it.")

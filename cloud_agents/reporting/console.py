@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from html import escape
+from importlib import import_module
 from typing import IO, Any, cast
 
 from rich.console import Console
@@ -14,7 +16,8 @@ from rich.progress import BarColumn, Progress, TaskID, TextColumn
 from cloud_agents.reporting.pace import Pace
 from cloud_agents.text import CONTROL
 
-PLAIN_LINE_SECONDS = 5.0
+PLAIN_LINE_SECONDS, NOTEBOOK_SECONDS = 5.0, 0.5
+STEP_FIGURES = ("loss", "reward", "reward_accuracy")
 
 
 def plain(text: str) -> str:
@@ -44,16 +47,41 @@ class _Stderr:
         return getattr(self._stream, name)
 
 
+class _NotebookBar:
+    """This is one output of a notebook's cell, which is written over. It needs no widgets."""
+
+    def __init__(self) -> None:
+        self._handle: Any = None
+        self._shown = -NOTEBOOK_SECONDS
+
+    def show(self, label: str, done: int, total: int, facts: str) -> None:
+        if done < total and time.monotonic() - self._shown < NOTEBOOK_SECONDS:
+            return
+        bar = f'{escape(label)} <progress value="{done}" max="{total}"></progress> {escape(facts)}'
+        forms, self._shown = {"text/html": bar, "text/plain": f"{label}  {facts}"}, time.monotonic()
+        if self._handle:
+            self._handle.update(forms, raw=True)
+        else:
+            self._handle = import_module("IPython.display").display(
+                forms, raw=True, display_id=True
+            )
+
+
 class Display(logging.Handler):
     """Shows messages and progress. A failure to show them never ends a run unsaved."""
 
     def __init__(self, on_lost: Callable[[], None] = lambda: None) -> None:
         super().__init__()
         self._console = Console(
-            file=cast(IO[str], _Stderr(on_lost)), markup=False, highlight=False, emoji=False
+            file=cast(IO[str], _Stderr(on_lost)),
+            markup=False,
+            highlight=False,
+            emoji=False,
+            force_jupyter=False,
         )
         self._bar: Progress | None = None
         self._task: TaskID | None = None
+        self._cell = _NotebookBar() if Console().is_jupyter else None
         self._pace = Pace()
         self._printed = -PLAIN_LINE_SECONDS
 
@@ -65,16 +93,19 @@ class Display(logging.Handler):
         if total > 4 * 2**20:
             self._show("tokenising", done, total, f"{done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
 
+    def computing(self, done: int, total: int) -> None:
+        self._show("computing", done, total, f"{done} of {total} batches")
+
     def training(self, line: dict[str, Any], *, steps: int, agents: int) -> None:
         step = line["step"]
         self._pace.hear(line)
         if "eval_loss" in line:
-            self._print(
-                f"step {step}/{steps}  eval loss {line['eval_loss']:.4f}"
-                f"  perplexity {line['perplexity']:.4g}"
-            )
+            more = {"perplexity": line.get("perplexity"), **line.get("scores", {})}
+            scores = "".join(f"  {k} {value:.4g}" for k, value in more.items() if value is not None)
+            self._print(f"step {step}/{steps}  eval loss {line['eval_loss']:.4f}{scores}")
             return
-        facts = [f"loss {line['loss']:.4f}", f"{agents} agent{'s' * (agents != 1)}"]
+        facts = [f"{key} {line[key]:.4f}" for key in STEP_FIGURES if key in line]
+        facts += [f"{agents} agent{'s' * (agents != 1)}"]
         if seconds := self._pace.step_seconds:
             left = timedelta(seconds=round((steps - step) * seconds))
             facts += [f"{self._pace.step_tokens / seconds:,.0f} tokens/s", f"{left} left"]
@@ -86,6 +117,9 @@ class Display(logging.Handler):
         self._bar = self._task = None
 
     def _show(self, label: str, done: int, total: int, facts: str) -> None:
+        if self._cell:
+            self._cell.show(label, done, total, facts)
+            return
         if not self._console.is_terminal:
             if done >= total or time.monotonic() - self._printed >= PLAIN_LINE_SECONDS:
                 self._printed = time.monotonic()

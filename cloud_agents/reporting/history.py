@@ -1,16 +1,17 @@
 """A run's journals, folded as they grow into curves and a timeline of a bounded size."""
 
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
 
-from cloud_agents.checkpoints.journal import EVENTS, LEDGER, METRICS, Line, Tail
+from cloud_agents.checkpoints.journal import ANSWERS, EVENTS, LEDGER, METRICS, Line, Tail, figures
 
 POINTS, BINS = 500, 1024
 FIRST_BIN_SECONDS = 2**-8
-MAX_ERRORS = 20
+MAX_ERRORS, MAX_SCORES = 20, 8
+REWARDS = ("reward", "answer_length", "reward_accuracy", "reward_margin")
 CHARTS = {
     "Loss": {"loss": "training", "eval_loss": "evaluation"},
     "Learning rate": {"learning_rate": ""},
@@ -121,16 +122,31 @@ class Timeline:
 
 
 class History:
+    """`answers` are those of the first evaluation and of the last, by step."""
+
     def __init__(self, root: Path) -> None:
-        self.curves = {key: Curve() for chart in CHARTS.values() for key in chart}
+        self.curves: dict[str, Curve] = defaultdict(Curve)
         self.timeline, self.step = Timeline(), 0
-        self._tails = {name: Tail(root / name) for name in (METRICS, LEDGER, EVENTS)}
+        self.scores: dict[str, float] = {}
+        self.answers: dict[int, list[Line]] = {}
+        self._tails = {name: Tail(root / name) for name in (METRICS, LEDGER, EVENTS, ANSWERS)}
+
+    def charts(self) -> dict[str, dict[str, str]]:
+        """Return each chart's title, and its curves' keys and labels."""
+        names = [key for key in REWARDS if key in self.curves] + list(self.scores)[:MAX_SCORES]
+        sides = {name: {name: "training", f"eval_{name}": "evaluation"} for name in names}
+        loss, *others = CHARTS.items()
+        more = [
+            (name, {key: label for key, label in keys.items() if key in self.curves})
+            for name, keys in sides.items()
+        ]
+        return dict([loss, *more, *others])
 
     def catch_up(self) -> None:
         for line in self._tails[METRICS].new_lines():
-            self.step = line["step"]
-            for key in line.keys() & self.curves.keys():
-                self.curves[key].add(self.step, line[key])
+            self.step, self.scores = line["step"], line.get("scores", self.scores)
+            for key, value in figures(line).items():
+                self.curves[key].add(self.step, value)
         for line in self._tails[LEDGER].new_lines():
             for key, count in line.get("memory", {}).items():
                 if count:
@@ -138,3 +154,7 @@ class History:
         for line in self._tails[EVENTS].new_lines():
             self.timeline.add(line)
         self.timeline.settle()
+        for line in self._tails[ANSWERS].new_lines():
+            self.answers.setdefault(line["step"], []).append(line)
+            for step in list(self.answers)[1:-1]:
+                del self.answers[step]

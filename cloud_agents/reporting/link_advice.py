@@ -29,7 +29,7 @@ class LinkAdvice(Listener):
         if self._said or self._rounds <= WARM_UP_ROUNDS:
             return
         self._jobs += [result.seconds for result in results]
-        if (self._rounds - WARM_UP_ROUNDS) % ROUNDS == 0:
+        if (self._rounds - WARM_UP_ROUNDS) % ROUNDS == 0 and self._jobs:
             typical = {
                 name: median(getattr(j, name) for j in self._jobs) for name in Seconds.model_fields
             }
@@ -63,7 +63,8 @@ def _remedies(config: Settings, job: Seconds) -> list[dict[str, object]]:
         is_heavy = has_bytes_to_save and config.compression in ("none", "fp16")
         lighter = {"compression": "int8"} if is_heavy else {}
         hidden = {"overlap": True} if config.mode == "sync" and not config.overlap else {}
-        return [{**hidden, **lighter}, {"mode": "local", "compression": "int4"}]
+        local: dict[str, object] = {"mode": "local", "compression": "int4"}
+        return [{**hidden, **lighter}, *([] if config.rewards else [local])]
     return [{"compression": "int4"}, {"local_steps": min(1000, 4 * config.local_steps)}]
 
 

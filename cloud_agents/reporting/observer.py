@@ -9,9 +9,10 @@ from cloud_agents.jobs import BEATS_PER_LEASE, SHARDS_ID, Document, Heartbeat, L
 from cloud_agents.pool.client import ANY_AGENT, PoolClient
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
-from cloud_agents.pool.progress import PROGRESS_ID, QUEUED_BEAT_SECONDS, Queued, RunProgress
+from cloud_agents.pool.progress import PROGRESS_ID, Queued, RunProgress
+from cloud_agents.pool.queue import ANY_ENTRY, SILENT_SECONDS, place_of
 
-LOOK_SECONDS = 0.2
+LOOK_SECONDS, KNOCK_SECONDS = 0.2, 1.5
 LEAST_PATIENCE = 4.0  # An idle agent beats every 3 seconds.
 
 
@@ -36,7 +37,7 @@ class Observer:
 
     def __init__(self, client: PoolClient, clock: Clock) -> None:
         self._client, self._clock, self._now = client, clock, clock.now
-        self._began = self._now()
+        self._began, self._knocked = self._now(), -math.inf
         self._liveness = Liveness()
         self._agents: dict[str, Heartbeat] = {}
         self._queued: dict[str, Queued] = {}
@@ -71,7 +72,7 @@ class Observer:
             elif lives(patience, agent):
                 heard[agent.id] = self._silence(agent)
         waiting = [each for each in self._queued.values() if each.queued == "waiting"]
-        queued = [each for each in waiting if lives(3 * QUEUED_BEAT_SECONDS, each)]
+        queued = [each for each in sorted(waiting, key=place_of) if lives(SILENT_SECONDS, each)]
         agents = [self._agents[id] for id in sorted(heard)]
         return Snapshot(leader, alive, progress, agents, heard, queued, orders), doubts
 
@@ -85,7 +86,7 @@ class Observer:
             )
             self._agents |= {each.id: each for each in found}
             entries, self._since["queued"] = client.all_changes(
-                Queued, pool, self._since["queued"], {"queued": ["waiting", "done"]}
+                Queued, pool, self._since["queued"], ANY_ENTRY
             )
             self._queued |= {each.id: each for each in entries}
             if leader and leader.database:
@@ -93,6 +94,9 @@ class Observer:
                 orders = client.read(ShardOrders, leader.database, SHARDS_ID)
         except MissingError:  # No run has made the pool yet, or this one was cleaned away.
             self._since = dict.fromkeys(self._since, BEGINNING)
+        if self._now() - self._knocked >= KNOCK_SECONDS and (leader is None or leader.released):
+            self._knocked = self._now()
+            client.knock()
         watched = leader, progress, *self._agents.values(), *self._queued.values()
         # Each look reads all that changed since the last, so no gap hides a heartbeat.
         self._liveness.look(filter(None, watched), self._now(), math.inf)

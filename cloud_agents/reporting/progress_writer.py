@@ -63,6 +63,7 @@ class ProgressWriter(Listener):
             steps=self._steps,
             loss=self._loss,
             eval_loss=state.eval_loss,
+            scores=state.scores,
             seconds_left=round(each * (self._steps - state.step), 1) if each else None,
             agents={id: self._of_agent(member) for id, member in members.items()},
             waits=waits,

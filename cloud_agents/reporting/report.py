@@ -4,31 +4,36 @@ from html import escape
 from importlib.resources import files
 
 from cloud_agents.reporting import svg
-from cloud_agents.reporting.history import CHARTS, History
+from cloud_agents.reporting.history import History
 from cloud_agents.reporting.units import duration
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-RELOAD_SECONDS = 10
+RELOAD_SECONDS, LONGEST_TEXT = 10, 500
 MARK_KEYS = {"died": "died", "reissued": "job issued again", "resumed": "resumed"}
+
+
+def head(title: str) -> str:
+    return f"""<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta http-equiv="Content-Security-Policy" content="{POLICY}">
+<link rel="icon" href="data:,">
+<title>{escape(title)}</title>
+<style>{(files(__package__) / "report.css").read_text("utf-8")}</style>"""
 
 
 def page(history: History, name: str, steps: int, state: str) -> str:
     """While the `state` is "running", the page reloads itself."""
     reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' * (state == "running")
-    keys = [_key(kind, _swatch(kind)) for kind in ("compute", "transfer", "idle")]
+    keys = [_key(kind, swatch(kind)) for kind in ("compute", "transfer", "idle")]
     keys += [_key(label, svg.mark(event, 6, 6)) for event, label in MARK_KEYS.items()]
     more = len(history.timeline.lanes) - svg.MAX_LANES
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="{POLICY}">{reload}
-<link rel="icon" href="data:,">
-<title>{escape(name)}</title>
-<style>{(files(__package__) / "report.css").read_text("utf-8")}</style>
+    return f"""{head(name)}{reload}
 <h1>{escape(name)} <span class="quiet">{state}</span></h1>
 <dl>{_facts(history, steps)}</dl>
-<div class="charts">{"".join(_chart(history, title) for title in CHARTS)}</div>
+<div class="charts">{"".join(_chart(history, *each) for each in history.charts().items())}</div>
+{_answers(history)}
 <h2>Agents{" ".join(keys)}</h2>
 {svg.timeline(history.timeline)}
 {f'<p class="quiet">{more} more are not drawn.</p>' * (more > 0)}
@@ -43,6 +48,7 @@ def _facts(history: History, steps: int) -> str:
     facts |= {
         n: f"{last:.4f}" for k, n in losses.items() if (last := history.curves[k].last) is not None
     }
+    facts |= {escape(name): f"{value:.4g}" for name, value in history.scores.items()}
     facts |= {"time": duration(line.end), "agents": str(len(line.lanes))}
     facts |= {
         "deaths": f"{line.counts['died']:,}",
@@ -51,11 +57,33 @@ def _facts(history: History, steps: int) -> str:
     return "".join(f"<div><dt>{name}</dt><dd>{value}</dd></div>" for name, value in facts.items())
 
 
-def _chart(history: History, title: str) -> str:
-    labels = CHARTS[title]
-    keys = [_key(label, _swatch(f"s{n}")) for n, label in enumerate(labels.values()) if label]
-    drawn = svg.chart({key: history.curves[key] for key in labels}, history.step)
-    return f"<section><h2>{title}{' '.join(keys)}</h2>{drawn}</section>"
+def _chart(history: History, title: str, labels: dict[str, str]) -> str:
+    keys = [_key(label, swatch(f"s{n}")) for n, label in enumerate(labels.values()) if label]
+    lines = [svg.Series(history.curves[key].points(), f"s{n}") for n, key in enumerate(labels)]
+    drawn = svg.chart(lines, history.step)
+    return f"<section><h2>{escape(title)}{' '.join(keys)}</h2>{drawn}</section>"
+
+
+def _answers(history: History) -> str:
+    if not history.answers:
+        return ""
+    heads = "".join(f"<th>at step {step:,}" for step in history.answers)
+    rows = []
+    for lines in zip(*history.answers.values(), strict=False):
+        prompt = lines[0]["prompt"]
+        prompt = prompt if isinstance(prompt, str) else prompt[-1]["content"]
+        cells = [_shortened(prompt), _shortened(lines[0]["reference"])]
+        for line in lines:
+            scores = ", ".join(f"{n} {v:.3g}" for n, v in line["scores"].items() if v is not None)
+            cells += [f'{_shortened(line["answer"])}<div class="quiet">{escape(scores)}</div>']
+        rows.append("<tr>" + "".join(f"<td>{cell}" for cell in cells))
+    table = f'<table class="texts"><tr><th>prompt<th>reference{heads}{"".join(rows)}</table>'
+    return f"<h2>Answers</h2>{table}"
+
+
+def _shortened(text: str | None) -> str:
+    text = text or ""
+    return escape(text[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT))
 
 
 def _errors(history: History) -> str:
@@ -71,5 +99,5 @@ def _key(label: str, shape: str) -> str:
     return f'<span class="key"><svg viewBox="0 0 12 12">{shape}</svg>{label}</span>'
 
 
-def _swatch(kind: str) -> str:
+def swatch(kind: str) -> str:
     return f'<rect class="{kind}" width="12" height="12"/>'

@@ -1,11 +1,14 @@
 """All that shows a term to its user, as listeners to the training loop."""
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.clock import Halt
 from cloud_agents.config import Settings
 from cloud_agents.reporting.console import Display
 from cloud_agents.reporting.link_advice import LinkAdvice
@@ -29,11 +32,24 @@ class Terminal(Listener):
         self.display.training(line, steps=self.steps, agents=len(self.roster.available()))
 
 
+@dataclass
+class Callbacks(Listener):
+    """Calls a program's functions. An error in one stops the run, once its step can be saved."""
+
+    functions: Sequence[Callable[[Line], object]]
+    halt: Halt
+
+    def on_metrics(self, line: Line) -> None:
+        for function in self.functions:
+            self.halt.guard(partial(function, copy.deepcopy(line)))()
+
+
 @contextmanager
 def reports(
     config: Settings,
     steps: int,
     display: Display,
+    callbacks: Sequence[Callable[[Line], object]],
     term: Term,
     scheduler: Scheduler,
     state: RunState,
@@ -41,4 +57,5 @@ def reports(
     progress = ProgressWriter(term, scheduler, state, steps)
     with keeping_current(term.folder, name=config.name, steps=steps), closing(progress):
         progress.start()
-        yield [progress, LinkAdvice(config), Terminal(display, steps, scheduler.roster)]
+        terminal = Terminal(display, steps, scheduler.roster)
+        yield [progress, LinkAdvice(config), terminal, Callbacks(callbacks, term.halt)]

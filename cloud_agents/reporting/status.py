@@ -14,13 +14,13 @@ from cloud_agents.reporting.observer import Snapshot
 from cloud_agents.reporting.units import duration, size
 
 FORMAT = 1
-PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "seconds_left")
+PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "scores", "seconds_left")
 
 Status = dict[str, Any]
 
 
 def status_without_pool(cause: Cause) -> Status:
-    empty: Status = {"run": None, "agents": [], "queued": [], "checkpoints": []}
+    empty: Status = {"run": None, "agents": [], "queued": [], "checkpoints": [], "machines": []}
     return {"format": FORMAT, "cause": cause.word, "waiting_for": cause.sentence, **empty}
 
 
@@ -92,6 +92,10 @@ def rendered(status: Status) -> RenderableType:
         parts.append(_table(heads, [_agent_row(agent) for agent in agents]))
         notes = [(agent["name"], agent[key]) for agent in agents for key in ("reason", "advice")]
         parts += [_text(f"{name}: {note}") for name, note in notes if note]
+    if invited := status["machines"]:
+        parts.append(
+            _table(("invited", "last seen"), [[each["name"], _ago(each)] for each in invited])
+        )
     for each in status["checkpoints"]:
         heads_of_shards = (f"step {each['step']}", "layers", "size", "state", "holders")
         rows = [_shard_row(n, shard, each["replicas"]) for n, shard in enumerate(each["shards"], 1)]
@@ -106,9 +110,15 @@ def _headline(run: Status) -> str:
     facts += [
         f"{k.replace('_', ' ')} {run[k]:.4f}" for k in ("loss", "eval_loss") if run[k] is not None
     ]
+    facts += [f"{name} {value:.4g}" for name, value in (run["scores"] or {}).items()]
     if run["seconds_left"] and run["phase"] != "finished":
         facts.append(f"{duration(run['seconds_left'])} left")
     return ", ".join(facts)
+
+
+def _ago(machine: Status) -> str:
+    seconds = machine["last_seen_seconds"]
+    return "never" if seconds is None else "now" if seconds < 1 else f"{duration(seconds)} ago"
 
 
 def _agent_row(agent: Status) -> list[str]:

@@ -1,13 +1,14 @@
 """The report's pictures. Every text that enters one is escaped here."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from html import escape
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
-from cloud_agents.reporting.history import Curve, Lane, Timeline
+from cloud_agents.reporting.history import Lane, Timeline
 from cloud_agents.reporting.units import duration
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 480, 210, 58, 24, 12
@@ -21,9 +22,18 @@ MARKS = {
 }
 
 
-def chart(curves: Mapping[str, Curve], last_step: int) -> str:
-    lines = [curve.points() for curve in curves.values()]
-    if not (values := [value for line in lines for _, value in line]):
+class Series(NamedTuple):
+    """A series is one line of a chart. `kind` has its CSS classes."""
+
+    points: Sequence[tuple[float, float]]
+    kind: str
+    title: str = ""
+
+
+def chart(lines: Sequence[Series], last_step: int, ceiling: float | None = None) -> str:
+    """Draw the lines. Any value above the `ceiling` is drawn at it."""
+    most = math.inf if ceiling is None else ceiling
+    if not (values := [min(value, most) for line in lines for _, value in line.points]):
         return "<p class=quiet>Nothing yet.</p>"
     low, high = min(values), max(values)
     spare = (high - low) / 20 or abs(high) / 10 or 1
@@ -41,12 +51,13 @@ def chart(curves: Mapping[str, Curve], last_step: int) -> str:
         parts.append(_text(LEFT - 6, y(value) + 4, f"{value:.5g}", "end"))
     steps = [step for step in _ticks(0, max(last_step, 1)) if step.is_integer()]
     parts += [_text(x(step), HEIGHT - 6, f"{step:,.0f}", "middle") for step in steps]
-    for number, line in enumerate(lines):
-        points = [(x(step), y(value)) for step, value in line]
+    for line in lines:
+        points = [(x(step), y(min(value, most))) for step, value in line.points]
         path = " ".join(f"{a},{b}" for a, b in points)
-        parts.append(f'<polyline class="line s{number}" points="{path}"/>')
-        dots = points if len(points) <= FEW_POINTS else []
-        parts += [f'<circle class="s{number}" cx="{a}" cy="{b}" r="2"/>' for a, b in dots]
+        title = f"<title>{escape(line.title)}</title>" * bool(line.title)
+        parts.append(f'<polyline class="line {line.kind}" points="{path}">{title}</polyline>')
+        dots = points if len(points) * len(lines) <= 2 * FEW_POINTS or not points[1:] else []
+        parts += [f'<circle class="{line.kind}" cx="{a}" cy="{b}" r="2"/>' for a, b in dots]
     return _svg(WIDTH, HEIGHT, parts)
 
 

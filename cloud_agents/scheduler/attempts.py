@@ -38,6 +38,8 @@ class Attempts:
     def offer(self, wanted: Sequence[Work], now: float) -> list[Job]:
         """Offer the work to agents, and return the new attempts' documents, to be written."""
         jobs, busy = [], {attempt.agent for attempt in self._open.values()}
+        due = next((work for work in wanted if not work.completed), None)
+        self._roster.expect(writing=due is not None and due.job_type == "generation")
         offers = list(Dispatch(self._roster, self._open.values(), now).offers(wanted))
         for work, agent, only_to_time in offers:
             if unoffered := next((each for each in work.attempts if each.agent is None), None):
@@ -72,7 +74,8 @@ class Attempts:
         if job.status == "failed" or result.error is not None:
             return work, result.but(error=result.error or "no reason")
         if seconds > 0:
-            member.paces.append(seconds / work.cost)
+            paces = member.writing_paces if work.job_type == "generation" else member.pass_paces
+            paces.append(seconds / work.cost)
         member.transfer_seconds = min(seconds, result.seconds.fetch + result.seconds.send)
         if work.is_done:
             _explain_lateness(member, result.seconds)

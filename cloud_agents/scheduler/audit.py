@@ -1,5 +1,6 @@
-"""Second opinions on gradients that look right but may not be."""
+"""Second opinions on results that look right but may not be."""
 
+import logging
 import statistics
 from collections import deque
 from collections.abc import Callable
@@ -14,6 +15,8 @@ FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.15
 OUTLIER_FACTOR = 3.0
 NORMS_KEPT, NORMS_NEEDED = 32, 4
 MAX_OPINIONS = 5
+
+log = logging.getLogger(__name__)
 
 
 class Values(Protocol):
@@ -37,7 +40,7 @@ class Opinion(Protocol):
     def outcome(self) -> Outcome: ...
 
     @property
-    def gradient(self) -> Values: ...
+    def values(self) -> Values: ...
 
 
 T = TypeVar("T", bound=Opinion)
@@ -46,16 +49,16 @@ T = TypeVar("T", bound=Opinion)
 def agree(one: Opinion, other: Opinion) -> bool:
     a, b = one.outcome, other.outcome
     if a.profile == b.profile and not (a.inexact or b.inexact):
-        return a.loss == b.loss and one.gradient.equals(other.gradient)
-    smaller, larger = sorted(each.gradient.norm() for each in (one, other))
+        return a.loss == b.loss and one.values.equals(other.values)
+    smaller, larger = sorted(each.values.norm() for each in (one, other))
     if _dropped_other_units(a, b) or a.step_losses:
         # Rounding grows over local steps, so there too only the sizes can be compared.
         return larger <= OUTLIER_FACTOR * smaller
     tolerance = max(_tolerance(a.profile), _tolerance(b.profile))
     if abs(a.loss - b.loss) > tolerance * max(abs(a.loss), abs(b.loss), 1.0):
         return False
-    allowed = (tolerance + 2 * one.gradient.coding_error) * larger
-    return one.gradient.distance(other.gradient) <= allowed
+    allowed = (tolerance + 2 * one.values.coding_error) * larger
+    return one.values.distance(other.values) <= allowed
 
 
 def _dropped_other_units(a: Outcome, b: Outcome) -> bool:
@@ -88,25 +91,40 @@ class Auditor:
         self._set_aside, self._end_exactness = set_aside, end_exactness
         self._norms: deque[float] = deque(maxlen=NORMS_KEPT)
         self._unaudited: set[str] = set()
+        self._has_skipped = False
 
-    def review(self, key: str, first: T, another: Callable[[str], T]) -> T:
-        """Return the result to count. `another` has the work done by anyone but the agent named."""
+    def review(self, key: str, first: T, another: Callable[[str], T | None]) -> T:
+        """Return the result to count.
+
+        `another` has the work done by anyone but the agent named, or finds nobody for an audit.
+        """
         if not self._fraction:
             return first
-        norm = first.gradient.norm() / first.outcome.tokens
+        norm = first.values.norm() / max(1, first.outcome.tokens)
         if self._clock.chance() >= self._fraction and not self._outlying(norm):
-            self._unaudited.add(first.agent)
-            self._norms.append(norm)
+            self._trust(first.agent, norm)
             return first
         opinions = [first]
         while len(opinions) < MAX_OPINIONS:
-            latest = another(opinions[-1].agent)
+            if (latest := another(opinions[-1].agent)) is None:
+                self._skip(first.agent, norm)
+                return first
             if backed := [opinion for opinion in opinions if agree(opinion, latest)]:
                 self._judge(key, opinions, backed)
-                self._norms.append(backed[0].gradient.norm() / first.outcome.tokens)
+                self._norms.append(backed[0].values.norm() / max(1, first.outcome.tokens))
                 return backed[0]
             opinions.append(latest)
         raise JobFailedError(f"no two of {MAX_OPINIONS} computations of {key} agree")
+
+    def _trust(self, agent: str, norm: float) -> None:
+        self._unaudited.add(agent)
+        self._norms.append(norm)
+
+    def _skip(self, agent: str, norm: float) -> None:
+        if not self._has_skipped:
+            log.warning("Audits are skipped while %s is the only agent. Add another.", agent)
+        self._has_skipped = True
+        self._trust(agent, norm)
 
     def _outlying(self, norm: float) -> bool:
         if len(self._norms) < NORMS_NEEDED:

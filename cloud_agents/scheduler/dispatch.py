@@ -82,7 +82,9 @@ class Dispatch:
             least = min(self._depth[member.id] for member in candidates)
             candidates = [member for member in candidates if self._depth[member.id] == least]
         best = min(candidates, key=lambda m: self._busy_for[m.id] + self._seconds(m, work))
-        if self._depth[best.id] < DEPTH:
+        # The first to have loaded the model leaves the second job to those about to follow it.
+        is_early = not best.paces and self._roster.in_state("loading")
+        if self._depth[best.id] < (1 if is_early else DEPTH):
             yield Offer(work, best.id)
         self._book(best, work)
 

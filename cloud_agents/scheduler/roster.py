@@ -31,7 +31,9 @@ class Member:
     progressed: float
     free_since: float
     heartbeat: Heartbeat | None = None
-    paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    pass_paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    writing_paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
+    is_to_write: bool = False
     transfer_seconds: float = 0.0
     idle_from_to: tuple[float, float] | None = None
     lapsed: bool = False
@@ -40,6 +42,11 @@ class Member:
     ready: bool = False
     strikes: int = 0
     tokens: int = 0
+
+    @property
+    def paces(self) -> deque[float]:
+        """Return its last paces at the work that is due. Writing answers has a speed of its own."""
+        return self.writing_paces if self.is_to_write else self.pass_paces
 
     @property
     def pace(self) -> float | None:
@@ -112,6 +119,11 @@ class Roster:
         """Return the highest peak of any device."""
         beats = (member.heartbeat for member in self.available() if member.heartbeat)
         return max((device.peak for beat in beats for device in beat.memory), default=0)
+
+    def expect(self, *, writing: bool) -> None:
+        """Have all agents compared by their paces at writing answers, or else at passes."""
+        for member in self.members.values():
+            member.is_to_write = writing
 
     def in_state(self, state: str) -> list[Member]:
         return [member for member in self._trusted() if member.state == state]

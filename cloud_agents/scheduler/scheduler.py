@@ -22,7 +22,7 @@ PATROL_SECONDS = 0.25
 FEED_SECONDS = 5.0
 ANSWERS: Where = {
     "status": ["running", "completed", "failed"],
-    "job_type": ["gradient_computation", "evaluation"],
+    "job_type": ["gradient_computation", "evaluation", "generation", "reference"],
 }
 
 T = TypeVar("T")
@@ -193,15 +193,20 @@ class Scheduler:
         if not self._has_area(area := work.params.weights.area):
             raise MissingError(f"the tensor store has lost {area}")
         self._note("failed", agent=agent, job=work.key, text=text)
+        if work.barred:  # It has a good result already, and this was only an audit.
+            log.warning("%s cannot be audited on %s: %s", work.key, agent, text)
+            work.barred.add(agent)
+            return
         work.errors += 1
         work.failed_at = self._clock.now()
         work.failed_by.add(agent)
         if work.errors < MAX_ERRORS:
             log.warning("%s runs again. On %s: %s", work.key, agent, text)
         elif diverged:
+            other = "precision: bf16 or fp32, or else " * ("fp16" in text)
             raise JobFailedError(
                 f"training diverged at step {work.params.step}: {text}, on {MAX_ERRORS} tries. "
-                "Start again in another output_dir, with a lower learning_rate."
+                f"Start again in another output_dir, with {other}a lower learning_rate."
             )
         else:
             raise JobFailedError(f"{work.key} failed {MAX_ERRORS} times, last on {agent}: {text}")

@@ -21,10 +21,14 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Launch:
-    """A launch has the mark of this coordinator's own agents, and the command that adds one."""
+    """A launch has the mark of this coordinator's own agents, and the command that adds one.
+
+    `serve` sets its own to work, if they are not yet.
+    """
 
     launcher: str | None = None
     command: str = "cloud-agents agent"
+    serve: Callable[[], None] = lambda: None
 
 
 class AgentMonitor:

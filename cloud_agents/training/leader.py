@@ -40,6 +40,7 @@ def lead(
             folder = TermFolder(root, lease.leader.term)
             runner.describe(client)
             lease.open(client.database)
+            runner.launch.serve()
             return runner.run(Term(client, folder, clock, term_halt))
         except DeposedError as error:
             log.warning("This term is over: %s.", error)

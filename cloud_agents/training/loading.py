@@ -1,16 +1,28 @@
 """Reading and checking a run's model and data, before anything is started."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
-from cloud_agents.checkpoints.base import with_kept_base
+from cloud_agents.checkpoints.base import kept_base, with_kept_base
+from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.data import load_tokenizer
-from cloud_agents.engine.source import describe, locate_pretrained
+from cloud_agents.config.schema import Dpo, Grpo, listed
+from cloud_agents.data import Corpus, Encoder, load_tokenizer, prepare
+from cloud_agents.data.tokenizer import adapt, has_tokenizer, template_of
+from cloud_agents.engine.adapters import base_named_by
+from cloud_agents.engine.files import folder_sha256
+from cloud_agents.engine.generation import end_tokens
+from cloud_agents.engine.pretrained import locate_pretrained
+from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
-from cloud_agents.objectives import SFT
+from cloud_agents.jobs import Base
+from cloud_agents.objectives.evaluation import require_questions
+from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, load_scores
+from cloud_agents.objectives.scores import Scoring
 from cloud_agents.training.plan import Plan
 
 
@@ -22,27 +34,108 @@ class LoadedRun(NamedTuple):
     tokenizer: Any
 
 
-def load_run(config: Settings, progress: Callable[[int, int], None] | None = None) -> LoadedRun:
+class RunModel(NamedTuple):
+    """`config` has the settings that follow from the model too, such as an adapter's."""
+
+    config: Settings
+    source: ModelSource
+    tokenizer: Any
+
+
+def load_run(
+    config: Settings,
+    progress: Callable[[int, int], None] | None = None,
+    functions: Mapping[str, Function] | None = None,
+) -> LoadedRun:
     """Return the plan of the run's jobs, its fingerprint and its tokenizer."""
-    earlier, pinned = CheckpointStore(config.output_dir).peek(), None
-    config = with_kept_base(config)
-    if earlier and earlier.config["model_revision"] == config.model_revision:
-        pinned = earlier.fingerprint.source.base
-    pretrained = locate_pretrained(config, pinned)
-    tokenizer = tokenizer_for(config, pretrained.base.commit if pretrained else None)
-    source = describe(config, tokenizer, pretrained)
-    plan = Plan(config, SFT.read(config, tokenizer, source.vocab_size, progress), SFT)
-    fingerprint = RunFingerprint.of(config, source, plan.corpus.sha256, plan.steps)
+    scoring = load_scoring(config, functions)
+    model = config, source, tokenizer = load_model(config)
+    corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
+    plan = plan_of(model, corpus, scoring)
+    fingerprint = RunFingerprint.of(config, source, corpus.sha256, plan.steps)
+    fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
+    fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
     return LoadedRun(plan, fingerprint, tokenizer)
 
 
-def tokenizer_for(config: Settings, commit: str | None) -> Any:
-    if config.tokenizer is None and config.architecture is not None:
+def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> Scoring:
+    given = {"dpo": config.dpo != Dpo(), "grpo": config.grpo != Grpo() or config.rewards}
+    for name in (name for name in given if given[name] and name != config.objective):
+        keys = "dpo is" if name == "dpo" else "rewards and grpo are"
+        raise ConfigError(f"{keys} for objective: {name}, and this is {config.objective}")
+    if config.objective == "grpo" and not config.rewards:
+        raise ConfigError(f"objective: grpo needs rewards: {KINDS}")
+    rewards, scores = (
+        load_scores(setting, listed(getattr(config, setting)), functions or {})
+        for setting in ("rewards", "scores")
+    )
+    return Scoring(rewards, scores, max_new_tokens=config.max_new_tokens)
+
+
+def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
+    plan = Plan(model.config, corpus)
+    if scoring.all:
+        ends = end_tokens(model.source, Encoder(model.tokenizer, model.config).end_tokens())
+        plan.scoring = replace(scoring, tokenizer=model.tokenizer, ends=ends, steps=plan.steps)
+        require_questions(plan, scoring)
+    return plan
+
+
+def load_model(config: Settings) -> RunModel:
+    earlier, pinned = CheckpointStore(config.output_dir).peek(), None
+    if earlier and earlier.config["model_revision"] == config.model_revision:
+        pinned = earlier.fingerprint.source.base
+    pretrained = locate_pretrained(kept := with_kept_base(config), pinned)
+    if pretrained and pretrained.adapter:
+        config = pretrained.adapter.applied_to(config)
+    base, adapter = (pretrained.base, pretrained.adapter) if pretrained else (None, None)
+    tokenizer, template = (
+        _tokenizer(kept, base, adapter.folder if adapter else None),
+        template_of(config),
+    )
+    tokens = adapt(tokenizer, config, template)
+    source = describe(config, tokenizer, pretrained, tokens)
+    source.chat_template = template
+    return RunModel(config, source, tokenizer)
+
+
+def require_named_code(stored: Settings, given: Settings) -> None:
+    """Refuse to run a file that only a checkpoint names. It may have come from anyone."""
+    for setting in {"rewards", "scores"} - given.model_fields_set:
+        for text in filter(IN_A_FILE.fullmatch, listed(getattr(stored, setting))):
+            raise ConfigError(
+                f"the run's {setting} are code in {text}. To allow it, give the run's --config, "
+                f"or {setting}={text}"
+            )
+
+
+def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> RunModel:
+    """Return its settings, source and tokenizer. The source names the run's own copy of the base.
+
+    Only the user, never the file, can allow a model's code.
+    """
+    source = checkpoint.fingerprint.source
+    if source.recipe.remote_code and not config.trust_remote_code:
+        raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
+    stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
+    kept, code = kept_base(config.output_dir), source.recipe.remote_code
+    if kept and source.base and folder_sha256(kept, code) == source.base.sha256:
+        source.folder, stored = kept, stored.model_copy(update={"model_id": str(kept)})
+    tokenizer = _tokenizer(stored, source.base, source.adapter)
+    adapt(tokenizer, stored, source.chat_template)
+    return RunModel(stored, source, tokenizer)
+
+
+def _tokenizer(config: Settings, base: Base | None, adapter: Path | None) -> Any:
+    """Load the one that the settings name, or else the adapter's, or else the base's."""
+    name, revision = config.tokenizer, None
+    if name is None and config.architecture is not None:
         raise ConfigError(
             "a model from scratch needs a tokenizer. Set tokenizer: bytes, a Hub id or a folder."
         )
-    return load_tokenizer(
-        config.tokenizer or config.model_id,
-        revision=None if config.tokenizer else commit or config.model_revision,
-        trust_remote_code=config.trust_remote_code,
-    )
+    if name is None and adapter and has_tokenizer(adapter):
+        name = str(adapter)
+    elif name is None:
+        name = base_named_by(adapter) if adapter else config.model_id
+        revision = (base and base.commit) or (None if adapter else config.model_revision)
+    return load_tokenizer(name, revision=revision, trust_remote_code=config.trust_remote_code)

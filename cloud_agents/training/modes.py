@@ -1,57 +1,40 @@
 """From a round's batches to jobs: which version they start from, and which results count."""
 
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from typing import Protocol
 
 from cloud_agents.checkpoints.state import RunState
-from cloud_agents.clock import Clock
 from cloud_agents.config import Settings
-from cloud_agents.engine.batch import pack
-from cloud_agents.jobs import JobType, Params
-from cloud_agents.objectives import Objective
+from cloud_agents.jobs import Params
+from cloud_agents.objectives.objective import Model, RowSource
 from cloud_agents.scheduler.dispatch import DEPTH
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.scheduler.work import Work
-from cloud_agents.training.plan import JobSpec, Plan
-from cloud_agents.training.reducer import Gradient, ResultReader
-from cloud_agents.transport.tensors import Tensors
+from cloud_agents.training.events import Events
+from cloud_agents.training.job_builder import JobBuilder
+from cloud_agents.training.plan import JobSpec, Plan, Round, Skipped
+from cloud_agents.training.results import Gradient, ResultReader
 
-EVALUATION_COST = 0.4  # of training on the same tokens
 
+@dataclass
+class Rounds:
+    """Makes a round's rows, for which the objective may first ask the model, and then its work."""
 
-class JobBuilder:
-    """Stores each job's tokens beside the weights that it starts from, and describes the job."""
+    plan: Plan
+    source: RowSource
+    builder: JobBuilder
+    model_at: Callable[[Params], Model]
+    events: Events
 
-    def __init__(
-        self,
-        tensors: Tensors,
-        clock: Clock,
-        objective: Objective,
-        batch_size: int,
-        result_bytes: int,
-    ) -> None:
-        self._tensors, self._clock, self._objective = tensors, clock, objective
-        self._batch_size, self._result_bytes = batch_size, result_bytes
+    def of(self, steps: range, version: Params) -> Round:
+        found = self.plan.round_of(steps, self.source, self.model_at(version))
+        self.events.go_on("training")
+        return found
 
-    def build(
-        self, specs: Sequence[JobSpec], version: Params, job_type: JobType = "gradient_computation"
-    ) -> dict[Work, JobSpec]:
-        works = self._clock.side_by_side([partial(self._one, s, version, job_type) for s in specs])
-        return dict(zip(works, specs, strict=True))
-
-    def _one(self, spec: JobSpec, version: Params, job_type: JobType) -> Work:
-        training = job_type == "gradient_computation"
-        key = f"step-{spec.step:07}-{'job' if training else 'test'}-{spec.number:04}"
-        params = version.but(
-            step=spec.step,
-            batch=self._tensors.put(version.weights.area, key, pack(spec.rows_by_step)),
-            batch_size=self._batch_size,
-            seed=spec.seed,
-            tokens=self._objective.divisor(spec.rows),
-        )
-        cost = sum(len(row.tokens) for row in spec.rows) * (1 if training else EVALUATION_COST)
-        return Work(key, job_type, params, cost, self._result_bytes * training)
+    def work(self, specs: Sequence[JobSpec], version: Params) -> dict[Work, JobSpec]:
+        tasks = {f"step-{spec.step:07}-job-{spec.number:04}": spec.task for spec in specs}
+        return dict(zip(self.builder.build(tasks, version), specs, strict=True))
 
 
 class Mode(Protocol):
@@ -60,7 +43,7 @@ class Mode(Protocol):
     def jobs_for(self, steps: range, version: Params) -> list[Work]:
         """Return the jobs that must go out now."""
 
-    def results(self, steps: range, version: Params) -> Iterator[Gradient]:
+    def results(self, steps: range, version: Params) -> Iterator[Gradient | Skipped]:
         """Yield the results that make up the round."""
 
 
@@ -73,28 +56,30 @@ class SyncMode:
 
     def __init__(
         self,
-        plan: Plan,
-        builder: JobBuilder,
+        rounds: Rounds,
         reader: ResultReader,
         *,
         overlap: bool,
         previous: Params | None,
     ) -> None:
-        self._plan, self._builder, self._reader = plan, builder, reader
+        self._rounds, self._reader = rounds, reader
         self._overlap, self._previous = overlap, previous
-        self._out: dict[range, dict[Work, JobSpec]] = {}
+        self._out: dict[range, tuple[dict[Work, JobSpec], Skipped]] = {}
 
     def jobs_for(self, steps: range, version: Params) -> list[Work]:
         starts = {} if steps in self._out else {steps: self._previous or version}
         if self._overlap:
-            starts[self._plan.round_after(steps[-1])] = version
+            starts[self._rounds.plan.round_after(steps[-1])] = version
         for each, start in starts.items():
-            self._out[each] = self._builder.build(self._plan.jobs_for(each), start)
-        return [work for each in starts for work in self._out[each]]
+            specs, skipped = self._rounds.of(each, start)
+            self._out[each] = self._rounds.work(specs, start), skipped
+        return [work for each in starts for work in self._out[each][0]]
 
-    def results(self, steps: range, version: Params) -> Iterator[Gradient]:
-        for work, spec in self._out.pop(steps).items():
+    def results(self, steps: range, version: Params) -> Iterator[Gradient | Skipped]:
+        jobs, skipped = self._out.pop(steps)
+        for work, spec in jobs.items():
             yield self._reader.read(work, spec)
+        yield skipped
 
 
 class AsyncMode:
@@ -103,33 +88,32 @@ class AsyncMode:
     def __init__(
         self,
         config: Settings,
-        plan: Plan,
         state: RunState,
-        builder: JobBuilder,
+        rounds: Rounds,
         reader: ResultReader,
         scheduler: Scheduler,
     ) -> None:
-        self._config, self._plan, self._state = config, plan, state
-        self._builder, self._reader, self._scheduler = builder, reader, scheduler
-        self._waiting = [self._specs(step)[number] for step, number in state.unapplied]
+        self._config, self._plan, self._state = config, rounds.plan, state
+        self._rounds, self._reader, self._scheduler = rounds, reader, scheduler
+        self._waiting: list[JobSpec] = []
+        self._of_the_last_term = list(state.unapplied)
         self._out: dict[Work, JobSpec] = {}
         state.end_exactness("mode: async applies results in the order in which they come")
 
     def jobs_for(self, steps: range, version: Params) -> list[Work]:
         """Top up the jobs that are out. More of them would, on average, come back too stale."""
         config, state = self._config, self._state
+        self._waiting += [self._specs(step, version)[job] for step, job in self._of_the_last_term]
+        self._of_the_last_term = []
         most = config.jobs_per_step * max(1, config.max_staleness)
         agents = max(1, len(self._scheduler.roster.available()))
         room = max(0, min(most, DEPTH * agents) - len(self._out))
         while len(self._waiting) < room and state.dealt < self._plan.steps:
+            specs = self._specs(state.dealt + 1, version)
             state.dealt += 1
-            specs = self._specs(state.dealt)
             state.unapplied += [(spec.step, spec.number) for spec in specs]
             self._waiting += specs
-        new, self._waiting = (
-            self._builder.build(self._waiting[:room], version),
-            self._waiting[room:],
-        )
+        new, self._waiting = self._rounds.work(self._waiting[:room], version), self._waiting[room:]
         for work in new:
             work.eager = True
         self._out |= new
@@ -150,9 +134,9 @@ class AsyncMode:
 
     def _run_again(self, stale: Work, spec: JobSpec, version: Params) -> None:
         self._scheduler.withdraw(stale)
-        (work,) = self._builder.build([spec], version)
+        (work,) = self._rounds.work([spec], version)
         work.issued, self._out[work] = stale.issued, spec
         self._scheduler.submit([work])
 
-    def _specs(self, step: int) -> list[JobSpec]:
-        return self._plan.jobs_for(range(step, step + 1))
+    def _specs(self, step: int, version: Params) -> list[JobSpec]:
+        return self._rounds.of(range(step, step + 1), version).specs

@@ -8,10 +8,11 @@ import psutil
 
 from cloud_agents import machine
 from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.export import export_dtype
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.engine import devices
+from cloud_agents.engine import devices, memory
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.training.plan import Plan
@@ -56,13 +57,13 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
     return None
 
 
-def require_room_for_an_agent(config: Settings, plan: Plan, source: ModelSource) -> None:
+def require_room_for_an_agent(config: Settings, source: ModelSource) -> None:
     """Say what the agents that `train` starts on this machine would say, if they are all it has."""
     is_local = config.agents != 0 and not (config.ray_address or config.couchdb_url)
     if is_local and config.agent_devices == 1:
-        run, device = run_document(config, plan, source), devices.choose_device()
+        run, device = run_document(config, source), devices.choose_device(config.agent_device)
         try:
-            devices.require_room(devices.memory_needed(run, device), device)
+            devices.require_room(memory.for_weights(run, device), device)
         except ConfigError as error:
             raise ConfigError(f"no agent can train this model: {error}") from None
 
@@ -74,8 +75,9 @@ def checkpoint_size(config: Settings, source: ModelSource) -> int:
 
 
 def coordinator_memory(config: Settings, source: ModelSource) -> int:
-    """Return the bytes for all that a checkpoint holds, and for the sum of the gradients."""
-    return checkpoint_size(config, source) + 4 * source.trained_weights
+    """Return the bytes for all that a checkpoint holds, the gradients' sum and any reference."""
+    has_reference = config.objective == "dpo" or config.grpo.beta > 0
+    return checkpoint_size(config, source) + 4 * (1 + has_reference) * source.trained_weights
 
 
 def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
@@ -84,7 +86,10 @@ def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
     in_mid_epoch = min(config.save_total_limit, plan.steps - epochs + bool(rest))
     best_and_newest = 2
     count = min(epochs, config.keep_epochs or math.inf) + in_mid_epoch + best_and_newest
-    export = 4 * (source.trained_weights * (1 + bool(config.lora)) + source.frozen_weights)
+    value = export_dtype(source.recipe, config.export_dtype).itemsize
+    export = (
+        value + 4 * bool(config.lora)
+    ) * source.trained_weights + value * source.frozen_weights
     return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
 
 

@@ -11,8 +11,10 @@ from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
 from cloud_agents.tensor_ops import Flat, TensorOps
+from cloud_agents.training.models import LocalModel
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.reducer import Reducer, Referee
+from cloud_agents.training.reducer import Reducer
+from cloud_agents.training.results import Referee
 from cloud_agents.training.weights import MasterWeights
 from cloud_agents.transport.codecs import CODECS
 
@@ -42,18 +44,24 @@ def replay(
         raise ConfigError("a run in mode: async depends on timings, so it cannot be replayed")
     source, recorded = fingerprint.source, end.state.profile
     replica = source.replica(device, (recorded and recorded.threads) or 1, plan.objective)
-    referee = Referee(plan, CODECS[config.compression], lambda: replica)
-    weights, reducer = MasterWeights(config, fingerprint, start), Reducer(source.layout)
+    referee = Referee(CODECS[config.compression], lambda: replica)
+    weights, reducer = (
+        MasterWeights(config, fingerprint, start),
+        Reducer(source.layout, plan.objective),
+    )
     target = Flat(source.layout)
     target.fill(end.weights)
     moved = float(torch.dist(weights.masters.values, target.values))
 
-    step = start.state.step if start else 0
+    step, rows = start.state.step if start else 0, plan.source()
     while step < end.state.step:
         steps = plan.round_after(step)
-        replica.weights.values.copy_((weights.previous or weights.current).values)
-        for spec in plan.jobs_for(steps):
-            reducer.add(referee.compute(spec))
+        model = LocalModel(replica, weights.previous or weights.current, weights.reference)
+        specs, skipped = plan.round_of(steps, rows, model)
+        replica.weights.values.copy_(model.weights.values)
+        for spec in specs:
+            reducer.add(referee.gradient(spec))
+        reducer.add(skipped)
         weights.step(reducer.mean_gradient(steps))
         on_step(step := steps[-1])
 

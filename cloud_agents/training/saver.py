@@ -64,6 +64,8 @@ def starting_state(
         state.note_resume(checkpoint.fingerprint, fingerprint, coordinator)
         if not plan.is_between_rounds(state.step):
             state.end_exactness(f"a round was cut short at step {state.step}")
+        if fingerprint.rewards != checkpoint.fingerprint.rewards:
+            log.warning("The rewards have changed since step %d. The new ones count.", state.step)
         log.info("Resuming after step %d.", state.step)
     state.coordinator = coordinator
     return state
@@ -85,6 +87,7 @@ class Saver:
     stopwatch: Stopwatch
     events: Events
     _half_applied: bool = field(default=False, init=False)
+    _path: Path | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
         self._saved, self._saved_at = self._position, self.state.seconds
@@ -99,9 +102,9 @@ class Saver:
         )
 
     def save(self) -> Path | None:
-        """Save, unless the last checkpoint already holds all that there is to keep."""
+        """Save what is not saved yet, and return the term's last checkpoint, if it has one."""
         if not self.state.step or self._position == self._saved:
-            return None
+            return self._path
         self.events.phase("saving")
         self.state.seconds = self.stopwatch.elapsed()
         checkpoint = Checkpoint(
@@ -116,7 +119,7 @@ class Saver:
         self.folder.remove(self.folder.root / SUMMARY)  # It is that of a shorter run.
         ends_epoch = self._ends_epoch()
         path = self.checkpoints.save(self.folder, checkpoint, self.config, ends_epoch=ends_epoch)
-        self._saved, self._saved_at = self._position, self.stopwatch.elapsed()
+        self._saved, self._saved_at, self._path = self._position, self.stopwatch.elapsed(), path
         if self.replicator:
             self.replicator.offer(path, is_last=self.plan.is_over(self.state))
         return path
@@ -158,13 +161,13 @@ class Saver:
     def _summary(self) -> Summary:
         state = self.state
         copied = {"examples", "tokens", "eval_loss", "seconds", "bytes_up", "bytes_down"}
-        copied |= {"jobs_reissued", "best_step", "best_eval_loss"}
+        copied |= {"jobs_reissued", "best_step", "best_eval_loss", "scores"}
         return {
             "format": SUMMARY_FORMAT,
             "steps": state.step,
             "stopped_early": state.step < self.plan.steps,
             **state.model_dump(include=copied),
-            "eval_perplexity": None if state.eval_loss is None else perplexity(state.eval_loss),
+            "eval_perplexity": perplexity(state.eval_loss, self.config),
             "data_sha256": self.plan.corpus.sha256,
             "weights_sha256": TensorOps.sha256(self.weights.masters.named),
             "bit_exact": not state.inexact,

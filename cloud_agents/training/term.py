@@ -30,10 +30,20 @@ from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.agent_monitor import AgentMonitor, Launch, offer_base
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.evaluation import Evaluator
-from cloud_agents.training.events import EventLog, Events, Journals, Listener, Stopwatch
-from cloud_agents.training.modes import AsyncMode, JobBuilder, Mode, SyncMode
-from cloud_agents.training.plan import Plan
-from cloud_agents.training.reducer import Reducer, Referee, ResultReader
+from cloud_agents.training.events import (
+    EventLog,
+    Events,
+    Journals,
+    Listener,
+    Stopwatch,
+    reference_memo,
+)
+from cloud_agents.training.job_builder import JobBuilder
+from cloud_agents.training.models import PoolModel
+from cloud_agents.training.modes import AsyncMode, Mode, Rounds, SyncMode
+from cloud_agents.training.plan import Plan, inner_optimizer
+from cloud_agents.training.reducer import Reducer
+from cloud_agents.training.results import Referee, ResultReader
 from cloud_agents.training.saver import Exporter, Saver, Summary, starting_state
 from cloud_agents.training.trainer import Trainer
 from cloud_agents.training.weights import MasterWeights, Publisher
@@ -56,16 +66,19 @@ class Term(NamedTuple):
 Reports = Callable[[Term, Scheduler, RunState], AbstractContextManager[Sequence[Listener]]]
 
 
-def run_document(config: Settings, plan: Plan, source: ModelSource) -> Run:
+def run_document(config: Settings, source: ModelSource, steps: int = 1) -> Run:
     return Run(
         id=RUN_ID,
         protocol=PROTOCOL,
         recipe=source.recipe,
         layout=source.layout,
-        objective=plan.objective.name,
+        objective=config.objective,
+        options=config.objective_options,
+        generates=config.generates,
         frozen_weights=source.frozen_weights,
+        quantised_weights=source.quantised_weights,
         codec=config.compression,
-        inner=plan.inner,
+        inner=inner_optimizer(config, steps),
     )
 
 
@@ -83,7 +96,7 @@ class TermRunner:
 
     def describe(self, client: PoolClient) -> None:
         """Make the term's database, with all that an agent needs before its first job."""
-        run = run_document(self.config, self.plan, self.fingerprint.source)
+        run = run_document(self.config, self.fingerprint.source, self.plan.steps)
         client.create_database(client.database, "jobs")
         client.add(client.database, [run])
         drop_old_databases(client)
@@ -96,12 +109,13 @@ class TermRunner:
         checkpoints = CheckpointStore(folder.root)
         state, weights, replicator = self._resume(term, tensors, checkpoints)
         stopwatch = Stopwatch(clock, state.seconds)
-        events = Events(plan.objective, self.fingerprint.schedule, stopwatch)
+        events = Events(plan, self.fingerprint.schedule, stopwatch)
         areas = Areas(tensors, client.pool, client.term, config, len(weights.masters), clock, halt)
         with ExitStack() as stack:
             note = stack.enter_context(closing(EventLog(folder, state, stopwatch))).note
             scheduler = self._scheduler(term, tensors, areas, state, note)
-            journals = stack.enter_context(closing(Journals(folder, state, scheduler.roster)))
+            journals = Journals(folder, state, scheduler.roster, with_answers=config.generates)
+            stack.enter_context(closing(journals))
             if state.step:
                 note("resumed")
             events.listeners += [
@@ -116,16 +130,21 @@ class TermRunner:
             if replicator:
                 replicator.start(checkpoints.by_step().get(state.step))
 
-            result_bytes = CODECS[config.compression].size(len(weights.masters))
-            builder = JobBuilder(tensors, clock, plan.objective, config.batch_size, result_bytes)
+            builder = JobBuilder(
+                tensors, clock, CODECS[config.compression].size(len(weights.masters))
+            )
             reader = self._reader(term, tensors, scheduler, state)
             publisher = Publisher(weights, plan, state, tensors, areas, scheduler)
+            reference = publisher.publish_reference
+            model_at = partial(PoolModel, builder, scheduler, reader, reference, state, events)
+            source = plan.source(stack.enter_context(reference_memo(folder, state)))
+            rounds = Rounds(plan, source, builder, model_at, events)
             mode: Mode
             if config.mode == "async":
-                mode = AsyncMode(config, plan, state, builder, reader, scheduler)
+                mode = AsyncMode(config, state, rounds, reader, scheduler)
             else:
                 overlap, previous = config.overlaps_rounds, publisher.publish_previous()
-                mode = SyncMode(plan, builder, reader, overlap=overlap, previous=previous)
+                mode = SyncMode(rounds, reader, overlap=overlap, previous=previous)
             saver = Saver(
                 config=config,
                 plan=plan,
@@ -139,8 +158,8 @@ class TermRunner:
                 stopwatch=stopwatch,
                 events=events,
             )
-            evaluator = Evaluator(config, plan, state, builder, scheduler, events)
-            reducer = Reducer(weights.masters.layout)
+            evaluator = Evaluator(rounds, state)
+            reducer = Reducer(weights.masters.layout, plan.objective)
             return Trainer(
                 plan, state, mode, scheduler, reducer, weights, publisher, evaluator, saver, events
             ).run()
@@ -183,11 +202,10 @@ class TermRunner:
     ) -> ResultReader:
         config, plan, codec = self.config, self.plan, CODECS[self.config.compression]
         on_cpu = torch.device("cpu"), config.agent_threads or 1, plan.objective
-        referee = Referee(plan, codec, partial(self.fingerprint.source.replica, *on_cpu))
-        auditor = Auditor(
-            config.audit_fraction, term.clock, scheduler.set_aside, state.end_exactness
+        source = self.fingerprint.source
+        referee = Referee(codec, partial(source.replica, *on_cpu), bool(config.lora))
+        auditor = partial(
+            Auditor, config.audit_fraction, term.clock, scheduler.set_aside, state.end_exactness
         )
-        version_of, local = term.client.get_version, config.mode == "local"
-        return ResultReader(
-            scheduler, tensors, codec, auditor, referee, version_of, local_steps=local
-        )
+        version_of = term.client.get_version
+        return ResultReader(scheduler, tensors, auditor, referee, version_of, source.vocab_size)

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.engine.batch import counted_tokens
 from cloud_agents.jobs import Params
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.evaluation import Evaluator
@@ -56,7 +57,9 @@ class Trainer:
         return self.publisher.publish()
 
     def _count(self, mean: Mean) -> None:
-        self.state.previous_step, self.state.step = self.state.step, mean.steps[-1]
+        state = self.state
+        state.previous_step, state.step = state.step, mean.steps[-1]
+        state.examples += len(mean.rows) // self.plan.config.rows_of_an_example
+        state.tokens += counted_tokens(mean.rows)
         for spec, _, outcome, _ in mean.results:
-            examples = len(spec.rows) // self.plan.objective.rows_together
-            self.state.note_result((spec.step, spec.number), examples, outcome)
+            state.note_result((spec.step, spec.number), outcome)

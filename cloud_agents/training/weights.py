@@ -1,8 +1,9 @@
 """From a mean gradient to the next version: the optimizer's step, and publishing its result."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 
 import torch
 from torch import Tensor
@@ -40,6 +41,7 @@ class MasterWeights:
     ) -> None:
         self._config, self._schedule, source = config, fingerprint.schedule, fingerprint.source
         self.delta: CodedVector | None = None
+        self.reference: Callable[[], Flat] = cache(source.initial_weights)
 
         def restored(tensors: dict[str, Tensor]) -> Flat:
             flat = Flat(source.layout)
@@ -130,6 +132,7 @@ class Publisher:
         self._weights, self._plan, self._state = weights, plan, state
         self._tensors, self._areas, self._scheduler = tensors, areas, scheduler
         self._last: Params | None = None
+        self._reference: Params | None = None
 
     def publish(self) -> Params:
         """Publish the newest version. The last is the masters, which are also what is exported."""
@@ -145,7 +148,7 @@ class Publisher:
         delta = publish(self._tensors, area, f"delta-{step:09}", code, length, codec)
         update = Update(base=last.version, delta=delta, hash=hash_of(weights.current))
         same_area = area == last.weights.area
-        full = last.weights if same_area else self._store(step, weights.current, area)
+        full = last.weights if same_area else self._store(version_id(step), weights.current, area)
         return self._announce(Params(version=step, weights=full, update=update))
 
     def publish_previous(self) -> Params | None:
@@ -154,14 +157,26 @@ class Publisher:
             return None
         return self._in_full(self._state.previous_step, self._weights.previous, self._next_area())
 
+    def publish_reference(self) -> Params:
+        """Publish the weights before the first step, once in each area that needs them."""
+        assert self._last
+        area = self._last.weights.area
+        if self._last.version == 0:
+            return self._last
+        if self._reference is None or self._reference.weights.area != area:
+            weights = self._store("reference", self._weights.reference(), area)
+            self._reference = Params(version=0, weights=weights)
+        return self._reference
+
     def _next_area(self, *, alone: bool = False) -> str:
         return self._areas.for_version(self._scheduler.areas_in_use, alone=alone)
 
     def _in_full(self, version: int, weights: Flat, area: str) -> Params:
-        return self._announce(Params(version=version, weights=self._store(version, weights, area)))
+        stored = self._store(version_id(version), weights, area)
+        return self._announce(Params(version=version, weights=stored))
 
-    def _store(self, version: int, weights: Flat, area: str) -> Manifest:
-        values, name = bytes_in(weights.values.numpy()), version_id(version)
+    def _store(self, name: str, weights: Flat, area: str) -> Manifest:
+        values = bytes_in(weights.values.numpy())
         return publish(self._tensors, area, name, values, len(weights), CODECS["none"])
 
     def _announce(self, version: Params) -> Params:

@@ -27,19 +27,29 @@ class Buffers:
         """Return a locked buffer of that size, old or new, or None if memory has no room for it."""
         # A frozen process may hold this lock, and its timeout is an OSError like a full folder's.
         with suppress(OSError), FileLock(self._folder.with_suffix(".lock"), LOCK_SECONDS):
-            paths = sorted(self._folder.iterdir(), key=lambda path: path.stat().st_size != size)
-            for path in paths:
-                file = path.open("r+b", buffering=0)
-                # Even a moment's lock on a buffer in use would turn its writer away.
-                if is_free(file) and try_lock(file) and is_free(file):
-                    if path.stat().st_size == size:
-                        return file, path
-                    path.unlink()
-                file.close()
+            if found := self._free_one(size):
+                return found
             if sum(path.stat().st_size for path in self._folder.iterdir()) + size <= self._limit:
                 new = reserve_space(path := self._folder / secrets.token_hex(8), size)
                 try_lock(new)
                 return new, path
+        return None
+
+    def trim(self) -> None:
+        """Give back the memory of all that are free."""
+        with suppress(OSError), FileLock(self._folder.with_suffix(".lock"), LOCK_SECONDS):
+            self._free_one(None)
+
+    def _free_one(self, size: int | None) -> tuple[BinaryIO, Path] | None:
+        """Return a free buffer of that size. If there is none, remove the free ones of others."""
+        for path in sorted(self._folder.iterdir(), key=lambda path: path.stat().st_size != size):
+            file = path.open("r+b", buffering=0)
+            # Even a moment's lock on a buffer in use would turn its writer away.
+            if is_free(file) and try_lock(file) and is_free(file):
+                if path.stat().st_size == size:
+                    return file, path
+                path.unlink()
+            file.close()
         return None
 
 

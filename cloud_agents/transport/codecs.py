@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cloud_agents.jobs import Coding
-from cloud_agents.tensor_ops import copy
+from cloud_agents.staging import to_device
 
 # Far above the subnormal numbers, which some devices take for zero.
 SMALLEST_SCALE = 2.0**-100
@@ -25,12 +25,12 @@ class Codec:
     def size(self, length: int) -> int:
         return 4 * length
 
-    def encode(self, values: Tensor, into: np.ndarray) -> None:
-        """Write the code into `size` bytes of the host's memory."""
-        copy(values, torch.from_numpy(into).view(torch.float32))
+    def encode(self, values: Tensor) -> Tensor:
+        """Return the code as `size` bytes, on the values' device."""
+        return values.view(torch.uint8)
 
     def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
-        return torch.from_numpy(code).view(torch.float32).to(device)
+        return to_device(code, device).view(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class BlockCodec(Codec):
     def size(self, length: int) -> int:
         return -(-length // self.block) * (2 + self.block * self.width // 8)
 
-    def encode(self, values: Tensor, into: np.ndarray) -> None:
+    def encode(self, values: Tensor) -> Tensor:
         if spare := -len(values) % self.block:
             values = functional.pad(values, (0, spare))
         blocks = values.view(-1, self.block)
@@ -55,12 +55,11 @@ class BlockCodec(Codec):
         peaks = work.amax(1, keepdim=True).mul_(1 / self.largest)
         scales = peaks.clamp_min_(SMALLEST_SCALE).bfloat16()
         multiples = self._narrow(torch.div(blocks, scales.float(), out=work))
-        parts = [part.view(-1).view(torch.uint8) for part in (scales, multiples)]
-        torch.from_numpy(into).copy_(torch.cat(parts))
+        return torch.cat([part.view(-1).view(torch.uint8) for part in (scales, multiples)])
 
     def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
         blocks = -(-length // self.block)
-        scales, multiples = torch.from_numpy(code).to(device).tensor_split([2 * blocks])
+        scales, multiples = to_device(code, device).tensor_split([2 * blocks])
         values = self._widen(multiples.view(blocks, -1))
         return values.mul_(scales.view(torch.bfloat16).float()[:, None]).view(-1)[:length]
 

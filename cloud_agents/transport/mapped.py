@@ -123,6 +123,10 @@ class MappedStore:
             names = (path.name for path in self.folder.iterdir())
             return sorted(name for name in names if name.startswith(prefix) and name[0] != ".")
 
+    def trim(self) -> None:
+        if self._buffers:
+            self._buffers.trim()
+
     def bytes_of(self, prefix: str) -> int:
         """Return the space that the blobs take whose names begin so."""
         total = 0

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Manifest
-from cloud_agents.tensor_ops import Vector
+from cloud_agents.staging import to_host
+from cloud_agents.tensor_ops import Vector, copy
 from cloud_agents.transport.chunks import CHUNK_BYTES, Blob
 from cloud_agents.transport.codecs import CODECS, Codec
 from cloud_agents.transport.tensors import (
@@ -96,14 +97,15 @@ class CodedVector:
         return cls(blob, length, codec, tensors.fetch(blob, manifest.hash, progress, inspect))
 
     def encode(self, vector: Vector) -> Self:
-        for span, code in self._chunks():
-            self.codec.encode(vector.read(span), code)
+        codes = to_host(self.codec.encode(vector.read(span)) for span in spans(self.length))
+        for made, (_, code) in zip(codes, self._chunks(), strict=True):
+            copy(made, torch.from_numpy(code))
         return self
 
     def encode_gap(self, target: Vector, follower: Vector) -> Self:
         """Encode what `follower` lacks of `target`, and move it by just what a receiver gets."""
         for span, code in self._chunks():
-            self.codec.encode(target.read(span) - follower.read(span), code)
+            copy(self.codec.encode(target.read(span) - follower.read(span)), torch.from_numpy(code))
             follower.write(span, self.codec.decode(code, _width(span), CPU), add=True)
         return self
 

@@ -9,6 +9,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from tests.support.families import saved
 from tests.support.lab import metrics
 from tests.support.samples import LLAMA, pretrained, save_model
 
@@ -27,6 +28,23 @@ def test_the_merged_model_is_still_tied_and_equals_the_adapter(lab, base_model):
     assert merged.lm_head.weight is merged.model.embed_tokens.weight
     assert torch.allclose(merged(TOKENS).logits, adapted(TOKENS).logits, atol=1e-5)
     assert not torch.allclose(merged(TOKENS).logits, untrained, atol=1e-2)
+
+
+@pytest.mark.parametrize("family", ["gpt2", "gpt_neox", "mixtral", "deepseek_v3"])
+def test_the_merge_finds_tensors_that_the_files_name_or_split_otherwise(lab, family, caplog):
+    caplog.set_level("INFO")
+    base = saved("base", family).eval()
+    lab.add_agent()
+    lab.train(
+        **pretrained("base", tokenizer="bytes", lora={"r": 4}, learning_rate=0.01, max_steps=2)
+    )
+    merged, report = AutoModelForCausalLM.from_pretrained(
+        lab.output / "model", output_loading_info=True
+    )
+    adapted = PeftModel.from_pretrained(base, lab.output / "adapter")
+    assert torch.allclose(merged(TOKENS).logits, adapted(TOKENS).logits, atol=1e-5)
+    assert not any(report.values())
+    assert "all of it is loaded" not in caplog.text
 
 
 def test_the_end_token_is_learned_though_it_is_the_pad_token(lab, base_model):

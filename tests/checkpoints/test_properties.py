@@ -23,7 +23,6 @@ from cloud_agents.training.weights import MasterWeights
 from tests.support.families import FAMILIES, saved
 from tests.support.samples import pretrained
 
-seeded = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 holders = st.lists(st.tuples(st.sampled_from("abcde"), st.integers(0, 500), st.integers(0, 100)))
 
 
@@ -33,7 +32,7 @@ def checkpoint_of(folder, rows, family, model=None, **more):
     fingerprint = load_run(config).fingerprint
     model = MasterWeights(config, fingerprint, None)
     (gradient := model.masters.clone()).values.normal_()
-    model.step(Mean(range(1, 2), gradient, 1.0, []))
+    model.step(Mean(range(1, 2), gradient, 1.0, [], []))
     optimizer = model.optimizer.torch.state_dict()
     weights, state = model.masters.named, RunState(step=1)
     return Checkpoint(0, state, fingerprint, {}, weights, optimizer, model.published())
@@ -80,7 +79,7 @@ def test_a_checkpoint_is_cut_no_more_than_the_holders_need(rows, tmp_path, room,
     assert len(split(by_layer(checkpoint, {}), 1, [sites], 3)) == shards
 
 
-@seeded
+@settings(max_examples=200)
 @given(st.lists(st.integers(1, 100), max_size=12), holders, st.integers(1, 4), st.randoms())
 def test_no_holder_is_over_capacity_and_no_two_replicas_share_a_machine(
     sizes, found, copies, chance
@@ -102,7 +101,7 @@ def test_no_holder_is_over_capacity_and_no_two_replicas_share_a_machine(
         assert len(machines) == copies or not could
 
 
-@seeded
+@settings(max_examples=200)
 @given(st.lists(st.integers(0, 50), min_size=1, max_size=8), st.data())
 def test_even_cuts_are_the_best_that_trying_all_would_find(costs, data):
     count = data.draw(st.integers(1, len(costs)))

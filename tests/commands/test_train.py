@@ -1,11 +1,13 @@
 import json
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+from cloud_agents.cli.entry import interrupt
 from cloud_agents.launch.servers import free_port
 from cloud_agents.pool.connection import Connection
 from tests.support.lab import PASSWORD, wait_until
@@ -84,3 +86,17 @@ def test_without_a_build_of_couchdb_the_run_uses_sqlite_and_says_so(lab, monkeyp
     connection = wait_until(lambda: Connection.read(lab.output))
     assert "Using SQLite" in caplog.text
     assert Path(connection.url.removeprefix("sqlite:")).parent == lab.output / "database"
+
+
+def test_an_interrupt_before_a_detached_run_has_begun_ends_it(lab, command, monkeypatch):
+    def interrupted(child, _):
+        children.append(child)
+        interrupt(signal.SIGINT)
+
+    children = []
+    monkeypatch.setattr("cloud_agents.cli.detaching._follow", interrupted)
+    try:
+        assert command("train", "--detach", *lab.command_line()).status == 130
+        assert children[0].poll() is not None
+    finally:
+        children[0].kill()

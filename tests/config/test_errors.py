@@ -1,10 +1,12 @@
 """Whatever is wrong, the user gets one message with the place and the remedy."""
 
+import dataclasses
 import traceback
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, given, settings
+import trl
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cloud_agents.config import Settings, load_settings
@@ -43,6 +45,7 @@ def error_for(text):
         ("learning_rate: 0,001", ["must be a number", "0,001"]),
         ("learning_rate: 1e999", ["must be a number"]),
         ("optimizer: lion", ["adamw or sgd"]),
+        ("encoding: klingon", ["encoding must be the name of an encoding"]),
         ("data: []", ["data must be text or a list"]),
         ("model_id: ''", ["model_id must be text"]),
         ("columns: prompt", ["columns must be a group"]),
@@ -62,6 +65,32 @@ def error_for(text):
 def test_a_fault_in_a_file_is_named_with_its_remedy(text, parts):
     message = str(error_for(text))
     assert [part for part in parts if part not in message] == [], message
+
+
+def test_another_trainers_names_are_taken_and_all_its_other_keys_are_told_of_at_once():
+    same = "sequence_len: 64\ncutoff_len: 64\nlora_rank: 8\nlora_target: all\nval_set_size: 0.1\n"
+    Path("a.yaml").write_text(same + "adapter: qlora\nbf16: auto")
+    config = load_settings("a.yaml")
+    assert (config.max_length, config.eval_fraction, config.quantization) == (64, 0.1, "nf4")
+    assert (config.lora.r, config.lora.target_modules) == (8, "all-linear")
+    lines = str(error_for(same + "max_samples: 9\ntf32: true\nmicro_batch_size: 2")).splitlines()
+    wanted = ["no counterpart", "no counterpart", "write batch_size"]
+    assert all(part in line for part, line in zip(wanted, lines, strict=True))
+
+
+def test_no_key_of_trl_gets_a_guess_by_its_spelling():
+    configs = (trl.SFTConfig, trl.DPOConfig, trl.GRPOConfig, trl.ModelConfig, trl.ScriptArguments)
+    keys = {field.name for config in configs for field in dataclasses.fields(config)}
+    said = str(error_for("".join(f"{key}: x\n" for key in keys - {*FIELDS, *SAME_MEANING})))
+    assert "scale_rewards" in said and "Did you mean" not in said
+
+
+@pytest.mark.parametrize("full", ["finetuning_type: full", "adapter:"])
+def test_a_leftover_key_does_not_turn_full_tuning_into_lora(full):
+    assert "line 2: lora.r turns LoRA on" in str(error_for(f"{full}\nlora_rank: 8"))
+    Path("a.yaml").write_text("lora_target: q_proj, v_proj")
+    assert load_settings("a.yaml").lora.target_modules == ["q_proj", "v_proj"]
+    assert load_settings("a.yaml", ["finetuning_type=full"]).lora is None
 
 
 def test_a_missing_file_is_named():
@@ -121,13 +150,6 @@ def test_a_broken_line_in_dotenv_is_named_without_its_password():
     assert PASSWORD not in str(caught.value)
 
 
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=300,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
 keys = st.sampled_from([*FIELDS, *SAME_MEANING, "bf16", "architecture.a", "architecture.a.b", "<<"])
 words = st.sampled_from(
     [*"[]{}:,-?&*!|>'\"#~\\\t\n\0", "\n  ", ": ", "&a ", "*a", "null", "true", "1e9", "-1", "x"]
@@ -147,7 +169,7 @@ def assert_settings_or_our_error(*arguments):
         assert str(error)
 
 
-@seeded
+@settings(max_examples=300)
 @given(st.lists(st.tuples(keys, texts), max_size=3))
 def test_any_text_gives_settings_or_our_error(pairs):
     Path("a.yaml").write_text("\n".join(map(": ".join, pairs)), encoding="utf-8")
@@ -155,13 +177,13 @@ def test_any_text_gives_settings_or_our_error(pairs):
     assert_settings_or_our_error(None, ["=".join(pair) for pair in pairs])
 
 
-@seeded
+@settings(max_examples=300)
 @given(st.dictionaries(keys, values, max_size=3))
 def test_any_mapping_gives_settings_or_our_error(mapping):
     assert_settings_or_our_error(mapping)
 
 
-@seeded
+@settings(max_examples=300)
 @given(st.sampled_from([b"", b"\xff\xfe", b"BATCH_SIZE=", b"seed: "]), st.binary(max_size=40))
 def test_any_bytes_give_settings_or_our_error(start, rest):
     Path(".env").write_bytes(start + rest)

@@ -20,7 +20,8 @@ def test_a_second_run_tokenises_nothing_and_reports_the_same_rows(load, monkeypa
     monkeypatch.delattr(Encoder, "row")
     second = load("moved.jsonl", seed=1)
     assert second.sha256 == first.sha256
-    assert second.notes == ("moved.jsonl: 1 row dropped, having no answer: line 2",)
+    assert second.notes == tuple(note.replace("rows.", "moved.") for note in first.notes)
+    assert second.notes[-1] == "moved.jsonl: 1 row dropped, having no answer: line 2"
 
 
 def test_changed_content_is_noticed_though_size_and_time_are_the_same(load, shown):
@@ -55,7 +56,7 @@ def test_the_vocabulary_is_checked_on_a_cache_hit_too(load, byte_tokenizer):
         prepare(Settings(data="rows.jsonl"), byte_tokenizer, vocab_size=100)
 
 
-@pytest.mark.parametrize("name", ["tokens.u32", "ends.u64", "manifest.json"])
+@pytest.mark.parametrize("name", ["tokens.u32", "index.u64", "manifest.json"])
 def test_a_truncated_entry_is_made_again(name, load, shown):
     expected = shown(load(ROWS).train)
     (path,) = Path(".cache").rglob(name)

@@ -9,7 +9,7 @@ import openpyxl
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from cloud_agents.data.notes import Notes
@@ -119,12 +119,6 @@ def samples():
 
 
 SAMPLES = samples()
-seeded = settings(
-    derandomize=True,
-    database=None,
-    deadline=None,
-    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
-)
 splices = st.binary(max_size=4) | st.sampled_from([bytes([byte]) for byte in b'{}[]",:\\\n\r\t\0'])
 names = st.sampled_from(
     ["text", "prompt", "completion", "messages", "role", "content", "system", "user", "assistant"]
@@ -149,7 +143,7 @@ def assert_examples_or_our_error(load, data):
 
 
 @pytest.mark.parametrize("name", SAMPLES)
-@settings(seeded, max_examples=60)
+@settings(max_examples=60)
 @given(st.lists(st.tuples(st.floats(0, 1), st.integers(0, 4), splices), max_size=3))
 def test_any_damage_to_a_file_gives_examples_or_our_error(name, load, edits):
     content = bytearray(SAMPLES[name])
@@ -160,7 +154,7 @@ def test_any_damage_to_a_file_gives_examples_or_our_error(name, load, edits):
     assert_examples_or_our_error(load, name)
 
 
-@settings(seeded, max_examples=200)
+@settings(max_examples=200)
 @given(st.lists(st.dictionaries(names, values, max_size=3), min_size=1, max_size=2))
 def test_any_json_gives_examples_or_our_error(load, rows):
     assert_examples_or_our_error(load, rows)

@@ -2,8 +2,9 @@
 
 import pytest
 
-from cloud_agents.data import encode_prompt
+from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, DataError
+from tests.support.samples import encode_prompt
 
 
 def template(turn, start="", prompt=""):
@@ -140,7 +141,7 @@ def test_generation_gets_the_tokens_that_training_puts_before_the_answer(
     tokenizer = make_tokenizer(source, style)
     tokens, counted = load([chat("What is the sum?", "three")], tokenizer).train[0]
     before = tokens[: counted.argmax()].tolist()
-    assert encode_prompt("What is the sum?", tokenizer, chat_template=None) == before
+    assert encode_prompt("What is the sum?", tokenizer, Settings()) == before
 
 
 def test_a_later_answer_that_is_cut_off_is_reported(load, make_tokenizer):

@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from cloud_agents.errors import DataError
+
 
 def chat(*turns):
     return {"messages": [{"role": role, "content": content} for role, content in turns]}
@@ -58,7 +60,8 @@ def test_a_conversation_needs_only_an_answer(load, shown):
         "rows.jsonl: 1 row cut after the last answer: line 1",
         "rows.jsonl: 1 row kept, though without a prompt: line 2",
         "rows.jsonl: 1 row dropped, having no answer: line 3",
-        "rows.jsonl: 1 row dropped, having tool calls, which are not supported: line 4",
+        "rows.jsonl: 1 row dropped, having tool calls, which need a chat template (set "
+        "chat_template: chatml, or name a file with a template that shows it): line 4",
     )
 
 
@@ -102,3 +105,13 @@ def test_files_that_a_folder_leaves_out_are_listed(load):
     for name in ("a.txt", "README.md", "b.pdf"):
         Path("d", name).write_text("some words")
     assert load("d").notes == ("skipped, not being data: d/README.md, d/b.pdf",)
+
+
+def test_spaces_after_commas_are_layout_though_the_first_cell_is_quoted(load, shown):
+    Path("rows.csv").write_text('prompt, completion\na,"b, c"\nd, e\nf, g\n')
+    assert shown(load("rows.csv").train) == ["a[[b, c$]]", "d[[e$]]", "f[[g$]]"]
+
+
+def test_an_unknown_role_in_a_prompt_is_named(load):
+    with pytest.raises(DataError, match='the role "client"'):
+        load([{"prompt": [{"role": "client", "content": "a"}], "completion": "b"}])

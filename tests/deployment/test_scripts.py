@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,7 @@ import yaml
 from ray.autoscaler._private.util import prepare_config, validate_config
 
 from cloud_agents.cli.parser import build_parser
+from cloud_agents.device_check.checks import CHECKS
 from tests.support.programs import program
 
 ROOT = Path(__file__).parents[2]
@@ -24,7 +26,14 @@ def test_the_shell_scripts_pass_shellcheck():
 
 
 @pytest.mark.parametrize(
-    "name", ["cloud-agents.service", "slurm.sbatch", "ray-cluster.yaml", "join.ipynb"]
+    "name",
+    [
+        "cloud-agents.service",
+        "cloud-agents-pool.service",
+        "slurm.sbatch",
+        "ray-cluster.yaml",
+        "join.ipynb",
+    ],
 )
 def test_the_commands_in_them_are_ones_that_we_have(name):
     text = (ROOT / "agents" / name).read_text()
@@ -38,6 +47,59 @@ def test_the_cluster_file_fits_rays_schema():
     cluster = prepare_config(yaml.safe_load((ROOT / "agents/ray-cluster.yaml").read_text()))
     validate_config(cluster)
     assert cluster["max_workers"] == len(cluster["provider"]["worker_ips"])
+
+
+def install(folder, programs):
+    """Runs scripts/install in a folder whose programs are these scripts, and returns its output."""
+    shutil.copytree(ROOT / "scripts", folder / "scripts")
+    for name in ("setup.py", "constraints.txt"):
+        shutil.copy(ROOT / name, folder)
+    for name, script in programs.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(f"#!/bin/sh\n{script}\n")
+        (folder / name).chmod(0o700)
+    path = {"PATH": f"{folder / 'bin'}{os.pathsep}{os.defpath}"}
+    ended = subprocess.run(folder / "scripts/install", env=path, capture_output=True, text=True)
+    return ended.stdout + ended.stderr
+
+
+@pytest.mark.parametrize(
+    ("machine", "release", "message"),
+    [("x86_64", "15.1", "Intel Mac"), ("arm64", "13.6", "macOS 14")],
+)
+def test_install_names_a_mac_that_has_no_torch(tmp_path, machine, release, message):
+    uname = f'[ "$1" = -s ] && echo Darwin || echo {machine}'
+    assert message in install(tmp_path, {"bin/uname": uname, "bin/sw_vers": f"echo {release}"})
+
+
+def test_install_passes_over_a_python_that_is_too_new(tmp_path):
+    as_315 = f'exec {sys.executable} -c "import sys; sys.version_info = (3, 15); $2"'
+    chosen = '[ "$1" = -c ] || { echo chosen; exit 1; }'
+    assert "chosen" in install(tmp_path, {"bin/python3": as_315, "bin/python3.14": chosen})
+
+
+@pytest.mark.parametrize("works", [True, False])
+def test_install_keeps_a_torch_that_works(tmp_path, works):
+    programs = {".venv/bin/pip": 'echo "$@"', ".venv/bin/python": str(works).lower()}
+    assert ("torch==" in install(tmp_path, programs)) != works
+    assert "torch==" not in (tmp_path / ".venv/constraints.txt").read_text()
+
+
+def test_a_checkout_on_windows_has_unix_line_ends(tmp_path):
+    for name in (".gitattributes", "docker/with-password"):
+        shutil.copy(ROOT / name, tmp_path)
+    for words in ("init -q", "add .", "-c core.autocrlf=true checkout-index -a --prefix=out/"):
+        subprocess.run(["git", *words.split()], cwd=tmp_path, check=True)
+    assert b"\r" not in (tmp_path / "out/with-password").read_bytes()
+
+
+def test_check_device_passes_on_a_cpu():
+    command = [ROOT / "scripts/check-device", "--device", "cpu"]
+    ended = subprocess.run(
+        command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True
+    )
+    results = dict(re.findall(r"^\| ([\w-]+) \| (\w+) \|", ended.stdout, re.MULTILINE)[1:])
+    assert results == dict.fromkeys(CHECKS, "ok") | {"speed-and-memory": "measured"}, ended.stdout
 
 
 def test_join_installs_and_keeps_the_token_out_of_the_agents_arguments(tmp_path):

@@ -1,15 +1,16 @@
 """A toy loss over pairs of rows, and the same in plain torch."""
 
 import torch
-from torch.nn.functional import cross_entropy, softplus
+from torch.nn.functional import softplus
 
+from cloud_agents.engine.loss import Loss
 from tests.support.samples import examples
 
 # Sorting by length, or dealing rows out in turn, would give each row another partner.
 PAIRS = examples([70, 5, 8, 66, 30, 9, 4, 12, 11, 40])
 
 
-class PairLoss:
+class PairLoss(Loss):
     """The first row of a pair should be likelier than the second. More than `fits` rows fail."""
 
     rows_together = 2
@@ -21,14 +22,12 @@ class PairLoss:
         return len(rows) // 2
 
     def sums(self, prediction, batch):
-        if self.fits and len(batch.tokens) > self.fits:
+        if self.fits and len(batch.rows) > self.fits:
             raise MemoryError("out of memory")
-        self.sizes.append(len(batch.tokens))
-        each = cross_entropy(prediction.logits, prediction.targets, reduction="none")
-        counted = batch.counted[:, 1:]
-        totals = each.new_zeros(counted.shape).masked_scatter(counted, each).sum(1)
-        first, second = (totals / counted.sum(1).clamp_min(1)).view(-1, 2).T
-        real = counted.any(1)[::2]
+        self.sizes.append(len(batch.rows))
+        rows = batch.by_row(prediction.log_probs)
+        first, second = torch.stack([-row.sum() / max(1, len(row)) for row in rows]).view(-1, 2).T
+        real = torch.tensor([len(row) > 0 for row in rows[::2]])
         return {"loss": softplus(first - second)[real].sum()}
 
 

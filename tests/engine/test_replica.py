@@ -35,8 +35,8 @@ def test_a_weight_that_a_job_does_not_use_has_a_zero_gradient(replica_of, base_m
     assert gradient(replica)[0].any()
 
     def detached(prediction, batch):
-        logits = prediction.logits.detach().requires_grad_()
-        return sums(prediction._replace(logits=logits), batch)
+        log_probs = prediction.log_probs.detach().requires_grad_()
+        return sums(prediction._replace(log_probs=log_probs), batch)
 
     monkeypatch.setattr(SFT, "sums", detached)
     assert not gradient(replica)[0].any()
@@ -80,7 +80,7 @@ def test_out_of_memory_splits_the_micro_batch_and_says_so(replica_of, base_model
     whole, before = gradient(replica)
 
     def one_row_fits(prediction, batch):
-        if len(batch.tokens) > 1:
+        if len(batch.rows) > 1:
             torch.empty(2**60, dtype=torch.uint8)
         return losses(prediction, batch)
 

@@ -171,7 +171,7 @@ def test_without_couchdb_nobody_is_let_in_and_the_answer_is_an_outage(tmp_path, 
     nowhere = f"http://127.0.0.1:{free_port()}"
     with closing(Gateway(nowhere, tmp_path)) as gateway, client(gateway.url) as anyone:
         for path in ("_up", "_chunks/area/weights/0"):
-            status, reason = refusal(anyone.get(path))
+            status, reason = refusal(anyone.get(path, auth=("ann", "any")))
             assert (status, "cannot reach CouchDB" in reason) == (503, True)
         second = command("gateway", "--couchdb", nowhere, "--folder", gateway.folder)
         assert (second.status, "another gateway is using" in second.err) == (2, True)

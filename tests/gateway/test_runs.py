@@ -10,7 +10,7 @@ import pytest
 from cloud_agents.errors import JobFailedError
 from cloud_agents.pool.connection import Connection
 from tests.support.gateway import Gateway
-from tests.support.lab import until_all_have_worked, wait_until
+from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.two_jobs
 
@@ -28,7 +28,7 @@ def test_a_local_and_an_invited_agent_share_each_step_of_an_embedded_run(lab, ca
     (behind,) = [each.laddr for each in couchdb.net_connections() if each.status == "LISTEN"]
     assert (behind.ip, behind.port == urlsplit(own.url).port) == ("127.0.0.1", False)
 
-    together, hashed = until_all_have_worked(2, "gradient_computation"), set()
+    together, hashed = lab.until_all_have_worked(2, "gradient_computation"), set()
 
     def note(job, compute):
         if (result := together(job, compute)).gradient:

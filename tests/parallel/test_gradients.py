@@ -10,9 +10,10 @@ from cloud_agents.config import load_settings
 from cloud_agents.engine.batch import Task
 from cloud_agents.engine.parallel.group import Groups
 from cloud_agents.engine.parallel.options import GroupOptions
+from cloud_agents.engine.pieces import LOGITS_AT_ONCE
 from cloud_agents.errors import ConfigError, DivergedError
-from cloud_agents.jobs import Run
-from cloud_agents.objectives import SFT
+from cloud_agents.jobs import Run, Sampling
+from cloud_agents.objectives import OBJECTIVES, SFT
 from cloud_agents.training.loading import load_run
 from tests.engine.pair_loss import PAIRS, PairLoss
 from tests.support.families import saved
@@ -49,7 +50,10 @@ class Pair:
             engine.weights.write(self.whole, delta, add=True)
 
     def assert_agree(self, task, tolerance=1e-5):
-        ours, expected = self.group.perform(task), self.single.perform(task)
+        (ours, rows), (expected, wanted) = self.group.perform(task), self.single.perform(task)
+        assert [row.tokens.tolist() for row in rows] == [row.tokens.tolist() for row in wanted]
+        for row, other in zip(rows, wanted, strict=True):
+            assert row.values == pytest.approx(other.values, abs=1e-4)
         assert ours.tokens == expected.tokens
         assert ours.loss == pytest.approx(expected.loss, rel=tolerance)
         assert ours.extra_losses == pytest.approx(expected.extra_losses, rel=tolerance)
@@ -76,7 +80,7 @@ def pair(groups, tmp_path, rows):
 def test_the_gradient_is_one_devices(pair, strategy, family, lora):
     both = pair(family, strategy, lora=lora, model={"tie_word_embeddings": True, "vocab_size": 257})
     both.assert_agree(Task([UNEVEN], 4, 0))
-    both.assert_agree(Task([UNEVEN], 2, 0, train=False))
+    both.assert_agree(Task([UNEVEN], 2, 0, "evaluation"))
     both.update()
     outcome = both.assert_agree(Task([ONE_ROW], 4, 0))
     assert outcome.profile.parallel == strategy
@@ -93,6 +97,21 @@ def test_other_families_are_split_by_their_structure(pair, strategy, family):
 def test_checkpointing_and_extra_heads_are_split_too(pair, strategy):
     both = pair("llama", strategy, gradient_checkpointing=True, multi_token_prediction=True)
     both.assert_agree(Task([UNEVEN], 4, 0))
+
+
+@pytest.mark.parametrize("strategy", ["fsdp", "pipeline"])
+@pytest.mark.parametrize("lora", [None, LORA], ids=["full", "lora"])
+def test_logits_are_made_in_pieces_on_the_rank_that_has_them(pair, strategy, lora):
+    vast = {
+        "vocab_size": LOGITS_AT_ONCE["cpu"] // 30,
+        "hidden_size": 8,
+        "tie_word_embeddings": True,
+    }
+    pair("llama", strategy, lora=lora, model=vast).assert_agree(Task([UNEVEN], 4, 0), 1e-4)
+
+
+def test_ddp_shares_the_rows_over_a_base_in_nf4(pair):
+    pair("llama", "ddp", lora=LORA, quantization="nf4").assert_agree(Task([UNEVEN], 4, 0))
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -112,14 +131,16 @@ def test_the_routers_loss_is_that_of_whole_micro_batches(pair, strategy):
 def test_local_steps_lead_to_the_same_place(pair, strategy):
     local = {"optimizer": "adamw" if strategy == "fsdp" else "muon"}
     both = pair("llama", strategy, mode="local", local=local, learning_rate=1e-3, adam_epsilon=1e-3)
-    both.assert_agree(Task([UNEVEN, ONE_ROW, UNEVEN], 4, 0, True, 1, both.plan.inner), 1e-3)
+    both.assert_agree(
+        Task([UNEVEN, ONE_ROW, UNEVEN], 4, 0, "gradient_computation", 1, both.plan.inner), 1e-3
+    )
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_a_job_with_dropout_repeats_bit_for_bit(pair, strategy):
     both, found = pair("gpt2", strategy, model={"resid_pdrop": 0.2}), []
     for rows in (UNEVEN, ONE_ROW, UNEVEN):
-        assert both.group.perform(Task([rows], 4, 7)).used_dropout
+        assert both.group.perform(Task([rows], 4, 7)).outcome.used_dropout
         found.append(both.group.gradients.read(both.whole))
     assert torch.equal(found[0], found[2])
 
@@ -173,3 +194,16 @@ def test_three_ranks_share_tied_weights_and_uneven_shards(tmp_path, rows):
         for name in STRATEGIES:
             both = Pair(three, tmp_path / name, rows, "gpt2", {"parallel": name}, model)
             both.assert_agree(Task([UNEVEN], 4, 0))
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_group_finds_the_reference_and_the_gradient_of_dpo(pair, strategy):
+    both = pair("llama", strategy, loss=OBJECTIVES["dpo"](beta=0.1, sft_weight=0.5))
+    both.assert_agree(Task([PAIRS], 2, 0, "reference"))
+    both.assert_agree(Task([[row.given(-5.5 * row.counted.sum()) for row in PAIRS]], 2), 1e-4)
+
+
+def test_the_ranks_of_ddp_share_the_prompts_and_keep_their_order(pair):
+    both, greedy = pair("llama", "ddp"), Sampling(count=2, temperature=0, max_new_tokens=3, ends=[])
+    for rows in (UNEVEN, ONE_ROW):
+        both.assert_agree(Task([rows], 2, 0, "generation", sampling=greedy))

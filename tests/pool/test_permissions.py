@@ -184,7 +184,7 @@ def test_no_secret_reaches_a_document_a_file_or_a_message(lab, invite, caplog):
         (["invite", "bob", "--to", "run.yaml"], "holds something else"),
         (["invite", "bob", "--to", "no/such/folder"], "cannot write"),
         (["agent", "--join", "ca1.cut-short"], "not whole"),
-        (["agent", "--join", "ca2.from-the-future"], "format 2: upgrade"),
+        (["agent", "--join", "ca3.from-the-future"], "format 3: upgrade"),
     ],
 )
 def test_a_wrong_invitation_is_explained(lab, invite, command, arguments, named):

@@ -67,7 +67,11 @@ def test_a_stopped_run_resumes_on_its_sqlite_file(lab, mode, caplog):
     caplog.set_level("INFO")
     run, connection = start(lab, mode, **MODES[mode], embedded_database="sqlite")
     lab.add_agent(connection=connection)
-    assert run.result(120)["steps"] == RUN["max_steps"]
+    summary = run.result(120)
+    assert (summary["steps"], "release changed" in summary["bit_exact_reason"]) == (
+        RUN["max_steps"],
+        True,
+    )
     assert "Resuming after step" in caplog.text
     assert_curve(mode, mode)
     with closing(Pool.open(connection)) as pool:

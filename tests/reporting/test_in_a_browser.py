@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import shutil
+from pathlib import Path
 
 import pytest
 from selenium import webdriver
@@ -75,13 +76,12 @@ def test_the_printed_link_leads_to_the_jobs(browser, link, lab, tmp_path):
     assert keys(lab.pool.name, "agents", "by_name") == {NAME}
 
 
-def test_the_report_has_no_error_asks_for_nothing_and_keeps_text_text(browser, link, lab, tmp_path):
+def open_alone(browser, path):
+    """Opens a page, which must have no error, no script, and ask for nothing else."""
     browser.get("about:blank")
     for kind in ("browser", "performance"):
         browser.get_log(kind)
-    browser.get(address := (lab.output / "report.html").as_uri())
-    assert shown(browser, ERROR)
-    assert NAME in [each.text for each in browser.find_elements(By.CSS_SELECTOR, "svg text")]
+    browser.get(address := path.resolve().as_uri())
     assert not browser.find_elements(By.CSS_SELECTOR, "script, img")
     assert browser.get_log("browser") == []
     events = [json.loads(entry["message"])["message"] for entry in browser.get_log("performance")]
@@ -89,4 +89,23 @@ def test_the_report_has_no_error_asks_for_nothing_and_keeps_text_text(browser, l
         e["params"]["request"]["url"] for e in events if e["method"] == "Network.requestWillBeSent"
     }
     assert asked == {address}
+
+
+def test_the_report_has_no_error_asks_for_nothing_and_keeps_text_text(browser, link, lab, tmp_path):
+    open_alone(browser, lab.output / "report.html")
+    assert shown(browser, ERROR)
+    assert NAME in [each.text for each in browser.find_elements(By.CSS_SELECTOR, "svg text")]
     browser.save_screenshot(tmp_path / "report.png")
+
+
+@pytest.mark.parametrize("count", [2, 30])
+def test_the_comparison_has_every_runs_curve_and_keeps_names_text(browser, command, count):
+    for number, name in enumerate([NAME, *(f"run {n}" for n in range(1, count))]):
+        (root := Path("runs", name)).mkdir(parents=True)
+        (root / "run.json").touch()
+        lines = [{"step": s, "eval_loss": 1 + number / s, "elapsed": s} for s in (1, 2, 3)]
+        (root / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    assert command("runs").status == 0
+    open_alone(browser, Path("runs/comparison.html"))
+    assert shown(browser, f"{NAME} (best)")
+    assert len(browser.find_elements(By.CSS_SELECTOR, "polyline")) == count

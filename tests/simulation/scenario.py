@@ -58,6 +58,10 @@ LINKS = {
     "overlap": {"overlap": True},
     "overlap-int4": {"overlap": True, "compression": "int4", "num_epochs": 3},
     "async": {"mode": "async", "max_staleness": 1},
+    "dpo": {"objective": "dpo", "compression": "int8"},
+    "grpo": {"objective": "grpo", "rewards": "regex:[12]", "grpo": {"num_generations": 2}},
+    "grpo-kl": {"objective": "grpo", "rewards": "regex:[12]", "overlap": True}
+    | {"grpo": {"num_generations": 2, "beta": 0.1}},
 }
 
 
@@ -143,9 +147,10 @@ class Scenario:
                 process.sleep(5)
             raise AssertionError(f"an agent gave up: {agent.halt.reason!r}")
 
-        agent = Agent(
-            pool, OPTIONS, process, lambda *_: TimedReplica(take_time), open_store=lambda *_: store
-        )
+        def build(recipe, base, device, threads, loss):
+            return TimedReplica(loss, take_time)
+
+        agent = Agent(pool, OPTIONS, process, build, open_store=lambda *_: store)
         agent.start()
         process.spawn("watch", watch)
 

@@ -5,14 +5,17 @@ from types import SimpleNamespace
 
 import torch
 from torch import nn
+from transformers import PreTrainedConfig
 
 from cloud_agents.checkpoints.state import RunFingerprint
-from cloud_agents.data import Corpus
+from cloud_agents.config.schema import listed
+from cloud_agents.data import Corpus, Question
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import Recipe
-from cloud_agents.objectives import SFT
+from cloud_agents.objectives.score_functions import load_scores
+from cloud_agents.objectives.scores import Scoring
 from cloud_agents.tensor_ops import Flat, layout_of
 from cloud_agents.training.agent_monitor import Launch
 from cloud_agents.training.plan import Plan
@@ -22,7 +25,7 @@ from tests.support.samples import examples
 
 VOCABULARY, WIDTH = 8, 4
 RECIPE = Recipe(architecture={}, precision="fp32")
-CORPUS = Corpus(examples([4, 9, 5, 7, 6, 8, 3], VOCABULARY), examples([5], VOCABULARY), "0" * 64)
+LENGTHS = {"sft": [4, 9, 5, 7, 6, 8, 3], "dpo": [4, 9, 5, 7, 6, 8, 3, 5], "grpo": [4, 2, 5, 3]}
 SETTINGS = {
     "batch_size": 1,
     "jobs_per_step": 3,
@@ -35,7 +38,18 @@ SETTINGS = {
 }
 
 
+class Rows(list):
+    def __init__(self, lengths, objective):
+        rows = examples(lengths, VOCABULARY)
+        super().__init__((row.tokens, row.counted & (objective != "grpo")) for row in rows)
+
+    def question(self, index):
+        return Question("a row", self[index][0].tolist(), "", None, {})
+
+
 class Bigrams(nn.Module):
+    config, generation_config = PreTrainedConfig(vocab_size=VOCABULARY), None
+
     def __init__(self):
         super().__init__()
         self.embedding, self.head = nn.Embedding(VOCABULARY, WIDTH), nn.Linear(WIDTH, VOCABULARY)
@@ -47,15 +61,21 @@ class Bigrams(nn.Module):
         hidden = nn.functional.dropout(self.embedding(input_ids), 0.2, self.training)
         return SimpleNamespace(logits=self.head(hidden))
 
+    def generate(self, input_ids, **_):
+        for _ in range(self.generation_config.max_new_tokens):
+            odds = self(input_ids[:, -1]).logits.softmax(-1)
+            input_ids = torch.cat([input_ids, torch.multinomial(odds, 1)], 1)
+        return input_ids
+
 
 class TimedReplica(Replica):
-    def __init__(self, take_time=lambda: None):
-        super().__init__(Network(Bigrams(), nn.ModuleList()), RECIPE, torch.device("cpu"), 1, SFT)
+    def __init__(self, loss, take_time=lambda: None):
+        super().__init__(Network(Bigrams(), nn.ModuleList()), RECIPE, torch.device("cpu"), 1, loss)
         self._take_time = take_time
 
-    def compute(self, *arguments, **options):
+    def perform(self, *arguments):
         self._take_time()
-        return super().compute(*arguments, **options)
+        return super().perform(*arguments)
 
 
 class ToySource(ModelSource):
@@ -65,7 +85,7 @@ class ToySource(ModelSource):
         return weights
 
     def replica(self, device, threads, loss):
-        return TimedReplica()
+        return TimedReplica(loss)
 
 
 def export(weights, state, folder):
@@ -76,8 +96,15 @@ def export(weights, state, folder):
 def runner(config, store):
     layout = layout_of(dict(Bigrams().named_parameters()))
     sizes = {"vocab_size": VOCABULARY, "width": WIDTH, "layers": 1, "frozen_weights": 0}
-    source, plan = ToySource(recipe=RECIPE, layout=layout, **sizes), Plan(config, CORPUS, SFT)
-    fingerprint = RunFingerprint.of(config, source, CORPUS.sha256, plan.steps)
+    rows = (Rows(each, config.objective) for each in (LENGTHS[config.objective], [5, 4]))
+    source, plan = (
+        ToySource(recipe=RECIPE, layout=layout, **sizes),
+        Plan(config, Corpus(*rows, "0")),
+    )
+    digits = SimpleNamespace(decode=lambda tokens, **_: "".join(map(str, tokens)))
+    rewards = load_scores("rewards", listed(config.rewards), {})
+    plan.scoring = Scoring(rewards, tokenizer=digits, ends=[0], max_new_tokens=3)
+    fingerprint = RunFingerprint.of(config, source, plan.corpus.sha256, plan.steps)
     return TermRunner(
         config, plan, fingerprint, store, export, Launch(), lambda *_: nullcontext([])
     )

@@ -1,5 +1,6 @@
 """The database, the coordinator and each agent on a host of their own."""
 
+import json
 import os
 import re
 import subprocess
@@ -117,13 +118,21 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
 
 
 def test_a_local_and_a_joined_agent_outlive_the_gateways_death_in_mid_upload(
-    network, spawn, config, output, calm, tmp_path_factory
+    network, spawn, config, output, calm_runs, run_settings, tmp_path_factory
 ):
     def is_half_uploaded():
         """Whether a gradient of the far agent has its file, and its one chunk is not whole."""
-        found = [path for tier in tiers_of(store) for path in tier.glob("*/*-far.*")]
         with suppress(FileNotFoundError):
+            found = [path for tier in tiers_of(store) for path in tier.glob("*/*-far.*")]
             return any(path.read_bytes()[-17] == 0 for path in found)
+
+    def is_frozen_in_mid_upload():
+        if is_half_uploaded():
+            gateway.suspend()
+            if is_half_uploaded():
+                return True
+            gateway.resume()
+        return False
 
     def link(*change):
         subprocess.run([*network.on("far"), "tc", "qdisc", *change], check=True)
@@ -131,7 +140,9 @@ def test_a_local_and_a_joined_agent_outlive_the_gateways_death_in_mid_upload(
     host, store = network.add_host("home"), output / "database/tensors"
     network.add_host("far")
     home = [*network.on("home"), *COMMAND]
-    run = spawn("train", *config, "open_to_lan=true", "agents=0", "job_timeout=600", command=home)
+    steps = 60  # The local agent loads its model while the other goes on.
+    settings = ["open_to_lan=true", "agents=0", "job_timeout=600", f"max_steps={steps}"]
+    run = spawn("train", *config, *settings, command=home)
     port = urlsplit(run.wait_until(lambda: Connection.read(output)).lan_url).port
     invite = [*home, "invite", "far", "--url", f"http://{host}:{port}", *config]
     blind = [*network.on("far"), *HIDING, tmp_path_factory.getbasetemp(), *COMMAND]
@@ -143,16 +154,14 @@ def test_a_local_and_a_joined_agent_outlive_the_gateways_death_in_mid_upload(
     run.wait_for_step(output, 1)
 
     link("add", "dev", "eth0", "root", "tbf", "rate", "500kbit", "burst", "8k", "latency", "1s")
-    run.wait_until(is_half_uploaded)
     (gateway,) = [process for process in run.family() if "gateway" in process.cmdline()]
-    gateway.suspend()
-    assert is_half_uploaded()
+    run.wait_until(is_frozen_in_mid_upload)
     gateway.kill()
     link("del", "dev", "eth0", "root")
     run.wait_for_step(output, len(losses(output)) + 1)
     local.process.resume()
 
-    summary = run.summary(output)
+    summary, calm = run.summary(output), calm_runs(json.dumps(run_settings | {"max_steps": steps}))
     assert (summary["weights_sha256"], summary["bit_exact"]) == (calm["weights_sha256"], True)
-    steps = [line["agents"] for line in read_journal(output / LEDGER)]
-    assert {"far", "local"} in [{agent.split(".")[1] for agent in agents} for agents in steps]
+    teams = [line["agents"] for line in read_journal(output / LEDGER)]
+    assert {"far", "local"} in [{agent.split(".")[1] for agent in agents} for agents in teams]

@@ -39,7 +39,7 @@ def assert_calm(run, output, calm):
 def test_a_run_stays_on_loopback_and_leaves_a_model_and_no_process(spawn, config, output, calm):
     run = spawn(*config, "agents=2", command=(sys.executable, "-m", "cloud_agents.coordinator"))
     run.wait_for_step(output, 2)
-    assert (len(run.family(AGENT)), len(run.family(COUCHDB))) == (2, 1)
+    run.wait_until(lambda: (len(run.family(AGENT)), len(run.family(COUCHDB))) == (2, 1))
     sockets = [each for process in run.family() for each in process.net_connections()]
     addresses = {end.ip for each in sockets for end in (each.laddr, each.raddr) if end}
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}

@@ -24,8 +24,15 @@ FAMILIES = {
     "bloom": {"n_layer": 2, "hidden_size": 64, "n_head": 4},
     "gpt_neox": SIZES,
     "llama": SIZES,
-    "qwen2": SIZES,
+    "qwen2": SIZES | {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
     "qwen3": SIZES | {"head_dim": 16},
+    "mistral": SIZES | {"sliding_window": 8},
+    "phi3": SIZES | {"sliding_window": 8},
+    "smollm3": SIZES | {"no_rope_layer_interval": 2},
+    "olmo2": SIZES,
+    "qwen3_moe": SIZES
+    | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+    | {"router_aux_loss_coef": 0.0, "use_sliding_window": True, "sliding_window": 8},
     "gemma": SIZES | {"head_dim": 16},
     # Caps so low, and scales so far from 1, that leaving one out would show.
     "gemma2": SIZES | {"head_dim": 16, "final_logit_softcapping": 0.5, "sliding_window": 8},

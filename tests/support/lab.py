@@ -8,6 +8,8 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 
+import pytest
+
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.worker import Computed, Worker
@@ -16,6 +18,7 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.scheduler import dispatch
 from cloud_agents.transport.store_folder import create_store, remove_store
 from cloud_agents.transport.stores import open_store, reachable_stores
 
@@ -31,19 +34,6 @@ def wait_until(condition, seconds=120):
             return value
         assert time.monotonic() < deadline, "the condition never came true"
         time.sleep(min(0.02 + 30 * (time.thread_time() - began), 0.5))
-
-
-def until_all_have_worked(count, job_type="evaluation"):
-    """Holds each agent's first job until all have one, so that the first up cannot do it all."""
-    working = set()
-
-    def meddle(job, compute):
-        if job.job_type == job_type:
-            working.add(job.agent)
-            wait_until(lambda: len(working) == count)
-        return compute()
-
-    return meddle
 
 
 def metrics(output):
@@ -105,7 +95,7 @@ class Lab:
         self.pool = Pool.open(self.connection)
         self.pool.documents.create_database(self.pool.name, "pool")
         self.client = CouchDBClient(self.pool)
-        self._agents, self._runs = [], []
+        self._agents, self._runs, self._patches = [], [], pytest.MonkeyPatch()
 
     def add_agent(
         self, name="agent", *, meddle=None, before_chunk=None, connection=None, options=None, **more
@@ -122,6 +112,23 @@ class Lab:
 
     def add_agents(self, count, **options):
         return [self.add_agent(f"agent{index}", **options) for index in range(count)]
+
+    def until_all_have_worked(self, count, job_type="evaluation"):
+        """Holds each agent's first job until all have one, so that the first up cannot do it all.
+
+        Meanwhile none is given a second, which might be the only one left for the last to join.
+        """
+        working, depth = set(), dispatch.DEPTH
+        self._patches.setattr(dispatch, "DEPTH", 1)
+
+        def meddle(job, compute):
+            if job.job_type == job_type:
+                working.add(job.agent)
+                wait_until(lambda: len(working) == count)
+                dispatch.DEPTH = depth
+            return compute()
+
+        return meddle
 
     def start(self, **changes):
         """The run's future. Its `coordinator` can be told to stop."""
@@ -182,6 +189,7 @@ class Lab:
         return ["--config", str(path)]
 
     def close(self):
+        self._patches.undo()
         for run in self._runs:
             run.coordinator.stop()
         for agent in self._agents:

@@ -5,9 +5,12 @@ import random
 
 import numpy as np
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
-from cloud_agents.data import Example, load_tokenizer
+from cloud_agents.data import Encoder, load_tokenizer
+from cloud_agents.data.conversation import USER, Conversation, Turn
+from cloud_agents.engine.batch import TokenRow
 
 ROWS = 30
 LLAMA = {
@@ -58,14 +61,27 @@ def save_model(folder, dtype=torch.float32, **changes):
     return folder
 
 
+def save_tokenizer(folder, *, split=True):
+    """One of 258 tokens, of a kind that llama.cpp knows. The last is its end token."""
+    letters = [*sorted(pre_tokenizers.ByteLevel.alphabet()), "ab"]
+    core = Tokenizer(models.BPE({text: id for id, text in enumerate(letters)}, [("a", "b")]))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=split)
+    core.decoder = decoders.ByteLevel()
+    PreTrainedTokenizerFast(tokenizer_object=core, eos_token="</s>").save_pretrained(folder)
+
+
 def pretrained(folder, **changes):
     return {"architecture": None, "tokenizer": None, "model_id": str(folder), **changes}
+
+
+def encode_prompt(text, tokenizer, config):
+    return Encoder(tokenizer, config).prompt(Conversation([Turn(USER, text)]))
 
 
 def examples(lengths, vocabulary=256):
     """Random rows, of which the last two thirds count."""
     chance = np.random.RandomState(0)
     return [
-        Example(chance.randint(1, vocabulary, n).astype(np.int32), np.arange(n) > n // 3)
+        TokenRow(chance.randint(1, vocabulary, n).astype(np.int32), np.arange(n) > n // 3)
         for n in lengths
     ]

@@ -5,7 +5,7 @@ from collections import Counter
 import pytest
 
 from cloud_agents.errors import StoppedError
-from cloud_agents.training.reducer import ResultReader
+from cloud_agents.training.results import ResultReader
 from tests.support.lab import wait_until
 
 COUNTS = ("steps", "examples", "tokens")

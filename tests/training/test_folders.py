@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 import pytest
 from safetensors.torch import load_file
 
+from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.identity import read_identity
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import ConfigError, DiskError, StoppedError
@@ -31,6 +32,16 @@ def start(lab, output, **settings):
     run = lab.start(**EMBEDDED, output_dir=str(output), **settings)
     wait_until(lambda: (output / "report.html").exists() or (run.done() and run.result()))
     return run, Connection.read(output)
+
+
+def copy_while_it_runs(folder, to):
+    """Copies all but CouchDB's open files, and passes over a file that is renamed meanwhile."""
+
+    def copy(source, target):
+        with suppress(FileNotFoundError):
+            shutil.copy2(source, target)
+
+    return shutil.copytree(folder, to, ignore=shutil.ignore_patterns("data"), copy_function=copy)
 
 
 @pytest.fixture
@@ -62,11 +73,12 @@ def test_a_copy_is_a_run_of_its_own_and_a_moved_folder_keeps_its_tokens(
     original, connection = start(lab, moved)
     assert (read_identity(moved), connection.url) == (first, token.url)
 
-    not_in_use = shutil.ignore_patterns("data")
-    cleaned, copy = (shutil.copytree(moved, tmp_path / name, ignore=not_in_use) for name in "ab")
+    buffers = tiers_of(moved / "database/tensors")[0]
+    published = wait_until(lambda: list(buffers.glob("*-term2-*/version-*")))
+    cleaned, copy = (copy_while_it_runs(moved, tmp_path / name) for name in "ab")
     command("status", f"output_dir={cleaned}")
     assert command("clean", f"output_dir={cleaned}").status == 0
-    assert list(tiers_of(moved / "database/tensors")[0].glob("*/version-*"))
+    assert all(path.exists() for path in published)
     second, own = start(lab, copy)
     assert len({read_identity(each).run_id for each in (moved, cleaned, copy)}) == 3
     assert own.url != token.url and own.password != connection.password
@@ -152,6 +164,13 @@ def test_a_folder_that_is_renamed_in_mid_run_ends_it_with_one_message(lab, tmp_p
         run.result(120)
     assert not lab.output.exists()
     assert CheckpointStore(moved).peek().state.step <= len(losses(moved))
+
+
+def test_a_folder_that_is_renamed_just_before_a_save_gets_the_same_message(tmp_path):
+    folder = TermFolder(tmp_path / "run", 1)
+    folder.root.rename(tmp_path / "renamed")
+    with pytest.raises(DiskError, match="was moved or removed"):
+        folder.require_space(1)
 
 
 def test_a_working_directory_whose_name_is_not_utf8_works_or_is_named(lab, calm, monkeypatch):

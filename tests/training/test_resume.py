@@ -29,8 +29,11 @@ def assert_calm(lab, summary, calm):
 
 
 @pytest.mark.parametrize("step", [2, 4, 7])
-def test_a_stopped_run_resumes_to_the_unbroken_runs_weights(lab, calm, step):
+def test_a_stopped_run_resumes_to_the_unbroken_runs_weights(lab, calm, step, caplog):
+    """Step 4 ends an epoch, so it is saved before the stop comes."""
+    caplog.set_level(logging.INFO)
     assert isinstance(lab.train_until(step), StoppedError)
+    assert f"Saved step {step} in {CheckpointStore(lab.output).find('last')}." in caplog.messages
     assert CheckpointStore(lab.output).peek().state.step == step
     lab.add_agents(2)
     assert_calm(lab, lab.train(), calm)

@@ -10,7 +10,7 @@ from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.engine.replica import Replica
 from cloud_agents.pool.connection import Connection
-from tests.support.lab import until_all_have_worked, wait_until
+from tests.support.lab import wait_until
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_any_store_and_number_of_agents_give_the_same_weights(lab, calm, agents,
             request.getfixturevalue("bucket") if tensors == "s3" else tensors
         )
     connection = Connection.external(load_settings(lab.settings))
-    meddle = until_all_have_worked(agents, "gradient_computation")
+    meddle = lab.until_all_have_worked(agents, "gradient_computation")
     lab.add_agents(agents, connection=connection, meddle=meddle)
     summary = lab.train()
     assert lab.client.term.tensor_store == tensors
@@ -78,7 +78,7 @@ def test_agents_of_two_profiles_end_bit_equality_and_say_so(lab, calm):
     def two_threads(recipe, base, device, threads, loss):
         return Replica.build(recipe, base, device, 2, loss)
 
-    meddle = until_all_have_worked(2)
+    meddle = lab.until_all_have_worked(2)
     lab.add_agent("one", meddle=meddle)
     lab.add_agent("two", meddle=meddle, build=two_threads)
     summary = lab.train(audit_fraction=1)

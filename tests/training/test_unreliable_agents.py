@@ -125,7 +125,10 @@ def test_an_agent_with_a_slow_download_is_late_once_and_the_user_hears_why(lab, 
     run = lab.start(max_steps=10**5, steps_per_epoch=10**5, eval_fraction=0)
     wait_until(lambda: len(lab.losses()) > 3)
     lab.add_agent("slow", before_chunk=slowly)
-    wait_until(lambda: re.search(r"slow\S+ needs 3.* for a job's transfers", caplog.text))
+    said = wait_until(
+        lambda: re.search(r"slow\S+ needs (\S+) s for a job's transfers", caplog.text)
+    )
+    assert float(said[1]) >= 3
     known = len(lab.losses())
     wait_until(lambda: len(lab.losses()) > known + 20)
     run.coordinator.stop()
@@ -241,7 +244,7 @@ def test_only_the_coordinators_own_unfit_agents_stop_a_run(lab, caplog, monkeypa
         lab.add_agent(build=too_large, options={"launcher": launcher})
 
     on_ray = SimpleNamespace(serve=serve, close=lambda: None)
-    monkeypatch.setattr("cloud_agents.coordinator.RayAgents", lambda *_: on_ray)
+    monkeypatch.setattr("cloud_agents.launch.services.RayAgents", lambda *_: on_ray)
     run = lab.start(max_steps=1, agents=1)
     if unfit == "launched":
         assert "no agent can train this model: MemoryError" in str(run.exception(120))

@@ -1,10 +1,10 @@
-import numpy as np
 import pytest
 import torch
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Recipe
 from cloud_agents.objectives import SFT
+from cloud_agents.staging import to_host
 from cloud_agents.transport.codecs import CODECS
 from tests.support.samples import LLAMA, examples
 
@@ -15,7 +15,8 @@ STEPS = {"fp16": 2**-11, "int8": 0.51 / 127, "int4": 0.51 / 7}
 
 
 def coded(name, values):
-    CODECS[name].encode(values, code := np.empty(CODECS[name].size(len(values)), np.uint8))
+    (code,) = (each.numpy() for each in to_host([CODECS[name].encode(values)]))
+    assert len(code) == CODECS[name].size(len(values))
     return code
 
 

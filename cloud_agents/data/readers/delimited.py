@@ -34,7 +34,7 @@ class _Dialect:
 
 
 def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
-    text = open_text(stream)
+    text = open_text(stream, reading.encoding)
     dialect = _detect(text, reading)
     rows = _rows(text, dialect, reading)
     head = list(islice(rows, HEADER_WITHIN_ROWS))
@@ -57,8 +57,9 @@ def _detect(text: IO[str], reading: Reading) -> _Dialect:
     if len(table[0]) <= 1:
         # With one column, a comma in a cell separates nothing and is often left unquoted.
         return _Dialect(_NO_SEPARATOR)
-    # A space after the separator is layout if the header and the first row both have it.
-    is_padded = all(cell.startswith(" ") for cells in table[:2] for cell in cells[1:2])
+    # A space after the separator is layout if the header has it, and the first row or most rows.
+    header, *rows = (all(cell.startswith(" ") for cell in cells[1:2]) for cells in table)
+    is_padded = header and (all(rows[:1]) or 2 * sum(rows) > len(rows))
     dialect = _Dialect(separator, padded=is_padded)
     if separator == "\t" and not _parses(text, dialect, reading):
         reading.notes.remark("its quotes do not enclose whole cells, so they are read as text")

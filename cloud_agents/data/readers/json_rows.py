@@ -17,12 +17,18 @@ _BLOCK = 1 << 16
 _SPACE = re.compile(r"[\s\ufeff]*")
 _LIST = re.compile(r"\[")
 _WRAPPED_LIST = re.compile(r'\{\s*"(data|rows|examples|train)"\s*:\s*\[(?=\s*\{)')
-# Numbers stay as they were typed. NaN is how pandas writes an empty cell.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda name: None)
+
+
+class Number(str):
+    """This is a JSON number as it was typed, which is what it means as a text."""
+
+
+# NaN is how pandas writes an empty cell.
+DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda name: None)
 
 
 def read_json(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
-    scanner = _Scanner(open_text(stream), reading)
+    scanner = _Scanner(open_text(stream, reading.encoding), reading)
     while scanner.peek():
         if scanner.take(_LIST):
             yield from _list_of_rows(scanner)
@@ -90,7 +96,7 @@ class _Scanner:
     def _decode(self) -> tuple[dict[str, object], int]:
         while True:
             try:
-                return _DECODER.raw_decode(self._buffer, self._position)
+                return DECODER.raw_decode(self._buffer, self._position)
             except RecursionError:
                 raise self._too_deep() from None
             except json.JSONDecodeError as error:

@@ -3,8 +3,7 @@
 from collections.abc import Iterator
 from typing import IO
 
-from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.record import Reading, Record, arrow_record
 from cloud_agents.errors import DataError
 
 _BATCH_ROWS = 64
@@ -18,7 +17,7 @@ def read_parquet(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
         batches = table.iter_batches(_BATCH_ROWS, use_threads=False)
         rows = (cells for batch in batches for cells in batch.to_pylist())
         for number, cells in enumerate(rows, start=1):
-            yield Record(Place(number, "row"), cells)
+            yield arrow_record(number, cells)
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise DataError(
             f"{reading.name} is not a Parquet file that can be read ({error}). "

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from cloud_agents.data.notes import Notes, Place
 from cloud_agents.errors import DataError
@@ -15,6 +15,17 @@ class Record(NamedTuple):
     cells: Mapping[str, object]
 
 
+def without_nulls(value: Any) -> Any:
+    """Undo what Arrow does to objects, each of which gets every key that any of them has."""
+    if isinstance(value, dict):
+        return {key: without_nulls(each) for key, each in value.items() if each is not None}
+    return [without_nulls(each) for each in value] if isinstance(value, list) else value
+
+
+def arrow_record(number: int, cells: Mapping[str, object]) -> Record:
+    return Record(Place(number, "row"), {name: without_nulls(cell) for name, cell in cells.items()})
+
+
 @dataclass(frozen=True)
 class Reading:
     """This is one pass over one source."""
@@ -22,6 +33,7 @@ class Reading:
     name: str
     notes: Notes
     is_header: Callable[[Sequence[str]], bool]
+    encoding: str | None = None
 
     def error(self, place: Place, problem: str) -> DataError:
         return DataError(f"{self.name}, {place}: {problem}")

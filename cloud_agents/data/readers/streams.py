@@ -20,9 +20,9 @@ _LAST_WORD_ENDS = (
 )
 
 
-def read_text(stream: IO[bytes]) -> Iterator[str]:
+def read_text(stream: IO[bytes], encoding: str | None) -> Iterator[str]:
     """Pieces that end where a token ends. However the file ends, the text ends with one newline."""
-    text, held, is_empty = open_text(stream), "", True
+    text, held, is_empty = open_text(stream, encoding), "", True
     while block := text.read(_PIECE_CHARACTERS):
         if held:
             cut = _last_word_end(held)

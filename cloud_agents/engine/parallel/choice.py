@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from cloud_agents.engine import devices
+from cloud_agents.engine import devices, memory
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Run
@@ -14,11 +14,12 @@ SHARE_FOR_WEIGHTS = 0.6  # of a device. The rest is for activations.
 
 def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOptions:
     """Settle the strategy for a run. `ddp` is the fastest, so it is taken wherever it fits."""
-    needed, on_cpu = devices.memory_needed(run, device), device.type == "cpu"
+    needed, on_cpu = memory.for_weights(run, device), device.type == "cpu"
     room = SHARE_FOR_WEIGHTS * devices.memory(device) / (options.devices if on_cpu else 1)
     muon = run.inner is not None and run.inner.optimizer == "muon"
+    quantised = run.recipe.quantization != "none"
     if options.parallel == "auto":
-        if needed <= room and not options.offload:
+        if (needed <= room or quantised or run.generates) and not options.offload:
             options = replace(options, parallel="ddp")
         elif muon and not options.offload:
             options = replace(options, parallel="pipeline")
@@ -26,6 +27,20 @@ def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOption
             crowded = needed / options.devices > room and not on_cpu
             options = replace(options, parallel="fsdp", offload=options.offload or crowded)
 
+    _require_able(options, run, muon=muon)
+    copies = options.devices if options.parallel == "ddp" else 1
+    if on_cpu or options.offload:
+        devices.require_room(needed * copies, torch.device("cpu"))
+    else:
+        devices.require_room(needed * copies // options.devices, device)
+    return options
+
+
+def _require_able(options: GroupOptions, run: Run, *, muon: bool) -> None:
+    if options.parallel != "ddp" and run.recipe.quantization != "none":
+        raise ConfigError("a base in NF4 cannot be split over devices. Give --parallel ddp")
+    if options.parallel != "ddp" and run.generates:
+        raise ConfigError("a model that is split cannot write answers. Give --parallel ddp")
     if options.parallel != "ddp" and muon and run.recipe.router_aux_loss_coef:
         raise ConfigError(
             "only ddp can run both Muon and a router's loss. Train with local.optimizer=adamw"
@@ -37,12 +52,6 @@ def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOption
         )
     if options.parallel == "pipeline" and run.recipe.router_aux_loss_coef:
         raise ConfigError("the router's loss needs all layers in one process. Give --parallel fsdp")
-    copies = options.devices if options.parallel == "ddp" else 1
-    if on_cpu or options.offload:
-        devices.require_room(needed * copies, torch.device("cpu"))
-    else:
-        devices.require_room(needed * copies // options.devices, device)
-    return options
 
 
 def devices_for(count: int, first: torch.device) -> list[torch.device]:

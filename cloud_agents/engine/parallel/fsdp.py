@@ -15,10 +15,10 @@ from torch.distributed.tensor import DTensor
 
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.layers import blocks_of
+from cloud_agents.engine.loading import BaseReader, frozen_tensors
 from cloud_agents.engine.network import HEADS, Network
-from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum, own_share
-from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy
+from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy, summed
 
 
 class FullySharded(Strategy):
@@ -31,7 +31,7 @@ class FullySharded(Strategy):
         if spec.base:
             reader = BaseReader(spec.recipe, spec.base, network)
             for name, tensor in frozen_tensors(network).items():
-                reader.fill(name, _local(tensor), _first_row(tensor))
+                reader.fill(name, tensor, _local(tensor), _first_row(tensor))
         weights, gradients, offsets = {}, {}, {}
         for name, parameter in network.trained().items():
             parameter.grad = torch.zeros_like(parameter)
@@ -44,14 +44,14 @@ class FullySharded(Strategy):
         if runner.train:
             for buffer in self.parameters.buffers:
                 buffer.zero_()
-        own: Counter[str] = Counter()
+        own = []
         for batch in own_share(runner, batches):
             if batch:
-                own.update(runner.run_whole(batch))
+                own.append(runner.run_whole(batch))
             else:  # A rank without rows must still lend its shards, so it computes for nothing.
                 replace(runner, scale=0.0).run_whole(batches[-1][-1:])
         runner.network.model.reshard()  # An evaluation leaves the root gathered, and soon stale.
-        return all_losses(own)
+        return all_losses(summed(own))
 
 
 def _shard(network: Network, device: torch.device, offload: bool) -> None:

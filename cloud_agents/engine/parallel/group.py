@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cloud_agents.engine.batch import Task
+from cloud_agents.engine.batch import Found, Task
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
@@ -15,7 +15,7 @@ from cloud_agents.engine.parallel.processes import Processes
 from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
 from cloud_agents.engine.replica import Limits
 from cloud_agents.errors import DivergedError, RankLostError
-from cloud_agents.jobs import Layout, Memory, Outcome, Run
+from cloud_agents.jobs import Layout, Memory, Run
 
 log = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Group:
     def begin_run(self) -> None:
         self._limits.max_size, self._limits.deterministic = None, True
 
-    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Outcome:
+    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Found:
         try:
             answers = self.processes.call("perform", task, self._limits, progress=progress)
         except RuntimeError as error:
@@ -78,14 +78,17 @@ class Group:
         advice, self._statuses = self.advice, [status for _, status in answers]
         if self.advice and not advice:
             log.info("%s", self.advice)
-        outcomes = [outcome for outcome, _ in answers]
-        if isinstance(outcomes[0], DivergedError):
-            raise outcomes[0]
-        outcome: Outcome = outcomes[0].but(
+        if isinstance(answers[0][0], DivergedError):
+            raise answers[0][0]
+        outcomes, rows = zip(*(found for found, _ in answers), strict=True)
+        outcome = outcomes[0].but(
             used_dropout=any(each.used_dropout for each in outcomes),
             inexact=next(filter(None, (each.inexact for each in outcomes)), None),
         )
-        return outcome
+        if task.sampling:
+            return Found(outcome, [row for own in rows for row in own])
+        by_row = zip(*rows, strict=True)
+        return Found(outcome, [max(each, key=lambda row: len(row.values)) for each in by_row])
 
 
 class _GroupVector:

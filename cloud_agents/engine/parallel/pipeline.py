@@ -5,16 +5,15 @@ import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from cloud_agents.engine.batch import ExampleRows, MicroBatch, Padded
+from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch, TokenRow, in_parts
 from cloud_agents.engine.devices import PrecisionPolicy
+from cloud_agents.engine.loading import BaseReader, frozen_tensors, move_buffers
 from cloud_agents.engine.network import Network
-from cloud_agents.engine.parallel.loading import BaseReader, frozen_tensors, move_buffers
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, Strategy
@@ -96,7 +95,7 @@ class Pipelined(Strategy):
         if spec.base:
             reader = BaseReader(spec.recipe, spec.base, network)
             for name in (name for name, tensor in frozen.items() if not tensor.is_meta):
-                reader.fill(name, frozen[name])
+                reader.fill(name, frozen[name], frozen[name])
         self.parameters = FlatParameters(trained, layout, self._device)
         self.parameters.owned = {name for name in trained if self._holders[name][0] == self._rank}
         self._stage.replace_the_others()
@@ -106,19 +105,19 @@ class Pipelined(Strategy):
         """Return ones in the form of the hidden states that pass between stages."""
         return torch.ones(*shape, self._width, dtype=self._embedding.dtype, device=device)
 
-    def _micro_batches(self, examples: list[ExampleRows], max_size: int) -> list[Padded]:
+    def _micro_batches(self, examples: list[ExampleRows], max_size: int) -> list[Batch]:
         """Split the job into batches of one shape, since a stage must know what it will receive."""
         wanted = self._wanted
         if wanted == "auto" and max(self._seconds):
             wanted = recommended(self._seconds, len(examples))
         count = wanted if isinstance(wanted, int) else MICRO_BATCHES_PER_STAGE * self._size
         size = min(math.ceil(len(examples) / count), max_size)
-        filler = [(tokens, np.zeros_like(counted)) for tokens, counted in examples[-1]]
-        whole = Padded.of(examples + [filler] * (-len(examples) % size), self._device)
-        columns = (tensor.split(size * len(filler)) for tensor in whole)
-        return [Padded(*part) for part in zip(*columns, strict=True)]
+        filler = [TokenRow.uncounted(row.tokens) for row in examples[-1]]
+        longest = max(len(row.tokens) for example in examples for row in example)
+        parts = in_parts(examples + [filler] * (-len(examples) % size), size)
+        return [Batch.padded(part, self._device, longest) for part in parts]
 
-    def _flow(self, module: nn.Module, parts: list[Padded], train: bool) -> None:
+    def _flow(self, module: nn.Module, parts: list[Batch], train: bool) -> None:
         first, last, count = self._rank == 0, self._rank == self._size - 1, len(parts)
         numbers = torch.arange(count, device=self._device)
         hidden = self._hidden(parts[0].tokens.shape, "meta").requires_grad_(train)
@@ -138,7 +137,7 @@ class Pipelined(Strategy):
         schedule.step(*[numbers] * first, target=target, return_outputs=False, number=numbers)
 
     def _forward(
-        self, runner: PassRunner, batch: Padded, hidden: Tensor | None, own: Counter[str]
+        self, runner: PassRunner, batch: Batch, hidden: Tensor | None, own: Counter[str]
     ) -> Tensor:
         if hidden is not None:
             self._stage.incoming = hidden

@@ -1,6 +1,5 @@
 """A rank's side of its link. It does what its agent asks, in step with the other ranks."""
 
-import gc
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -15,17 +14,17 @@ from torch import Tensor
 
 from cloud_agents import machine
 from cloud_agents.engine import devices
-from cloud_agents.engine.batch import Task
+from cloud_agents.engine.batch import Found, Task
+from cloud_agents.engine.loading import weightless
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.ddp import DataParallel
 from cloud_agents.engine.parallel.fsdp import FullySharded
-from cloud_agents.engine.parallel.loading import weightless
 from cloud_agents.engine.parallel.pipeline import Pipelined
 from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
 from cloud_agents.engine.replica import Limits, Replica
 from cloud_agents.engine.strategy import Strategy
-from cloud_agents.errors import CloudAgentsError, DivergedError
-from cloud_agents.jobs import Layout, Outcome, Profile
+from cloud_agents.errors import CloudAgentsError, DivergedError, RankLostError
+from cloud_agents.jobs import Layout, Profile
 from cloud_agents.tensor_ops import layout_of
 
 SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
@@ -57,15 +56,16 @@ class RankServer:
 
     def load(self, spec: ReplicaSpec) -> tuple[Profile, Layout]:
         vars(self).pop("_replica", None)  # Two models may not fit.
-        gc.collect()
+        devices.release_memory()
         torch.set_num_threads(spec.threads)
         recipe, options, device = spec.recipe, spec.options, self._device
+        dtype = devices.stored_dtype(recipe, device)
         if options.parallel == "ddp":
             machine.keep_freed_memory()
-            network = Network.build(recipe, spec.base, dtype=devices.stored_dtype(recipe, device))
+            network = Network.build(recipe, spec.base, dtype=dtype, device=device)
         else:
             machine.keep_no_large_blocks()
-            network = weightless(recipe, spec.base, device)
+            network = weightless(recipe, spec.base, dtype)
         layout = layout_of(network.trained())
         starts = accumulate(map(math.prod, layout.values()), initial=0)
         self._starts = dict(zip(layout, starts, strict=False))
@@ -78,15 +78,22 @@ class RankServer:
     def status(self) -> RankStatus:
         return RankStatus(devices.memory_in_use(self._device), self._replica.advice)
 
-    def perform(self, task: Task, limits: Limits) -> tuple[Outcome | DivergedError, RankStatus]:
+    def perform(self, task: Task, limits: Limits) -> tuple[Found | DivergedError, RankStatus]:
         self._replica.limits = limits
         # With one seed, all ranks would drop the same units.
         task = task._replace(seed=task.seed + dist.get_rank() * SEED_STRIDE)
+        if task.sampling:  # Each rank answers its own stretch of the prompts.
+            each = math.ceil(len(task.rows) / dist.get_world_size())
+            task = task._replace(steps=[task.rows[dist.get_rank() * each :][:each]])
         try:
-            outcome = self._replica.perform(task, lambda: self._link.send(("progress", None)))
+            found = self._replica.perform(task, lambda: self._link.send(("progress", None)))
         except DivergedError as error:  # All ranks agree on this, so the group may go on.
             return error, self.status()
-        return outcome, self.status()
+        except RuntimeError:
+            if fault := devices.fault_of(self._device):
+                raise RankLostError(f"a device of this agent's group failed: {fault}") from None
+            raise
+        return found, self.status()
 
     def read(self, kind: str, span: slice) -> list[tuple[int, np.ndarray]]:
         owned = self._replica.strategy.parameters.owned

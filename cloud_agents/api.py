@@ -1,0 +1,209 @@
+"""The package's functions. Each takes any setting as a keyword, and a YAML file as `config`."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from concurrent.futures import wait as wait_for
+from pathlib import Path
+from threading import Thread
+from typing import Any, Literal, overload
+
+from cloud_agents.config import Settings, load_settings
+from cloud_agents.config.loader import ConfigSource
+from cloud_agents.coordinator import Coordinator
+from cloud_agents.errors import DataError, explaining_the_system
+from cloud_agents.launch.running import announced
+from cloud_agents.libraries import quieten
+from cloud_agents.reporting.console import display
+from cloud_agents.stored import ROWS
+
+Metrics = dict[str, Any]
+Data = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
+Function = Callable[..., Any]
+Scores = str | Function | Sequence[str | Function]
+Prompt = str | list[dict[str, Any]]
+
+
+def train(
+    config: ConfigSource = None,
+    *,
+    data: Data | None = None,
+    eval_data: Data | None = None,
+    rewards: Scores | None = None,
+    scores: Scores | None = None,
+    callback: Callable[[Metrics], object] | None = None,
+    on_evaluation: Callable[[Metrics], object] | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train or resume a run, and return its summary. An interrupt saves it.
+
+    Data may be files, a list of rows or a `datasets.Dataset`. Rewards and scores may be functions.
+    `callback` gets each step's line of `metrics.jsonl`, and `on_evaluation` each evaluation's.
+    """
+
+    def tell(line: Metrics) -> None:
+        if listener := on_evaluation if "eval_loss" in line else callback:
+            listener(line)
+
+    functions: dict[str, Function] = {}
+    settings |= _named(functions, rewards=rewards, scores=scores)
+    root = _settings(config, settings).output_dir
+    for key, given in {"data": data, "eval_data": eval_data}.items():
+        settings |= {} if given is None else {key: _as_files(given, root)}
+    coordinator = Coordinator(_settings(config, settings), functions=functions, callbacks=[tell])
+    with announced(root, is_command=False):
+        return _interruptibly(coordinator)
+
+
+def evaluate(
+    data: Data | None = None,
+    *,
+    config: ConfigSource = None,
+    checkpoint: str | int = "last",
+    rewards: Scores | None = None,
+    scores: Scores | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Measure a checkpoint on these rows, or on those held out. 0 is the model before training.
+
+    It returns `step`, `examples`, `eval_loss`, the mean `scores`, and with scores the `answers`.
+    """
+    functions: dict[str, Function] = {}
+    given = _settings(config, settings | _named(functions, rewards=rewards, scores=scores))
+
+    from cloud_agents.engine.devices import choose_device
+    from cloud_agents.reporting.evaluations import figures_of
+    from cloud_agents.training.inference import measure
+
+    with explaining_the_system(), display() as shown, tempfile.TemporaryDirectory() as scratch:
+        files = None if data is None else _as_files(data, Path(scratch))
+        device = choose_device(given.agent_device)
+        found = measure(given, files, str(checkpoint), device, shown.computing, functions)
+    return figures_of(found) | {"answers": [each.as_record() for each in found.evaluation.answers]}
+
+
+@overload
+def generate(
+    prompts: str, *, config: ConfigSource = None, checkpoint: str | int = "last", **settings: Any
+) -> str: ...
+
+
+@overload
+def generate(
+    prompts: list[Prompt],
+    *,
+    config: ConfigSource = None,
+    checkpoint: str | int = "last",
+    **settings: Any,
+) -> list[str]: ...
+
+
+def generate(
+    prompts: str | list[Prompt],
+    *,
+    config: ConfigSource = None,
+    checkpoint: str | int = "last",
+    **settings: Any,
+) -> str | list[str]:
+    """Return the greedy answer to a text, or to each of a list of texts or of conversations."""
+    given = _settings(config, settings)
+
+    from cloud_agents.engine.devices import choose_device
+    from cloud_agents.training.asking import Asker
+
+    with explaining_the_system():
+        asker = Asker(given, str(checkpoint), choose_device(given.agent_device))
+        each: list[Prompt] = [prompts] if isinstance(prompts, str) else prompts
+        questions = [asker.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
+        answers = list(asker.answers(questions, asker.max_new_tokens))
+    return answers[0] if isinstance(prompts, str) else answers
+
+
+def export(
+    to: str | Path | None = None,
+    *,
+    config: ConfigSource = None,
+    checkpoint: str | int = "last",
+    adapter: bool = False,
+    gguf: Literal["f16", "q8_0", "q4_0"] | bool = False,
+    dtype: str | None = None,
+    **settings: Any,
+) -> Path:
+    """Write a checkpoint as a merged model, an adapter or a GGUF file, and return the folder."""
+    given = _settings(config, settings | ({"export_dtype": dtype} if dtype else {}))
+
+    from cloud_agents.training.exporting import export_checkpoint, refuse_dtype
+
+    kind = "f16" if gguf is True else gguf or None
+    refuse_dtype(dtype, adapter=adapter, gguf=kind)
+    with explaining_the_system():
+        return export_checkpoint(given, str(checkpoint), to, adapter=adapter, gguf=kind).folder
+
+
+def _settings(config: ConfigSource, settings: Mapping[str, Any]) -> Settings:
+    quieten()
+    return load_settings(config, settings)
+
+
+def _named(functions: dict[str, Function], **given: Scores | None) -> dict[str, object]:
+    """Return the settings, with names in place of the functions, which are put in `functions`."""
+
+    def name_of(score: str | Function) -> str:
+        if isinstance(score, str):
+            return score
+        name = str(getattr(score, "__name__", type(score).__name__)).strip("<>")
+        while functions.setdefault(name, score) is not score:
+            name += "_"
+        return name
+
+    def names_of(some: Scores) -> list[str] | None:
+        several = [some] if isinstance(some, str) or callable(some) else some
+        return list(map(name_of, several)) or None
+
+    return {key: names_of(some) for key, some in given.items() if some is not None}
+
+
+def _as_files(data: Data, root: Path) -> list[str]:
+    """Return the files' names. Rows become a file in `root`, which is named by its content."""
+    if isinstance(data, str | Path):
+        return [str(data)]
+    if isinstance(data, list | tuple) and data and isinstance(data[0], str | Path):
+        return [str(each) for each in data]
+    digest, folder = hashlib.sha256(), root / ROWS
+    with explaining_the_system():
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            with (partial := Path(scratch, "rows")).open("wb") as file:
+                for number, row in enumerate(data, 1):
+                    digest.update(line := _line(row, number))
+                    file.write(line)
+            return [str(partial.replace(folder / f"rows-{digest.hexdigest()[:12]}.jsonl"))]
+
+
+def _line(row: object, number: int) -> bytes:
+    if not isinstance(row, Mapping):
+        raise DataError(f"row {number} is a {type(row).__name__}. Give each row as a dict.")
+    text = json.dumps(dict(row), default=lambda v: v.tolist() if hasattr(v, "tolist") else str(v))
+    return f"{text}\n".encode()
+
+
+def _interruptibly(coordinator: Coordinator) -> dict[str, Any]:
+    """Train in a thread, since an interrupt in the middle of a step would leave nothing to save."""
+    ending: Future[dict[str, Any]] = Future()
+
+    def work() -> None:
+        try:
+            ending.set_result(coordinator.train())
+        except BaseException as error:
+            ending.set_exception(error)
+
+    Thread(target=work, name="coordinator", daemon=True).start()
+    try:
+        wait_for([ending])
+    except KeyboardInterrupt:
+        coordinator.stop()
+        wait_for([ending])
+        raise
+    return ending.result()

@@ -1,0 +1,1 @@
+"""A trained model as one GGUF file, for llama.cpp and Ollama."""

@@ -1,0 +1,84 @@
+"""`cloud-agents chat`"""
+
+import io
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
+from importlib import import_module
+
+import torch
+
+from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
+from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
+from cloud_agents.errors import DataError
+from cloud_agents.reporting.console import plain
+from cloud_agents.text import normalise
+from cloud_agents.training.asking import Asker
+
+ANEW, LEAVE = "/new", "/exit"
+HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
+
+
+def run(arguments: Namespace) -> None:
+    asker = Asker(settings_of(arguments), arguments.checkpoint, device_of(arguments))
+    arguments.max_new_tokens = answer_limit(arguments)
+    torch.seed()
+    turns: list[Turn] = []
+    for line in _lines():
+        if line == ANEW:
+            turns.clear()
+            continue
+        try:
+            asker.question(line, "That line")
+        except DataError as error:
+            print(error, file=sys.stderr)
+            continue
+        turns.append(Turn(USER, normalise(line)))
+        prompt = _fitted(asker, turns, arguments.max_new_tokens)
+        turns.append(Turn(ASSISTANT, _streamed(asker, prompt, arguments)))
+
+
+def _lines() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A stray byte must not end the conversation.
+        sys.stdin.reconfigure(errors="surrogateescape")
+    if at_terminal := sys.stdin.isatty():
+        with suppress(ImportError):
+            import_module("readline")  # With it, the arrow keys work.
+        print(f"{ANEW} forgets the conversation, and {LEAVE} or Ctrl-D ends it.")
+    with suppress(EOFError):
+        while (line := input("\n> " * at_terminal).strip()) != LEAVE:
+            if line:
+                yield line
+
+
+def _fitted(asker: Asker, turns: list[Turn], max_new_tokens: int) -> list[int]:
+    """Return the prompt. The oldest turns are forgotten until an answer has room."""
+    context = asker.answerer.context
+    while True:
+        prompt = asker.encoder.prompt(Conversation(turns))
+        fits = not context or len(prompt) + min(max_new_tokens, context // 2) <= context
+        if fits or len(turns) == 1:
+            return prompt
+        del turns[:2]
+        print("(The oldest turn no longer fits, and is forgotten.)", file=sys.stderr)
+
+
+def _streamed(asker: Asker, prompt: list[int], arguments: Namespace) -> str:
+    tokens: list[int] = []
+    shown = 0
+
+    def show(text: str) -> None:
+        nonlocal shown
+        print(plain(text[shown:]), end="", flush=True)
+        shown = max(shown, len(text))
+
+    def on_tokens(newest: torch.Tensor) -> None:
+        tokens.append(int(newest))
+        show(asker.answerer.text(tokens).rstrip(HALF_A_LETTER))
+
+    (answer,) = asker.answerer.answers(
+        [prompt], arguments.max_new_tokens, arguments.temperature, on_tokens
+    )
+    show(answer + "\n")
+    return answer

@@ -1,0 +1,71 @@
+"""`cloud-agents runs`"""
+
+import json
+import logging
+from argparse import Namespace
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from cloud_agents.config import Settings
+from cloud_agents.errors import ConfigError
+from cloud_agents.launch.running import running
+from cloud_agents.reporting.comparison import page
+from cloud_agents.reporting.console import display, plain
+from cloud_agents.reporting.runs import Comparison, find_runs, read_run
+
+FORMAT = 1
+PAGE = "comparison.html"
+
+log = logging.getLogger(__name__)
+
+
+def run(arguments: Namespace) -> None:
+    folders = [Path(each).expanduser() for each in arguments.folders]
+    folders = folders or [Settings().output_dir.parent]
+    roots: dict[Path, Path] = {}
+    for folder in folders:
+        if not (found := {root.resolve(): root for root in find_runs(folder)}):
+            raise ConfigError(f"{folder} holds no run. Name the folders that do.")
+        roots |= found
+    parents = {folder.resolve().parent for folder in folders}
+    place = folders[0] if not folders[1:] else Path() if len(parents) > 1 else folders[0].parent
+    show(list(roots.values()), place, as_json=arguments.json)
+
+
+def show(roots: Sequence[Path], place: Path, *, as_json: bool = False) -> None:
+    """Print the runs' table, and write their page in `place`."""
+    going = running()
+    runs = [read_run(root, is_running=any(each.has(root) for each in going)) for root in roots]
+    comparison = Comparison(runs, place)
+    outcome = _write(comparison, place / PAGE)  # First, since the table's reader may leave early.
+    print(_json(comparison) if as_json else _table(comparison), flush=True)
+    with display():
+        if comparison.warning:
+            log.warning("%s", comparison.warning)
+        log.info("%s", outcome)
+
+
+def _write(comparison: Comparison, path: Path) -> str:
+    try:
+        path.write_text(page(comparison), "utf-8", errors="replace")
+    except OSError as error:
+        return f"Cannot write {path}: {error.strerror}."
+    return f"Their curves are in {path}"
+
+
+def _json(comparison: Comparison) -> str:
+    runs = [
+        {key: value for key, value in asdict(run).items() if key != "rows"}
+        | {"output_dir": str(run.output_dir), "best": run is comparison.best}
+        | {"settings": {key: run.settings.get(key) for key in comparison.differing}}
+        for run in comparison.runs
+    ]
+    return json.dumps({"format": FORMAT, "runs": runs, "warning": comparison.warning}, indent=2)
+
+
+def _table(comparison: Comparison) -> str:
+    rows = [comparison.heads(), *map(comparison.cells, comparison.runs)]
+    rows = [[plain(cell).replace("\n", " ") for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

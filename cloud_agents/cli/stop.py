@@ -1,0 +1,38 @@
+"""`cloud-agents stop`"""
+
+import time
+from argparse import Namespace
+from contextlib import suppress
+
+import psutil
+
+from cloud_agents.cli.arguments import settings_of
+from cloud_agents.errors import CloudAgentsError, ConfigError
+from cloud_agents.launch.running import running
+from cloud_agents.reporting.console import plain
+
+
+def run(arguments: Namespace) -> None:
+    config, going = settings_of(arguments), running()
+    root, is_named = config.output_dir, arguments.config or "output_dir" in config.model_fields_set
+    chosen = [each for each in going if each.has(root)] or ([] if is_named else going)
+    folders = sorted({each.folder for each in going})
+    if len({each.folder for each in chosen}) > 1:
+        raise ConfigError(f"several are going: {', '.join(folders)}. Name one with output_dir=")
+    if not chosen:
+        others = f" These are going: {', '.join(folders)}" * bool(folders)
+        where = f" in {root}" if is_named else ""
+        raise CloudAgentsError(f"no command of this machine is training{where}.{others}")
+    for each in (each for each in chosen if not each.is_command):
+        raise CloudAgentsError(
+            f"a Python program, process {each.pid}, trains {each.folder}. Interrupt it there."
+        )
+    for process in filter(None, (each.process() for each in chosen)):
+        with suppress(psutil.NoSuchProcess):
+            process.terminate()
+    print(
+        plain(f"Waiting for {chosen[0].folder} to save. A second stop does not wait."), flush=True
+    )
+    while any(each.process() for each in chosen):
+        time.sleep(0.1)
+    print("Stopped. Its command resumes it.")

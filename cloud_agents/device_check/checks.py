@@ -1,0 +1,172 @@
+"""The rows of the table. Each tries one thing, and says what it measured."""
+
+import math
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from cloud_agents.checkpoints.journal import LEDGER, read_journal
+from cloud_agents.device_check.plain import Plain, plain_loop
+from cloud_agents.device_check.trials import OPENING, SMALL, Trial, Trials
+from cloud_agents.engine import devices
+from cloud_agents.engine.replica import Replica
+from cloud_agents.reporting.fit import fit
+from cloud_agents.reporting.units import size
+from cloud_agents.training.loading import LoadedRun
+
+# How far the weights may end from a plain fp32 loop's, as a share of how far they moved.
+BUDGETS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.02}
+BILLION = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
+BILLION |= {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
+TIMED_STEPS = 4
+
+
+class Finding(NamedTuple):
+    """Speed and memory depend on the machine, so they are only `measured`."""
+
+    result: Literal["ok", "FAIL", "skipped", "measured"]
+    text: str
+
+
+def against_a_plain_loop(name: str, trials: Trials, **changes: Any) -> Finding:
+    if changes.get("quantization") and not find_spec("bitsandbytes"):
+        return Finding("skipped", "bitsandbytes is not installed")
+    trial = trials.run(name, **changes) if changes else trials.calm
+    return _near(trial, _plain(trials, trial), BUDGETS[trial.config.precision])
+
+
+def two_agents(trials: Trials) -> Finding:
+    return _same(trials.run("two", agents=2), trials.calm)
+
+
+def kill_and_resume(trials: Trials) -> Finding:
+    """Kill the agent in mid-run, stop the coordinator, and resume with another agent."""
+    longer: dict[str, Any] = {"max_steps": 40}
+    with trials.started("killed", **longer) as trial, trials.agent_process(trial):
+        trial.wait_until(trial.steps)
+    if trial.ending.exception() is None:
+        return Finding("FAIL", "the run was over before its agent could be killed")
+    return _same(trials.run("killed", **longer), trials.run("unbroken", **longer))
+
+
+def preferences(trials: Trials) -> Finding:
+    pairs = [
+        {"prompt": f"{OPENING}{n}?", "chosen": "a" * (1 + n), "rejected": "bb"} for n in range(24)
+    ]
+    return _learns(trials, "dpo", "reward_margin", data=trials.rows("pairs", pairs))
+
+
+def reinforcement(trials: Trials) -> Finding:
+    settings = {
+        "rewards": "regex:[a-z]",
+        "max_new_tokens": 4,
+        "optimizer": "adamw",
+        "batch_size": 8,
+    }
+    return _learns(trials, "grpo", "reward", learning_rate=0.003, **settings)
+
+
+def _learns(trials: Trials, objective: str, metric: str, **changes: Any) -> Finding:
+    """Check that the metric rises, and that one agent and two give the same bits."""
+    one, two = (trials.run(f"{objective}-{n}", n, objective=objective, **changes) for n in (1, 2))
+    first, *_, last = (line[metric] for line in one.steps())
+    same = _same(two, one)
+    return Finding(
+        same.result if last > first else "FAIL", f"{metric} {first:.2f} to {last:.2f}; {same.text}"
+    )
+
+
+def out_of_memory(trials: Trials) -> Finding:
+    """Have every pass of more than two rows ask the device for more than it has."""
+
+    def be_greedy(_: Any, given: tuple[Tensor, ...]) -> None:
+        if given[0].numel() > trials.small["max_length"]:
+            torch.empty(2**50, dtype=torch.uint8, device=trials.device)
+
+    def build(*arguments: Any) -> Replica:
+        replica = Replica.build(*arguments)
+        replica.network.model.get_input_embeddings().register_forward_pre_hook(be_greedy)
+        return replica
+
+    trial = trials.run("greedy", build=build)
+    if "out of memory" not in (trial.summary["bit_exact_reason"] or ""):
+        return Finding("FAIL", "the run does not say that it split its micro-batches")
+    return _near(trial, _plain(trials, trial), BUDGETS["fp32"])
+
+
+def speed_and_memory(trials: Trials) -> Finding:
+    """Train LoRA with one agent in its own process. On a GPU the model has a billion weights."""
+    device = trials.device
+    sizes, length = (SMALL, 128) if device.type == "cpu" else (BILLION, 512)
+    precision = devices.choose_precision(
+        _loaded(trials.calm).fingerprint.source.recipe.but(precision="auto"), device
+    )
+    settings = {
+        "model_id": trials.model("timed", sizes, devices.DTYPES[precision]),
+        "data": trials.rows("long", [{"text": f"{n} " * length} for n in range(512)]),
+        "lora": {},
+        "precision": precision,
+        "learning_rate": 1e-4,
+        "max_length": length,
+        "batch_size": 2,
+        "gradient_accumulation_steps": 16 if device.type == "cuda" else 1,
+        "max_steps": 10**5,
+    }
+    with trials.started("timed", **settings) as trial, trials.agent_process(trial):
+        trial.wait_until(lambda: len(trial.steps()) > TIMED_STEPS)
+    lines, run = trial.steps(), _loaded(trial)
+    ours = sum(line["tokens"] for line in lines[1:]) / (lines[-1]["elapsed"] - lines[0]["elapsed"])
+    plain = plain_loop(trial.config, run, device, TIMED_STEPS).tokens_per_second
+    peak = max(line["memory"]["agent"] for line in read_journal(trial.config.output_dir / LEDGER))
+    estimate = fit(trial.config, run.fingerprint.source, run.tokenizer, length, device).needed
+    return Finding(
+        "measured",
+        f"{ours:,.0f} tokens/s in {precision}, {ours / plain:.2f} of a plain loop's; "
+        f"the agent's peak is {size(peak)}, and its estimate {size(estimate)}",
+    )
+
+
+def _loaded(trial: Trial) -> LoadedRun:
+    assert trial.coordinator.loaded
+    return trial.coordinator.loaded
+
+
+def _plain(trials: Trials, trial: Trial) -> Plain:
+    in_fp32 = trial.config.model_copy(update={"precision": "fp32"})
+    return plain_loop(in_fp32, _loaded(trial), trials.device, trial.summary["steps"])
+
+
+def _near(trial: Trial, plain: Plain, budget: float) -> Finding:
+    apart = _distance(trial.weights, plain.last) / _distance(plain.first, plain.last)
+    text = f"{apart:.1e} of the weights' movement from a plain loop's (limit {budget:g})"
+    return Finding("ok" if apart <= budget else "FAIL", text)
+
+
+def _distance(ours: Mapping[str, Tensor], theirs: Mapping[str, Tensor]) -> float:
+    return math.hypot(*(float(torch.dist(ours[name], theirs[name])) for name in theirs))
+
+
+def _same(trial: Trial, calm: Trial) -> Finding:
+    if not calm.summary["bit_exact"]:
+        return Finding("skipped", calm.summary["bit_exact_reason"])
+    ours, theirs = (each.summary["weights_sha256"][:12] for each in (trial, calm))
+    return Finding("ok" if ours == theirs else "FAIL", f"{ours}, and one calm agent {theirs}")
+
+
+CHECKS: dict[str, Callable[[Trials], Finding]] = {
+    "fp32": partial(against_a_plain_loop, "fp32"),
+    "two-agents": two_agents,
+    "kill-and-resume": kill_and_resume,
+    "bf16": partial(against_a_plain_loop, "bf16", precision="bf16"),
+    "fp16": partial(against_a_plain_loop, "fp16", precision="fp16"),
+    "lora": partial(against_a_plain_loop, "lora", lora={}),
+    "nf4": partial(against_a_plain_loop, "nf4", lora={}, quantization="nf4"),
+    "dpo": preferences,
+    "grpo": reinforcement,
+    "out-of-memory": out_of_memory,
+    "speed-and-memory": speed_and_memory,
+}

@@ -1,0 +1,152 @@
+"""LoRA: putting an adapter on a model, and reading one that training is to go on from."""
+
+import json
+import re
+from collections.abc import Mapping
+from itertools import chain
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cloud_agents.config import Lora, Settings
+from cloud_agents.engine import files
+from cloud_agents.errors import ConfigError
+
+CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+TOKENS = "trainable_token_indices"
+# A saved adapter may have these besides our settings. They only say where it lies and how large.
+PASSED_ON = (
+    *("rank_pattern", "alpha_pattern", "layers_to_transform", "layers_pattern"),
+    *("exclude_modules", "target_parameters", "ensure_weight_tying", TOKENS),
+)
+REFUSED = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora")
+_EMBEDDINGS = re.compile("embed|wte")
+
+
+class Adapter(NamedTuple):
+    """This is a saved adapter. `more` has those of its keys that are not among our settings."""
+
+    folder: Path
+    base: str
+    revision: str | None
+    lora: Lora
+    more: dict[str, Any]
+
+    def applied_to(self, config: Settings) -> Settings:
+        """Return the settings with the adapter's own. Of the user's, only dropout may differ."""
+        given = config.lora.model_dump(exclude_unset=True) if config.lora else {}
+        wanted, own = self.lora.model_copy(update=given), self.lora.stated()
+        for key, value in wanted.stated().items():
+            is_everywhere = (key, value) == ("target_modules", "all-linear")
+            if key != "dropout" and not is_everywhere and _plain(value) != _plain(own.get(key)):
+                raise ConfigError(
+                    f"lora.{key} is {value}, and the adapter {config.model_id} has {own.get(key)}. "
+                    "Remove the setting, or name its merged model to train a new adapter on that."
+                )
+        lora = self.lora.model_copy(update={"dropout": wanted.dropout})
+        return config.model_copy(update={"lora": lora})
+
+    def require_trains(self, tokens: Mapping[int, str]) -> None:
+        """Refuse tokens whose rows of the embeddings would stay as they were drawn."""
+        own = self.more.get(TOKENS, [])
+        trained = set(chain(*own.values()) if isinstance(own, dict) else own)
+        if any(_EMBEDDINGS.search(name) for name in self.lora.modules_to_save or ()):
+            return
+        if untrained := [text for id, text in tokens.items() if id not in trained]:
+            raise ConfigError(
+                f"chat_template or special_tokens adds {', '.join(untrained)}, which the adapter "
+                f"{self.folder} does not train. Name its merged model in model_id, with lora: true"
+            )
+
+
+def find_adapter(config: Settings) -> Adapter | None:
+    """Return the adapter that `model_id` names, or None if it names a whole model."""
+    folder = Path(config.model_id)
+    if not folder.is_dir():
+        folder = files.download_only(config.model_id, config.model_revision, "*config.json")
+    if (folder / "config.json").exists() or not (folder / CONFIG).exists():
+        return None
+    if not Path(config.model_id).is_dir():
+        folder = files.download_only(config.model_id, folder.name, WEIGHTS, "*token*", "*.jinja")
+    if not (folder / WEIGHTS).exists():
+        raise ConfigError(f"model_id: the adapter {config.model_id} has no {WEIGHTS}")
+    try:
+        return _adapter(folder.resolve(), json.loads((folder / CONFIG).read_bytes()))
+    except (KeyError, TypeError, ValueError, AttributeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise ConfigError(f"model_id: cannot use {folder / CONFIG}: {cause}") from None
+
+
+def base_named_by(folder: Path) -> str:
+    return str(json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"])
+
+
+def _adapter(folder: Path, saved: dict[str, Any]) -> Adapter:
+    start = saved.get("init_lora_weights", True)  # Some ways of starting change the base too.
+    others = [key for key in REFUSED if saved.get(key)] + ["bias"] * (
+        saved.get("bias", "none") != "none"
+    )
+    others += [start] * (start not in (True, False, "gaussian", "eva", "orthogonal"))
+    if saved["peft_type"] != "LORA" or others:
+        kind = ", ".join(others) or saved["peft_type"]
+        raise ValueError(f"it has {kind}, and only plain LoRA can go on. Merge it first")
+    base, targets = saved["base_model_name_or_path"], saved["target_modules"]
+    if not base:
+        raise ValueError("it names no base model. Write one in its base_model_name_or_path")
+    lora = Lora(
+        r=saved["r"],
+        alpha=saved["lora_alpha"],
+        dropout=saved.get("lora_dropout", 0.0),
+        target_modules=sorted(targets) if isinstance(targets, list) else targets,
+        modules_to_save=saved.get("modules_to_save"),
+        use_rslora=saved.get("use_rslora", False),
+    )
+    more = {key: saved[key] for key in PASSED_ON if saved.get(key)} | {
+        "ensure_weight_tying": bool(saved.get("ensure_weight_tying"))
+    }
+    return Adapter(folder, base, saved.get("revision"), lora, more)
+
+
+def with_lora(model: Any, lora: dict[str, Any]) -> Any:
+    from peft import LoraConfig, get_peft_model
+    from peft.tuners.lora import LoraLayer
+    from transformers.pytorch_utils import Conv1D
+
+    ends = [model.get_input_embeddings(), model.get_output_embeddings()]
+    tied, saved = ends[0].weight is ends[1].weight, lora.get("modules_to_save", [])
+    names = [next(name for name, each in model.named_modules() if each is end) for end in ends]
+    are_saved = [name.endswith(tuple(saved)) for name in names]
+    more: dict[str, Any] = {"ensure_weight_tying": tied and any(are_saved)} | {
+        k: lora[k] for k in PASSED_ON if k in lora
+    }
+    if isinstance(ids := more.get(TOKENS), list):
+        # PEFT gives a list only to the input's table. One that is trained whole needs none.
+        tables = [name for name, is_saved in zip(names, are_saved, strict=True) if not is_saved]
+        more[TOKENS] = (
+            (None if any(are_saved) else ids) if tied else dict.fromkeys(tables, ids) or None
+        )
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=lora["r"],
+        lora_alpha=lora["alpha"],
+        lora_dropout=lora["dropout"],
+        target_modules=lora["target_modules"],
+        modules_to_save=list(saved) or None,
+        use_rslora=lora.get("use_rslora", False),
+        fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
+        **more,
+    )
+    adapted = get_peft_model(model, config)
+    if missing := [
+        name for name in saved if not any(n.endswith(name) for n, _ in model.named_modules())
+    ]:
+        raise ValueError(f"modules_to_save names {missing[0]}, which the model does not have")
+    if tied and any(isinstance(model.get_submodule(name), LoraLayer) for name in names):
+        raise ValueError(
+            "its embeddings are tied, and merging an adapter into one would change the other. "
+            "Take them out of target_modules."
+        )
+    return adapted
+
+
+def _plain(value: object) -> object:
+    return sorted(value) if isinstance(value, list) else value

@@ -1,0 +1,109 @@
+"""A standing pool's own authority, and the certificate that it signs for the gateway."""
+
+import ipaddress
+import secrets
+import ssl
+from collections.abc import Sequence
+from datetime import UTC, datetime, timedelta
+from pathlib import Path
+
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
+
+from cloud_agents.errors import ConfigError
+from cloud_agents.pool.connection import write_secret
+from cloud_agents.pool.http import AUTHORITY_NAME, POOL_NAME
+
+AUTHORITY, AUTHORITY_WITH_KEY, SERVER = "authority.crt", "authority.pem", "server.pem"
+# Tokens hold the authority, so it must outlast them. The gateway renews its own as it runs.
+AUTHORITY_LIFE, SERVER_LIFE = timedelta(days=30 * 365), timedelta(days=90)
+SLOW_CLOCK = timedelta(days=30)
+PEM = serialization.Encoding.PEM
+
+
+def authority(folder: Path) -> str:
+    """Return the authority's certificate. It is made once, and never replaced."""
+    if not (folder / AUTHORITY_WITH_KEY).exists():
+        key, name = _new_key(), _name(f"{AUTHORITY_NAME} {secrets.token_hex(4)}")
+        uses = dict.fromkeys(["digital_signature", "content_commitment", "key_encipherment"], False)
+        uses |= dict.fromkeys(["data_encipherment", "key_agreement", "encipher_only"], False)
+        signs = x509.KeyUsage(key_cert_sign=True, crl_sign=True, decipher_only=False, **uses)
+        made = (
+            _builder(name, name, key, AUTHORITY_LIFE)
+            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+            .add_extension(signs, critical=True)
+        )
+        _save(folder / AUTHORITY_WITH_KEY, key, made.sign(key, hashes.SHA256()))
+    text = _load(folder)[1].public_bytes(PEM).decode()
+    (folder / AUTHORITY).write_text(text, "ascii")
+    return text
+
+
+def issue(folder: Path, hosts: Sequence[str]) -> Path:
+    """Write a new certificate. Agents ask for the pool's fixed name, and other tools for a host."""
+    (signer, issuer), key = _load(folder), _new_key()
+    names = [_alternative(host) for host in dict.fromkeys([POOL_NAME, *hosts]) if host.isascii()]
+    signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
+    made = (
+        _builder(_name(POOL_NAME), issuer.subject, key, SERVER_LIFE)
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
+        .add_extension(signed_by, critical=False)
+    )
+    _save(folder / SERVER, key, made.sign(signer, hashes.SHA256()))
+    return folder / SERVER
+
+
+def server_context(certificate: Path, key: Path | None = None) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")
+    except OSError as error:
+        raise ConfigError(
+            f"cannot use the certificate {certificate}: {error.strerror or error}. "
+            "Give it and its key as PEM files, without a passphrase."
+        ) from None
+    return context
+
+
+def _new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
+def _alternative(host: str) -> x509.GeneralName:
+    try:
+        return x509.IPAddress(ipaddress.ip_address(host))
+    except ValueError:
+        return x509.DNSName(host)
+
+
+def _builder(
+    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, life: timedelta
+) -> x509.CertificateBuilder:
+    now, public = datetime.now(UTC), key.public_key()
+    return x509.CertificateBuilder(
+        issuer, subject, public, x509.random_serial_number(), now - SLOW_CLOCK, now + life
+    ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
+
+
+def _save(path: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
+    secret = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    write_secret(path, (secret + certificate.public_bytes(PEM)).decode())
+
+
+def _load(folder: Path) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
+    both = (path := folder / AUTHORITY_WITH_KEY).read_bytes()
+    try:
+        key = serialization.load_pem_private_key(both, None)
+        assert isinstance(key, ec.EllipticCurvePrivateKey)
+        return key, x509.load_pem_x509_certificate(both)
+    except ValueError:
+        raise ConfigError(
+            f"{path} is damaged. Put a good copy there, or delete it and invite all machines anew."
+        ) from None

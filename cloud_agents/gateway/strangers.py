@@ -1,0 +1,64 @@
+"""Connections that have shown no login yet. They may neither stay long nor crowd others out."""
+
+import asyncio
+import socket
+import ssl
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NoReturn
+
+from aiohttp import web
+
+MAX_STRANGERS = 128
+STRANGER_SECONDS = 20
+PAUSE_SECONDS = 0.1
+
+
+class Strangers:
+    """This accepts connections itself, since asyncio shows none before its handshake is over."""
+
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, int], socket.socket] = {}
+        self._handshakes: set[asyncio.Task[None]] = set()
+
+    async def accept(
+        self, listener: socket.socket, protocol: web.Server, tls: Callable[[], ssl.SSLContext]
+    ) -> NoReturn:
+        loop = asyncio.get_running_loop()
+        listener.setblocking(False)
+
+        async def shake_hands(link: socket.socket) -> None:
+            with suppress(OSError):
+                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                await loop.connect_accepted_socket(protocol, link, ssl=tls())
+
+        while True:
+            try:
+                link, peer = await loop.sock_accept(listener)
+            except OSError:  # The caller has left, or the process has no descriptor to spare.
+                await asyncio.sleep(PAUSE_SECONDS)
+                continue
+            self._make_room()
+            self._open[peer[:2]] = link
+            loop.call_later(STRANGER_SECONDS, self._dismiss, peer[:2], link)
+            self._handshakes.add(task := loop.create_task(shake_hands(link)))
+            task.add_done_callback(self._handshakes.discard)
+            await asyncio.sleep(0)
+
+    def welcome(self, request: web.Request) -> None:
+        """Let the request's connection stay, since it has shown a login."""
+        if request.transport and (peer := request.transport.get_extra_info("peername")):
+            self._open.pop(peer[:2], None)
+
+    def _make_room(self) -> None:
+        """Drop the oldest of the host that has the most. An agent is a stranger only briefly."""
+        if len(self._open) >= MAX_STRANGERS:
+            ((host, _),) = Counter(host for host, _ in self._open).most_common(1)
+            self._dismiss(*next(each for each in self._open.items() if each[0][0] == host))
+
+    def _dismiss(self, peer: tuple[str, int], link: socket.socket) -> None:
+        if self._open.get(peer) is link:
+            del self._open[peer]
+            with suppress(OSError):
+                link.shutdown(socket.SHUT_RDWR)

@@ -1,0 +1,67 @@
+"""The commands that train on this machine just now, so that `stop` and `runs` can find them."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from cloud_agents import machine
+from cloud_agents.errors import ConfigError
+from cloud_agents.pool.connection import write_secret
+from cloud_agents.processes import ProcessRecord
+from cloud_agents.stored import read_versioned
+
+
+class Running(ProcessRecord):
+    """`folder` is the command's `output_dir`, and `run` that of the run which it has begun.
+
+    A user's own program, such as a notebook, is no command, and `stop` does not end it.
+    """
+
+    folder: str
+    run: str | None = None
+    is_command: bool = True
+
+    def has(self, root: Path) -> bool:
+        return _name(root) in (self.folder, self.run)
+
+
+def running() -> list[Running]:
+    found = []
+    for path in _folder().glob("*.json"):
+        with suppress(ConfigError, OSError):
+            if (record := read_versioned(Running, path, "is damaged")) and record.process():
+                found.append(record)
+            else:
+                path.unlink(missing_ok=True)
+    return found
+
+
+@contextmanager
+def announced(folder: Path, *, is_command: bool = True) -> Iterator[Callable[[Path], None]]:
+    """Name this process for the length of the block. Yield what to call as each run begins."""
+    path = _folder() / f"{os.getpid()}-{threading.get_native_id()}.json"
+
+    def write(run: Path | None) -> None:
+        record = Running.of_this_process(
+            folder=_name(folder), run=run and _name(run), is_command=is_command
+        )
+        with suppress(OSError):  # The run does not depend on it.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_secret(path, record.model_dump_json())
+
+    write(None)
+    try:
+        yield write
+    finally:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _folder() -> Path:
+    return machine.cache_folder() / "running"
+
+
+def _name(folder: Path) -> str:
+    return os.fsencode(folder.resolve()).decode(errors="backslashreplace")

@@ -1,0 +1,163 @@
+"""The functions that judge answers: the built-in ones, and those in a user's file."""
+
+import hashlib
+import importlib.util
+import inspect
+import json
+import re
+import sys
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from functools import partial
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from cloud_agents.errors import ScoreError
+from cloud_agents.text import normalise
+
+Function = Callable[..., Any]
+
+KINDS = "exact, number, json, regex:PATTERN or FILE.py:FUNCTION"
+IN_A_FILE = re.compile(r"(?!regex:)(?P<file>.+\.py):(?P<name>\w+)")
+_NUMBER = re.compile(
+    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+)
+_FENCED = re.compile(r"(?s)```\w*(.*)```")
+_CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
+
+
+class Score(NamedTuple):
+    """A user's function has TRL's form, and a built-in one takes texts and references.
+
+    `source` changes whenever the function does.
+    """
+
+    name: str
+    function: Function
+    source: str
+    is_built_in: bool = False
+
+    @property
+    def needs_reference(self) -> bool:
+        return self.is_built_in and self.name in _READINGS
+
+
+def load_scores(setting: str, texts: Sequence[str], given: Mapping[str, Function]) -> list[Score]:
+    """Return the scores that a setting names. A program may have `given` functions by name."""
+    modules: dict[Path, ModuleType] = {}
+    scores = {text: _load(setting, text, given, modules) for text in texts}
+    names = [score.name for score in scores.values()]
+    return [
+        score._replace(name=text) if names.count(score.name) > 1 else score
+        for text, score in scores.items()
+    ]
+
+
+def explained(error: BaseException) -> str:
+    """Return the error with the last line of the user's own code that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<frozen")
+    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {error}{place}"
+
+
+def _last_number(text: str) -> Decimal | None:
+    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
+    return Decimal(found[-1].replace(",", "")) if found else None
+
+
+def _parsed_json(text: str) -> list[object] | None:
+    """Return the value in a list, or None. It may be in a code fence, or be tool calls in tags."""
+    if fenced := _FENCED.fullmatch(text.strip()):
+        text = fenced[1]
+    elif (calls := _CALL.findall(text)) and not _CALL.sub("", text).strip():
+        text = f"[{','.join(calls)}]" if calls[1:] else calls[0]
+
+    def number(spelt: str) -> tuple[Decimal]:  # In Python, a plain 1 would equal true.
+        return (Decimal(spelt),)
+
+    try:
+        return [json.loads(text, parse_int=number, parse_float=number)]
+    except (ValueError, RecursionError, ArithmeticError):
+        return None
+
+
+_READINGS: dict[str, Callable[[str], object]] = {
+    "exact": str.strip,
+    "number": _last_number,
+    "json": _parsed_json,
+}
+
+
+def _equal(
+    read: Callable[[str], object], texts: list[str], references: list[str | None]
+) -> list[float | None]:
+    """Pass over the rows whose reference is missing, or is nothing of the kind."""
+
+    def after_reasoning(text: str) -> object:
+        return read(normalise(text).rpartition("</think>")[2])
+
+    wanted = [None if each is None else after_reasoning(each) for each in references]
+    pairs = zip(texts, wanted, strict=True)
+    return [None if each is None else float(after_reasoning(text) == each) for text, each in pairs]
+
+
+def _matches(pattern: re.Pattern[str], texts: list[str], _: object) -> list[float]:
+    return [float(bool(pattern.search(text))) for text in texts]
+
+
+def _load(
+    setting: str, text: str, given: Mapping[str, Function], modules: dict[Path, ModuleType]
+) -> Score:
+    if text in given:
+        return Score(text, given[text], _hash(_source_of(given[text])))
+    if text in _READINGS:
+        return Score(text, partial(_equal, _READINGS[text]), text, is_built_in=True)
+    if text.startswith("regex:"):
+        try:
+            pattern = re.compile(text.removeprefix("regex:"))
+        except re.error as error:
+            raise ScoreError(f"{setting}: {text} is no regular expression: {error}") from None
+        return Score(text, partial(_matches, pattern), text, is_built_in=True)
+    if not (found := IN_A_FILE.fullmatch(text)):
+        raise ScoreError(
+            f'{setting}: "{text}" is not {KINDS}. Write several as [a, b]. '
+            "A function that a program gave to the run must be given again."
+        )
+    path = Path(found["file"]).expanduser().resolve()
+    if not path.is_file():
+        raise ScoreError(f"{setting}: {found['file']} does not exist")
+    if path not in modules:
+        modules[path] = _run(setting, path)
+    if not callable(function := getattr(modules[path], found["name"], None)):
+        raise ScoreError(f"{setting}: {found['file']} has no function {found['name']}")
+    source = importlib.util.decode_source(path.read_bytes())
+    return Score(found["name"], function, _hash(found["name"] + source))
+
+
+def _run(setting: str, path: Path) -> ModuleType:
+    """Run the file as it is now, and not from a cache. It may import the modules beside it."""
+    module = ModuleType(f"cloud_agents_scores_{_hash(str(path))}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise ScoreError(f"{setting}: cannot load {path}: {explained(error)}") from None
+    return module
+
+
+def _source_of(function: Function) -> str:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):  # It was typed at a prompt, or is an object.
+        code = getattr(function, "__code__", None)
+        return code.co_code.hex() if code else type(function).__qualname__
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:16]

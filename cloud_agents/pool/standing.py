@@ -1,0 +1,84 @@
+"""This machine's standing pool as its clients see it: whether it is up, and which runs take it."""
+
+import logging
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from cloud_agents import machine
+from cloud_agents.config import Settings
+from cloud_agents.errors import ConfigError
+from cloud_agents.pool.connection import FILE, Connection
+from cloud_agents.pool.couch import CouchDocuments
+from cloud_agents.pool.pool import Pool
+from cloud_agents.processes import ProcessRecord
+from cloud_agents.stored import IDENTITY, TERMS, read_versioned
+
+RUNNING = FILE.with_name("running.json")
+ON_THE_POOL = Path(TERMS, "on-the-pool")
+SEEN_PATH = "_seen"
+USERS, USER_ID = "_users", "org.couchdb.user:"
+
+log = logging.getLogger(__name__)
+
+
+def standing_pool() -> Connection | None:
+    """Return the admin's login while the pool is up."""
+    home = machine.home_folder()
+    running = read_versioned(ProcessRecord, home / RUNNING, "is damaged. Delete it.")
+    return Connection.read(home) if running and running.process() else None
+
+
+def standing_pool_for(config: Settings, *, of_run: bool) -> Connection | None:
+    """Return it if these settings take it. `of_run` says that even a default folder is meant."""
+    if config.pool is False or config.own_pool_settings:
+        return None
+    if config.pool is True:
+        if found := standing_pool():
+            return found
+        raise ConfigError("pool is true, and no pool is up. Start it with: cloud-agents pool")
+    names_a_run = of_run or "output_dir" in config.model_fields_set
+    return None if names_a_run and _was_begun_off(config.output_dir) else standing_pool()
+
+
+def find_pool(config: Settings) -> Connection:
+    return standing_pool_for(config, of_run=False) or Connection.find(config)
+
+
+def admit(root: Path) -> None:
+    """Note that the folder's run is on the standing pool, to which it then comes back."""
+    (root / TERMS).mkdir(parents=True, exist_ok=True)
+    (root / ON_THE_POOL).touch()
+
+
+def tell_who_sees(connection: Connection) -> None:
+    with closing(Pool.open(connection)) as pool:
+        names = ", ".join(each["name"] for each in machines(pool))
+    if names:
+        log.info(
+            "On the standing pool, these invited machines will see the data and the model: %s. "
+            "pool=false keeps a run off it.",
+            names,
+        )
+    else:
+        log.info("On the standing pool, to which no machine is invited yet.")
+
+
+def machines(pool: Pool) -> list[dict[str, Any]]:
+    """Return the invited machines, if the pool is a standing one and the login its admin's."""
+    if not (pool.connection.is_standing and "_admin" in pool.roles()):
+        return []
+    assert isinstance(pool.documents, CouchDocuments)
+    server, prefix = pool.documents.server, f"{USER_ID}{pool.name}-"
+    ids = (row["id"] for row in server.json("GET", USERS, "_all_docs", has="rows")["rows"])
+    seen = server.json("GET", SEEN_PATH)
+    return [
+        {"name": id.removeprefix(prefix), "last_seen_seconds": seen.get(id.removeprefix(USER_ID))}
+        for id in ids
+        if id.startswith(prefix)
+    ]
+
+
+def _was_begun_off(root: Path) -> bool:
+    is_begun = (root / IDENTITY).exists() or (root / FILE).exists()
+    return is_begun and not (root / ON_THE_POOL).exists()

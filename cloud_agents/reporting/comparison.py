@@ -1,0 +1,68 @@
+"""`comparison.html`: the runs' curves over each other. Like the report, it has no script."""
+
+from collections import defaultdict
+from html import escape
+
+from cloud_agents.checkpoints.journal import METRICS, figures, read_journal
+from cloud_agents.reporting import svg
+from cloud_agents.reporting.history import MAX_SCORES, Curve
+from cloud_agents.reporting.report import head, swatch
+from cloud_agents.reporting.runs import Comparison, RunRecord
+
+COLOURS = 8  # More could not be told apart, so the other runs are grey.
+DIVERGED = 1.25  # A loss is drawn up to so many times the highest first one.
+
+
+def page(comparison: Comparison) -> str:
+    runs, warning = comparison.runs, comparison.warning
+    curves = [_curves(run) for run in runs]
+    titles = {"eval_loss": "Evaluation loss", "loss": "Training loss", "reward": "Reward"}
+    titles |= {f"eval_{name}": name for name in comparison.scores[:MAX_SCORES]}
+    charts = (_chart(comparison, curves, key, title) for key, title in titles.items())
+    heads = "".join(f"<th>{escape(text)}" for text in comparison.heads())
+    rows = "".join(_row(comparison, number) for number in range(len(runs)))
+    stress = "".join(
+        f"body:has(.r{n}:hover) svg .r{n} {{ opacity: 1; stroke-width: 3 }}"
+        for n in range(len(runs))
+    )
+    return f"""{head("Runs")}
+<style>{stress}</style>
+<h1>Runs: {len(runs)} <span class="quiet">in {escape(str(comparison.place))}</span></h1>
+{f'<p class="warning">{warning}</p>' if warning else ""}
+<div class="charts">{"".join(charts)}</div>
+<p class="quiet">The lowest evaluation loss comes first. Point at a row to find its curves.</p>
+<div class="wide"><table class="runs"><tr>{heads}{rows}</table></div>
+</html>
+"""
+
+
+def _curves(run: RunRecord) -> dict[str, Curve]:
+    curves: dict[str, Curve] = defaultdict(Curve)
+    for line in read_journal(run.output_dir / METRICS):
+        for key, value in figures(line).items():
+            curves[key].add(line["step"], value)
+    return curves
+
+
+def _kind(number: int) -> str:
+    return f"s{number}" if number < COLOURS else "other"
+
+
+def _chart(comparison: Comparison, curves: list[dict[str, Curve]], key: str, title: str) -> str:
+    lines = [
+        svg.Series(own[key].points(), f"{_kind(n)} run r{n}", comparison.name_of(run))
+        for n, (run, own) in enumerate(zip(comparison.runs, curves, strict=True))
+        if key in own
+    ]
+    if not lines:
+        return ""
+    first = max(line.points[0][1] for line in lines)
+    ceiling = DIVERGED * first if key.endswith("loss") and first > 0.1 else None
+    drawn = svg.chart(lines[::-1], max(run.step for run in comparison.runs), ceiling)
+    return f"<section><h2>{escape(title)}</h2>{drawn}</section>"
+
+
+def _row(comparison: Comparison, number: int) -> str:
+    name, *cells = map(escape, comparison.cells(comparison.runs[number]))
+    key = f'<span class="key"><svg viewBox="0 0 12 12">{swatch(_kind(number))}</svg></span>'
+    return f'<tr class="run r{number}"><td>{key}{name}' + "".join(f"<td>{cell}" for cell in cells)

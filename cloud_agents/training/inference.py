@@ -1,0 +1,150 @@
+"""A run's model in this process: opening it, and measuring it on rows."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from cloud_agents import machine
+from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
+from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.config import Settings
+from cloud_agents.config.schema import listed
+from cloud_agents.data import Corpus, prepare
+from cloud_agents.errors import ConfigError
+from cloud_agents.objectives import Objective
+from cloud_agents.objectives.evaluation import Evaluation, evaluate
+from cloud_agents.objectives.score_functions import Function
+from cloud_agents.stored import ROWS
+from cloud_agents.tensor_ops import Flat
+from cloud_agents.training.loading import (
+    RunModel,
+    load_model,
+    load_scoring,
+    open_checkpoint,
+    plan_of,
+    require_named_code,
+)
+from cloud_agents.training.models import LocalModel
+
+UNTRAINED = "0"
+# Where the user gives these, they beat the checkpoint's. None of them is part of the model.
+OPEN_TO_CHANGE = {
+    *("data", "eval_data", "eval_fraction", "max_eval_examples", "columns", "encoding"),
+    *("objective", "dpo", "grpo", "rewards", "scores", "max_new_tokens"),
+    *("max_length", "batch_size"),
+}
+OF_THE_MODEL = ("model_id", "architecture", "tokenizer", "chat_template", "system_prompt")
+
+log = logging.getLogger(__name__)
+
+OnJob = Callable[[int, int], None]
+
+
+class OpenModel(NamedTuple):
+    """This is a run's model at one step. It has no `checkpoint` before the first."""
+
+    model: RunModel
+    checkpoint: Checkpoint | None
+
+    @property
+    def step(self) -> int:
+        return self.checkpoint.state.step if self.checkpoint else 0
+
+    def weights(self) -> Flat:
+        if self.checkpoint is None:
+            return self.model.source.initial_weights()
+        weights = Flat(self.model.source.layout)
+        weights.fill(self.checkpoint.weights)
+        return weights
+
+    def on(self, device: torch.device, objective: Objective, on_job: OnJob) -> LocalModel:
+        source = self.model.source
+        replica = source.replica(device, machine.cores(), objective)
+        return LocalModel(replica, self.weights(), cache(source.initial_weights), on_job)
+
+
+class Measured(NamedTuple):
+    step: int
+    corpus: Corpus
+    config: Settings
+    evaluation: Evaluation
+
+
+def open_model(given: Settings, which: str) -> OpenModel:
+    """Open a checkpoint, or with 0 the model before training, which needs no run."""
+    store = CheckpointStore(given.output_dir)
+    checkpoint = store.peek() if which == UNTRAINED else Checkpoint.read(store.find(which))
+    if checkpoint is None:
+        return OpenModel(load_model(given), None)
+    others = _unlike(given, checkpoint)
+    if which == UNTRAINED and {"model_id", "architecture"} & set(others):
+        return OpenModel(load_model(given), None)
+    for name in others:
+        log.warning("The run in %s has another %s, and its own is used.", given.output_dir, name)
+    stored, source, tokenizer = open_checkpoint(checkpoint, given)
+    names = given.model_fields_set & OPEN_TO_CHANGE | {"output_dir"}
+    if "objective" in names and given.objective != stored.objective:
+        names |= {"dpo", "grpo", "rewards", "columns"}
+    files = {
+        name: _found(getattr(stored, name), given.output_dir) for name in ("data", "eval_data")
+    }
+    config = stored.model_copy(update=files | {name: getattr(given, name) for name in names})
+    return OpenModel(
+        RunModel(config, source, tokenizer), None if which == UNTRAINED else checkpoint
+    )
+
+
+def _found(files: str | list[str] | None, root: Path) -> list[str] | None:
+    """Return where the files are now. Rows that a program gave move with the run's folder."""
+
+    def place(file: str) -> str:
+        kept = root / ROWS / Path(file).name
+        return str(kept) if kept.is_file() and not Path(file).exists() else file
+
+    return list(map(place, listed(files))) or None
+
+
+def _unlike(given: Settings, checkpoint: Checkpoint) -> list[str]:
+    """Return the settings that the user gave for the model, and that are not the run's."""
+    anchored, stored = storable(given), checkpoint.config
+
+    def is_same(name: str) -> bool:  # A checkpoint's paths are absolute, and may have moved.
+        tail = f"{os.sep}{getattr(given, name)}"
+        return anchored[name] == stored.get(name) or str(stored.get(name)).endswith(tail)
+
+    return [name for name in OF_THE_MODEL if name in given.model_fields_set and not is_same(name)]
+
+
+def measure(
+    given: Settings,
+    files: list[str] | None,
+    which: str,
+    device: torch.device,
+    on_job: OnJob,
+    functions: Mapping[str, Function] | None = None,
+) -> Measured:
+    """Evaluate a model on all rows of some files, or else on the run's held-out rows."""
+    opened = open_model(given, which)
+    config, source, tokenizer = opened.model
+    if source.recipe.base or which == UNTRAINED or config.objective == "dpo":
+        source.folder = source.locate()
+    require_named_code(config, given)
+    scoring = load_scoring(config, functions)
+    if files is None:
+        corpus = prepare(config, tokenizer, vocab_size=source.vocab_size)
+    else:
+        whole = config.model_copy(update={"data": files, "eval_data": None, "eval_fraction": 0})
+        corpus = prepare(whole, tokenizer, vocab_size=source.vocab_size)
+        corpus = replace(corpus, held_out=corpus.train)
+    if not len(corpus.held_out):
+        raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
+    plan = plan_of(opened.model, corpus, scoring)
+    model = opened.on(device, plan.objective, on_job)
+    found = evaluate(plan.source(), plan, plan.scoring, model, opened.step)
+    return Measured(opened.step, corpus, config, found)

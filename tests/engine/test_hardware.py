@@ -1,0 +1,171 @@
+"""What the code decides on hardware that this machine may lack, given that hardware's answers."""
+
+import gc
+import weakref
+from pathlib import Path
+from unittest.mock import Mock
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, PreTrainedModel
+
+from cloud_agents.config import load_settings
+from cloud_agents.engine import devices
+from cloud_agents.engine.pretrained import Pretrained
+from cloud_agents.engine.replica import Limits, Replica
+from cloud_agents.engine.source import describe
+from cloud_agents.errors import ConfigError, DeviceLostError, JobFailedError
+from cloud_agents.jobs import Base, Recipe
+from cloud_agents.launch.ray_agents import loopback_environment
+from cloud_agents.reporting.fit import fit
+from tests.support.lab import wait_until
+from tests.support.samples import pretrained, save_model
+
+pytestmark = pytest.mark.two_jobs
+
+CUDA, MPS = torch.device("cuda:0"), torch.device("mps")
+QLORA = Path(__file__).parents[2] / "config/qlora.yaml"
+QWEN_7B = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944}
+QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
+
+
+@pytest.fixture
+def card(monkeypatch):
+    def insert(capability, gigabytes=12):
+        monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: capability)
+        monkeypatch.setattr(devices, "memory", lambda _: gigabytes * 1e9)
+
+    return insert
+
+
+def test_no_kernel_comes_from_the_hub(replica_of, base_model, monkeypatch):
+    load, asked = PreTrainedModel.from_pretrained.__func__, []
+
+    def noted(*arguments, **options):
+        asked.append(options.get("use_kernels"))
+        return load(*arguments, **options)
+
+    monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(noted))
+    for quantization in ("none", "nf4"):
+        replica_of(model_id=base_model, lora=True, quantization=quantization)
+    assert asked == [False, False]
+
+
+def test_tf32_and_packages_of_kernels_are_in_the_profile(monkeypatch):
+    monkeypatch.setattr(devices, "KERNEL_PACKAGES", ("numpy", "not-installed"))
+    monkeypatch.setattr(torch.backends.cuda, "matmul", Mock(allow_tf32=True))
+    named = [name in devices.libraries(device=CUDA) for name in ("numpy", "TF32", "not-installed")]
+    assert named == [True, True, False]
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="this machine's GPU does compute")
+def test_a_listed_gpu_that_cannot_compute_gets_one_message(monkeypatch, command):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(ConfigError, match=r"(?s)cannot compute on cuda:0.*cu126.*agent_device=cpu"):
+        devices.choose_device()
+    assert "cannot compute" in command("doctor", "--only", "device").out
+    assert command("doctor", "--only", "device", "agent_device=cpu").status == 0
+
+
+@pytest.mark.parametrize(
+    ("device", "capability", "family", "expected"),
+    [
+        (CUDA, (8, 6), "gemma2", "bf16"),
+        (CUDA, (7, 5), "llama", "fp16"),
+        (CUDA, (7, 5), "gemma3_text", "fp32"),
+        (MPS, None, "gemma2", "bf16"),
+    ],
+)
+def test_auto_takes_a_precision_that_does_not_overflow(card, device, capability, family, expected):
+    card(capability)
+    assert devices.choose_precision(Recipe(architecture={"model_type": family}), device) == expected
+
+
+def test_an_overflow_in_fp16_is_blamed_on_the_precision(lab):
+    path = save_model(Path("loud")) / "model.safetensors"
+    save_file({name: 1e4 * weight for name, weight in load_file(path).items()}, path)
+    lab.add_agent()
+    with pytest.raises(JobFailedError, match="precision: bf16"):
+        lab.train(**pretrained("loud", precision="fp16"))
+
+
+@pytest.mark.parametrize(("lora", "is_exact"), [(None, False), (True, True)])
+def test_on_apple_silicon_a_run_is_exact_only_with_frozen_embeddings(
+    replica_of, base_model, lora, is_exact
+):
+    network = replica_of(model_id=base_model, lora=lora).network
+    assert (Limits.of(network, MPS).inexact(MPS) is None) == is_exact
+
+
+def test_a_poisoned_device_ends_its_agent_and_uses_up_no_try(lab, calm, monkeypatch):
+    def poisoned(*arguments):
+        replica = Replica.build(*arguments)
+        replica.perform = lambda *_: torch.ones(2).view(3)
+        return replica
+
+    monkeypatch.setattr(devices, "fault_of", lambda _: None if fresh else "an illegal access")
+    fresh, run = True, lab.start()
+    for _ in range(4):
+        fresh = True
+        agent, fresh = lab.add_agent(build=poisoned), False
+        assert isinstance(wait_until(lambda agent=agent: agent.halt.reason), DeviceLostError)
+        agent.leave()
+    fresh = True
+    lab.add_agent()
+    assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
+    assert not [job for job in lab.jobs() if job["status"] == "failed"]
+
+
+def test_the_last_runs_model_is_freed_before_the_next_is_built(lab):
+    models, left = [], []
+
+    def build(*arguments):
+        left.extend(model() for model in models)
+        replica = Replica.build(*arguments)
+        models.append(weakref.ref(replica.network.model))
+        return replica
+
+    lab.add_agent(build=build)
+    gc.disable()
+    try:
+        for seed in (1, 2):
+            lab.train(seed=seed, max_steps=1, output_dir=f"run{seed}")
+    finally:
+        gc.enable()
+    assert left == [None]
+
+
+def test_audits_of_a_lone_gpu_are_skipped_with_one_word(lab, calm, caplog, monkeypatch):
+    def on_a_gpu(*arguments):
+        replica = Replica.build(*arguments)
+        replica.profile = replica.profile.but(hardware="cuda RTX")
+        monkeypatch.setattr(Replica, "build", None)  # The coordinator is to build none.
+        return replica
+
+    lab.add_agent(build=on_a_gpu)
+    assert lab.train(audit_fraction=1)["weights_sha256"] == calm["weights_sha256"]
+    assert caplog.text.count("Audits are skipped") == 1
+
+
+def test_on_windows_too_ray_gets_a_private_home(tmp_path):
+    assert loopback_environment(tmp_path)["USERPROFILE"] == str(tmp_path)
+
+
+def test_the_qlora_recipe_fits_12_gb_and_a_run_that_does_not_is_told_what_would(card):
+    card((8, 6))
+    AutoConfig.for_model("qwen2", **QWEN_7B).save_pretrained("qwen")
+    base = Pretrained(Base(sha256="0" * 64), Path("qwen"))
+    plain = ["quantization=none", "gradient_checkpointing=false", "lora=false"]
+    configs = [load_settings(QLORA, changes) for changes in ([], plain)]
+    small, large = (fit(c, describe(c, None, base), None, 2048, CUDA) for c in configs)
+    assert (small.fits, large.fits, round(small.needed / 1e9)) == (True, False, 9)
+    assert "gradient_checkpointing=true lora=true quantization=nf4 it needs" in large.text
+
+
+def test_doctor_and_a_dry_run_say_whether_the_run_fits(command, card, rows, base_model):
+    words = [f"data={rows}", f"model_id={base_model}"]
+    assert "so it fits this machine's cpu" in command("train", "--dry-run", *words).out
+    card(None, gigabytes=0.1)
+    ended = command("doctor", "--only", "memory", *words)
+    assert (ended.status, "does not fit" in ended.out) == (1, True)

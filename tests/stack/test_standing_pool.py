@@ -1,0 +1,261 @@
+"""`cloud-agents pool` as a process, with the commands that use it."""
+
+import json
+import os
+import socket
+import ssl
+import subprocess
+import threading
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import trustme
+
+from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.errors import LoginError, UnavailableError
+from cloud_agents.gateway import certificates
+from cloud_agents.gateway.strangers import MAX_STRANGERS
+from cloud_agents.launch.housekeeping import Housekeeper
+from cloud_agents.launch.running import running
+from cloud_agents.launch.servers import free_port
+from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.standing import standing_pool
+from tests.support.lab import losses, wait_until
+from tests.support.network import Network
+from tests.support.samples import tiny_run
+from tests.support.stack import COMMAND
+
+UNSET = {"couchdb_url": None, "couchdb_user": None, "couchdb_password": None}
+
+
+@pytest.fixture
+def run_settings(rows):
+    return tiny_run(rows) | {"jobs_per_step": 2, "batch_size": 2}
+
+
+@pytest.fixture(autouse=True)
+def _own_home(tmp_path, monkeypatch, couchdb_build):
+    monkeypatch.setenv("CLOUD_AGENTS_HOME", str(tmp_path / "my home"))
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def start(spawn):
+    def start(*flags, **options):
+        pool = spawn("pool", *flags, **options)
+        pool.wait_until(lambda: "The pool is up" in pool.log)
+        return pool
+
+    return start
+
+
+@pytest.fixture
+def config(run_settings):
+    Path("run.yaml").write_text(json.dumps(run_settings | {"agents": 0, "lease_seconds": 3}))
+    return ["--config", "run.yaml"]
+
+
+def invited(command, name, *flags):
+    return Connection.from_token(command("invite", name, *flags).out)
+
+
+def test_one_invitation_serves_a_run_and_after_a_kill_a_sweep(
+    start, spawn, config, calm_runs, run_settings
+):
+    with closing(Network()) as network:
+        host, _ = network.add_host("home"), network.add_host("far")
+        home, far = ([*network.on(name), *COMMAND] for name in ("home", "far"))
+        pool = start("--listen", "0.0.0.0", command=home)
+        token = subprocess.check_output([*home, "invite", "far"], text=True)
+        elsewhere = os.environ | {"CLOUD_AGENTS_HOME": "far"}
+        agent = spawn("agent", "--join", token, "--threads", 1, command=far, env=elsewhere)
+        run = spawn("train", *config, command=home)
+        first = run.summary(Path("runs/default"))
+        assert "will see the data and the model: far." in run.log
+
+        listening = subprocess.check_output([*network.on("home"), "ss", "-Hltun"], text=True)
+        places = [line.split()[4] for line in listening.splitlines()]
+        assert [place for place in places if not place.startswith("127.")] == ["0.0.0.0:6984"]
+
+        def answer(scheme, path, *more):
+            words = ["curl", "-sk", "-o", os.devnull, "-w", "%{http_code}", *more]
+            asked = [*network.on("far"), *words, f"{scheme}://{host}:6984{path}"]
+            return int(subprocess.run(asked, capture_output=True).stdout)
+
+        admin = ["-u", f"admin:{standing_pool().password}"]
+        assert (answer("http", "/_up"), answer("https", "/_up")) == (0, 200)
+        assert answer("https", "/_all_dbs", *admin) == 200
+        assert answer("https", "/_node/_local/_config", *admin) == 403
+
+        pool.process.kill()
+        wait_until(lambda: not standing_pool())
+        start(command=home)
+        sweep = spawn("sweep", *config, "seed=0,1", "output_dir=seeds", command=home)
+        assert sweep.process.wait(240) == 0, sweep.log
+        assert agent.log.count("Joining the run") == 3
+    for seed in (0, 1):
+        summary = json.loads(Path(f"seeds/seed-{seed}/summary.json").read_text())
+        alone = calm_runs(json.dumps(run_settings | ({"seed": 1} if seed else {})))
+        assert summary["weights_sha256"] == alone["weights_sha256"]
+        assert (summary["weights_sha256"] == first["weights_sha256"]) == (seed == 0)
+
+
+def test_the_pool_answers_each_role_only_what_it_needs(start, command, lab):
+    start("--port", free_port())
+    friend, other = invited(command, "friend"), invited(command, "other")
+    trust = ssl.create_default_context(cadata=friend.ca)
+    with httpx.Client(base_url=friend.url, verify=trust) as client:
+        for path in (
+            "/",
+            "/_utils/",
+            "/_all_dbs",
+            "/_session",
+            "/_chunks",
+            "/_seen",
+            "/cloud_agents",
+        ):
+            assert client.get(path).status_code == 401, path
+        assert client.post("/_session", json={"name": "admin", "password": "no"}).status_code == 401
+        assert client.post("/_session", json={"name": "a" * 5000}).status_code == 401
+        client.auth = friend.user, friend.password
+        assert client.get("/cloud_agents/_all_docs").status_code == 200
+        for method, path in [
+            ("GET", "/_seen"),
+            ("GET", "/_users/org.couchdb.user:cloud_agents-friend"),
+            ("POST", "/cloud_agents/_find"),
+            ("POST", "/cloud_agents/_changes?filter=_view"),
+            ("PUT", "/cloud_agents/_local/mine"),
+            ("PUT", "/cloud_agents/%5Flocal%2Fmine"),
+            ("PUT", f"/cloud_agents/{friend.user}.a?new_edits=false"),
+            ("GET", "/cloud_agents/_design/agents/_view/by_name"),
+        ]:
+            assert client.request(method, path, json={}).status_code == 403, path
+
+    agent = lab.add_agent("idle", connection=friend)
+
+    def status():
+        return json.loads(command("status", "--json").out)
+
+    wait_until(lambda: [each["name"] for each in status()["agents"]] == ["idle"])
+    assert {m["name"]: m["last_seen_seconds"] is None for m in status()["machines"]} == {
+        "friend": False,
+        "other": True,
+    }
+    assert command("doctor", "--only", "link", "--join", other.token()).status == 0
+    with closing(Pool.open(friend)) as pool:
+        assert pool.roles()
+        assert command("revoke", "friend").status == 0
+        with pytest.raises(LoginError):
+            pool.documents.get(pool.name, "leader")
+    assert isinstance(wait_until(lambda: agent.halt.reason), LoginError)
+
+
+def test_a_run_goes_on_beside_strangers_and_through_the_pools_restart(start, command, lab, calm):
+    def kill_the_pool_once(job, compute):
+        if job.id == "step-0000003-job-0000-attempt-1" and not restarts:
+            pool.process.kill()
+            pool.process.wait(30)
+            restarts.append(start())
+        return compute()
+
+    def guess():
+        with httpx.Client(verify=ssl.create_default_context(cadata=friend.ca)) as client:
+            while not run.done():
+                with suppress(httpx.TransportError):
+                    client.post(
+                        f"{friend.url}/_session", json={"name": friend.user, "password": "?"}
+                    )
+
+    pool, restarts = start("--port", port := free_port()), []
+    friend = invited(command, "friend")
+    del lab.settings["tensor_store"]
+    with ExitStack() as stack:
+        silent = [
+            socket.create_connection(("127.0.0.1", port), 30) for _ in range(2 * MAX_STRANGERS)
+        ]
+        for link in silent:
+            stack.enter_context(link)
+        assert silent[0].recv(1) == b""
+        lab.add_agent(connection=friend, meddle=kill_the_pool_once)
+        run = lab.start(**UNSET, lease_seconds=3)
+        for _ in range(4):
+            threading.Thread(target=guess, daemon=True).start()
+        assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
+    assert restarts
+
+    with closing(Pool.open(standing_pool())) as admin:
+        admin.documents.put(admin.name, {"_id": "gone", "state": "left"})
+        Housekeeper(admin).tidy()
+        assert not admin.documents.get(admin.name, "gone")
+        assert admin.documents.get(admin.name, "leader")["released"]
+
+
+def test_a_token_finds_the_pool_at_another_address_and_trusts_no_other(start, command, tmp_path):
+    pool = start("--port", free_port())
+    friend = invited(command, "friend")
+    pool.process.terminate()
+    pool.process.wait(30)
+    assert not standing_pool()
+
+    theirs = trustme.CA()
+    theirs.cert_pem.write_to_path("ca.pem")
+    theirs.issue_cert("localhost").private_key_and_cert_chain_pem.write_to_path("own.pem")
+    url = f"https://localhost:{(port := free_port())}"
+    own = start("--port", port, "--url", url, "--cert", "own.pem", "--ca-file", "ca.pem")
+    later = invited(command, "later")
+    assert later.ca.strip() == Path("ca.pem").read_text().strip()
+    for connection in (later, friend.model_copy(update={"other_urls": [url]})):
+        with closing(Pool.open(connection)) as reached:
+            assert reached.roles() == ["cloud_agents-agent"]
+    assert command("status", "--join", friend.token(), "--url", url).status == 0
+    for words in (["invite", "eve"], ["status", "--join", friend.token()]):
+        assert "only TLS" in command(*words, "--url", f"http://localhost:{port}").err
+    own.process.terminate()
+    own.process.wait(30)
+    assert f"The last start had --url {url}," in start("--port", port).log
+
+    certificates.authority(tmp_path)
+    impostor, heard = certificates.server_context(certificates.issue(tmp_path, ["localhost"])), []
+
+    def listen():
+        with suppress(OSError), impostor.wrap_socket(server.accept()[0], server_side=True) as link:
+            heard.append(link.recv(4096))
+
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        (listener := threading.Thread(target=listen)).start()
+        misled = friend.model_copy(update={"url": f"https://localhost:{server.getsockname()[1]}"})
+        with (
+            closing(Pool.open(misled)) as reached,
+            pytest.raises(UnavailableError, match="no password"),
+        ):
+            reached.roles()
+        listener.join()
+    assert not heard
+
+
+def test_detached_runs_queue_and_stop_saves_one_and_unqueues_the_other(start, command, config, lab):
+    start("--port", free_port())
+    try:
+        assert command("train", "--detach", *config, "data=absent.csv", "output_dir=x").status == 2
+        for name in ("a", "b"):
+            ended = command("train", *config, "--detach", "max_steps=100000", f"output_dir={name}")
+            assert (ended.status, "It goes on" in ended.out) == (0, True), ended.err
+        lab.add_agent(connection=invited(command, "friend"))
+        wait_until(
+            lambda: losses(Path("a")) and json.loads(command("status", "--json").out)["queued"]
+        )
+        assert "several are going" in command("stop").err
+        assert command("stop", "output_dir=b").status == 0
+        assert json.loads(command("runs", "a", "--json").out)["runs"][0]["state"] == "running"
+        assert command("stop").status == 0
+    finally:
+        for each in running():
+            each.process().kill()
+    last_step, _ = losses(Path("a"))[-1]
+    assert CheckpointStore(Path("a")).peek().state.step == last_step
+    assert f"Saved step {last_step} " in Path("a/train.log").read_text()
+    assert not losses(Path("b"))
