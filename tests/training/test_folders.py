@@ -29,7 +29,7 @@ EMBEDDED = {"couchdb_url": None, "tensor_store": "auto"}
 def start(lab, output, **settings):
     """A run on its embedded pool, and that pool's connection once the run leads it."""
     (output / "report.html").unlink(missing_ok=True)
-    run = lab.start(**EMBEDDED, output_dir=str(output), **settings)
+    run = lab.start(**EMBEDDED | settings, output_dir=str(output))
     wait_until(lambda: (output / "report.html").exists() or (run.done() and run.result()))
     return run, Connection.read(output)
 
@@ -132,9 +132,15 @@ def test_a_run_keeps_its_base_when_both_runs_move_together(lab, base_model, monk
     assert lab.train(**second, max_steps=2)["steps"] == 2
 
 
-def test_a_full_disk_under_the_database_is_named_and_the_run_is_saved(lab, small_disk):
+@pytest.mark.parametrize("tensors", ["same disk", "other disk"])
+def test_a_full_disk_under_the_database_is_named_and_the_run_is_saved(
+    lab, small_disk, tmp_path, tensors
+):
+    """Tensors on the same disk find it full first. With them elsewhere, only CouchDB fails."""
     small_disk(lab.output / "database")
-    run, connection = start(lab, lab.output, max_steps=10**5, steps_per_epoch=10**5)
+    store = "auto" if tensors == "same disk" else str(tmp_path / "tensors")
+    endless = {"max_steps": 10**5, "steps_per_epoch": 10**5}
+    run, connection = start(lab, lab.output, tensor_store=store, **endless)
     lab.add_agent(connection=connection)
     wait_until(lambda: lab.losses())
     with suppress(OSError):
