@@ -8,8 +8,8 @@ import sys
 import time
 
 from cloud_agents.cli import main
+from cloud_agents.engine.batch import counted_tokens
 from cloud_agents.engine.replica import Replica
-from cloud_agents.objectives import SFT
 
 
 def slowed(compute, factor: float):
@@ -30,7 +30,7 @@ def waiting(compute, seconds: float):
             time.sleep(seconds)
         else:
             first.append(compute(replica, rows, *arguments, **options))
-        return first[0].but(tokens=SFT.divisor(rows))
+        return first[0].but(tokens=counted_tokens(rows))
 
     return wait
 

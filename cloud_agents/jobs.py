@@ -330,8 +330,12 @@ class Recipe(Record):
     seed: Count = 0
 
     @property
+    def text_architecture(self) -> dict[str, Any]:
+        return self.architecture.get("text_config") or self.architecture
+
+    @property
     def vocabulary(self) -> int:
-        return int((self.architecture.get("text_config") or self.architecture)["vocab_size"])
+        return int(self.text_architecture["vocab_size"])
 
 
 class Inner(Record):

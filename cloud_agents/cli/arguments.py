@@ -35,10 +35,10 @@ def take_words(arguments: Namespace) -> list[str]:
     return words
 
 
-def answer_limit(arguments: Namespace) -> int:
+def answer_limit(arguments: Namespace, config: Settings) -> int:
     """Return `--max-new-tokens`, or the setting if it was typed. That of a config is for scores."""
     is_typed = any(each.startswith("max_new_tokens=") for each in arguments.overrides)
-    return settings_of(arguments).max_new_tokens if is_typed else int(arguments.max_new_tokens)
+    return config.max_new_tokens if is_typed else int(arguments.max_new_tokens)
 
 
 def connection_of(arguments: Namespace) -> Connection:
@@ -54,10 +54,10 @@ def connection_of(arguments: Namespace) -> Connection:
     return connection
 
 
-def device_of(arguments: Namespace) -> "torch.device":
+def device_of(arguments: Namespace, config: Settings) -> "torch.device":
     from cloud_agents.engine.devices import choose_device  # Most commands need no torch.
 
-    return choose_device(_device_name(arguments, settings_of(arguments)))
+    return choose_device(_device_name(arguments, config))
 
 
 def agent_options(arguments: Namespace) -> AgentOptions:

@@ -14,8 +14,8 @@ from cloud_agents.training.replay import replay
 
 
 def run(arguments: Namespace) -> int:
-    given, device = settings_of(arguments), device_of(arguments)
-    root = given.output_dir
+    given = settings_of(arguments)
+    root, device = given.output_dir, device_of(arguments, given)
     end = Checkpoint.read(CheckpointStore(root).find(arguments.end))
     start = _start(root, arguments.start, end.state.step)
     # The files may have moved since. All else is as the checkpoint has it.

@@ -21,8 +21,9 @@ HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
 
 
 def run(arguments: Namespace) -> None:
-    asker = Asker(settings_of(arguments), arguments.checkpoint, device_of(arguments))
-    arguments.max_new_tokens = answer_limit(arguments)
+    config = settings_of(arguments)
+    asker = Asker(config, arguments.checkpoint, device_of(arguments, config))
+    limit = answer_limit(arguments, config)
     torch.seed()
     turns: list[Turn] = []
     for line in _lines():
@@ -35,8 +36,8 @@ def run(arguments: Namespace) -> None:
             print(error, file=sys.stderr)
             continue
         turns.append(Turn(USER, normalise(line)))
-        prompt = _fitted(asker, turns, arguments.max_new_tokens)
-        turns.append(Turn(ASSISTANT, _streamed(asker, prompt, arguments)))
+        prompt = _fitted(asker, turns, limit)
+        turns.append(Turn(ASSISTANT, _streamed(asker, prompt, limit, arguments.temperature)))
 
 
 def _lines() -> Iterator[str]:
@@ -64,7 +65,7 @@ def _fitted(asker: Asker, turns: list[Turn], max_new_tokens: int) -> list[int]:
         print("(The oldest turn no longer fits, and is forgotten.)", file=sys.stderr)
 
 
-def _streamed(asker: Asker, prompt: list[int], arguments: Namespace) -> str:
+def _streamed(asker: Asker, prompt: list[int], max_new_tokens: int, temperature: float) -> str:
     tokens: list[int] = []
     shown = 0
 
@@ -77,8 +78,6 @@ def _streamed(asker: Asker, prompt: list[int], arguments: Namespace) -> str:
         tokens.append(int(newest))
         show(asker.answerer.text(tokens).rstrip(HALF_A_LETTER))
 
-    (answer,) = asker.answerer.answers(
-        [prompt], arguments.max_new_tokens, arguments.temperature, on_tokens
-    )
+    (answer,) = asker.answerer.answers([prompt], max_new_tokens, temperature, on_tokens)
     show(answer + "\n")
     return answer

@@ -17,7 +17,8 @@ def run(arguments: Namespace) -> None:
     files = take_words(arguments)
     if files[1:]:
         raise ConfigError("evaluate takes one file, or a pattern in quotes, and then key=value")
-    config, device, file = settings_of(arguments), device_of(arguments), next(iter(files), None)
+    config = settings_of(arguments)
+    device, file = device_of(arguments, config), next(iter(files), None)
     with display() as shown:
         measured = measure(config, files or None, arguments.checkpoint, device, shown.computing)
         for note in measured.corpus.notes if file else ():

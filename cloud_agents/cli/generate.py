@@ -21,19 +21,18 @@ def run(arguments: Namespace) -> None:
         arguments.prompt = words[0] if words else None
     if (arguments.prompt is None) == (arguments.file is None):
         raise ConfigError("give one prompt, or a file of them with --file")
-    asker = Asker(settings_of(arguments), arguments.checkpoint, device_of(arguments))
-    arguments.max_new_tokens = answer_limit(arguments)
+    config = settings_of(arguments)
+    asker = Asker(config, arguments.checkpoint, device_of(arguments, config))
+    limit = answer_limit(arguments, config)
     if arguments.prompt is not None:
-        (answer,) = asker.answers(
-            [asker.question(arguments.prompt, "the prompt")], arguments.max_new_tokens
-        )
+        (answer,) = asker.answers([asker.question(arguments.prompt, "the prompt")], limit)
         print(plain(answer))
         return
     questions, notes = asker.questions_in(Path(arguments.file).expanduser())
     with display():
         for note in notes:
             log.warning("%s", note)
-    answers = asker.answers(questions, arguments.max_new_tokens)
+    answers = asker.answers(questions, limit)
     for question, answer in zip(questions, answers, strict=True):
         print(
             json.dumps({"prompt": question.prompt, "answer": answer, "row": question.place}),

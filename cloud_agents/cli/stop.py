@@ -23,9 +23,9 @@ def run(arguments: Namespace) -> None:
         others = f" These are going: {', '.join(folders)}" * bool(folders)
         where = f" in {root}" if is_named else ""
         raise CloudAgentsError(f"no command of this machine is training{where}.{others}")
-    for each in (each for each in chosen if not each.is_command):
+    if program := next((each for each in chosen if not each.is_command), None):
         raise CloudAgentsError(
-            f"a Python program, process {each.pid}, trains {each.folder}. Interrupt it there."
+            f"a Python program, process {program.pid}, trains {program.folder}. Interrupt it there."
         )
     for process in filter(None, (each.process() for each in chosen)):
         with suppress(psutil.NoSuchProcess):

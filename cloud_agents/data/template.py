@@ -109,11 +109,9 @@ def as_messages(turns: Sequence[Turn], spelling: Spelling | None = None) -> list
     spelling = spelling or Spelling()
 
     def spelt(call: Call) -> dict[str, Any]:
-        as_text = json.dumps(call.arguments, ensure_ascii=False)
-        function = {
-            "name": call.name,
-            "arguments": as_text if spelling.arguments_as_text else call.arguments,
-        }
+        function = {"name": call.name, "arguments": call.arguments}
+        if spelling.arguments_as_text:
+            function["arguments"] = json.dumps(call.arguments, ensure_ascii=False)
         return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
     messages = []

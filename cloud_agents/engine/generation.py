@@ -35,8 +35,8 @@ def end_tokens(source: ModelSource, taught: Sequence[int]) -> list[int]:
     """Return all the tokens at which the exported model stops."""
     from transformers import PreTrainedConfig
 
-    architecture, config = source.recipe.architecture, PreTrainedConfig()
-    config.eos_token_id = (architecture.get("text_config") or architecture).get("eos_token_id")
+    config = PreTrainedConfig()
+    config.eos_token_id = source.recipe.text_architecture.get("eos_token_id")
     return ends_of(generation_config(config, source.folder, taught))
 
 

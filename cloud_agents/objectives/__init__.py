@@ -7,9 +7,8 @@ from cloud_agents.objectives.grpo import GroupRelative
 from cloud_agents.objectives.objective import Objective
 from cloud_agents.objectives.sft import NextToken
 
-__all__ = ["OBJECTIVES", "SFT", "Objective"]
+__all__ = ["OBJECTIVES", "Objective"]
 
-SFT = NextToken()
 # Each is made from its options in the run's document.
 OBJECTIVES: dict[str, Callable[..., Objective]] = {
     "sft": NextToken,

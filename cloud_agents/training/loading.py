@@ -59,10 +59,12 @@ def load_run(
 
 
 def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> Scoring:
-    given = {"dpo": config.dpo != Dpo(), "grpo": config.grpo != Grpo() or config.rewards}
-    for name in (name for name in given if given[name] and name != config.objective):
-        keys = "dpo is" if name == "dpo" else "rewards and grpo are"
-        raise ConfigError(f"{keys} for objective: {name}, and this is {config.objective}")
+    if config.objective != "dpo" and config.dpo != Dpo():
+        raise ConfigError(f"dpo is for objective: dpo, and this is {config.objective}")
+    if config.objective != "grpo" and (config.grpo != Grpo() or config.rewards):
+        raise ConfigError(
+            f"rewards and grpo are for objective: grpo, and this is {config.objective}"
+        )
     if config.objective == "grpo" and not config.rewards:
         raise ConfigError(f"objective: grpo needs rewards: {KINDS}")
     rewards, scores = (

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from cloud_agents.config import load_settings
-from cloud_agents.objectives import SFT
 from cloud_agents.training.loading import load_run
+from tests.support.samples import SFT
 
 
 @pytest.fixture

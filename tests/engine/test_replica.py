@@ -6,8 +6,7 @@ from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
 from cloud_agents.engine.devices import PrecisionPolicy
-from cloud_agents.objectives import SFT
-from tests.support.samples import examples, save_model
+from tests.support.samples import SFT, examples, save_model
 
 ROWS = examples([40, 38, 36, 35])
 LORA = {"r": 4, "dropout": 0.2}

@@ -14,13 +14,12 @@ from cloud_agents.data import Question
 from cloud_agents.engine.batch import Task
 from cloud_agents.errors import InputError
 from cloud_agents.jobs import Sampling
-from cloud_agents.objectives import SFT
 from cloud_agents.objectives.score_functions import load_scores
 from cloud_agents.objectives.scores import Answer, Scoring
 from cloud_agents.training.loading import load_model, load_run
 from tests.support.families import saved
 from tests.support.lab import metrics
-from tests.support.samples import examples, pretrained
+from tests.support.samples import SFT, examples, pretrained
 
 
 def replica_of(folder):

@@ -13,11 +13,11 @@ from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.engine.pieces import LOGITS_AT_ONCE
 from cloud_agents.errors import ConfigError, DivergedError
 from cloud_agents.jobs import Run, Sampling
-from cloud_agents.objectives import OBJECTIVES, SFT
+from cloud_agents.objectives import OBJECTIVES
 from cloud_agents.training.loading import load_run
 from tests.engine.pair_loss import PAIRS, PairLoss
 from tests.support.families import saved
-from tests.support.samples import examples, pretrained
+from tests.support.samples import SFT, examples, pretrained
 
 STRATEGIES = ["ddp", "fsdp", "pipeline"]
 UNEVEN, ONE_ROW = examples([60, 41, 12, 9, 3]), examples([17])

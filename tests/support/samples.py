@@ -11,7 +11,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from cloud_agents.data import Encoder, load_tokenizer
 from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.engine.batch import TokenRow
+from cloud_agents.objectives.sft import NextToken
 
+SFT = NextToken()
 ROWS = 30
 LLAMA = {
     "model_type": "llama",

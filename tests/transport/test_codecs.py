@@ -3,10 +3,9 @@ import torch
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Recipe
-from cloud_agents.objectives import SFT
 from cloud_agents.staging import to_host
 from cloud_agents.transport.codecs import CODECS
-from tests.support.samples import LLAMA, examples
+from tests.support.samples import LLAMA, SFT, examples
 
 CPU = torch.device("cpu")
 BUDGETS = {"none": 0, "fp16": 3e-4, "int8": 0.02, "int4": 0.2}
