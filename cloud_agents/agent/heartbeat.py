@@ -9,7 +9,7 @@ from typing import Any
 
 from cloud_agents.clock import Clock, Halt
 from cloud_agents.errors import DeposedError, ForbiddenError, MissingError, StoreError
-from cloud_agents.jobs import BEATS_PER_LEASE, PROTOCOL, Document, Download, Heartbeat, Leader
+from cloud_agents.jobs import BEATS_PER_LEASE, PROTOCOL, Download, Heartbeat, Leader
 from cloud_agents.pool.client import PoolClient, other_protocol
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
@@ -163,16 +163,9 @@ class Heartbeater:
             raise other_protocol(leader.protocol)
 
     def _write(self, client: PoolClient) -> None:
-        """Write the newest state at each try, so that none of the threads undoes another."""
         with suppress(ForbiddenError, MissingError):  # `look` judges these.
-            while True:
-                self._beats += 1
-                now = {"beat": self._beats, "rev": self._rev}
-                heartbeat = self.heartbeat.but(
-                    **now, **self._vitals(), updated_at=self._clock.date()
-                )
-                if written := client.swap(client.pool.name, heartbeat):
-                    self._rev = written.rev
-                    return
-                stored = client.read(Document, client.pool.name, heartbeat.id)
-                self._rev = stored.rev if stored else None
+            self._rev = client.write_newest(client.pool.name, self._rev, self._next_beat).rev
+
+    def _next_beat(self) -> Heartbeat:
+        self._beats += 1
+        return self.heartbeat.but(beat=self._beats, **self._vitals(), updated_at=self._clock.date())

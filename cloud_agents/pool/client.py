@@ -1,7 +1,7 @@
 """A pool's documents as typed records: its leader, its agents, and one term's jobs."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
@@ -179,9 +179,16 @@ class PoolClient:
 
     def overwrite(self, database: str, document: D) -> D:
         """For a document that has one writer, who may have lost track of its revision."""
-        while not (written := self.swap(database, document)):
+        return self.write_newest(database, document.rev, lambda: document)
+
+    def write_newest(self, database: str, rev: str | None, newest: Callable[[], D]) -> D:
+        """Write a document that several threads keep current, over any revision.
+
+        It is made anew for each try, so that a slow write never undoes a later one.
+        """
+        while not (written := self.swap(database, document := newest().but(rev=rev))):
             stored = self.read(Document, database, document.id)
-            document = document.but(rev=stored and stored.rev)
+            rev = stored.rev if stored else None
         return written
 
     def all_changes(

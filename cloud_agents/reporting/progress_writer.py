@@ -49,15 +49,17 @@ class ProgressWriter(Listener):
             self._clock.sleep(EVERY_SECONDS)
 
     def _write(self, client: PoolClient) -> None:
+        self._rev = client.write_newest(client.database, self._rev, self._progress).rev
+
+    def _progress(self) -> RunProgress:
         state, members, now = self._state, dict(self._scheduler.roster.members), self._clock.now()
         each = self._pace.step_seconds
         best = min(filter(None, (member.pace for member in members.values())), default=None)
         waits = [
             _wait(work, members, best, now) for work in self._scheduler.unanswered()[:MAX_WAITS]
         ]
-        progress = RunProgress(
+        return RunProgress(
             id=PROGRESS_ID,
-            rev=self._rev,
             phase=self._phase,
             step=state.step,
             steps=self._steps,
@@ -69,7 +71,6 @@ class ProgressWriter(Listener):
             waits=waits,
             updated_at=self._clock.date(),
         )
-        self._rev = client.overwrite(client.database, progress).rev
 
     def _of_agent(self, member: Member) -> AgentProgress:
         remark = "stalled" if member.stalled else None

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 from cloud_agents.launch.servers import free_port
+from cloud_agents.pool.client import PoolClient
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -42,6 +43,27 @@ def test_no_run_then_no_agents_then_a_finished_run(lab, status):
     lab.add_agent()
     summary = run.result(120)
     assert status("finished")["run"]["eval_loss"] == summary["eval_loss"]
+
+
+def test_a_slow_write_of_the_progress_does_not_undo_a_later_one(lab, command, monkeypatch):
+    swap, slow, overtaken = PoolClient.swap, [], threading.Event()
+
+    def out_of_order(client, database, document):
+        phase = getattr(document, "phase", None)
+        if phase and not slow:
+            slow.append(threading.current_thread())
+            overtaken.wait(120)
+        written = swap(client, database, document)
+        if phase == "finished" and not overtaken.is_set():
+            overtaken.set()
+            slow[0].join(120)
+        return written
+
+    monkeypatch.setattr(PoolClient, "swap", out_of_order)
+    lab.add_agent()
+    lab.train(max_steps=1)
+    assert overtaken.is_set()
+    assert json.loads(command("status", "--json", *lab.command_line()).out)["cause"] == "finished"
 
 
 def test_a_straggler_and_each_agents_figures_with_its_name_as_text(lab, status, command, release):
