@@ -116,10 +116,14 @@ class Lab:
     def until_all_have_worked(self, count, job_type="evaluation"):
         """Holds each agent's first job until all have one, so that the first up cannot do it all.
 
-        Meanwhile none is given a second, which might be the only one left for the last to join.
+        Meanwhile none gets a second, which might be the only one left for the last to join. So
+        no job is left for anyone to claim either, as its taker may be offered another meanwhile.
         """
-        working, depth = set(), dispatch.DEPTH
+        working, depth, offers = set(), dispatch.DEPTH, dispatch.Dispatch.offers
         self._patches.setattr(dispatch, "DEPTH", 1)
+        self._patches.setattr(
+            dispatch.Dispatch, "offers", lambda *given: (o for o in offers(*given) if o.agent)
+        )
 
         def meddle(job, compute):
             if job.job_type == job_type:
