@@ -1,10 +1,12 @@
 """Without a barrier the bits vary, and every example still counts once."""
 
+import math
 from collections import Counter
 
 import pytest
 
 from cloud_agents.errors import StoppedError
+from cloud_agents.scheduler import dispatch
 from cloud_agents.training.results import ResultReader
 from tests.support.lab import wait_until
 
@@ -34,8 +36,12 @@ def test_it_learns_as_sync_does_and_says_that_it_is_not_bit_exact(lab, calm, com
     assert "mode: async" in summary["bit_exact_reason"]
 
 
-def test_steps_pass_a_slow_job_whose_stale_result_is_refused_and_run_again(lab, counted):
+def test_steps_pass_a_slow_job_whose_stale_result_is_refused_and_run_again(
+    lab, counted, monkeypatch
+):
     held = []
+    for limit in ("WORTH_A_COPY", "RETRY_NEWCOMER", "RETRY_KNOWN"):  # A copy would be in time.
+        monkeypatch.setattr(dispatch, limit, math.inf)
 
     def hold_one(job, compute):
         if job.job_type == "gradient_computation" and not held:
