@@ -10,16 +10,20 @@ from urllib.parse import urlsplit
 
 import couchdb
 
-from cloud_agents.errors import ConfigError, MissingError, UnavailableError
+from cloud_agents.errors import ConfigError, ConflictError, MissingError, UnavailableError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.couch import CouchDocuments, agent_role
 from cloud_agents.pool.documents import Rules
-from cloud_agents.pool.http import SILENCE_SECONDS, proxy_for, trust
+from cloud_agents.pool.http import SILENCE_SECONDS, Server, proxy_for, trust
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import USER_ID, USERS
 
 # No dot, since an agent's ids are its login, a dot, and whatever it likes.
 NAME = re.compile(r"[a-z0-9][a-z0-9_-]{0,31}")
+# Of two who create a database at once, one is answered 500. The other may be a coordinator
+# that is starting, or CouchDB itself, which creates its database of logins after it is up.
+RETRY_SECONDS = 10
 
 
 def login_of(pool: str, name: str) -> str:
@@ -42,7 +46,7 @@ def invite(admin: Connection, name: str) -> Connection:
                 f"{name} is invited already, and any number of agents may use its token. "
                 f"If that is lost, run `cloud-agents revoke {name}` and invite it again."
             )
-        _open_to_agents(admin)
+        RetryPolicy(seconds=RETRY_SECONDS).call(_open_to_agents, admin)
         roles = [agent_role(admin.pool)]
         users[USER_ID + login] = {
             "type": "user",
@@ -90,16 +94,20 @@ def _users(admin: Connection) -> Iterator[Any]:
         if not isinstance(pool.documents, CouchDocuments):
             raise ConfigError("this pool is an SQLite file, which has no logins. Set COUCHDB_URL.")
         pool.require_admin()  # The package would send a wrong password again and again.
+        RetryPolicy(seconds=RETRY_SECONDS).call(_create_users, pool.documents.server)
     session = couchdb.Session(timeout=SILENCE_SECONDS, retryable_errors=[])
     session.connection_pool = _Connections(admin.ca)
     server = couchdb.Server(admin.url, session=session)
     server.resource.credentials = admin.user, admin.password
     try:
-        with suppress(couchdb.PreconditionFailed):
-            server.create(USERS)
         yield server[USERS]
     except (couchdb.HTTPError, HTTPException, OSError) as error:
         raise UnavailableError(f"cannot change the logins at {admin.url}: {error}") from None
+
+
+def _create_users(server: Server) -> None:
+    with suppress(ConflictError):
+        server.json("PUT", USERS, has="ok")
 
 
 class _Connections:

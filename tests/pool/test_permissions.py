@@ -6,9 +6,10 @@ from contextlib import closing
 import httpx
 import pytest
 
-from cloud_agents.errors import LoginError
+from cloud_agents.errors import LoginError, UnavailableError
 from cloud_agents.jobs import Job
 from cloud_agents.pool.connection import Connection
+from cloud_agents.pool.http import Server
 from cloud_agents.pool.pool import Pool
 from cloud_agents.transport.objects import Attachments
 from tests.support.lab import PASSWORD, wait_until
@@ -137,6 +138,21 @@ def test_a_private_pool_is_closed_until_an_invitation_gives_it_its_rules(lab, ca
     assert command("revoke", "ann", f"output_dir={lab.output}").status == 0
     ended = command("doctor", "--only", "link", f"output_dir={lab.output}")
     assert (ended.status, "between runs" in ended.out) == (0, True)
+
+
+def test_an_invitation_outlasts_lost_races_to_create_its_databases(lab, invite, monkeypatch):
+    send, lost = Server.json, []
+
+    def lose_once(server, method, *path, **options):
+        if (method, len(path)) == ("PUT", 1) and path[0] not in lost:
+            lost.append(path[0])
+            raise UnavailableError("answered 500: conflict")
+        return send(server, method, *path, **options)
+
+    monkeypatch.setattr(Server, "json", lose_once)
+    with client_of(invite("ann")) as ann:
+        assert ann.get(lab.pool.name).status_code == 200
+    assert lost == ["_users", lab.pool.name]
 
 
 def test_a_revoked_agent_is_out_at_once_and_the_run_goes_on(lab, calm, invite, command):
