@@ -30,7 +30,8 @@ class Rule(NamedTuple):
 ANYONE = [Rule("GET", "/_up"), Rule("POST", "/_session")]
 AGENT = [
     *ANYONE,
-    Rule("GET", "/(_session|_chunks)?"),
+    Rule("GET", "/(_chunks)?"),
+    Rule("GET", "/_session", ("basic",)),
     Rule("GET PUT", f"/_chunks/{ID}/{ID}/[0-9]+", ("size", "chunk_bytes", "recurring")),
     Rule("GET POST", f"/{ID}/_all_docs", KEYS),
     Rule("POST", f"/{ID}/_changes", FEED),

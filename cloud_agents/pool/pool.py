@@ -38,7 +38,9 @@ class Pool:
         if not isinstance(self.documents, CouchDocuments):
             return ["_admin"]
         try:
-            return list(self.documents.server.json("GET", "_session")["userCtx"]["roles"])
+            # Without `basic`, a session that the server has lost is answered as a stranger's.
+            session = self.documents.server.json("GET", "_session", params={"basic": "true"})
+            return list(session["userCtx"]["roles"])
         except (UnavailableError, MissingError) as error:
             raise UnavailableError(f"{error}.\nCheck COUCHDB_URL, and that it runs.") from None
         except (ForbiddenError, KeyError, TypeError):
