@@ -15,14 +15,14 @@ from tests.support.lab import PASSWORD
 @contextmanager
 def watched(couchdb_url, password, forget=0):
     """A client, and the paths that it asks for. The first `forget` sessions are lost at once."""
-    paths, logins = [], []
+    paths, methods = [], []
 
     class Relay(BaseHTTPRequestHandler):
         def relay(self):
             paths.append(self.path[1:])
+            methods.append(self.command)
             body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-            logins.extend([self.path] * (self.command == "POST"))
-            if len(logins) <= forget:
+            if methods.count("POST") <= forget:  # Only a login is a POST.
                 del self.headers["Cookie"]
             request = {"content": body, "headers": dict(self.headers), "trust_env": False}
             reply = httpx.request(self.command, couchdb_url + self.path, **request)
