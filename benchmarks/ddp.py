@@ -20,10 +20,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from cloud_agents import machine
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.engine import kernels
 from cloud_agents.engine.optimizer import Optimizer
+from cloud_agents.system import machine
 from cloud_agents.training.loading import load_run
 
 RANKS = 2

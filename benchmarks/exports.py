@@ -25,7 +25,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 
 import cloud_agents
 from cloud_agents.checkpoints.gguf.vocabulary import SPACE, SPLITS
-from cloud_agents.libraries import quieten
+from cloud_agents.system.libraries import quieten
 
 quieten()
 

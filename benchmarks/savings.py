@@ -8,8 +8,8 @@ from pathlib import Path
 
 from harness import SLEEPY, Config, Run, recipe, run_parts, shakespeare
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.system import machine
 
 PLAIN = {"agents": 0, "embedded_database": "sqlite", "precision": "fp32", "eval_steps": None}
 PYTHIA = os.environ.get("PYTHIA", "EleutherAI/pythia-14m")

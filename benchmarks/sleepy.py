@@ -30,7 +30,7 @@ def waiting(compute, seconds: float):
             time.sleep(seconds)
         else:
             first.append(compute(replica, rows, *arguments, **options))
-        return first[0].but(tokens=counted_tokens(rows))
+        return first[0].replace(tokens=counted_tokens(rows))
 
     return wait
 

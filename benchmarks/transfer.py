@@ -11,12 +11,12 @@ import numpy as np
 import torch
 from harness import run_parts
 
-from cloud_agents import machine
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, couchdb_server, pool_servers
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Flat
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.codecs import CODECS

@@ -15,9 +15,9 @@ from cloud_agents.config.loader import ConfigSource
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import DataError, explaining_the_system
 from cloud_agents.launch.running import announced
-from cloud_agents.libraries import quieten
 from cloud_agents.reporting.console import display
-from cloud_agents.stored import ROWS
+from cloud_agents.system.files import ROWS
+from cloud_agents.system.libraries import quieten
 
 Metrics = dict[str, Any]
 Data = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
@@ -74,8 +74,8 @@ def evaluate(
     given = _settings(config, settings | _named(functions, rewards=rewards, scores=scores))
 
     from cloud_agents.engine.devices import choose_device
+    from cloud_agents.inference.evaluation import measure
     from cloud_agents.reporting.evaluations import figures_of
-    from cloud_agents.training.inference import measure
 
     with explaining_the_system(), display() as shown, tempfile.TemporaryDirectory() as scratch:
         files = None if data is None else _as_files(data, Path(scratch))
@@ -111,7 +111,7 @@ def generate(
     given = _settings(config, settings)
 
     from cloud_agents.engine.devices import choose_device
-    from cloud_agents.training.asking import Asker
+    from cloud_agents.inference.generation import Asker
 
     with explaining_the_system():
         asker = Asker(given, str(checkpoint), choose_device(given.agent_device))
@@ -134,7 +134,7 @@ def export(
     """Write a checkpoint as a merged model, an adapter or a GGUF file, and return the folder."""
     given = _settings(config, settings | ({"export_dtype": dtype} if dtype else {}))
 
-    from cloud_agents.training.exporting import export_checkpoint, refuse_dtype
+    from cloud_agents.inference.export import export_checkpoint, refuse_dtype
 
     kind = "f16" if gguf is True else gguf or None
     refuse_dtype(dtype, adapter=adapter, gguf=kind)

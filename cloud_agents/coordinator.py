@@ -16,10 +16,8 @@ from contextlib import ExitStack, closing, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.folder import SUMMARY, note_failure
 from cloud_agents.checkpoints.identity import Identity, establish, read_identity
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.loader import ConfigSource, Overrides
 from cloud_agents.errors import CloudAgentsError, DiskError, StoppedError, explaining_the_system
@@ -29,7 +27,9 @@ from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import admit
 from cloud_agents.reporting.console import Display, display
-from cloud_agents.signals import BROKEN_PIPE
+from cloud_agents.system import machine
+from cloud_agents.system.clock import Clock, Halt
+from cloud_agents.system.signals import BROKEN_PIPE
 from cloud_agents.transport.stores import choose_store
 
 if TYPE_CHECKING:
@@ -97,8 +97,8 @@ class Coordinator:
 
         from cloud_agents.checkpoints.base import keep_base
         from cloud_agents.checkpoints.export import export_run
-        from cloud_agents.launch.trackers import require_trackers, tracking
         from cloud_agents.reporting.reports import reports
+        from cloud_agents.reporting.trackers import require_trackers, tracking
         from cloud_agents.training.agent_monitor import Launch
         from cloud_agents.training.leader import lead
         from cloud_agents.training.loading import load_run

@@ -11,7 +11,7 @@ class CloudAgentsError(Exception):
 
 
 class InputError(CloudAgentsError):
-    """Something that the user gave us is wrong, and the text says how to mend it."""
+    """Something that the user gave us is wrong, and the text says how to fix it."""
 
     exit_status = 2
 
@@ -107,7 +107,7 @@ class StoppedError(CloudAgentsError):
 @contextmanager
 def explaining_the_system() -> Iterator[None]:
     """Turn any error of the system that nobody has explained into one of ours."""
-    advice = "Mend that, then run the same command again."
+    advice = "Fix that, then run the same command again."
     try:
         yield
     except BrokenPipeError:

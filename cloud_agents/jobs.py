@@ -39,7 +39,7 @@ class Record(BaseModel):
 
     model_config = ConfigDict(extra="allow", frozen=True, allow_inf_nan=False)
 
-    def but(self, **changes: Any) -> Self:
+    def replace(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
 
@@ -178,7 +178,7 @@ class Job(Document):
     finished_at: Text | None = None
 
     def taken_by(self, agent: str, date: str) -> Self:
-        return self.but(status="running", agent=agent, started_at=date)
+        return self.replace(status="running", agent=agent, started_at=date)
 
     @property
     def gradient_id(self) -> str:

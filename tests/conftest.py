@@ -14,8 +14,8 @@ from cloud_agents.config.environment import Environment
 from cloud_agents.errors import StoreError
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import couchdb_server
-from cloud_agents.libraries import importing, quieten
 from cloud_agents.pool.connection import Connection
+from cloud_agents.system.libraries import importing, quieten
 
 quieten()
 
@@ -184,7 +184,7 @@ class Ended(NamedTuple):
 def command(capsys, monkeypatch):
     """Runs a command in this process, which keeps its own signal handlers and allocator."""
     monkeypatch.setattr("signal.signal", lambda *_: None)
-    monkeypatch.setattr("cloud_agents.machine.keep_freed_memory", lambda: None)
+    monkeypatch.setattr("cloud_agents.system.machine.keep_freed_memory", lambda: None)
 
     def run(*arguments):
         capsys.readouterr()

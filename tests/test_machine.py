@@ -1,6 +1,6 @@
 import pytest
 
-from cloud_agents import machine
+from cloud_agents.system import machine
 
 LIMITS = {
     "v2": {"cpu.max": "50000 100000", "memory.max": "1000000"},

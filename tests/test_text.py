@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cloud_agents.text import NotTextError, decode, open_text
+from cloud_agents.system.text import NotTextError, decode, open_text
 
 MARKED = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
 ENGLISH = "A line of plain words.\n" * 50_000

@@ -17,7 +17,7 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.session import NOT_THE_JOBS_FAULT, WAIT_SECONDS, TermSession, describe
 from cloud_agents.agent.worker import LoadedModel, Worker
 from cloud_agents.checkpoints.shards.disk import ShardDisk
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine import devices, memory
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.group import Groups
@@ -31,10 +31,10 @@ from cloud_agents.errors import (
 )
 from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Leader, Recipe, Run
 from cloud_agents.objectives import OBJECTIVES
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.chunks import Chunks
 from cloud_agents.transport.stores import open_store
 from cloud_agents.transport.tensors import Tensors
@@ -68,7 +68,7 @@ class Agent:
         self._build, self._counter = build, ProgressCounter()
         group = options.group
         self._groups = Groups(group, self._device, options.threads) if group.is_group else None
-        client = PoolClient(pool, RetryPolicy(self._clock, self.halt))
+        client = CouchDBClient(pool, RetryPolicy(self._clock, self.halt))
         self.id = id or agent_id(pool.login, options.name, self._clock.nonce())
         heartbeat = Heartbeat(
             id=self.id,
@@ -126,7 +126,7 @@ class Agent:
         log.info("Joining the run %s.", leader.run_name)
         halt = Halt(self.halt)
         retry = RetryPolicy(self._clock, halt)
-        client = PoolClient(self._pool, retry, leader)
+        client = CouchDBClient(self._pool, retry, leader)
         self._heartbeater.announce(state="loading", serves=client.database)
         run = client.get_run()
         try:
@@ -154,7 +154,7 @@ class Agent:
     def _tensors(self, leader: Leader, retry: RetryPolicy) -> Tensors:
         return Tensors(retry.call(self._open_store, self._pool, leader), retry)
 
-    def _load(self, run: Run, client: PoolClient, tensors: Tensors) -> LoadedModel:
+    def _load(self, run: Run, client: CouchDBClient, tensors: Tensors) -> LoadedModel:
         """Return the run's model, which may be the last run's."""
         if run.objective not in OBJECTIVES:
             raise ProtocolError(f"it knows no objective {run.objective}. Upgrade cloud-agents.")
@@ -200,7 +200,7 @@ class Agent:
                 vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}
         return vitals
 
-    def _ask_for_base(self, client: PoolClient) -> BaseFiles:
+    def _ask_for_base(self, client: CouchDBClient) -> BaseFiles:
         self._heartbeater.announce(needs_base=True)
         since, where = BEGINNING, {"_id": [BASE_ID]}
         while True:

@@ -7,12 +7,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient, other_protocol
 from cloud_agents.errors import DeposedError, ForbiddenError, MissingError, StoreError
 from cloud_agents.jobs import BEATS_PER_LEASE, PROTOCOL, Download, Heartbeat, Leader
-from cloud_agents.pool.client import PoolClient, other_protocol
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.tensors import OnProgress
 
 IDLE_BEAT_SECONDS = 3.0
@@ -68,7 +68,7 @@ class Heartbeater:
 
     def __init__(
         self,
-        client: PoolClient,
+        client: CouchDBClient,
         clock: Clock,
         halt: Halt,
         heartbeat: Heartbeat,
@@ -88,7 +88,7 @@ class Heartbeater:
     def note(self, **changes: Any) -> None:
         """Change what the next beat tells."""
         with self._lock:
-            self.heartbeat = self.heartbeat.but(**changes)
+            self.heartbeat = self.heartbeat.replace(**changes)
 
     def announce(self, **changes: Any) -> None:
         self.note(**changes)
@@ -141,7 +141,7 @@ class Heartbeater:
         """Wait in one long request, so that an idle pool has next to nothing to answer."""
         self.is_resting = True
         try:
-            self._since = self._client.await_a_call(self._since, REST_SECONDS)
+            self._since = self._client.wait_for_ping(self._since, REST_SECONDS)
         except StoreError:  # The pool is being made, or was made anew.
             self._since = BEGINNING
             return False
@@ -162,10 +162,12 @@ class Heartbeater:
         if self._liveness.has_written(leader.id) and not leader.released:
             raise other_protocol(leader.protocol)
 
-    def _write(self, client: PoolClient) -> None:
+    def _write(self, client: CouchDBClient) -> None:
         with suppress(ForbiddenError, MissingError):  # `look` judges these.
             self._rev = client.write_newest(client.pool.name, self._rev, self._next_beat).rev
 
     def _next_beat(self) -> Heartbeat:
         self._beats += 1
-        return self.heartbeat.but(beat=self._beats, **self._vitals(), updated_at=self._clock.date())
+        return self.heartbeat.replace(
+            beat=self._beats, **self._vitals(), updated_at=self._clock.date()
+        )

@@ -7,12 +7,12 @@ from contextlib import closing, suppress
 
 from cloud_agents.agent.heartbeat import Heartbeater
 from cloud_agents.checkpoints.shards.disk import ShardDisk
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, ConfigError, DiskError, ForbiddenError, MissingError
 from cloud_agents.jobs import SHARDS_ID, Holding, Leader, Manifest, ShardOrders, ShardRequest
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.tensors import Tensors
 
 LOOK_SECONDS = 0.5
@@ -61,7 +61,7 @@ class Holder:
     def _obey(self) -> None:
         if not (leader := self._heartbeater.leader):
             return
-        client = PoolClient(self._pool, self._retry, leader)
+        client = CouchDBClient(self._pool, self._retry, leader)
         # The orders may have changed while we followed them. The next look will tell.
         with suppress(ForbiddenError, MissingError):
             if not (orders := client.read(ShardOrders, client.database, SHARDS_ID)):
@@ -117,7 +117,9 @@ class Holder:
             sent=self._sent,
         )
         with suppress(OSError):
-            holding = holding.but(capacity=0 if self._is_resting or checking else disk.capacity())
+            holding = holding.replace(
+                capacity=0 if self._is_resting or checking else disk.capacity()
+            )
         self._heartbeater.note(holding=holding)
         if not before or (before.held, before.sent) != (holding.held, holding.sent):
             self._heartbeater.announce()
@@ -125,7 +127,7 @@ class Holder:
     def _advance(self) -> None:
         self._moved += 1
         if holding := self._heartbeater.heartbeat.holding:
-            self._heartbeater.note(holding=holding.but(moved=self._moved))
+            self._heartbeater.note(holding=holding.replace(moved=self._moved))
 
     @property
     def _id(self) -> str:

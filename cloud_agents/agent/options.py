@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from cloud_agents.engine.parallel.options import GroupOptions
-from cloud_agents.machine import agent_threads
+from cloud_agents.system.machine import agent_threads
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,13 @@
 import time
 from typing import NoReturn
 
-from cloud_agents import machine
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import StoppedError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
-from cloud_agents.signals import on_stop_signals
+from cloud_agents.system import machine
+from cloud_agents.system.signals import on_stop_signals
 
 
 def serve(connection: Connection, options: AgentOptions, id: str | None = None) -> NoReturn:

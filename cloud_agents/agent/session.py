@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 
 from cloud_agents.agent.heartbeat import Heartbeater
 from cloud_agents.agent.worker import Computed, Prefetched, Worker
-from cloud_agents.clock import Clock, Halt, Inbox, wait_for
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import (
     CloudAgentsError,
     DeposedError,
@@ -19,8 +19,8 @@ from cloud_agents.errors import (
     StoppedError,
 )
 from cloud_agents.jobs import MAX_TEXT, Job, Result
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.documents import NOW, Where
+from cloud_agents.system.clock import Clock, Halt, Inbox, wait_for
 
 # Work ends a wait at once. This only bounds how late an idle agent notices a halt or a new term.
 WAIT_SECONDS = 1.0
@@ -53,7 +53,12 @@ class TermSession:
     """
 
     def __init__(
-        self, heartbeater: Heartbeater, worker: Worker, client: PoolClient, clock: Clock, halt: Halt
+        self,
+        heartbeater: Heartbeater,
+        worker: Worker,
+        client: CouchDBClient,
+        clock: Clock,
+        halt: Halt,
     ) -> None:
         self._heartbeater, self._worker, self._client = heartbeater, worker, client
         self._id, self._clock, self._halt = heartbeater.heartbeat.id, clock, halt

@@ -10,12 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from cloud_agents.agent.heartbeat import ProgressCounter
-from cloud_agents.clock import Clock
 from cloud_agents.engine import devices
 from cloud_agents.engine.batch import Task, pack, unpack
 from cloud_agents.engine.replica import Engine
 from cloud_agents.errors import BadResultError, CloudAgentsError, DeviceLostError, RankLostError
 from cloud_agents.jobs import Job, Manifest, Result, Run, Seconds
+from cloud_agents.system.clock import Clock
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Downloads, Follower, Lookup, first_need
 from cloud_agents.transport.tensors import OnProgress, Tensors
@@ -110,12 +110,12 @@ class Worker:
         """Store the gradient or the output, and return the result that names it."""
         (result, gradient, send_output), began = computed, self._clock.now()
         if send_output:
-            return result.but(output=send_output())
+            return result.replace(output=send_output())
         if gradient is None:
             return result
         stored = gradient.send(self.tensors, self._progress)
-        seconds = result.seconds.but(send=round(self._clock.now() - began, 4))
-        return result.but(gradient_id=stored.name, gradient=stored, seconds=seconds)
+        seconds = result.seconds.replace(send=round(self._clock.now() - began, 4))
+        return result.replace(gradient_id=stored.name, gradient=stored, seconds=seconds)
 
     def _compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
         params, now = job.params, self._clock.now

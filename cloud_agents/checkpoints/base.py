@@ -11,7 +11,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.stored import IDENTITY
+from cloud_agents.system.files import IDENTITY
 
 FOLDER, ORIGIN = "base", ".origin"
 

@@ -12,10 +12,10 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, DamagedError, DiskError
+from cloud_agents.system import machine
 from cloud_agents.tensor_ops import TensorOps
 
 FORMAT = 1
@@ -41,7 +41,7 @@ def storable(config: Settings) -> dict[str, Any]:
     return values | {name: anchored(values[name]) for name in PATH_SETTINGS}
 
 
-class Passing(Mapping[str, Tensor]):
+class PagedTensors(Mapping[str, Tensor]):
     """These are mapped tensors, of which only the one that was last asked for stays in memory."""
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -150,7 +150,7 @@ class Checkpoint:
             ) from None
 
     def _sha256(self, run: str, frugal: bool = False) -> str:
-        tensors = Passing(self.tensors()) if frugal else self.tensors()
+        tensors = PagedTensors(self.tensors()) if frugal else self.tensors()
         return hashlib.sha256((run + TensorOps.sha256(tensors)).encode()).hexdigest()
 
 

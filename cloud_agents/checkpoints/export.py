@@ -13,7 +13,7 @@ from huggingface_hub import ModelCard, ModelCardData
 from safetensors import SafetensorError
 from torch import Tensor
 
-from cloud_agents.checkpoints.checkpoint import Passing
+from cloud_agents.checkpoints.checkpoint import PagedTensors
 from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.merging import model_tensors
 from cloud_agents.checkpoints.portable import make_portable
@@ -72,7 +72,7 @@ class Export:
     ) -> None:
         self._fingerprint, self._state, self.tokenizer = fingerprint, state, tokenizer
         self.sha256, self.recipe = TensorOps.sha256(weights), fingerprint.source.recipe
-        self._is_mapped = isinstance(weights, Passing)
+        self._is_mapped = isinstance(weights, PagedTensors)
         self.encoder = Encoder(tokenizer, config)
         self._ends = self.encoder.end_tokens()
         code = self._base if self.recipe.remote_code else None
@@ -83,7 +83,7 @@ class Export:
         tensors = model_tensors(self._network, self.recipe, self._base)
         if self.recipe.lora or not self._is_mapped:
             return tensors
-        passing = Passing({name: each.read() for name, each in tensors.items()})
+        passing = PagedTensors({name: each.read() for name, each in tensors.items()})
         return {
             name: each._replace(read=partial(passing.__getitem__, name))
             for name, each in tensors.items()

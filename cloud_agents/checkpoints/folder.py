@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cloud_agents.errors import DeposedError, DiskError
-from cloud_agents.stored import TERMS
+from cloud_agents.system.files import TERMS
 
 SUMMARY, FAILURE = "summary.json", "failure.txt"
 SPARE_BYTES = 32 * 2**20
@@ -17,7 +17,7 @@ SPARE_BYTES = 32 * 2**20
 def cannot_write(place: Path, error: OSError) -> DiskError:
     cause = error.strerror or error
     return DiskError(
-        f"cannot write in {place}: {cause}. Mend that, then run the same command again."
+        f"cannot write in {place}: {cause}. Fix that, then run the same command again."
     )
 
 

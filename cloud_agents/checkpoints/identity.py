@@ -12,7 +12,7 @@ from cloud_agents.checkpoints.folder import SUMMARY, replace_file, sync
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Name
 from cloud_agents.pool.connection import FILE, Connection
-from cloud_agents.stored import IDENTITY, TERMS, Versioned, read_versioned
+from cloud_agents.system.files import IDENTITY, TERMS, Versioned, read_versioned
 
 FORMAT = 1
 HOME = Path(TERMS, "home")  # It holds the path at which the folder was last used.
@@ -39,7 +39,7 @@ def establish(root: Path, new: Identity) -> Identity:
 
     Of two coordinators that find none, the same one wins for both.
     """
-    if found := settle(root):
+    if found := claim_identity(root):
         return found
     for name in ("model", "adapter", "checkpoints", "metrics.jsonl", SUMMARY):
         if (root / name).exists() and not (root / TERMS).exists():
@@ -60,10 +60,10 @@ def establish(root: Path, new: Identity) -> Identity:
         partial.unlink(missing_ok=True)
     except OSError as error:
         raise _cannot_write(root, error) from None
-    return settle(root) or new
+    return claim_identity(root) or new
 
 
-def settle(root: Path) -> Identity | None:
+def claim_identity(root: Path) -> Identity | None:
     """Return the identity of a folder that is about to be used. A copy first gets its own."""
     if (identity := read_identity(root)) is None:
         return None
@@ -110,5 +110,5 @@ def _is_copy(root: Path, home: Path, identity: Identity) -> bool:
 
 def _cannot_write(root: Path, error: OSError) -> ConfigError:
     return ConfigError(
-        f"output_dir: cannot write in {root} ({error.strerror}). Mend that, or choose another."
+        f"output_dir: cannot write in {root} ({error.strerror}). Fix that, or choose another."
     )

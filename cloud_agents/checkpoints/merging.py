@@ -37,7 +37,9 @@ def model_tensors(network: Network, recipe: Recipe, base: Path | None) -> dict[s
         for name, frozen in frozen_tensors(network).items():
             tensors[name] = torch.empty(frozen.shape, dtype=frozen.dtype)
             reader.fill(name, frozen, tensors[name])
-    return {name: Lazy.of(each) for name, each in in_saved_form(network.model, tensors).items()}
+    return {
+        name: Lazy.from_tensor(each) for name, each in in_saved_form(network.model, tensors).items()
+    }
 
 
 def _merged(model: Any, reader: BaseReader, *, in_nf4: bool) -> dict[str, Lazy]:
@@ -67,7 +69,7 @@ def _merged(model: Any, reader: BaseReader, *, in_nf4: bool) -> dict[str, Lazy]:
         for key in reader.keys_of(f"{name}.weight", layer.weight.shape) if is_own else ():
             change(key, partial(_with_tokens, layer))
     whole = ((reader.keys_of(name, weight.shape), weight) for name, weight in _replacements(model))
-    return tensors | {key: Lazy.of(weight) for keys, weight in whole for key in keys}
+    return tensors | {key: Lazy.from_tensor(weight) for keys, weight in whole for key in keys}
 
 
 def _quantised(model: Any, reader: BaseReader) -> Iterator[tuple[str, Any]]:

@@ -68,7 +68,7 @@ class RunFingerprint(BaseModel):
     rereads: bool = Field(default=False, exclude=True)
 
     @classmethod
-    def of(
+    def from_settings(
         cls, config: Settings, source: ModelSource, data_sha256: str, steps: int
     ) -> "RunFingerprint":
         decisive = (
@@ -92,7 +92,7 @@ class RunFingerprint(BaseModel):
             settings=settings,
             split={name: getattr(config, name) for name in SPLIT},
             steps=steps,
-            schedule=Schedule.of(config, steps),
+            schedule=Schedule.from_settings(config, steps),
             source=source,
             reading=READING,
             rereads=config.reread_data,

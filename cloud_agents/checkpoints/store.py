@@ -37,7 +37,7 @@ class CheckpointStore:
             checkpoint.write(partial)
             while self._damaged:  # Rotation would take them for newer than this one.
                 path, stamp = self._damaged.popitem()
-                if stamp and _stamp(path) == stamp:  # The user may have mended or removed it.
+                if stamp and _stamp(path) == stamp:  # The user may have fixed or removed it.
                     folder.rename(path, f"{path.name}.damaged")
         for step, path in self._numbered("step")[: -config.save_total_limit]:
             if step != best:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.whole_file import whole_file
 from cloud_agents.engine.loading import Lazy
+from cloud_agents.system import machine
 
 NAMES = {
     torch.float32: "F32",

@@ -7,8 +7,8 @@ from argparse import Namespace
 
 from cloud_agents.cli.arguments import agent_options, connection_of
 from cloud_agents.errors import DeviceLostError
-from cloud_agents.libraries import importing
 from cloud_agents.reporting.console import display
+from cloud_agents.system.libraries import importing
 
 log = logging.getLogger(__name__)
 

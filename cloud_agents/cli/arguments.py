@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.checkpoints.identity import settle
+from cloud_agents.checkpoints.identity import claim_identity
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
@@ -18,7 +18,7 @@ from cloud_agents.pool.connection import (
     tensor_location,
 )
 from cloud_agents.pool.standing import find_pool
-from cloud_agents.text import decode
+from cloud_agents.system.text import decode
 
 if TYPE_CHECKING:
     import torch
@@ -92,7 +92,7 @@ def _group_options(arguments: Namespace, config: Settings) -> GroupOptions:
 
 def _of_run(config: Settings) -> Connection:
     with suppress(ConfigError):  # A folder that we may only read can still be watched.
-        settle(config.output_dir)
+        claim_identity(config.output_dir)
     return find_pool(config)
 
 

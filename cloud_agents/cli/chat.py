@@ -12,9 +12,9 @@ import torch
 from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
 from cloud_agents.errors import DataError
+from cloud_agents.inference.generation import Asker
 from cloud_agents.reporting.console import plain
-from cloud_agents.text import normalise
-from cloud_agents.training.asking import Asker
+from cloud_agents.system.text import normalise
 
 ANEW, LEAVE = "/new", "/exit"
 HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"

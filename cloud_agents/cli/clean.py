@@ -10,21 +10,21 @@ from functools import partial
 from pathlib import Path
 
 from cloud_agents.checkpoints.folder import replace_file
-from cloud_agents.checkpoints.identity import Identity, settle
+from cloud_agents.checkpoints.identity import Identity, claim_identity
 from cloud_agents.checkpoints.journal import EVENTS, read_journal
 from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError, MissingError
 from cloud_agents.jobs import Leader
 from cloud_agents.launch.embedded import administered_pool
-from cloud_agents.pool.client import PoolClient
+from cloud_agents.leadership.retention import job_databases
 from cloud_agents.pool.pool import Pool
-from cloud_agents.pool.retention import job_databases
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.units import size
-from cloud_agents.stored import IDENTITY
+from cloud_agents.system.files import IDENTITY
 from cloud_agents.transport.stores import reachable_stores
 
 # Each thing that could go, with the call that removes it.
@@ -99,25 +99,25 @@ def _finished_shards(folder: Path) -> Found:
 
 
 @contextmanager
-def _client(config: Settings, *, of_run: bool = True) -> Iterator[PoolClient]:
+def _client(config: Settings, *, of_run: bool = True) -> Iterator[CouchDBClient]:
     with administered_pool(config, of_run=of_run) as admin, closing(Pool.open(admin)) as pool:
         pool.require_admin()
-        yield PoolClient(pool, RetryPolicy(seconds=5))
+        yield CouchDBClient(pool, RetryPolicy(seconds=5))
 
 
 @contextmanager
-def _stopped_run(config: Settings) -> Iterator[tuple[PoolClient, Identity]]:
+def _stopped_run(config: Settings) -> Iterator[tuple[CouchDBClient, Identity]]:
     if not (config.output_dir / IDENTITY).exists():
         raise ConfigError(f"{config.output_dir} holds no run. Name it with --config or output_dir=")
     with _client(config) as client:
-        identity = settle(config.output_dir)
+        identity = claim_identity(config.output_dir)
         assert identity
         if (leader := _living_leader(client)) and leader.run_id == identity.run_id:
             raise CloudAgentsError(f"the run {config.name} is still going. Stop it first.")
         yield client, identity
 
 
-def _living_leader(client: PoolClient) -> Leader | None:
+def _living_leader(client: CouchDBClient) -> Leader | None:
     """Return the leader if it still renews its lease, since a killed one leaves it behind."""
     with suppress(MissingError):
         if (leader := client.get_leader()) and not leader.released:

@@ -4,13 +4,13 @@ import time
 from argparse import Namespace
 from contextlib import closing
 
-from cloud_agents import machine
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError
 from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.pool.connection import FILE, SQLITE
 from cloud_agents.pool.pool import Pool
+from cloud_agents.system import machine
 
 
 def run(arguments: Namespace) -> None:

@@ -11,8 +11,8 @@ from typing import NoReturn
 
 from cloud_agents.cli.parser import build_parser
 from cloud_agents.errors import CloudAgentsError, StoppedError, explaining_the_system
-from cloud_agents.libraries import quieten
-from cloud_agents.signals import on_stop_signals
+from cloud_agents.system.libraries import quieten
+from cloud_agents.system.signals import on_stop_signals
 
 
 class Interrupt(KeyboardInterrupt):

@@ -6,9 +6,9 @@ from argparse import Namespace
 
 from cloud_agents.cli.arguments import device_of, settings_of, take_words
 from cloud_agents.errors import ConfigError
+from cloud_agents.inference.evaluation import measure
 from cloud_agents.reporting.console import display, plain
 from cloud_agents.reporting.evaluations import figures_of, save_answers
-from cloud_agents.training.inference import measure
 
 log = logging.getLogger(__name__)
 

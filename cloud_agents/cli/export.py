@@ -9,7 +9,7 @@ from huggingface_hub import HfApi
 
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.errors import CloudAgentsError
-from cloud_agents.training.exporting import export_checkpoint, refuse_dtype
+from cloud_agents.inference.export import export_checkpoint, refuse_dtype
 
 
 def run(arguments: Namespace) -> None:

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
 from cloud_agents.errors import ConfigError
+from cloud_agents.inference.generation import Asker
 from cloud_agents.reporting.console import display, plain
-from cloud_agents.training.asking import Asker
 
 log = logging.getLogger(__name__)
 

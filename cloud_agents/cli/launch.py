@@ -6,9 +6,9 @@ from argparse import Namespace
 from contextlib import closing
 
 from cloud_agents.cli.arguments import agent_options, connection_of
-from cloud_agents.clock import Halt
 from cloud_agents.launch.ray_agents import RayAgents
 from cloud_agents.reporting.console import display
+from cloud_agents.system.clock import Halt
 
 log = logging.getLogger(__name__)
 

@@ -5,7 +5,6 @@ import threading
 from argparse import Namespace
 from pathlib import Path
 
-from cloud_agents import machine
 from cloud_agents.errors import StoreError
 from cloud_agents.gateway.address import Address
 from cloud_agents.launch.housekeeping import Housekeeper
@@ -15,6 +14,7 @@ from cloud_agents.pool.connection import FILE, split_login
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.console import display
+from cloud_agents.system import machine
 
 log = logging.getLogger(__name__)
 

@@ -18,5 +18,5 @@ def run(arguments: Namespace) -> None:
         for agent in client.get_agents()[0]:
             if agent.id.startswith(f"{login}."):
                 client.mark_left(agent.id)
-        client.knock()
+        client.ping_agents()
     print(f"Revoked {arguments.name}. Its token no longer works.")

@@ -12,7 +12,6 @@ from rich.live import Live
 from cloud_agents.checkpoints.folder import SUMMARY
 from cloud_agents.checkpoints.identity import read_identity
 from cloud_agents.cli.arguments import connection_of, settings_of
-from cloud_agents.clock import Clock
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import NoPoolError, UnavailableError
 from cloud_agents.pool.connection import Connection
@@ -21,7 +20,8 @@ from cloud_agents.pool.standing import machines
 from cloud_agents.reporting.causes import Cause
 from cloud_agents.reporting.observer import Observer
 from cloud_agents.reporting.status import Status, rendered, status_of, status_without_pool
-from cloud_agents.stored import IDENTITY
+from cloud_agents.system.clock import Clock
+from cloud_agents.system.files import IDENTITY
 
 WATCH_SECONDS = 2.0
 PIPED_WIDTH = 200

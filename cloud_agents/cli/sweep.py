@@ -7,7 +7,6 @@ from contextlib import closing
 from functools import partial
 from pathlib import Path
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.folder import SUMMARY, note_failure
 from cloud_agents.cli.detaching import detach, save_on_signals
 from cloud_agents.config import Settings
@@ -19,7 +18,8 @@ from cloud_agents.launch.running import announced
 from cloud_agents.launch.services import Services
 from cloud_agents.pool.standing import standing_pool_for
 from cloud_agents.reporting.console import Display, display
-from cloud_agents.stored import IDENTITY
+from cloud_agents.system import machine
+from cloud_agents.system.files import IDENTITY
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +56,7 @@ def _services(sweep: Sweep) -> Services:
 
 
 def _check(sweep: Sweep, shown: Display) -> None:
-    from cloud_agents.launch.trackers import require_trackers
+    from cloud_agents.reporting.trackers import require_trackers
     from cloud_agents.training.loading import load_run
     from cloud_agents.training.preflight import preflight
 

@@ -3,7 +3,6 @@
 from argparse import Namespace
 from functools import partial
 
-from cloud_agents import machine
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.cli.detaching import detach, save_on_signals
 from cloud_agents.cli.entry import interrupt
@@ -12,7 +11,8 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.launch.running import announced
 from cloud_agents.pool.standing import standing_pool_for, tell_who_sees
 from cloud_agents.reporting.console import display, plain
-from cloud_agents.signals import on_stop_signals
+from cloud_agents.system import machine
+from cloud_agents.system.signals import on_stop_signals
 
 
 def run(arguments: Namespace) -> int:
@@ -49,8 +49,8 @@ def _train(config: Settings) -> None:
 
 def _dry_run(config: Settings) -> None:
     """Print the plan, and then whatever `train` would say before it starts."""
-    from cloud_agents.launch.trackers import require_trackers
     from cloud_agents.reporting.dry_run import describe_run
+    from cloud_agents.reporting.trackers import require_trackers
     from cloud_agents.training.loading import load_run
     from cloud_agents.training.preflight import preflight, require_room_for_an_agent
 

@@ -12,7 +12,7 @@ from cloud_agents.config import trainer_names
 from cloud_agents.config.fields import FIELDS, expand_home, interpret, is_free_form, untyped
 from cloud_agents.config.yaml_tree import Bare, Section, key_for_display, parse_yaml
 from cloud_agents.errors import ConfigError
-from cloud_agents.text import NotTextError, decode
+from cloud_agents.system.text import NotTextError, decode
 
 MAX_BYTES = 64 * 1024
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
-from cloud_agents import machine
 from cloud_agents.data.packed import PackedExamples
 from cloud_agents.errors import DiskError
-from cloud_agents.locks import waiting_for
+from cloud_agents.system import machine
+from cloud_agents.system.locks import waiting_for
 
 VERSION = 3
 """Raised whenever the same input would give other tokens, masks or notes, or another layout."""
@@ -55,7 +55,7 @@ def cached(key: object, build: Callable[[Path], Manifest]) -> Entry:
     except OSError as error:
         raise DiskError(
             f"The token cache in {folder.parent} cannot be used: {error.strerror}. "
-            "Mend that, or set CLOUD_AGENTS_CACHE to another folder."
+            "Fix that, or set CLOUD_AGENTS_CACHE to another folder."
         ) from error
 
 

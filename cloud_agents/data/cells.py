@@ -6,11 +6,11 @@ import re
 from typing import Any
 
 from cloud_agents.data.readers.json_rows import DECODER, Number
-from cloud_agents.text import normalise
+from cloud_agents.system.text import normalise
 
 
 class MalformedError(Exception):
-    """The row must be mended."""
+    """The row must be fixed."""
 
 
 def fold(name: str) -> str:
@@ -41,7 +41,7 @@ def text_of(value: object) -> str:
         return normalise(encoded.decode())
     except UnicodeError:
         raise MalformedError(
-            "a cell is not valid Unicode, as when half of an emoji is cut off. Mend the row."
+            "a cell is not valid Unicode, as when half of an emoji is cut off. Fix the row."
         ) from None
 
 

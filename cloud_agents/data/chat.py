@@ -25,7 +25,7 @@ from cloud_agents.data.template import (
     TemplateRefusedError,
 )
 from cloud_agents.errors import ConfigError
-from cloud_agents.text import shared_start
+from cloud_agents.system.text import shared_start
 
 TOOLS, CALLS, RESULTS = "the tools", "tool calls", "tool results"
 _MARKED = Turn(ASSISTANT, MARKER)
@@ -164,7 +164,7 @@ class Chat:
         if MARKER not in text:
             raise ConfigError(
                 f"The chat template cannot render a question and its answer: {reason}. "
-                "Mend it, or set  chat_template: false"
+                "Fix it, or set  chat_template: false"
             )
         before, _, after = text.rpartition(MARKER)
         return before, after

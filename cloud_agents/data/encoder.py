@@ -17,7 +17,7 @@ from cloud_agents.data.notes import RowNotes
 from cloud_agents.data.rows import Content, UnusableError
 from cloud_agents.data.template import TemplateRefusedError
 from cloud_agents.errors import ConfigError
-from cloud_agents.text import normalise
+from cloud_agents.system.text import normalise
 
 _CONTEXT_CHARACTERS = 64
 # A long text is tokenised only this far beyond what is kept, which the cut can no longer change.

@@ -16,7 +16,7 @@ from cloud_agents.data.readers.parquet import read_parquet
 from cloud_agents.data.readers.record import Reading, Record
 from cloud_agents.data.readers.workbook import read_workbook
 from cloud_agents.errors import DataError
-from cloud_agents.text import NotTextError, open_text
+from cloud_agents.system.text import NotTextError, open_text
 
 
 class Format(StrEnum):

@@ -62,7 +62,7 @@ def tools_in(value: object) -> list[dict[str, Any]]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise MalformedError(
                 'expected a list of tools such as [{"type": "function", "function": {"name": '
-                '"...", "parameters": {...}}}], or that as JSON text. Mend the row.'
+                '"...", "parameters": {...}}}], or that as JSON text. Fix the row.'
             )
         if isinstance(function.get("parameters"), str):
             function["parameters"] = _object(function["parameters"], "a tool's parameters")
@@ -97,7 +97,7 @@ def _messages(item: object) -> Iterator[dict[str, object]]:
     if not isinstance(item, dict):
         raise MalformedError(
             'expected a list of messages such as [{"role": "user", "content": "..."}]. '
-            "Mend the row, or name other columns in the config."
+            "Fix the row, or name other columns in the config."
         )
     fields = {fold(str(key)): each for key, each in item.items()}
     if fields and fields.keys() <= _ROLES.keys():
@@ -122,7 +122,7 @@ def _turn(message: Mapping[str, object], notes: RowNotes) -> tuple[Turn, bool]:
     if not (calls or reasoning or message.keys() & {"content", "value"} or len(message) == 1):
         raise MalformedError('a message has no "content". Add it, or remove the message.')
     if (calls or reasoning) and role not in (ASSISTANT, _CALL):
-        raise MalformedError(f"a message of the {role} has tool calls or reasoning. Mend the row.")
+        raise MalformedError(f"a message of the {role} has tool calls or reasoning. Fix the row.")
     _report_unread(message, _READ | ({"name"} if role == TOOL else set()), "a message", notes)
 
     if role == TOOL:
@@ -213,7 +213,7 @@ def _calls(value: object, notes: RowNotes) -> list[Call]:
         if not isinstance(function, dict) or is_empty(function.get("name")):
             raise MalformedError(
                 'expected a tool call such as {"name": "...", "arguments": {...}}, '
-                "or that as JSON text. Mend the row."
+                "or that as JSON text. Fix the row."
             )
         key = next((key for key in _ARGUMENTS if function.get(key) is not None), "")
         read = {"id", "index", "type", "function", "name", key}
@@ -226,5 +226,5 @@ def _calls(value: object, notes: RowNotes) -> list[Call]:
 def _object(value: object, what: str) -> dict[str, Any]:
     found = {} if is_empty(value) else typed(parsed(value))
     if not isinstance(found, dict):
-        raise MalformedError(f"{what} are not a JSON object, nor one as text. Mend the row.")
+        raise MalformedError(f"{what} are not a JSON object, nor one as text. Fix the row.")
     return found

@@ -30,7 +30,7 @@ class Block(NamedTuple):
     question: Question | None = None
 
     @classmethod
-    def of(cls, examples: list[Example], question: Question | None) -> Self:
+    def from_examples(cls, examples: list[Example], question: Question | None) -> Self:
         tokens, counted = (np.concatenate(parts) for parts in zip(*examples, strict=True))
         return cls(tokens, counted, np.array([len(each.tokens) for each in examples]), question)
 

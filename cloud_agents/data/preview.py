@@ -5,7 +5,7 @@ from itertools import groupby
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.data.example import Example
-from cloud_agents.text import CONTROL, shared_start
+from cloud_agents.system.text import CONTROL, shared_start
 
 OPEN, CLOSE = "[[", "]]"
 

@@ -15,7 +15,7 @@ from cloud_agents.data.messages import content_of, conversation_in, tools_in, tu
 from cloud_agents.data.notes import Place, RowNotes
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
 from cloud_agents.data.shapes import Shape, Shapes
-from cloud_agents.text import shared_start
+from cloud_agents.system.text import shared_start
 
 IGNORED_LABEL = -100
 _SAMPLE_ROWS = 8

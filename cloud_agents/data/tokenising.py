@@ -94,21 +94,19 @@ class Tokenising:
             except MalformedError as problem:
                 raise reading.error(row.place, str(problem)) from None
             except TemplateRefusedError as error:
-                problem_text = (
-                    f"the chat template refuses the row: {error}. Mend or remove the row."
-                )
+                problem_text = f"the chat template refuses the row: {error}. Fix or remove the row."
                 raise reading.error(row.place, problem_text) from None
 
     def _block(self, row: Row, source: str) -> Block:
         config = self._config
         question = question_of(row, self._encoder, source) if config.generates else None
         if config.objective == "grpo":
-            return Block.of(self._prompt(question), question)
+            return Block.from_examples(self._prompt(question), question)
         examples = self._examples(row)
         if question and len(question.tokens) >= config.max_length:
             row.notes.add(f"left out of the scores, having a last prompt that fills {self._limit}")
             question = None
-        return Block.of(examples, question)
+        return Block.from_examples(examples, question)
 
     def _examples(self, row: Row) -> list[Example]:
         examples, needs = zip(

@@ -14,7 +14,7 @@ from cloud_agents.config.schema import listed
 from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
 from cloud_agents.data.template import MARKER, QUESTION, Template, TemplateRefusedError
 from cloud_agents.errors import ConfigError
-from cloud_agents.text import NotTextError, decode, normalise
+from cloud_agents.system.text import NotTextError, decode, normalise
 
 BYTES, CHATML = "bytes", "chatml"
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")

@@ -7,7 +7,7 @@ import tempfile
 from pathlib import Path
 
 from cloud_agents.errors import CloudAgentsError
-from cloud_agents.libraries import quieten
+from cloud_agents.system.libraries import quieten
 
 
 def check(wanted: str, only: list[str] | None) -> int:

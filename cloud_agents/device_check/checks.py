@@ -103,7 +103,7 @@ def speed_and_memory(trials: Trials) -> Finding:
     device = trials.device
     sizes, length = (SMALL, 128) if device.type == "cpu" else (BILLION, 512)
     precision = devices.choose_precision(
-        _loaded(trials.calm).fingerprint.source.recipe.but(precision="auto"), device
+        _loaded(trials.calm).fingerprint.source.recipe.replace(precision="auto"), device
     )
     settings = {
         "model_id": trials.model("timed", sizes, devices.DTYPES[precision]),

@@ -9,7 +9,7 @@ from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from cloud_agents.jobs import Inner, JobType, Outcome, Sampling
-from cloud_agents.staging import to_device
+from cloud_agents.transport.staging import to_device
 
 T = TypeVar("T")
 

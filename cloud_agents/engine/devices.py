@@ -10,9 +10,9 @@ from typing import NamedTuple, Self
 
 import torch
 
-from cloud_agents import machine
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Memory, Precision, Recipe
+from cloud_agents.system import machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
@@ -32,7 +32,7 @@ class PrecisionPolicy(NamedTuple):
     loss_scales: tuple[float, ...]
 
     @classmethod
-    def of(cls, recipe: Recipe, device: torch.device) -> Self:
+    def for_device(cls, recipe: Recipe, device: torch.device) -> Self:
         name = choose_precision(recipe, device)
         return cls(name, FP16_SCALES if name == "fp16" else (1.0,))
 

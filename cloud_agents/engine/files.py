@@ -11,8 +11,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
 
-from cloud_agents import machine
 from cloud_agents.errors import ConfigError
+from cloud_agents.system import machine
 
 WEIGHTS = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?|(generation_)?config\.json")
 CODE = re.compile(r"\w+\.py")

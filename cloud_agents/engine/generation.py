@@ -51,11 +51,11 @@ class Answerer:
     def __init__(
         self, source: ModelSource, tokenizer: Any, taught: Sequence[int], device: torch.device
     ) -> None:
-        recipe, source.folder = source.recipe.but(gradient_checkpointing=False), source.locate()
+        recipe, source.folder = source.recipe.replace(gradient_checkpointing=False), source.locate()
         dtype = devices.stored_dtype(recipe, device)
         self._network = Network.build(recipe, source.folder, dtype=dtype, device=device)
         self._tokenizer, self._ends = tokenizer, end_tokens(source, taught)
-        self._precision, self._device = devices.PrecisionPolicy.of(recipe, device), device
+        self._precision, self._device = devices.PrecisionPolicy.for_device(recipe, device), device
         self.context = context_of(self._network.model.to(device).eval())
 
     @torch.no_grad()

@@ -29,7 +29,7 @@ class Lazy(NamedTuple):
     read: Callable[[], Tensor]
 
     @classmethod
-    def of(cls, tensor: Tensor) -> "Lazy":
+    def from_tensor(cls, tensor: Tensor) -> "Lazy":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
 
@@ -49,7 +49,7 @@ def weightless(recipe: Recipe, base: Path | None, dtype: torch.dtype) -> Network
 
 def trained_network(recipe: Recipe, weights: Mapping[str, Tensor], base: Path | None) -> Network:
     """Return a network whose trained tensors are these very ones. Its frozen ones are empty."""
-    network = weightless(recipe.but(gradient_checkpointing=False), base, torch.float32)
+    network = weightless(recipe.replace(gradient_checkpointing=False), base, torch.float32)
     for name, parameter in network.trained().items():
         torch.utils.swap_tensors(parameter, nn.Parameter(weights[name]))
     for parameter in network.model.parameters():
@@ -174,9 +174,11 @@ class BaseReader:
     def load_whole(self) -> None:
         """Have transformers load the model, for the tensors that it joins or splits."""
         log.info("This model's files need converting, so all of it is loaded once.")
-        plain = self._recipe.but(lora=None, quantization="none", gradient_checkpointing=False)
+        plain = self._recipe.replace(lora=None, quantization="none", gradient_checkpointing=False)
         model = Network.build(plain, self._base, dtype="auto").model
-        self.tensors = {name: Lazy.of(tensor) for name, tensor in stored_tensors(model).items()}
+        self.tensors = {
+            name: Lazy.from_tensor(tensor) for name, tensor in stored_tensors(model).items()
+        }
 
 
 def in_saved_form(model: Any, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -52,7 +52,7 @@ def run_local_steps(
         for name, tensor in weights.items():
             tensor.copy_(start[name])
     losses = [outcomes[index].loss if index in outcomes else 0.0 for index in range(len(norms))]
-    return added(list(outcomes.values())).but(step_losses=losses, step_norms=norms)
+    return added(list(outcomes.values())).replace(step_losses=losses, step_norms=norms)
 
 
 def added(outcomes: Sequence[Outcome]) -> Outcome:
@@ -60,7 +60,7 @@ def added(outcomes: Sequence[Outcome]) -> Outcome:
     extra: Counter[str] = Counter()
     for outcome in outcomes:
         extra.update(outcome.extra_losses)
-    return outcomes[0].but(
+    return outcomes[0].replace(
         loss=sum(outcome.loss for outcome in outcomes),
         extra_losses=dict(extra),
         tokens=sum(outcome.tokens for outcome in outcomes),

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cloud_agents.engine import pieces
 from cloud_agents.engine.batch import Batch, TokenRow, counted_tokens
+from cloud_agents.engine.logits import log_probs
 from cloud_agents.engine.network import Network
 
 
@@ -92,12 +92,12 @@ def predict(
         raise ValueError("this model's output layer cannot take multi_token_prediction")
     if not picked:
         logits = output.logits.flatten(0, 1).index_select(0, places[0])
-        each = pieces.log_probs(logits, targets, temperature)
+        each = log_probs(logits, targets, temperature)
     elif in_pieces:
         check(output.logits)
         each = layer.log_probs(picked[0], targets, scale, temperature)
     else:
-        each = pieces.log_probs(output.logits[0], targets, temperature)
+        each = log_probs(output.logits[0], targets, temperature)
 
     own, further = each.tensor_split([len(wanted[0])])
     extra = {"mtp_loss": -further.sum() / len(heads)} if heads else {}

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 from cloud_agents.engine.devices import DTYPES, choose_precision, stored_dtype
-from cloud_agents.engine.pieces import LOGITS_AT_ONCE
+from cloud_agents.engine.logits import LOGITS_AT_ONCE
 from cloud_agents.jobs import Run
 
 # On a CPU this is Python with its libraries, and on a GPU its context and workspaces.

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 from cloud_agents.engine import files, nf4
 from cloud_agents.engine.adapters import with_lora
+from cloud_agents.engine.logits import OutputLayer
 from cloud_agents.engine.packing import Packer
-from cloud_agents.engine.pieces import OutputLayer
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe
 

@@ -14,9 +14,9 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from cloud_agents import machine
 from cloud_agents.engine import files
 from cloud_agents.errors import ConfigError
+from cloud_agents.system import machine
 
 KEY = "quantization_config"
 STATE = ".quant_state.bitsandbytes__nf4"

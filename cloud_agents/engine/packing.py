@@ -18,7 +18,7 @@ from torch import Tensor, nn
 
 from cloud_agents.engine import kernels
 from cloud_agents.engine.batch import Batch, MicroBatch
-from cloud_agents.staging import to_device
+from cloud_agents.transport.staging import to_device
 
 # In these, tokens meet only in attention, and know their place only from `position_ids`.
 # A test compares each with its own forward pass.

@@ -12,18 +12,18 @@ from typing import Protocol, Self
 import torch
 from torch import nn
 
-from cloud_agents import machine
 from cloud_agents.engine import devices, kernels
 from cloud_agents.engine.batch import Found, MicroBatch, Task, TokenRow, counted_tokens, in_parts
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.local_steps import run_local_steps
+from cloud_agents.engine.logits import WholeLogitsError
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import GENERATOR, Network
-from cloud_agents.engine.pieces import WholeLogitsError
 from cloud_agents.engine.sampling import write_answers
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, SingleDevice, Strategy
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Memory, Outcome, Profile, Recipe, Sampling
+from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Vector, is_finite
 
 OUT_OF_MEMORY = (
@@ -71,7 +71,7 @@ class Limits:
     deterministic: bool = True
 
     @classmethod
-    def of(cls, network: Network, device: torch.device) -> Self:
+    def for_network(cls, network: Network, device: torch.device) -> Self:
         """Apple's GPUs add an embedding's gradients in no fixed order, and raise no error."""
         tables = (module for module in network.model.modules() if isinstance(module, nn.Embedding))
         is_trained = any(table.weight.requires_grad for table in tables)
@@ -117,8 +117,8 @@ class Replica:
         strategy: Callable[[Network, torch.device], Strategy] = SingleDevice,
     ) -> None:
         self.network = network
-        self.precision = precision or PrecisionPolicy.of(recipe, device)
-        self.limits = Limits.of(network, device)
+        self.precision = precision or PrecisionPolicy.for_device(recipe, device)
+        self.limits = Limits.for_network(network, device)
         self.profile = Profile(
             hardware=devices.hardware(device),
             libraries=devices.libraries(recipe, device),
@@ -189,7 +189,7 @@ class Replica:
             unused = devices.random_state(self._device)
             losses = self._run_with_retries(loss, batches, seed, train, progress)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
-        return self._outcome(losses, counted_tokens(rows)).but(used_dropout=used_dropout)
+        return self._outcome(losses, counted_tokens(rows)).replace(used_dropout=used_dropout)
 
     def _record(self, task: Task, progress: Callable[[], None]) -> Found:
         """Return the rows' log-probabilities. In a group, those of other ranks' rows are empty."""

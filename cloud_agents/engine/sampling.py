@@ -13,7 +13,7 @@ from torch import Tensor
 
 from cloud_agents.engine.network import Network
 from cloud_agents.jobs import Sampling
-from cloud_agents.staging import to_device
+from cloud_agents.transport.staging import to_device
 
 Tokens = NDArray[np.int32]
 

@@ -18,7 +18,7 @@ class Schedule:
     end: int
 
     @classmethod
-    def of(cls, config: Settings, steps: int) -> Self:
+    def from_settings(cls, config: Settings, steps: int) -> Self:
         warmup = config.warmup_steps or math.ceil(config.warmup_ratio * steps)
         end = config.lr_decay_steps or steps
         return cls(config.lr_scheduler, config.peak_learning_rate, config.min_lr, warmup, end)

@@ -100,7 +100,7 @@ def describe(
     own_vocabulary = text.vocab_size
     if folder and (tokens or TOKENS in more):
         text.vocab_size = max(own_vocabulary, len(tokenizer))
-    recipe = _recipe(config, architecture, base).but(
+    recipe = _recipe(config, architecture, base).replace(
         lora=config.lora and config.lora.stated() | more,
         base_vocabulary=own_vocabulary if text.vocab_size > own_vocabulary else 0,
     )
@@ -112,7 +112,7 @@ def describe(
     frozen = network.frozen_weights()
     quantised = nf4.quantised_layers(network.model) if recipe.quantization == "nf4" else {}
     return ModelSource(
-        recipe=recipe if frozen or recipe.remote_code else recipe.but(base=None),
+        recipe=recipe if frozen or recipe.remote_code else recipe.replace(base=None),
         layout=layout_of(trained),
         layer_of=layer_of_each(network),
         base=base,

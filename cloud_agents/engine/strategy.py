@@ -10,13 +10,13 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from cloud_agents import machine
 from cloud_agents.engine.batch import Batch, MicroBatch, by_length, in_parts
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.loss import Loss, predict
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.packing import Packer
 from cloud_agents.jobs import Layout, Recipe
+from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Flat, layout_of
 
 WORTH_RELEASING = 2**22

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import psutil
 
 from cloud_agents.errors import ConfigError
-from cloud_agents.stored import Versioned, read_versioned
+from cloud_agents.system.files import Versioned, read_versioned
 
 LOOPBACK, PORT = "127.0.0.1", 6984
 ADDRESS = "address.json"

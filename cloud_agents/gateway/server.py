@@ -11,7 +11,6 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from filelock import FileLock, Timeout
 
-from cloud_agents import machine
 from cloud_agents.errors import (
     BadResultError,
     ConfigError,
@@ -24,6 +23,7 @@ from cloud_agents.errors import (
 )
 from cloud_agents.gateway.chunks import ChunkRoutes, TooLargeError
 from cloud_agents.gateway.couchdb import CouchDB
+from cloud_agents.system import machine
 from cloud_agents.transport.mapped import MappedStore
 from cloud_agents.transport.store_folder import create_store
 

@@ -15,16 +15,16 @@ from typing import NoReturn
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from cloud_agents import machine
 from cloud_agents.errors import ConfigError, ForbiddenError, LoginError
-from cloud_agents.gateway import allowed, certificates
+from cloud_agents.gateway import allowlist, certificates
 from cloud_agents.gateway.address import Address
+from cloud_agents.gateway.anonymous import Strangers
 from cloud_agents.gateway.couchdb import CouchDB
 from cloud_agents.gateway.server import application, started
-from cloud_agents.gateway.strangers import Strangers
 from cloud_agents.pool.connection import STORE
 from cloud_agents.pool.http import POOL_NAME
 from cloud_agents.pool.standing import SEEN_PATH
+from cloud_agents.system import machine
 from cloud_agents.transport.mapped import MappedStore
 
 SEEN = "seen.json"
@@ -41,7 +41,7 @@ class Tls:
 
     def context(self) -> ssl.SSLContext:
         if abs(time.time() - self._renewed) > RENEW_SECONDS:
-            with suppress(ConfigError, OSError):  # The last one serves until the files are mended.
+            with suppress(ConfigError, OSError):  # The last one serves until the files are fixed.
                 self._renew()
         return self._context
 
@@ -101,7 +101,7 @@ class Gate:
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if allowed.is_allowed(request, allowed.ANYONE):
+        if allowlist.is_allowed(request, allowlist.ANYONE):
             await self._delay_a_wrong_password(request)
             return await handler(request)
         try:
@@ -110,8 +110,8 @@ class Gate:
             await asyncio.sleep(REFUSAL_SECONDS * ("Authorization" in request.headers))
             raise
         self._strangers.welcome(request)
-        rules = allowed.ADMIN if login.is_admin else allowed.AGENT
-        if not (allowed.is_allowed(request, rules) or (login.is_admin and _is_local(request))):
+        rules = allowlist.ADMIN if login.is_admin else allowlist.AGENT
+        if not (allowlist.is_allowed(request, rules) or (login.is_admin and _is_local(request))):
             raise ForbiddenError("the pool does not pass this request on")
         with self._sightings.during(login.name):
             return await handler(request)

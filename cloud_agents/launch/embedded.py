@@ -13,8 +13,7 @@ from urllib.parse import urlsplit
 from filelock import FileLock, Timeout
 
 from cloud_agents.checkpoints.folder import moved_away
-from cloud_agents.checkpoints.identity import settle
-from cloud_agents.clock import Halt
+from cloud_agents.checkpoints.identity import claim_identity
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError, StoreError
 from cloud_agents.launch.guard import LOOPBACK
@@ -22,6 +21,7 @@ from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, mapped_store, pool_servers
 from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
 from cloud_agents.pool.standing import standing_pool_for
+from cloud_agents.system.clock import Halt
 from cloud_agents.transport.buffers import reserve_space
 
 SQLITE_FILE = FILE.with_name("pool.sqlite")
@@ -64,7 +64,7 @@ def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connec
 @contextmanager
 def administered_pool(config: Settings, *, of_run: bool = False) -> Iterator[Connection]:
     """Yield the admin's login. An embedded pool that no run has open is opened as it was."""
-    is_run = settle(config.output_dir) is not None
+    is_run = claim_identity(config.output_dir) is not None
     if config.couchdb_url:
         yield Connection.external(config)
         return
@@ -108,7 +108,7 @@ def _watch_disk(folder: Path, ended: threading.Event) -> None:
         except OSError as error:
             raise DiskError(
                 f"the disk of the run's database, {folder}, cannot be written: {error.strerror}. "
-                "Mend that, then run the same command again."
+                "Fix that, then run the same command again."
             ) from None
 
 

@@ -15,9 +15,9 @@ from typing import Any, BinaryIO
 
 from filelock import FileLock
 
-from cloud_agents import machine
-from cloud_agents.launch.child import adopt_orphans, die_with_parent, end_descendants
-from cloud_agents.signals import on_stop_signals
+from cloud_agents.system import machine
+from cloud_agents.system.child import adopt_orphans, die_with_parent, end_descendants
+from cloud_agents.system.signals import on_stop_signals
 from cloud_agents.transport.store_folder import create_store, remove_store
 
 LOGS = {"couchdb": "couchdb.log", "gateway": "gateway.log"}
@@ -88,7 +88,7 @@ def main() -> None:
             dead = [name for name in names if servers[name].poll() is not None]
             if dead and not orphaned.wait(RESTART_SECONDS):
                 if not has_answered.is_set():
-                    break  # The fault is in the setup, which a restart would not mend.
+                    break  # The fault is in the setup, which a restart would not fix.
                 if "couchdb" in dead:  # It leaves helpers behind.
                     end_descendants()
                     dead = names

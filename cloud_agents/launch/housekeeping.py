@@ -6,9 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
 
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError
 from cloud_agents.jobs import LEADER_ID, Leader
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.documents import BEGINNING, Json
 from cloud_agents.pool.pool import Pool
@@ -27,7 +27,7 @@ class Housekeeper:
     def __init__(self, pool: Pool) -> None:
         assert isinstance(pool.documents, CouchDocuments)
         self._pool, self._server = pool, pool.documents.server
-        self._client = PoolClient(pool, RetryPolicy(seconds=0))
+        self._client = CouchDBClient(pool, RetryPolicy(seconds=0))
         self._first_seen: dict[str, float] = {}
 
     def keep(self) -> NoReturn:

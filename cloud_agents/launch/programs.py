@@ -7,9 +7,9 @@ import shutil
 import sys
 from pathlib import Path
 
-from cloud_agents import machine
 from cloud_agents.errors import StoreError
-from cloud_agents.locks import waiting_for
+from cloud_agents.system import machine
+from cloud_agents.system.locks import waiting_for
 
 log = logging.getLogger(__name__)
 

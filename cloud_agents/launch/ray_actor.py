@@ -13,15 +13,15 @@ from typing import Any, NoReturn
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import CloudAgentsError, DeviceLostError, StoppedError
 from cloud_agents.jobs import MAX_TEXT
-from cloud_agents.launch.child import die_with_parent, rename_process
-from cloud_agents.libraries import importing, quieten
 from cloud_agents.pool.connection import Connection
+from cloud_agents.system.child import die_with_parent, rename_process
+from cloud_agents.system.libraries import importing, quieten
 
 # Llama's module brings in most of what any other model's needs.
 SLOW_IMPORTS = ("cloud_agents.agent.process", "transformers.models.llama.modeling_llama", "peft")
 AGENT_NAME = "ray::AgentActor"
 
-# The text and exit status of an error that a restart would not mend. None is for any other end.
+# The text and exit status of an error that a restart would not fix. None is for any other end.
 Ending = tuple[str, int] | None
 
 

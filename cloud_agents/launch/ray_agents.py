@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 
-from cloud_agents import machine
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.clock import Halt
 from cloud_agents.errors import CloudAgentsError, InputError
-from cloud_agents.launch.child import Child
 from cloud_agents.pool import accounts
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.system import machine
+from cloud_agents.system.child import Child
+from cloud_agents.system.clock import Halt
 
 log = logging.getLogger(__name__)
 

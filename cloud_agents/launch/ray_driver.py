@@ -16,16 +16,16 @@ from ray.exceptions import RayActorError
 from ray.util import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from cloud_agents import machine
 from cloud_agents.agent.heartbeat import agent_id
-from cloud_agents.clock import Clock
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import CloudAgentsError, ConfigError
-from cloud_agents.launch.child import adopt_orphans, end_descendants
 from cloud_agents.launch.ray_actor import AgentHost
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system import machine
+from cloud_agents.system.child import adopt_orphans, end_descendants
+from cloud_agents.system.clock import Clock
 
 OBJECT_STORE_BYTES = 80 * 2**20  # Ray's least. No job and no tensor goes through it.
 FAREWELL_SECONDS = 3
@@ -40,7 +40,7 @@ class Supervisor:
         self._actors: list[Any] = []
         self._groups: list[Any] = []
         self._serving: dict[Any, tuple[int, str]] = {}
-        self._client: PoolClient | None = None
+        self._client: CouchDBClient | None = None
         self._on_gpus = False
         self._out_of_memory = 0
 
@@ -48,7 +48,7 @@ class Supervisor:
         self._start_ray()
         self._add_actors()
         work = orders.get()
-        self._client = PoolClient(
+        self._client = CouchDBClient(
             Pool.open(Connection(**work["connection"])), RetryPolicy(seconds=0)
         )
         while True:

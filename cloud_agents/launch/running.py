@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cloud_agents import machine
 from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import write_secret
-from cloud_agents.processes import ProcessRecord
-from cloud_agents.stored import read_versioned
+from cloud_agents.system import machine
+from cloud_agents.system.files import read_versioned
+from cloud_agents.system.processes import ProcessRecord
 
 
 class Running(ProcessRecord):

@@ -11,10 +11,10 @@ from urllib.parse import urlsplit
 from filelock import FileLock, Timeout
 
 from cloud_agents.errors import DiskError, StoreError
-from cloud_agents.launch.child import Child
 from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
 from cloud_agents.pool.connection import STORE, Connection
 from cloud_agents.pool.http import Server
+from cloud_agents.system.child import Child
 from cloud_agents.transport.chunks import GATEWAY_PATH
 from cloud_agents.transport.store_folder import store_id
 

@@ -9,7 +9,6 @@ from functools import cached_property
 from pathlib import Path
 
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.launch.embedded import embedded_pool
@@ -17,6 +16,7 @@ from cloud_agents.launch.ray_agents import RayAgents
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import admit, standing_pool_for, tell_who_sees
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.stores import choose_store
 
 PROGRAM = "cloud-agents"

@@ -10,16 +10,14 @@ from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
 
-from cloud_agents import machine
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, StoreError
 from cloud_agents.gateway import certificates
 from cloud_agents.gateway.address import ADDRESS, LOOPBACK, Address
-from cloud_agents.launch.child import Child
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, free_port, standing_servers, vacant
 from cloud_agents.pool import accounts
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import (
     FILE,
     ONLY_TLS,
@@ -32,7 +30,9 @@ from cloud_agents.pool.connection import (
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import RUNNING
-from cloud_agents.processes import ProcessRecord
+from cloud_agents.system import machine
+from cloud_agents.system.child import Child
+from cloud_agents.system.processes import ProcessRecord
 
 log = logging.getLogger(__name__)
 
@@ -60,7 +60,7 @@ def run_standing_pool(flags: Address | None) -> Iterator[Standing]:
         (folder / ADDRESS).write_text(address.model_dump_json(indent=2), "utf-8")
         admin.write(home)
         guard = stack.enter_context(standing_servers(program, folder, admin))
-        _furnish(admin)
+        _create_databases(admin)
         write_secret(home / RUNNING, ProcessRecord.of_this_process().model_dump_json())
         stack.callback((home / RUNNING).unlink, missing_ok=True)
         yield Standing(admin, address, guard)
@@ -129,8 +129,8 @@ def _admin(home: Path, address: Address) -> Connection:
     )
 
 
-def _furnish(admin: Connection) -> None:
+def _create_databases(admin: Connection) -> None:
     """Make the pool's database, and that of its logins."""
     with closing(Pool.open(admin)) as pool:
-        PoolClient(pool, RetryPolicy(seconds=30)).create_database(pool.name, "pool")
+        CouchDBClient(pool, RetryPolicy(seconds=30)).create_database(pool.name, "pool")
     accounts.prepare(admin)

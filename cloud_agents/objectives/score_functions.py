@@ -15,7 +15,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from cloud_agents.errors import ScoreError
-from cloud_agents.text import normalise
+from cloud_agents.system.text import normalise
 
 Function = Callable[..., Any]
 

@@ -162,5 +162,5 @@ def _number(value: Any) -> float:
 def _failed(score: Score, what: str, place: str) -> ScoreError:
     return ScoreError(
         f"the function {score.name} {what} for {place}.\n"
-        "It must give a number, or None, for each answer. Mend it, and run the same command again."
+        "It must give a number, or None, for each answer. Fix it, and run the same command again."
     )

@@ -14,8 +14,8 @@ from pydantic import ConfigDict, Field
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, NoPoolError
 from cloud_agents.jobs import Name
-from cloud_agents.stored import Versioned, read_versioned
-from cloud_agents.text import decode
+from cloud_agents.system.files import Versioned, read_versioned
+from cloud_agents.system.text import decode
 
 FORMAT, STANDING_FORMAT = 1, 2
 TOKEN_MARK = re.compile(r"ca(\d{1,4})\.")

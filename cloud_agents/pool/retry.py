@@ -6,8 +6,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ParamSpec, TypeVar
 
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.errors import ForbiddenError, MissingError, UnavailableError
+from cloud_agents.system.clock import Clock, Halt
 
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 2.0

@@ -5,14 +5,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-from cloud_agents import machine
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import FILE, Connection
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.pool import Pool
-from cloud_agents.processes import ProcessRecord
-from cloud_agents.stored import IDENTITY, TERMS, read_versioned
+from cloud_agents.system import machine
+from cloud_agents.system.files import IDENTITY, TERMS, read_versioned
+from cloud_agents.system.processes import ProcessRecord
 
 RUNNING = FILE.with_name("running.json")
 ON_THE_POOL = Path(TERMS, "on-the-pool")

@@ -12,8 +12,8 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-from cloud_agents import machine
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import (
     CloudAgentsError,
     ConfigError,
@@ -22,13 +22,13 @@ from cloud_agents.errors import (
     UnavailableError,
 )
 from cloud_agents.jobs import PROTOCOL
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server, is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.units import size
+from cloud_agents.system import machine
 from cloud_agents.transport.stores import open_store
 
 LITTLE_DISK, NO_DISK = 5e9, 0.2e9
@@ -133,7 +133,7 @@ def _login(pool: Pool, connection: Connection) -> Finding:
     couchdb = str(pool.documents.server.json("GET")["version"])
     text = f"{connection.user}, {role} of {pool.name} on CouchDB {couchdb} at {connection.url}"
     with suppress(MissingError):  # No run has made the pool yet.
-        leader = PoolClient(pool, RetryPolicy(seconds=0)).get_leader()
+        leader = CouchDBClient(pool, RetryPolicy(seconds=0)).get_leader()
         if leader and not leader.released:
             store = open_store(pool, leader)
             if leader.tensor_store in ("folder", "s3") and not store.areas(pool.name):

@@ -14,7 +14,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskID, TextColumn
 
 from cloud_agents.reporting.pace import Pace
-from cloud_agents.text import CONTROL
+from cloud_agents.system.text import CONTROL
 
 PLAIN_LINE_SECONDS, NOTEBOOK_SECONDS = 5.0, 0.5
 STEP_FIGURES = ("loss", "reward", "reward_accuracy")

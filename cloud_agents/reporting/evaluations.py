@@ -5,7 +5,7 @@ from typing import Any
 
 import yaml
 
-from cloud_agents.training.inference import Measured
+from cloud_agents.inference.evaluation import Measured
 
 FORMAT = 1
 FOLDER = "evaluations"

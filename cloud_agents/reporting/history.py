@@ -88,7 +88,7 @@ class Timeline:
         if event in ("died", "reissued", "resumed"):
             (lane or self.coordinator).marks[event, int(at / self.bin_seconds)] += 1
 
-    def settle(self) -> None:
+    def count_presence(self) -> None:
         """Count those who are still there as present up to the last event."""
         for lane in self.lanes:
             self._attend(lane, until=self.end)
@@ -153,7 +153,7 @@ class History:
                     self.curves[key].add(line["step"], count / 1e6)
         for line in self._tails[EVENTS].new_lines():
             self.timeline.add(line)
-        self.timeline.settle()
+        self.timeline.count_presence()
         for line in self._tails[ANSWERS].new_lines():
             self.answers.setdefault(line["step"], []).append(line)
             for step in list(self.answers)[1:-1]:

@@ -3,16 +3,16 @@
 import math
 from dataclasses import dataclass
 
-from cloud_agents.clock import Clock
+from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.errors import MissingError
 from cloud_agents.jobs import BEATS_PER_LEASE, SHARDS_ID, Document, Heartbeat, Leader, ShardOrders
-from cloud_agents.pool.client import ANY_AGENT, PoolClient
+from cloud_agents.leadership.queue import ANY_ENTRY, SILENT_SECONDS, place_of
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
 from cloud_agents.pool.progress import PROGRESS_ID, Queued, RunProgress
-from cloud_agents.pool.queue import ANY_ENTRY, SILENT_SECONDS, place_of
+from cloud_agents.system.clock import Clock
 
-LOOK_SECONDS, KNOCK_SECONDS = 0.2, 1.5
+LOOK_SECONDS, PING_SECONDS = 0.2, 1.5
 LEAST_PATIENCE = 4.0  # An idle agent beats every 3 seconds.
 
 
@@ -35,9 +35,9 @@ class Snapshot:
 class Observer:
     """An observer watches a pool, and needs no more than an agent's login."""
 
-    def __init__(self, client: PoolClient, clock: Clock) -> None:
+    def __init__(self, client: CouchDBClient, clock: Clock) -> None:
         self._client, self._clock, self._now = client, clock, clock.now
-        self._began, self._knocked = self._now(), -math.inf
+        self._began, self._pinged = self._now(), -math.inf
         self._liveness = Liveness()
         self._agents: dict[str, Heartbeat] = {}
         self._queued: dict[str, Queued] = {}
@@ -94,9 +94,9 @@ class Observer:
                 orders = client.read(ShardOrders, leader.database, SHARDS_ID)
         except MissingError:  # No run has made the pool yet, or this one was cleaned away.
             self._since = dict.fromkeys(self._since, BEGINNING)
-        if self._now() - self._knocked >= KNOCK_SECONDS and (leader is None or leader.released):
-            self._knocked = self._now()
-            client.knock()
+        if self._now() - self._pinged >= PING_SECONDS and (leader is None or leader.released):
+            self._pinged = self._now()
+            client.ping_agents()
         watched = leader, progress, *self._agents.values(), *self._queued.values()
         # Each look reads all that changed since the last, so no gap hides a heartbeat.
         self._liveness.look(filter(None, watched), self._now(), math.inf)

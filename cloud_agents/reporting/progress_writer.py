@@ -4,8 +4,8 @@ from contextlib import suppress
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.progress import PROGRESS_ID, AgentProgress, Phase, RunProgress, Wait
 from cloud_agents.reporting.pace import Pace
 from cloud_agents.scheduler.roster import Member
@@ -48,7 +48,7 @@ class ProgressWriter(Listener):
             self._write(self._client)
             self._clock.sleep(EVERY_SECONDS)
 
-    def _write(self, client: PoolClient) -> None:
+    def _write(self, client: CouchDBClient) -> None:
         self._rev = client.write_newest(client.database, self._rev, self._progress).rev
 
     def _progress(self) -> RunProgress:

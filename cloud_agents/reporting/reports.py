@@ -8,7 +8,6 @@ from functools import partial
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
-from cloud_agents.clock import Halt
 from cloud_agents.config import Settings
 from cloud_agents.reporting.console import Display
 from cloud_agents.reporting.link_advice import LinkAdvice
@@ -16,6 +15,7 @@ from cloud_agents.reporting.progress_writer import ProgressWriter
 from cloud_agents.reporting.report_writer import keeping_current
 from cloud_agents.scheduler.roster import Roster
 from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.system.clock import Halt
 from cloud_agents.training.events import Listener
 from cloud_agents.training.term import Term
 

@@ -13,7 +13,7 @@ from cloud_agents.checkpoints.journal import METRICS, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import CloudAgentsError
 from cloud_agents.reporting.units import duration
-from cloud_agents.stored import IDENTITY
+from cloud_agents.system.files import IDENTITY
 
 DEPTH, LONGEST = 3, 40
 NO_SETTINGS = ("output_dir", "run_name")

@@ -65,7 +65,7 @@ def _checkpoint(manifest: ShardSet, holders: HolderIndex, seen: Snapshot) -> Sta
     shards = [
         {
             **shard.model_dump(),
-            "holders": [names[holder] for holder in holders.of(shard)],
+            "holders": [names[holder] for holder in holders.holders_of(shard)],
             "copies": (copies := holders.copies(shard)),
             "available": copies > 0,
             "redundant": copies > 1,

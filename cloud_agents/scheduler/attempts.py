@@ -4,8 +4,8 @@ import logging
 from collections.abc import Sequence
 from typing import Protocol
 
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import Job, Result, Seconds
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.scheduler.dispatch import Dispatch
 from cloud_agents.scheduler.roster import Member, Note, Roster
 from cloud_agents.scheduler.work import Attempt, Work
@@ -26,7 +26,7 @@ class Attempts:
     """Knows which agent has which job, and how long each takes."""
 
     def __init__(
-        self, client: PoolClient, roster: Roster, job_timeout: float, totals: Totals, note: Note
+        self, client: CouchDBClient, roster: Roster, job_timeout: float, totals: Totals, note: Note
     ) -> None:
         self._client, self._roster, self._job_timeout = client, roster, job_timeout
         self._totals, self._note = totals, note
@@ -72,7 +72,7 @@ class Attempts:
         self._close(attempt)
         seconds, member.free_since = at - member.free_since, at
         if job.status == "failed" or result.error is not None:
-            return work, result.but(error=result.error or "no reason")
+            return work, result.replace(error=result.error or "no reason")
         if seconds > 0:
             paces = member.writing_paces if work.job_type == "generation" else member.pass_paces
             paces.append(seconds / work.cost)

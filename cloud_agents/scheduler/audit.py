@@ -6,9 +6,9 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar
 
-from cloud_agents.clock import Clock
 from cloud_agents.errors import JobFailedError
 from cloud_agents.jobs import Outcome, Profile
+from cloud_agents.system.clock import Clock
 
 # How far, as a share of the norm, honest agents of different profiles may be apart.
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.15

@@ -7,14 +7,14 @@ from contextlib import suppress
 from functools import partial
 from typing import TypeVar
 
-from cloud_agents.clock import Clock, Halt, wait_for
+from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient, version_id
 from cloud_agents.errors import BadResultError, DivergedError, JobFailedError, MissingError
 from cloud_agents.jobs import Heartbeat, Job, Params
-from cloud_agents.pool.client import ANY_AGENT, PoolClient, version_job
 from cloud_agents.pool.documents import BEGINNING, Where
 from cloud_agents.scheduler.attempts import Attempts
 from cloud_agents.scheduler.roster import LOOKS_PER_LEASE, Note, Roster
 from cloud_agents.scheduler.work import Work
+from cloud_agents.system.clock import Clock, Halt, wait_for
 
 MAX_ERRORS = 3
 # An event ends the wait at once. This only bounds how late a straggler or a halt is noticed.
@@ -39,7 +39,7 @@ class Scheduler:
 
     def __init__(
         self,
-        client: PoolClient,
+        client: CouchDBClient,
         clock: Clock,
         halt: Halt,
         roster: Roster,
@@ -65,7 +65,9 @@ class Scheduler:
 
     def announce(self, version: Params) -> None:
         """Have a version's document written, together with the next jobs if they come soon."""
-        self._calls.put(lambda: self._unwritten.append(version_job(version)))
+        key = version_id(version.version)
+        job = Job(id=key, key=key, job_type="model_update", status="completed", params=version)
+        self._calls.put(lambda: self._unwritten.append(job))
 
     def submit(self, works: Sequence[Work]) -> None:
         self._calls.put(partial(self._wanted.extend, works))

@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine.files import model_files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import JobFailedError, MissingError
 from cloud_agents.jobs import BASE_ID, BaseFiles
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.scheduler.roster import Member, Roster
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.training.areas import Areas
 from cloud_agents.transport.tensors import Tensors
 
@@ -91,7 +91,7 @@ class AgentMonitor:
 
 def offer_base(
     source: ModelSource,
-    client: PoolClient,
+    client: CouchDBClient,
     tensors: Tensors,
     areas: Areas,
     clock: Clock,

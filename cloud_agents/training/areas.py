@@ -4,11 +4,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
 from cloud_agents.errors import StoreError
 from cloud_agents.jobs import Leader
 from cloud_agents.pool.pool import Pool
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.codecs import for_updates
 from cloud_agents.transport.tensors import Tensors
 

@@ -18,16 +18,16 @@ from cloud_agents.checkpoints.journal import (
     read_journal,
 )
 from cloud_agents.checkpoints.state import RunState
-from cloud_agents.clock import Clock
 from cloud_agents.config import Settings
 from cloud_agents.engine.batch import counted_tokens
 from cloud_agents.engine.schedule import Schedule
-from cloud_agents.machine import resident
 from cloud_agents.objectives.evaluation import Evaluation
 from cloud_agents.objectives.objective import Memo
 from cloud_agents.objectives.scores import Answer
 from cloud_agents.pool.progress import Phase
 from cloud_agents.scheduler.roster import Roster
+from cloud_agents.system.clock import Clock
+from cloud_agents.system.machine import resident
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.reducer import Counted, Mean
 

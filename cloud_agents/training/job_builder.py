@@ -3,10 +3,10 @@
 from collections.abc import Mapping
 from functools import partial
 
-from cloud_agents.clock import Clock
 from cloud_agents.engine.batch import Task, counted_tokens, pack
 from cloud_agents.jobs import Params
 from cloud_agents.scheduler.work import Work
+from cloud_agents.system.clock import Clock
 from cloud_agents.transport.tensors import Tensors
 
 FORWARD_COST = 0.4  # of training on the same tokens
@@ -26,7 +26,7 @@ class JobBuilder:
         )
 
     def _one(self, key: str, task: Task, version: Params) -> Work:
-        params = version.but(
+        params = version.replace(
             step=task.first_step,
             batch=self._tensors.put(version.weights.area, key, pack(task.steps)),
             batch_size=task.batch_size,

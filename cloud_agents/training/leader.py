@@ -4,13 +4,13 @@ import logging
 
 from cloud_agents.checkpoints.folder import TermFolder, last_term
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import Leader
-from cloud_agents.pool.client import PoolClient
-from cloud_agents.pool.lease import Lease
+from cloud_agents.leadership.lease import Lease
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.training.saver import Summary, finished_summary
 from cloud_agents.training.term import Term, TermRunner
 
@@ -27,7 +27,9 @@ def lead(
     while True:
         term_halt = Halt(halt)
         retry = RetryPolicy(clock, term_halt)
-        lease = Lease(PoolClient(pool, retry), clock, term_halt, claim.but(holder=clock.nonce()))
+        lease = Lease(
+            CouchDBClient(pool, retry), clock, term_halt, claim.replace(holder=clock.nonce())
+        )
         deposed, folder = False, None
         try:
             lease.acquire(lambda: last_term(root), alone=alone)
@@ -36,7 +38,7 @@ def lead(
             ):
                 log.info("Another coordinator has finished the run.")
                 return summary
-            client = PoolClient(pool, retry, lease.leader)
+            client = CouchDBClient(pool, retry, lease.leader)
             folder = TermFolder(root, lease.leader.term)
             runner.describe(client)
             lease.open(client.database)

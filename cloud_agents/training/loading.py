@@ -52,7 +52,7 @@ def load_run(
     model = config, source, tokenizer = load_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
     plan = plan_of(model, corpus, scoring)
-    fingerprint = RunFingerprint.of(config, source, corpus.sha256, plan.steps)
+    fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
     fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
     return LoadedRun(plan, fingerprint, tokenizer)

@@ -89,5 +89,5 @@ def inner_optimizer(config: Settings, steps: int) -> Inner | None:
         epsilon=config.adam_epsilon,
         weight_decay=config.weight_decay,
         max_grad_norm=config.max_grad_norm,
-        schedule=asdict(Schedule.of(config, steps)),
+        schedule=asdict(Schedule.from_settings(config, steps)),
     )

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import psutil
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.export import export_dtype
 from cloud_agents.checkpoints.state import RunFingerprint
@@ -15,6 +14,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import devices, memory
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
+from cloud_agents.system import machine
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.saver import Summary, finished_summary
 from cloud_agents.training.term import run_document

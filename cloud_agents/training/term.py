@@ -15,18 +15,18 @@ from cloud_agents.checkpoints.shards.replicator import Replicator
 from cloud_agents.checkpoints.shards.restore import Restorer
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import DeposedError
 from cloud_agents.jobs import PROTOCOL, RUN_ID, Run
-from cloud_agents.pool.client import PoolClient
-from cloud_agents.pool.retention import drop_old_databases
+from cloud_agents.leadership.retention import drop_old_databases
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.scheduler.attempts import Attempts
 from cloud_agents.scheduler.audit import Auditor
 from cloud_agents.scheduler.roster import Note, Roster
 from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.training.agent_monitor import AgentMonitor, Launch, offer_base
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.evaluation import Evaluator
@@ -57,7 +57,7 @@ log = logging.getLogger(__name__)
 class Term(NamedTuple):
     """A term is a hold on the pool and on the output folder. Its `halt` ends all of its threads."""
 
-    client: PoolClient
+    client: CouchDBClient
     folder: TermFolder
     clock: Clock
     halt: Halt
@@ -94,7 +94,7 @@ class TermRunner:
     launch: Launch
     reports: Reports
 
-    def describe(self, client: PoolClient) -> None:
+    def describe(self, client: CouchDBClient) -> None:
         """Make the term's database, with all that an agent needs before its first job."""
         run = run_document(self.config, self.fingerprint.source, self.plan.steps)
         client.create_database(client.database, "jobs")

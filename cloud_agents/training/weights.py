@@ -11,9 +11,9 @@ from torch import Tensor
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import version_id
 from cloud_agents.engine.optimizer import Optimizer
 from cloud_agents.jobs import Manifest, Params, Update
-from cloud_agents.pool.client import version_id
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.tensor_ops import Flat, TensorOps
 from cloud_agents.training.areas import Areas

@@ -67,6 +67,6 @@ def disk_errors(folder: Path) -> Iterator[None]:
         if error.errno in LASTING:
             raise DiskError(
                 f"cannot keep tensors in {folder}: {error.strerror}. "
-                "Mend that, then run the same command again."
+                "Fix that, then run the same command again."
             ) from None
         raise UnavailableError(f"cannot use {folder}: {error.strerror}") from None

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from cloud_agents.jobs import Coding
-from cloud_agents.staging import to_device
+from cloud_agents.transport.staging import to_device
 
 # Far above the subnormal numbers, which some devices take for zero.
 SMALLEST_SCALE = 2.0**-100

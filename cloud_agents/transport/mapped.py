@@ -16,8 +16,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from cloud_agents import machine
 from cloud_agents.errors import BadResultError, ConflictError, MissingError, UnavailableError
+from cloud_agents.system import machine
 from cloud_agents.transport.buffers import Buffers, is_free, reserve_space, try_lock
 from cloud_agents.transport.chunks import Blob, disk_errors
 from cloud_agents.transport.store_folder import BUFFERS, tiers_of

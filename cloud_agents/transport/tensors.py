@@ -9,10 +9,10 @@ from typing import Protocol
 import numpy as np
 from blake3 import blake3
 
-from cloud_agents import machine
 from cloud_agents.errors import BadResultError
 from cloud_agents.jobs import Manifest
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system import machine
 from cloud_agents.transport.buffers import reserve_space
 from cloud_agents.transport.chunks import CHUNK_BYTES, Blob, Chunks, disk_errors
 from cloud_agents.transport.mapped import SHARE_OF_MEMORY, MappedStore, Mapping

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from cloud_agents.errors import DivergedError
 from cloud_agents.jobs import Manifest
-from cloud_agents.staging import to_host
-from cloud_agents.tensor_ops import Vector, copy
+from cloud_agents.tensor_ops import Flat, Vector, copy
 from cloud_agents.transport.chunks import CHUNK_BYTES, Blob
 from cloud_agents.transport.codecs import CODECS, Codec
+from cloud_agents.transport.staging import to_host
 from cloud_agents.transport.tensors import (
     HostBuffer,
     OnProgress,
@@ -50,6 +50,11 @@ def publish(
     """Store a version of the weights or a delta, from the coordinator's own memory."""
     blob = _blob(area, name, length, codec)
     return _manifest(blob, length, codec, tensors.publish(blob, code))
+
+
+def publish_weights(tensors: Tensors, area: str, name: str, weights: Flat) -> Manifest:
+    values = bytes_in(weights.values.numpy())
+    return publish(tensors, area, name, values, len(weights), CODECS["none"])
 
 
 class CodedVector:
@@ -149,7 +154,7 @@ def _blob(area: str, name: str, length: int, codec: Codec) -> Blob:
 
 def _manifest(blob: Blob, length: int, codec: Codec, digest: str | None) -> Manifest:
     place = Manifest(area=blob.area, name=blob.name, dtype="float32", length=length, hash=digest)
-    return place.but(codec=codec.name)
+    return place.replace(codec=codec.name)
 
 
 def _width(span: slice) -> int:

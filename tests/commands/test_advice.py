@@ -28,7 +28,7 @@ def test_a_dry_run_refuses_a_changed_setting_as_train_does(lab, command):
 def test_a_dry_run_refuses_a_model_that_does_not_fit(
     lab, command, base_model, monkeypatch, more, named
 ):
-    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 100)
+    monkeypatch.setattr("cloud_agents.system.machine.memory", lambda: 100)
     monkeypatch.setattr("psutil.swap_memory", lambda: SimpleNamespace(total=10**8 * bool(more)))
     local = pretrained(base_model, couchdb_url=None, agents=1, **more)
     ended = command("train", "--dry-run", *lab.command_line(**local))

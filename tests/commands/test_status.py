@@ -6,8 +6,8 @@ import threading
 
 import pytest
 
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.launch.servers import free_port
-from cloud_agents.pool.client import PoolClient
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -46,7 +46,7 @@ def test_no_run_then_no_agents_then_a_finished_run(lab, status):
 
 
 def test_a_slow_write_of_the_progress_does_not_undo_a_later_one(lab, command, monkeypatch):
-    swap, slow, overtaken = PoolClient.swap, [], threading.Event()
+    swap, slow, overtaken = CouchDBClient.swap, [], threading.Event()
 
     def out_of_order(client, database, document):
         phase = getattr(document, "phase", None)
@@ -59,7 +59,7 @@ def test_a_slow_write_of_the_progress_does_not_undo_a_later_one(lab, command, mo
             slow[0].join(120)
         return written
 
-    monkeypatch.setattr(PoolClient, "swap", out_of_order)
+    monkeypatch.setattr(CouchDBClient, "swap", out_of_order)
     lab.add_agent()
     lab.train(max_steps=1)
     assert overtaken.is_set()

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from cloud_agents.data import Example
-from cloud_agents.engine import pieces
+from cloud_agents.engine.logits import LOGITS_AT_ONCE
 from cloud_agents.engine.packing import PACKABLE
 from tests.support.families import FAMILIES, saved
 from tests.support.reference import padded
@@ -50,7 +50,7 @@ def test_a_jobs_gradient_is_that_of_plain_transformers(family, replica_of, tmp_p
     replica = replica_of(model_id="model", tokenizer="bytes")
     read = shapes_at(replica.network.model.get_input_embeddings())
     for rows, piece in [(ROWS, 999), (examples([20] * 4), 999), (ROWS, 7), (SHARING, 7)]:
-        monkeypatch.setitem(pieces.LOGITS_AT_ONCE, "cpu", piece * 256)
+        monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", piece * 256)
         outcome = replica.compute(rows, 4, 0, train=True)
         model.zero_grad()
         output, tokens = plain_backward(model, rows)
@@ -70,7 +70,7 @@ def test_pieces_under_a_frozen_output_layer_give_the_same_gradient(
     saved(tmp_path / "model", "gemma2")
     replica = replica_of(model_id="model", tokenizer="bytes", lora=True, precision=precision)
     whole = replica.compute(ROWS, 4, 0, train=True).loss, replica.gradients.values.clone()
-    monkeypatch.setitem(pieces.LOGITS_AT_ONCE, "cpu", 7 * 256)
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 7 * 256)
     given = shapes_at(replica.network.model.get_output_embeddings())
     budget = 1e-5 if precision == "fp32" else 4e-3
     assert replica.compute(ROWS, 4, 0, train=True).loss == pytest.approx(whole[0], rel=budget)
@@ -93,8 +93,8 @@ def test_a_model_that_changes_its_logits_in_an_unknown_way_keeps_them_whole(
     replica_of, tmp_path, monkeypatch
 ):
     model = saved(tmp_path / "model", "granite")
-    monkeypatch.setattr(pieces, "SCALES", {})
-    monkeypatch.setitem(pieces.LOGITS_AT_ONCE, "cpu", 7 * 256)
+    monkeypatch.setattr("cloud_agents.engine.logits.SCALES", {})
+    monkeypatch.setitem(LOGITS_AT_ONCE, "cpu", 7 * 256)
     replica = replica_of(model_id="model", tokenizer="bytes")
     assert replica.compute(ROWS, 4, 0, train=True).inexact is None
     plain_backward(model, ROWS)

@@ -95,7 +95,7 @@ def test_on_apple_silicon_a_run_is_exact_only_with_frozen_embeddings(
     replica_of, base_model, lora, is_exact
 ):
     network = replica_of(model_id=base_model, lora=lora).network
-    assert (Limits.of(network, MPS).inexact(MPS) is None) == is_exact
+    assert (Limits.for_network(network, MPS).inexact(MPS) is None) == is_exact
 
 
 def test_a_poisoned_device_ends_its_agent_and_uses_up_no_try(lab, calm, monkeypatch):
@@ -139,7 +139,7 @@ def test_the_last_runs_model_is_freed_before_the_next_is_built(lab):
 def test_audits_of_a_lone_gpu_are_skipped_with_one_word(lab, calm, caplog, monkeypatch):
     def on_a_gpu(*arguments):
         replica = Replica.build(*arguments)
-        replica.profile = replica.profile.but(hardware="cuda RTX")
+        replica.profile = replica.profile.replace(hardware="cuda RTX")
         monkeypatch.setattr(Replica, "build", None)  # The coordinator is to build none.
         return replica
 

@@ -125,7 +125,7 @@ def test_equal_rewards_cost_no_backward_pass_and_the_run_says_so(lab, grpo, capl
         ("'good'", "no list of numbers"),
     ],
 )
-def test_a_faulty_reward_saves_and_the_mended_one_resumes(lab, grpo, caplog, fault, said):
+def test_a_faulty_reward_saves_and_the_fixed_one_resumes(lab, grpo, caplog, fault, said):
     head, good = (
         "def judge(prompts, completions, trainer_state):\n",
         "    return map(len, completions)",

@@ -8,9 +8,9 @@ import torch
 
 from cloud_agents.config import load_settings
 from cloud_agents.engine.batch import Task
+from cloud_agents.engine.logits import LOGITS_AT_ONCE
 from cloud_agents.engine.parallel.group import Groups
 from cloud_agents.engine.parallel.options import GroupOptions
-from cloud_agents.engine.pieces import LOGITS_AT_ONCE
 from cloud_agents.errors import ConfigError, DivergedError
 from cloud_agents.jobs import Run, Sampling
 from cloud_agents.objectives import OBJECTIVES

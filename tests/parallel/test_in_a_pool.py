@@ -75,7 +75,7 @@ def test_auto_chooses_by_the_model_and_the_memory(monkeypatch, weights, chosen):
     )
     assert str(choose(GroupOptions(4), run, torch.device("cuda:0"))) == chosen
     with pytest.raises(ConfigError, match="need 800 GB"):
-        choose(GroupOptions(4), run.but(layout={"w": (10**11,)}), torch.device("cuda:0"))
+        choose(GroupOptions(4), run.replace(layout={"w": (10**11,)}), torch.device("cuda:0"))
 
 
 def test_a_flag_of_another_strategy_is_refused(lab, command):

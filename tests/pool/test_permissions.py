@@ -42,13 +42,13 @@ def test_every_forbidden_write_is_refused(lab, invite):
     pool, jobs, me = lab.pool.name, lab.client.database, f"{ann.user}.agent.1"
     (area,) = [name for name in lab.pool.documents.databases(pool) if "-tensors-" in name]
     done = next(job for job in lab.jobs() if job["job_type"] == "evaluation")
-    fresh = Job.model_validate(done).but(rev=None, status="pending", agent=None, result=None)
+    fresh = Job.model_validate(done).replace(rev=None, status="pending", agent=None, result=None)
     lab.client.create_job(
-        fresh.but(id="open", offered_to=None),
-        fresh.but(id="mine", offered_to=me),
-        fresh.but(id="theirs", offered_to=other),
-        fresh.but(id="running", offered_to=None, status="running", agent=other),
-        fresh.but(id="cancelled", offered_to=me, status="cancelled"),
+        fresh.replace(id="open", offered_to=None),
+        fresh.replace(id="mine", offered_to=me),
+        fresh.replace(id="theirs", offered_to=other),
+        fresh.replace(id="running", offered_to=None, status="running", agent=other),
+        fresh.replace(id="cancelled", offered_to=me, status="cancelled"),
     )
     Attachments(lab.pool.documents).put(area, f"{other}.chunk", b"theirs")
 
@@ -67,7 +67,7 @@ def test_every_forbidden_write_is_refused(lab, invite):
         "attach to its heartbeat": (pool, {"_id": me, **attachment}),
         "change the run": stored(jobs, "run", layout={}, **claim),
         "offer a base model": (jobs, {"_id": "base", "files": {}}),
-        "make a job": (jobs, fresh.but(id=f"{me}.job", **claim).as_json()),
+        "make a job": (jobs, fresh.replace(id=f"{me}.job", **claim).as_json()),
         "change a model version": stored(jobs, "version-000000001", params=params, agent=me),
         "change params in a claim": stored(jobs, "mine", params=params, **claim),
         "change params in a result": stored(jobs, "mine", params=params, **finish),

@@ -4,19 +4,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoppedError
 from cloud_agents.jobs import LEADER_ID, Leader
-from cloud_agents.pool.client import PoolClient
-from cloud_agents.pool.lease import Lease
+from cloud_agents.leadership.lease import Lease
 from cloud_agents.pool.progress import Queued
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system.clock import Clock, Halt
 from tests.support.lab import wait_until
 
 
 @pytest.fixture
 def client(lab):
-    return PoolClient(lab.pool, RetryPolicy())
+    return CouchDBClient(lab.pool, RetryPolicy())
 
 
 @pytest.fixture

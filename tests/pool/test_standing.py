@@ -13,7 +13,7 @@ from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import STANDING_FORMAT, Connection
 from cloud_agents.pool.standing import RUNNING, admit, standing_pool_for
-from cloud_agents.processes import ProcessRecord
+from cloud_agents.system.processes import ProcessRecord
 from tests.support.lab import wait_until
 from tests.support.stack import COMMAND
 

@@ -15,7 +15,7 @@ def _offline(monkeypatch, tmp_path):
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{tmp_path}/mlflow.db")
     for name in ("CACHE", "CONFIG", "DATA"):
         monkeypatch.setenv(f"WANDB_{name}_DIR", str(tmp_path / "wandb"))
-    monkeypatch.setattr("cloud_agents.launch.trackers.LAST_SECONDS", 200)
+    monkeypatch.setattr("cloud_agents.reporting.trackers.LAST_SECONDS", 200)
 
 
 def in_mlflow():
@@ -59,7 +59,7 @@ def test_a_tracker_that_never_answers_holds_up_nothing_and_catches_up(lab, calm,
     lab.add_agent()
     with socket.create_server(("127.0.0.1", 0)) as silent, monkeypatch.context() as patch:
         patch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
-        patch.setattr("cloud_agents.launch.trackers.LAST_SECONDS", 1)
+        patch.setattr("cloud_agents.reporting.trackers.LAST_SECONDS", 1)
         assert lab.train(report_to="mlflow")["weights_sha256"] == calm["weights_sha256"]
     lab.train(report_to="mlflow")
     assert in_mlflow()[1] == calm["losses"]

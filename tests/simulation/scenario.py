@@ -21,11 +21,11 @@ from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints import folder
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.clock import Halt
 from cloud_agents.config import Settings
 from cloud_agents.jobs import Leader
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
+from cloud_agents.system.clock import Halt
 from cloud_agents.training.leader import lead
 from cloud_agents.transport.objects import ObjectChunks
 from cloud_agents.transport.store_folder import create_store

@@ -67,7 +67,7 @@ def without_the_one_result_rule(patch):
     return "is not {"
 
 
-def without_the_mend_of_the_rejoin(patch):
+def without_the_fix_of_the_rejoin(patch):
     """The coordinator never learns that an agent which joined again has missed its offers."""
     patch.setattr(TermSession, "has_jobs", True)
     return "the run stands still"
@@ -84,7 +84,7 @@ def without_the_locks_on_buffers(patch):
         without_the_fence_on_disk,
         without_the_fence_in_the_database,
         without_the_one_result_rule,
-        without_the_mend_of_the_rejoin,
+        without_the_fix_of_the_rejoin,
         without_the_locks_on_buffers,
     ],
 )

@@ -104,7 +104,7 @@ def runner(config, store):
     digits = SimpleNamespace(decode=lambda tokens, **_: "".join(map(str, tokens)))
     rewards = load_scores("rewards", listed(config.rewards), {})
     plan.scoring = Scoring(rewards, tokenizer=digits, ends=[0], max_new_tokens=3)
-    fingerprint = RunFingerprint.of(config, source, plan.corpus.sha256, plan.steps)
+    fingerprint = RunFingerprint.from_settings(config, source, plan.corpus.sha256, plan.steps)
     return TermRunner(
         config, plan, fingerprint, store, export, Launch(), lambda *_: nullcontext([])
     )

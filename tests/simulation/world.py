@@ -8,7 +8,7 @@ from collections import Counter, deque
 
 from greenlet import GreenletExit, getcurrent, greenlet
 
-from cloud_agents.clock import Clock
+from cloud_agents.system.clock import Clock
 
 
 class World:

@@ -16,7 +16,7 @@ import trustme
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import LoginError, UnavailableError
 from cloud_agents.gateway import certificates
-from cloud_agents.gateway.strangers import MAX_STRANGERS
+from cloud_agents.gateway.anonymous import MAX_STRANGERS
 from cloud_agents.launch.housekeeping import Housekeeper
 from cloud_agents.launch.running import running
 from cloud_agents.launch.servers import free_port

@@ -7,9 +7,9 @@ from contextlib import closing, contextmanager
 
 import pytest
 
-from cloud_agents import machine
 from cloud_agents.launch.programs import installed
 from cloud_agents.launch.servers import free_port
+from cloud_agents.system import machine
 from tests.support.lab import PASSWORD
 from tests.support.stack import Launched
 

@@ -18,17 +18,17 @@ def rewritten(lab, job, result, change):
     values = change(np.zeros(manifest.length, np.float32))
     for path in (tier / manifest.area / manifest.name for tier in tiers_of(lab.store)):
         path.unlink(missing_ok=True)
-    return result.but(gradient=tensors.put(manifest.area, manifest.name, values))
+    return result.replace(gradient=tensors.put(manifest.area, manifest.name, values))
 
 
 def hashed(lab, job, result, digest):
     """The result, with a gradient that came chunk by chunk and claims this hash."""
     copied = rewritten(lab, job, result, lambda values: values)
-    return copied.but(gradient=copied.gradient.but(hash=digest))
+    return copied.replace(gradient=copied.gradient.replace(hash=digest))
 
 
 def with_outcome(result, **changes):
-    return result.but(outcome=result.outcome.but(**changes))
+    return result.replace(outcome=result.outcome.replace(**changes))
 
 
 SPOILERS = {
@@ -36,13 +36,13 @@ SPOILERS = {
     "has the wrong hash": lambda lab, job, r: hashed(lab, job, r, None),
     "wrong shape": lambda lab, job, r: rewritten(lab, job, r, lambda values: values[1:]),
     "not finite": lambda lab, job, r: rewritten(lab, job, r, lambda values: values + math.inf),
-    "not of version": lambda lab, job, r: r.but(weights_hash="0" * 64),
+    "not of version": lambda lab, job, r: r.replace(weights_hash="0" * 64),
     "tokens in place of": lambda lab, job, r: with_outcome(r, tokens=r.outcome.tokens + 1),
-    "its own gradient": lambda lab, job, r: r.but(gradient=job.params.weights),
+    "its own gradient": lambda lab, job, r: r.replace(gradient=job.params.weights),
     "local steps": lambda lab, job, r: with_outcome(r, step_losses=[1.0]),
-    "codec": lambda lab, job, r: r.but(gradient=r.gradient.but(codec="int4")),
+    "codec": lambda lab, job, r: r.replace(gradient=r.gradient.replace(codec="int4")),
     "malformed document": lambda lab, job, r: with_outcome(r, loss=1e308),
-    "is empty": lambda lab, job, r: r.but(outcome=None),
+    "is empty": lambda lab, job, r: r.replace(outcome=None),
     "malformed": lambda lab, job, r: with_outcome(r, tokens=-1),
 }
 
@@ -112,7 +112,7 @@ def test_an_honest_agent_of_another_precision_passes_its_audits(lab, caplog):
     class Half(Replica):
         @classmethod
         def build(cls, recipe, *arguments):
-            return Replica.build(recipe.but(precision="bf16"), *arguments)
+            return Replica.build(recipe.replace(precision="bf16"), *arguments)
 
     builds = {"half": Half, "full": Replica}
     summary = start_together(lab, caplog, builds, audit_fraction=1, max_steps=4)

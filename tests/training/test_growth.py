@@ -35,7 +35,7 @@ def test_a_dry_run_gives_the_disk_and_a_run_warns_if_that_will_not_fit(
         r"disk: up to ([\d.]+) MB",
         command("train", "--dry-run", *lab.command_line(save_steps=1)).out,
     )
-    monkeypatch.setattr("cloud_agents.machine.free_disk", lambda path: 10**6)
+    monkeypatch.setattr("cloud_agents.system.machine.free_disk", lambda path: 10**6)
     lab.add_agent()
     lab.train(save_steps=1)
     assert re.search("will need .* which has 0.001 GB free.* keep_epochs", caplog.text)

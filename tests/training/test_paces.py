@@ -28,6 +28,8 @@ def test_equal_agents_share_a_step_though_one_has_lately_written_more_answers():
         roster.members["bob"].ready = count == 2
         jobs, now = offer(job_type, count), now + seconds
         for job in jobs:
-            attempts.hear(job.but(agent=job.offered_to, status="completed", result=Result()), now)
+            attempts.hear(
+                job.replace(agent=job.offered_to, status="completed", result=Result()), now
+            )
     roster.members["bob"].ready = True
     assert sorted(job.offered_to for job in offer("gradient_computation", 2)) == ["ann", "bob"]

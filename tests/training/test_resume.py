@@ -189,7 +189,7 @@ def test_rotation_keeps_the_newest_and_the_best(lab):
     def best_at_step_2(job, compute):
         result = compute()
         if job.job_type == "evaluation" and job.params.version == 2:
-            return result.but(outcome=result.outcome.but(loss=0.0))
+            return result.replace(outcome=result.outcome.replace(loss=0.0))
         return result
 
     lab.add_agent(meddle=best_at_step_2)

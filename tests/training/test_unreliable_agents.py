@@ -10,11 +10,11 @@ from types import SimpleNamespace
 import pytest
 
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.clock import Clock
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ForbiddenError, JobFailedError, MissingError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Heartbeat, Leader, Result
-from cloud_agents.pool.client import PoolClient
+from cloud_agents.system.clock import Clock
 from tests.support.lab import wait_until
 
 
@@ -83,7 +83,7 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
 def test_an_agent_that_is_refused_the_leader_rejoins_and_the_run_goes_on(
     lab, calm, monkeypatch, caplog, refusal
 ):
-    get_leader, refusing = PoolClient.get_leader, []
+    get_leader, refusing = CouchDBClient.get_leader, []
 
     def refused(client):
         if refusing and "Done with the run" not in caplog.text:
@@ -98,7 +98,7 @@ def test_an_agent_that_is_refused_the_leader_rejoins_and_the_run_goes_on(
         return compute()
 
     caplog.set_level(logging.INFO)
-    monkeypatch.setattr(PoolClient, "get_leader", refused)
+    monkeypatch.setattr(CouchDBClient, "get_leader", refused)
     lab.add_agent(meddle=lose_the_leader)
     assert lab.train(lease_seconds=2)["weights_sha256"] == calm["weights_sha256"]
     assert caplog.text.count("Joining the run") == 2
@@ -202,7 +202,7 @@ def test_an_earlier_releases_coordinator_is_refused_by_name_while_it_lives(lab):
     agent, beats = lab.add_agent(), itertools.count()
 
     def beat():
-        lab.client.overwrite(lab.pool.name, old.but(beat=next(beats)))
+        lab.client.overwrite(lab.pool.name, old.replace(beat=next(beats)))
         return agent.halt.reason
 
     assert f"protocol 1 and this installation speaks protocol {PROTOCOL}" in str(wait_until(beat))
@@ -213,7 +213,7 @@ def test_an_earlier_releases_agent_is_refused_by_name_and_gets_no_job(lab, calm,
     run, beats = lab.start(), itertools.count()
 
     def beat():
-        lab.client.overwrite(lab.pool.name, old.but(beat=next(beats)))
+        lab.client.overwrite(lab.pool.name, old.replace(beat=next(beats)))
         return f"old is set aside: it speaks protocol 1, and this run protocol {PROTOCOL}"
 
     wait_until(lambda: beat() in caplog.text)

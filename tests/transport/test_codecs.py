@@ -3,8 +3,8 @@ import torch
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Recipe
-from cloud_agents.staging import to_host
 from cloud_agents.transport.codecs import CODECS
+from cloud_agents.transport.staging import to_host
 from tests.support.samples import LLAMA, SFT, examples
 
 CPU = torch.device("cpu")

@@ -76,7 +76,7 @@ def test_weights_and_gradients_come_back_whole_in_a_buffer(tensors, area, way):
 def test_a_gradient_that_is_large_for_the_machine_travels_through_a_file(
     tensors, area, monkeypatch
 ):
-    monkeypatch.setattr("cloud_agents.machine.memory", lambda: 10**6)
+    monkeypatch.setattr("cloud_agents.system.machine.memory", lambda: 10**6)
     content = values(1_200_000).tobytes()
     blob = Blob(area, "a", len(content), dtype="float32", recurring=True)
     (buffer := tensors.reserve(blob)).data[:] = content
@@ -91,7 +91,7 @@ def test_an_objects_chunk_is_safetensors_and_nothing_else_is_read(tensors, area,
     assert (safetensors.numpy.load(folder.get(area, "a-0", 999))["values"] == values(5)).all()
     folder.put(area, "junk-0", b"\x80\x04 a pickle, say")
     with pytest.raises(BadResultError, match="not readable"):
-        tensors.get(manifest.but(name="junk"), np.empty(5, np.float32))
+        tensors.get(manifest.replace(name="junk"), np.empty(5, np.float32))
 
 
 def test_a_manifest_has_the_hash_that_the_protocol_names(tensors, area):
@@ -147,7 +147,7 @@ def test_what_does_not_match_its_manifest_is_refused(tensors, area):
     tensors.put(area, "short", values(8))
     for name, fault in {"other": "hash", "short": "shape"}.items():
         with pytest.raises(BadResultError, match=fault):
-            tensors.get(manifest.but(name=name), np.empty(9, np.float32))
+            tensors.get(manifest.replace(name=name), np.empty(9, np.float32))
     with pytest.raises(BadResultError, match="hash"):
         tensors.fetch(Blob(area, "other", 36, dtype="float32"), manifest.hash)
 

@@ -12,7 +12,6 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.gguf import families
 from cloud_agents.checkpoints.gguf.modelfile import modelfile
@@ -22,6 +21,7 @@ from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.engine.generation import ends_of
 from cloud_agents.engine.loading import Lazy
 from cloud_agents.errors import ConfigError
+from cloud_agents.system import machine
 
 MODEL, MODELFILE = "model.gguf", "Modelfile"
 VALUES_AT_ONCE = 2**21
@@ -85,7 +85,7 @@ class GgufExport:
         architecture = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
         names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
         if (factors := families.rope_factors(config)) is not None:
-            yield "rope_freqs.weight", Lazy.of(factors)
+            yield "rope_freqs.weight", Lazy.from_tensor(factors)
         for stored, tensor in self._export.tensors().items():
             name = stored.replace("language_model.", "")
             if NOT_TEXT.match(name) or (name == "lm_head.weight" and config.tie_word_embeddings):

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import SHARD_FORMAT, Heartbeat, Holding, Shard, ShardSet
-from cloud_agents.pool.client import ANY_AGENT, PoolClient
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
+from cloud_agents.system.clock import Clock, Halt
 
 LOOKS_PER_LEASE = 10
 
@@ -37,12 +37,12 @@ class HolderIndex:
             if each.run == run and each.format > SHARD_FORMAT:
                 raise ConfigError(f"the shards have format {each.format}: upgrade cloud-agents")
 
-    def of(self, shard: Shard) -> list[str]:
+    def holders_of(self, shard: Shard) -> list[str]:
         return sorted(id for id, holding in self.holdings.items() if shard.sha256 in holding.held)
 
     def copies(self, shard: Shard) -> int:
         """Count the shard's copies. Two on one machine count as one."""
-        return len({self.machines[holder] for holder in self.of(shard)})
+        return len({self.machines[holder] for holder in self.holders_of(shard)})
 
     def least_copies(self, of: ShardSet) -> int:
         return min(map(self.copies, of.shards))
@@ -51,7 +51,7 @@ class HolderIndex:
 class HolderWatcher:
     """Follows the holders' heartbeats. `moved` says when each last moved a chunk."""
 
-    def __init__(self, client: PoolClient, clock: Clock, halt: Halt) -> None:
+    def __init__(self, client: CouchDBClient, clock: Clock, halt: Halt) -> None:
         self.liveness = Liveness()
         self.moved: dict[str, float] = {}
         self._client, self._clock, self._halt = client, clock, halt

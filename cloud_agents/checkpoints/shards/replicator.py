@@ -10,10 +10,10 @@ from cloud_agents.checkpoints.shards.files import ShardBytes, by_layer
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
 from cloud_agents.checkpoints.shards.placement import Site, place, room_of
 from cloud_agents.checkpoints.shards.splitting import split
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardSet
-from cloud_agents.pool.client import PoolClient
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import Tensors
 
@@ -42,7 +42,7 @@ class Replicator:
 
     def __init__(
         self,
-        client: PoolClient,
+        client: CouchDBClient,
         tensors: Tensors,
         clock: Clock,
         halt: Halt,
@@ -126,7 +126,7 @@ class Replicator:
         room = {id: room_of(holding) for id, holding in holders.holdings.items()}
         for version in self._versions:
             for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
-                for holder in asked.keys() & room.keys() - set(holders.of(shard)):
+                for holder in asked.keys() & room.keys() - set(holders.holders_of(shard)):
                     room[holder] -= shard.size
         room |= dict.fromkeys(self._stalled & room.keys(), 0)
         return {id: Site(holders.machines[id], room[id]) for id in room}
@@ -137,7 +137,9 @@ class Replicator:
             for holder, since in list(asked.items()):
                 if self._has_answered(holder, since, shard, version, holders):
                     del asked[holder]
-        already = [{*holders.of(s), *asked} for s, asked in zip(shards, version.asked, strict=True)]
+        already = [
+            {*holders.holders_of(s), *asked} for s, asked in zip(shards, version.asked, strict=True)
+        ]
         added = place([s.size for s in shards], self._sites(holders), self._replicas, already)
         for asked, chosen in zip(version.asked, added, strict=True):
             asked.update(dict.fromkeys(chosen, self._now()))
@@ -169,7 +171,7 @@ class Replicator:
             for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
                 for holder in asked:
                     wanted.setdefault(holder, []).append(shard.sha256)
-        orders = self._orders.but(
+        orders = self._orders.replace(
             sets=[version.manifest for version in self._versions],
             wanted=wanted,
             sources={sha: m for version in self._versions for sha, m in version.sources.items()},

@@ -13,11 +13,11 @@ from cloud_agents.checkpoints.shards.files import assemble, run_key
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.clock import Clock, Halt
 from cloud_agents.config import Settings
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, DamagedError, MissingError, ShardError
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardRequest, ShardSet
-from cloud_agents.pool.client import PoolClient
+from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.tensors import Tensors
 
 # An agent that waits for a pool looks only now and then, whatever the lease.
@@ -31,7 +31,7 @@ class Restorer:
 
     def __init__(
         self,
-        client: PoolClient,
+        client: CouchDBClient,
         tensors: Tensors,
         clock: Clock,
         halt: Halt,
@@ -83,7 +83,7 @@ class Restorer:
                 return holders
 
     def _fetch(self, manifest: ShardSet, holders: HolderIndex, into: CheckpointStore) -> None:
-        if missing := [name_of(s, manifest) for s in manifest.shards if not holders.of(s)]:
+        if missing := [name_of(s, manifest) for s in manifest.shards if not holders.holders_of(s)]:
             raise ShardError(f"no holder has {', '.join(missing)}")
         self._folder.require_space(2 * sum(shard.size for shard in manifest.shards))
         with self._folder.scratch() as scratch:
@@ -124,17 +124,17 @@ class Restorer:
             newest = max((s.version for s in holding.sets if s.run == self._run), default=0)
             return newest, -holding.load, -self._watcher.liveness.silence(holder)
 
-        untried = [h for h in holders.of(shard) if (h, shard.sha256) not in self._failed]
+        untried = [h for h in holders.holders_of(shard) if (h, shard.sha256) not in self._failed]
         return max(untried, key=merit, default=None)
 
     def _ask(self, holder: str, shard: Shard) -> Manifest | None:
         client, asked = self._client, self._now()
         id = f"shard-{self._clock.nonce()}"
         request = ShardRequest(id=id, agent=holder, sha256=shard.sha256, area=self._area)
-        self._orders = client.overwrite(client.database, self._orders.but(request=request))
+        self._orders = client.overwrite(client.database, self._orders.replace(request=request))
         while holding := self._watcher.look().holdings.get(holder):
             if id in holding.sent:
-                return (sent := holding.sent[id]) and sent.but(area=self._area)
+                return (sent := holding.sent[id]) and sent.replace(area=self._area)
             if self._now() - max(asked, self._watcher.moved[holder]) > self._config.job_timeout:
                 break
         return None

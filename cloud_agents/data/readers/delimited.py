@@ -19,7 +19,7 @@ from cloud_agents.data.readers.table import (
     unrecognised,
 )
 from cloud_agents.errors import DataError
-from cloud_agents.text import open_text
+from cloud_agents.system.text import open_text
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\x1f"

@@ -8,7 +8,7 @@ from typing import IO
 from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
 from cloud_agents.errors import DataError
-from cloud_agents.text import open_text
+from cloud_agents.system.text import open_text
 
 MAX_NESTING = 64
 
@@ -82,7 +82,7 @@ class _Scanner:
         if self.peek() != "{":
             found = self._buffer[self._position : self._position + 20].partition("\n")[0]
             raise self._error(
-                f'expected a row such as {{"text": "..."}}, but found {found!r}. Mend or remove it.'
+                f'expected a row such as {{"text": "..."}}, but found {found!r}. Fix or remove it.'
             )
         place = Place(self._line)
         cells, end = self._decode()
@@ -101,7 +101,7 @@ class _Scanner:
                 raise self._too_deep() from None
             except json.JSONDecodeError as error:
                 held = len(self._buffer) - self._position
-                # No token spans lines, so more text cannot mend a fault before a line's end.
+                # No token spans lines, so more text cannot fix a fault before a line's end.
                 is_certain = self._buffer.find("\n", error.pos) >= 0
                 if not is_certain and held > MAX_ROW_CHARACTERS:
                     raise self._reading.too_long(Place(self._line)) from None
@@ -133,7 +133,7 @@ class _Scanner:
         before = self._buffer[max(self._position, error.pos - 30) : error.pos]
         return self._error(
             f"the row is not valid JSON: {error.msg.removesuffix(' at')}, on line {line} "
-            f"after {before!r}. Mend or remove the row."
+            f"after {before!r}. Fix or remove the row."
         )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cloud_agents.errors import DataError
-from cloud_agents.text import normalise, open_text
+from cloud_agents.system.text import normalise, open_text
 
 _PIECE_CHARACTERS = 1 << 14
 _BLOCK_BYTES = 1 << 19

@@ -81,7 +81,7 @@ class Group:
         if isinstance(answers[0][0], DivergedError):
             raise answers[0][0]
         outcomes, rows = zip(*(found for found, _ in answers), strict=True)
-        outcome = outcomes[0].but(
+        outcome = outcomes[0].replace(
             used_dropout=any(each.used_dropout for each in outcomes),
             inexact=next(filter(None, (each.inexact for each in outcomes)), None),
         )

@@ -52,7 +52,7 @@ class Pipelined(Strategy):
         self._load(spec, network, {key for key, ranks in holders.items() if self._rank in ranks})
 
         tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
-        with torch.no_grad(), PrecisionPolicy.of(spec.recipe, device).autocast(device):
+        with torch.no_grad(), PrecisionPolicy.for_device(spec.recipe, device).autocast(device):
             tuples = self._rank == 0 and self._stage.first_block_returns_a_tuple(tokens)
             self._stage.blocks_return_tuples = bool(all_sum(tuples))
             if self._rank > 0:

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from cloud_agents.errors import ConfigError, RankLostError
-from cloud_agents.libraries import importing, quieten
+from cloud_agents.system.libraries import importing, quieten
 
 if TYPE_CHECKING:
     import torch

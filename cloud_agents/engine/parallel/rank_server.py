@@ -12,7 +12,6 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from cloud_agents import machine
 from cloud_agents.engine import devices
 from cloud_agents.engine.batch import Found, Task
 from cloud_agents.engine.loading import weightless
@@ -25,6 +24,7 @@ from cloud_agents.engine.replica import Limits, Replica
 from cloud_agents.engine.strategy import Strategy
 from cloud_agents.errors import CloudAgentsError, DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Profile
+from cloud_agents.system import machine
 from cloud_agents.tensor_ops import layout_of
 
 SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
@@ -71,7 +71,9 @@ class RankServer:
         self._starts = dict(zip(layout, starts, strict=False))
         strategy = partial(STRATEGIES[options.parallel], spec)
         replica = Replica(network, recipe, device, spec.threads, spec.loss, strategy=strategy)
-        replica.profile = replica.profile.but(devices=dist.get_world_size(), parallel=str(options))
+        replica.profile = replica.profile.replace(
+            devices=dist.get_world_size(), parallel=str(options)
+        )
         self._replica = replica
         return replica.profile, layout
 

@@ -2,21 +2,21 @@
 
 import re
 
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import MissingError
 from cloud_agents.jobs import RUN_ID, Run
-from cloud_agents.pool.client import PoolClient
 
 KEPT_OF_A_RUN, KEPT_OF_A_POOL, KEPT_OF_A_STANDING_POOL = 2, 10, 2
 
 
-def job_databases(client: PoolClient) -> list[tuple[int, str, str]]:
+def job_databases(client: CouchDBClient) -> list[tuple[int, str, str]]:
     """Return the term, the run's id and the name of each, newest first."""
     pattern = re.compile(rf"{client.pool.name}-([0-9a-f]+)-term(\d+)-jobs")
     matches = map(pattern.fullmatch, client.databases(f"{client.pool.name}-"))
     return sorted(((int(each[2]), each[1], each[0]) for each in matches if each), reverse=True)
 
 
-def drop_old_databases(client: PoolClient) -> None:
+def drop_old_databases(client: CouchDBClient) -> None:
     """Keep the newest. Those of protocol 1 were made to last, so only `clean` removes them."""
     kept: list[str] = []
     most = KEPT_OF_A_STANDING_POOL if client.pool.connection.is_standing else KEPT_OF_A_POOL
@@ -29,7 +29,7 @@ def drop_old_databases(client: PoolClient) -> None:
             client.drop_database(name)
 
 
-def _is_of_protocol_1(client: PoolClient, database: str) -> bool:
+def _is_of_protocol_1(client: CouchDBClient, database: str) -> bool:
     try:
         run = client.read(Run, database, RUN_ID)
     except MissingError:

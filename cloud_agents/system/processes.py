@@ -5,7 +5,7 @@ from typing import Self
 
 import psutil
 
-from cloud_agents.stored import Versioned
+from cloud_agents.system.files import Versioned
 
 START_TOLERANCE = 3  # Seconds. Linux counts a start from the boot, whose time the clock may move.
 

@@ -4,7 +4,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
-from cloud_agents.checkpoints.checkpoint import Checkpoint, Passing
+from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
 from cloud_agents.checkpoints.export import Export, export_dtype
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
@@ -28,7 +28,7 @@ def export_checkpoint(
     if adapter and checkpoint.fingerprint.source.recipe.lora is None:
         raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
     stored, source, tokenizer = open_checkpoint(checkpoint, config)
-    state, weights = checkpoint.state, Passing(checkpoint.weights)
+    state, weights = checkpoint.state, PagedTensors(checkpoint.weights)
     export = Export(stored, checkpoint.fingerprint, state, weights, tokenizer)
     kind = f"gguf-{gguf}" if gguf else "adapter" if adapter else "model"
     name = f"{kind}-step-{state.step}-{export.sha256[:8]}"

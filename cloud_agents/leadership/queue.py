@@ -4,13 +4,13 @@ import logging
 import math
 from contextlib import suppress
 
-from cloud_agents.clock import Clock
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
 from cloud_agents.jobs import Leader
-from cloud_agents.pool.client import PoolClient
 from cloud_agents.pool.documents import BEGINNING, Where
 from cloud_agents.pool.liveness import Liveness
 from cloud_agents.pool.progress import QUEUED_PREFIX, Queued
+from cloud_agents.system.clock import Clock
 
 ANY_ENTRY: Where = {"queued": ["waiting", "done"]}
 BEAT_SECONDS = 1.0
@@ -26,7 +26,7 @@ def place_of(entry: Queued) -> tuple[int, str]:
 class PlaceInQueue:
     """Holds one coordinator's place, and tells the user and `status` for whom it waits."""
 
-    def __init__(self, client: PoolClient, clock: Clock, claim: Leader) -> None:
+    def __init__(self, client: CouchDBClient, clock: Clock, claim: Leader) -> None:
         who = claim.model_dump(include={"run_id", "run_name", "machine"})
         self._client, self._clock = client, clock
         self._entry = Queued(id=QUEUED_PREFIX + claim.run_id, **who)
@@ -39,7 +39,7 @@ class PlaceInQueue:
         """Say whether to take the pool now, and else keep our place. The leader's run has none."""
         others, entry = self._waiting(), self._entry
         if not entry.ticket:
-            entry = entry.but(ticket=1 + max((each.ticket for each in others), default=0))
+            entry = entry.replace(ticket=1 + max((each.ticket for each in others), default=0))
         is_own = leader is not None and leader.run_id == entry.run_id
         first = min([entry, *others], key=place_of)
         if leader and not is_free:
@@ -55,7 +55,7 @@ class PlaceInQueue:
         if self._entry.rev:
             client = self._client.impatient()
             with suppress(StoreError):
-                client.swap(client.pool.name, self._entry.but(queued="done"))
+                client.swap(client.pool.name, self._entry.replace(queued="done"))
 
     def _waiting(self) -> list[Queued]:
         """Return the other runs that wait. Any that has gone silent is struck off."""
@@ -68,7 +68,7 @@ class PlaceInQueue:
             if each.queued == "done":
                 del self._others[id]
             elif self._liveness.silence(id) > self._patience:
-                client.swap(pool, self._others.pop(id).but(queued="done"))
+                client.swap(pool, self._others.pop(id).replace(queued="done"))
         return list(self._others.values())
 
     def _wait(self, entry: Queued, reason: str) -> None:
@@ -77,5 +77,5 @@ class PlaceInQueue:
             log.info("%s", reason)
         if self._clock.now() - self._written >= BEAT_SECONDS:
             self._written = self._clock.now()
-            entry = entry.but(updated_at=self._clock.date())
+            entry = entry.replace(updated_at=self._clock.date())
             self._entry = self._client.overwrite(self._client.pool.name, entry)

@@ -3,18 +3,18 @@
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from cloud_agents.clock import Clock, Halt
+from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import DeposedError, StoreError
 from cloud_agents.jobs import BEATS_PER_LEASE, Leader
-from cloud_agents.pool.client import PoolClient
+from cloud_agents.leadership.queue import PlaceInQueue
 from cloud_agents.pool.liveness import Liveness
-from cloud_agents.pool.queue import PlaceInQueue
+from cloud_agents.system.clock import Clock, Halt
 
 
 class Lease:
     """A lease is one coordinator's hold on the pool. `leader` is its claim, and then its term."""
 
-    def __init__(self, client: PoolClient, clock: Clock, halt: Halt, claim: Leader) -> None:
+    def __init__(self, client: CouchDBClient, clock: Clock, halt: Halt, claim: Leader) -> None:
         self.leader = claim
         self._client, self._clock, self._halt = client, clock, halt
 
@@ -33,14 +33,14 @@ class Lease:
                     self._clock.sleep(min(0.5, lease / BEATS_PER_LEASE))
                     continue
                 term = max(holder.term if holder else 0, last_term()) + 1
-                claim = claim.but(term=term, rev=holder and holder.rev)
+                claim = claim.replace(term=term, rev=holder and holder.rev)
                 if won := client.swap(client.pool.name, claim):
                     self.leader = won
                     return
 
     def open(self, database: str) -> None:
         """Call the agents to the term's database, and keep the lease from now on."""
-        self.leader = self.leader.but(database=database)
+        self.leader = self.leader.replace(database=database)
         self._renew()
         self._clock.spawn("lease", self._halt.guard(self._keep))
 
@@ -49,7 +49,7 @@ class Lease:
         client = self._client.impatient()
         with suppress(StoreError):
             while (found := client.get_leader()) and found.holder == self.leader.holder:
-                if found.released or client.swap(client.pool.name, found.but(released=True)):
+                if found.released or client.swap(client.pool.name, found.replace(released=True)):
                     return True
         return False
 
@@ -60,7 +60,7 @@ class Lease:
             self._renew()
 
     def _renew(self) -> None:
-        renewal = self.leader.but(beat=self.leader.beat + 1, updated_at=self._clock.date())
+        renewal = self.leader.replace(beat=self.leader.beat + 1, updated_at=self._clock.date())
         if not (renewed := self._client.swap(self._client.pool.name, renewal)):
             raise DeposedError("another coordinator has taken the pool")
         self.leader = renewed

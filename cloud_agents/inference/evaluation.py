@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import torch
 
-from cloud_agents import machine
 from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
@@ -20,7 +19,8 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.objectives import Objective
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.score_functions import Function
-from cloud_agents.stored import ROWS
+from cloud_agents.system import machine
+from cloud_agents.system.files import ROWS
 from cloud_agents.tensor_ops import Flat
 from cloud_agents.training.loading import (
     RunModel,

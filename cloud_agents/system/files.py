@@ -29,7 +29,7 @@ def read_versioned(kind: type[V], path: Path, if_malformed: str) -> V | None:
         return None
     except OSError as error:
         raise ConfigError(
-            f"cannot read {path}: {error.strerror}. Mend that, and try again."
+            f"cannot read {path}: {error.strerror}. Fix that, and try again."
         ) from None
     except ValidationError:
         raise ConfigError(f"{path} {if_malformed}") from None

@@ -16,9 +16,9 @@ from cloud_agents.data.template import TemplateRefusedError
 from cloud_agents.engine.batch import in_parts
 from cloud_agents.engine.generation import Answerer
 from cloud_agents.errors import DataError
+from cloud_agents.inference.evaluation import open_model
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
-from cloud_agents.text import NotTextError, decode, normalise
-from cloud_agents.training.inference import open_model
+from cloud_agents.system.text import NotTextError, decode, normalise
 
 Prompt = str | list[dict[str, Any]]
 

@@ -11,7 +11,7 @@ from cloud_agents.checkpoints.checkpoint import storable
 from cloud_agents.config import Settings
 from cloud_agents.config.schema import listed
 from cloud_agents.errors import ConfigError
-from cloud_agents.launch.child import Child
+from cloud_agents.system.child import Child
 
 LAST_SECONDS = 20  # So long a run's end waits for a tracker to take the rest.
 QUIET = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -38,7 +38,7 @@ def tracking(config: Settings, run_id: str) -> Iterator[None]:
 def _tracker(name: str, config: Settings, run_id: str) -> Iterator[None]:
     path = config.output_dir / f"{name}.log"
     with path.open("wb") as errors:
-        child = Child("cloud_agents.launch.tracker", env=QUIET | os.environ, log=errors)
+        child = Child("cloud_agents.reporting.tracker_process", env=QUIET | os.environ, log=errors)
     run = {"id": run_id, "name": config.name, "root": str(config.output_dir.absolute())}
     child.send({"tracker": name, **run, "settings": storable(config), "grace": LAST_SECONDS})
 

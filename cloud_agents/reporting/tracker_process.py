@@ -14,7 +14,7 @@ from typing import Any
 
 from cloud_agents.checkpoints.folder import SUMMARY, replace_file
 from cloud_agents.checkpoints.journal import METRICS, Line, Tail, figures
-from cloud_agents.stored import TERMS, Versioned, read_versioned
+from cloud_agents.system.files import TERMS, Versioned, read_versioned
 
 PROJECT = "cloud-agents"
 SEND_SECONDS, RETRY_SECONDS = 2, 30

@@ -1,0 +1,1 @@
+"""A run's model outside training: evaluating it, generating with it, and exporting it."""

@@ -1,0 +1,1 @@
+"""This machine and this process: time, threads, files, signals and child processes."""
