@@ -111,13 +111,15 @@ def generate(
     given = _settings(config, settings)
 
     from cloud_agents.engine.devices import choose_device
-    from cloud_agents.inference.generation import Asker
+    from cloud_agents.inference.generation import Generator
 
     with explaining_the_system():
-        asker = Asker(given, str(checkpoint), choose_device(given.agent_device))
+        generator = Generator.open(given, str(checkpoint), choose_device(given.agent_device))
         each: list[Prompt] = [prompts] if isinstance(prompts, str) else prompts
-        questions = [asker.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
-        answers = list(asker.answers(questions, asker.max_new_tokens))
+        questions = [generator.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
+        answers = list(
+            generator.answers([question.tokens for question in questions], generator.max_new_tokens)
+        )
     return answers[0] if isinstance(prompts, str) else answers
 
 

@@ -100,10 +100,9 @@ class Coordinator:
         from cloud_agents.reporting.reports import reports
         from cloud_agents.reporting.trackers import require_trackers, tracking
         from cloud_agents.training.agent_monitor import Launch
-        from cloud_agents.training.leader import lead
+        from cloud_agents.training.leader import TrainingRun, lead
         from cloud_agents.training.loading import load_run
         from cloud_agents.training.preflight import preflight
-        from cloud_agents.training.term import TermRunner
 
         require_trackers(config)
         plan, fingerprint, tokenizer = loaded = load_run(config, shown.tokenising, self._functions)
@@ -130,8 +129,7 @@ class Coordinator:
             serve()
 
         kind, store = RetryPolicy(clock, halt).call(choose_store, pool, config.tensor_store)
-        runner = TermRunner(
-            config,
+        run = TrainingRun(
             plan,
             fingerprint,
             store,
@@ -144,7 +142,7 @@ class Coordinator:
         self._on_begun()
         note_failure(root, None)
         try:
-            return lead(runner, pool, claim, clock, halt, alone=services.external is None)
+            return lead(run, pool, claim, clock, halt, alone=services.external is None)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
                 note_failure(root, error)
@@ -152,7 +150,7 @@ class Coordinator:
 
 
 def with_agent_threads(config: Settings) -> Settings:
-    """Settle the agents' threads, which a run keeps since they change a gradient's last bits."""
+    """Fix the agents' threads, which a run keeps since they change a gradient's last bits."""
     identity = read_identity(config.output_dir)
     threads = identity.agent_threads if identity else machine.agent_threads()
     return config.model_copy(update={"agent_threads": config.agent_threads or threads})

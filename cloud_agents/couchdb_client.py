@@ -185,10 +185,6 @@ class CouchDBClient:
     def get_job(self, job_id: str) -> Job | None:
         return self.read(Job, self.database, job_id)
 
-    def offer_job(self, job_id: str, agent: str | None) -> None:
-        if (job := self.get_job(job_id)) and job.status == "pending":
-            self.swap(self.database, job.replace(offered_to=agent))
-
     def claim_job(self, job: Job) -> Job | None:
         """Write a job that `Job.taken_by` gave. None if it was cancelled, or another was first."""
         return self.swap(self.database, job)

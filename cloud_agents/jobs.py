@@ -1,11 +1,12 @@
 """The documents that a coordinator and its agents exchange. Together they are the protocol."""
 
 import hashlib
+from collections import Counter
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PROTOCOL = 2
+PROTOCOL = 3
 LEADER_ID = "leader"
 RUN_ID = "run"
 BASE_ID = "base"
@@ -14,9 +15,9 @@ SHARD_FORMAT = 1
 BEATS_PER_LEASE = 5
 MAX_TEXT = 2000
 DIED = "its process died"
+MIXED_PROFILES = "agents differed in numeric profile"
 
 JobType = Literal["gradient_computation", "model_update", "evaluation", "generation", "reference"]
-Extra = Literal["aux_loss", "mtp_loss", "reward_accuracy", "reward_margin", "kl"]
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 AgentState = Literal["idle", "loading", "ready", "unfit", "left"]
 TensorStoreKind = Literal["mapped", "gateway", "couchdb", "folder", "s3"]
@@ -32,6 +33,17 @@ Count = Annotated[int, Field(ge=0, lt=2**53)]
 Amount = Annotated[float, Field(gt=-1e100, lt=1e100)]  # So that no sum overflows.
 Duration = Annotated[float, Field(ge=0, lt=1e9)]
 Layout = dict[str, tuple[int, ...]]
+
+# A code has blocks of so many values, of so many bits each, which share a scale of two bytes.
+CODE_BLOCKS = {"fp16": (256, 16), "int8": (256, 8), "int4": (64, 4)}
+
+
+def code_size(codec: Coding, length: int) -> int:
+    """Return the bytes of so many fp32 values in this code."""
+    if codec == "none":
+        return 4 * length
+    block, width = CODE_BLOCKS[codec]
+    return -(-length // block) * (2 + block * width // 8)
 
 
 class Record(BaseModel):
@@ -66,6 +78,10 @@ class Manifest(Record):
     hash: Hash | None
     codec: Coding = "none"
 
+    @property
+    def size(self) -> int:
+        return self.length if self.dtype == "uint8" else code_size(self.codec, self.length)
+
 
 class Profile(Record):
     """This is all that decides a gradient's last bits, apart from the job."""
@@ -83,6 +99,10 @@ class Profile(Record):
             f"{self.hardware}, {group}{self.precision}, {self.threads} thread(s), {self.libraries}"
         )
 
+    def difference(self, other: Self) -> str | None:
+        """Return why results of the two profiles together are not bit-exact, if they are not."""
+        return None if self == other else f"{MIXED_PROFILES}: {self}; {other}"[:MAX_TEXT]
+
 
 class Update(Record):
     """Adding `delta` to the version `base` gives the weights that have this `hash`."""
@@ -93,7 +113,7 @@ class Update(Record):
 
 
 class Sampling(Record):
-    """This is how a job writes `count` answers to each prompt. A temperature of 0 is greedy."""
+    """This is how a job generates `count` answers to each prompt. A temperature of 0 is greedy."""
 
     count: Count
     temperature: float
@@ -105,6 +125,7 @@ class Params(Record):
     """A job is a pure function of these. A `model_update` has only the first three.
 
     `weights` is the last full state. With compression, updates lead from it to this version.
+    `batch` has the rows of a whole request, and the job is `leaves` of them from `first_leaf`.
     """
 
     version: Count
@@ -113,9 +134,19 @@ class Params(Record):
     step: Count = 0
     batch: Manifest | None = None
     batch_size: Count = 0
-    seed: Count = 0
+    first_leaf: Count = 0
+    leaves: Count = 1
     tokens: Count = 0
     sampling: Sampling | None = None
+
+    @property
+    def node(self) -> range:
+        return range(self.first_leaf, self.first_leaf + self.leaves)
+
+    @property
+    def download_bytes(self) -> int:
+        """Return what an agent downloads that has the version before."""
+        return (self.update.delta if self.update else self.weights).size
 
     @property
     def weights_hash(self) -> str | None:
@@ -130,13 +161,24 @@ class Outcome(Record):
     """
 
     loss: Amount
-    extra_losses: dict[Extra, Amount] = Field(default_factory=dict)
+    extra_losses: dict[Name, Amount] = Field(default_factory=dict)
     tokens: Count
     profile: Profile
     used_dropout: bool = False
     inexact: Text | None = None
     step_losses: list[Amount] = Field(default_factory=list)
     step_norms: list[Amount] = Field(default_factory=list)
+
+    def __add__(self, other: Self) -> Self:
+        extra = Counter(self.extra_losses)
+        extra.update(other.extra_losses)
+        return self.replace(
+            loss=self.loss + other.loss,
+            extra_losses=dict(extra),
+            tokens=self.tokens + other.tokens,
+            used_dropout=self.used_dropout or other.used_dropout,
+            inexact=self.inexact or other.inexact or self.profile.difference(other.profile),
+        )
 
 
 class Seconds(Record):
@@ -163,12 +205,16 @@ class Result(Record):
 
 
 class Job(Document):
-    """This is one attempt at a piece of work. Attempts at the same work share a `key`."""
+    """This is one attempt at a node of a request. Attempts at the same node share a `key`.
+
+    An agent takes the jobs that it is offered in the order of their `sequence`.
+    """
 
     job_type: JobType
     status: Status = "pending"
     key: Name
     attempt: Count = 1
+    sequence: Count = 0
     offered_to: Name | None = None
     agent: Name | None = None
     params: Params
@@ -266,6 +312,7 @@ class Heartbeat(Document):
     name: Text
     machine: Text
     device: Text
+    is_group: bool = False
     launcher: Name | None = None
     state: AgentState = "idle"
     serves: Name | None = None

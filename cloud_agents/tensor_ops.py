@@ -3,50 +3,48 @@
 import hashlib
 import math
 from collections.abc import Iterable, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from cloud_agents.jobs import Layout
+from cloud_agents.work.request import Gradient
 
 Named = Mapping[str, Tensor]
 
 
-class GradientSum:
-    def __init__(self) -> None:
-        self.terms = 0
-        self._total: dict[str, Tensor] = {}
-
-    def add(self, gradient: Named) -> None:
-        self.terms += 1
-        for name, tensor in gradient.items():
-            if name not in self._total:
-                self._total[name] = tensor.detach().to(torch.float32, copy=True)
-            elif self._total[name].shape == tensor.shape:
-                self._total[name].add_(tensor.detach())
-            else:
-                raise ValueError(f"the gradients of {name} differ in shape")
-
-    def divided_by(self, count: int) -> dict[str, Tensor]:
-        """Return the sum divided by `count`. It is divided in place, which uses the sum up."""
-        if not self.terms:
-            raise ValueError("there are no gradients to average")
-        total, self._total = self._total, {}
-        return {name: tensor.div_(count) for name, tensor in total.items()}
-
-
 class TensorOps:
     @staticmethod
-    def average_gradients(grads: Iterable[Named], count: int | None = None) -> dict[str, Tensor]:
+    def average_gradients(
+        grads: Iterable[Gradient], count: int | None = None, out: Mapping[Any, Tensor] | None = None
+    ) -> dict[Any, Tensor]:
         """Add the gradients in the order given, and divide by `count` (default: their number).
 
         Only the sum is held, so `grads` may reuse one buffer. A missing name counts as zero.
         """
-        total = GradientSum()
+        total: dict[Any, Tensor] = {}
+        terms = 0
         for gradient in grads:
-            total.add(gradient)
-        return total.divided_by(total.terms if count is None else count)
+            TensorOps.accumulate(total, gradient, out)
+            terms += 1
+        if not terms:
+            raise ValueError("there are no gradients to average")
+        return {name: tensor.div_(count or terms) for name, tensor in total.items()}
+
+    @staticmethod
+    def accumulate(
+        total: dict[Any, Tensor], gradient: Gradient, out: Mapping[Any, Tensor] | None = None
+    ) -> None:
+        """Add a gradient to a sum. A new name gets its memory from `out`, if that is given."""
+        for name, tensor in gradient.items():
+            if name not in total:
+                total[name] = out[name] if out else torch.empty_like(tensor, dtype=torch.float32)
+                copy(tensor.detach().float(), total[name])
+            elif total[name].shape == tensor.shape:
+                total[name].add_(tensor.detach())
+            else:
+                raise ValueError(f"the gradients of {name} differ in shape")
 
     @staticmethod
     def gradient_clipping(

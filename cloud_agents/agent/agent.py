@@ -70,11 +70,13 @@ class Agent:
         self._groups = Groups(group, self._device, options.threads) if group.is_group else None
         client = CouchDBClient(pool, RetryPolicy(self._clock, self.halt))
         self.id = id or agent_id(pool.login, options.name, self._clock.nonce())
+        hardware = devices.hardware(self._device)
         heartbeat = Heartbeat(
             id=self.id,
             name=options.name[:MAX_TEXT],
             machine=options.machine[:MAX_TEXT],
-            device=f"{group.devices} x " * (group.devices > 1) + devices.hardware(self._device),
+            device=f"{group.devices} x {hardware}" if group.devices > 1 else hardware,
+            is_group=group.is_group,
             launcher=options.launcher,
         )
         self._heartbeater = Heartbeater(client, self._clock, self.halt, heartbeat, self._vitals)
@@ -182,7 +184,7 @@ class Agent:
             kept[1].close()
 
     def _engine(self, run: Run, base: Path | None) -> Engine:
-        loss = OBJECTIVES[run.objective](**run.options)
+        loss = OBJECTIVES[run.objective].loss_type(**run.options)
         if self._groups:
             return self._groups.build(run, base, loss)
         return self._build(run.recipe, base, self._device, self._options.threads, loss)

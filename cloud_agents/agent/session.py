@@ -38,8 +38,8 @@ class _CancelledError(Exception):
 
 
 @dataclass
-class Ticket:
-    """A ticket is a job on its way through the agent."""
+class HeldJob:
+    """This is a job on its way through the agent."""
 
     job: Job
     fetched: Prefetched = field(default_factory=Prefetched)
@@ -62,12 +62,12 @@ class TermSession:
     ) -> None:
         self._heartbeater, self._worker, self._client = heartbeater, worker, client
         self._id, self._clock, self._halt = heartbeater.heartbeat.id, clock, halt
-        self._tickets: dict[str, Ticket] = {}
+        self._held: dict[str, HeldJob] = {}
         self._to_compute, self._to_upload, self._to_write = (clock.inbox() for _ in range(3))
 
     @property
     def has_jobs(self) -> bool:
-        return bool(self._tickets)
+        return bool(self._held)
 
     def work(self) -> NoReturn:
         # Nothing is offered to us before we say that we are ready, and a run's history is long.
@@ -79,10 +79,10 @@ class TermSession:
         self._start("documents", partial(self._make_calls, self._to_write))
         seconds = QUICK_SECONDS
         while True:
-            ticket = wait_for(self._to_compute, self._check)
+            held = wait_for(self._to_compute, self._check)
             self._check()
             began = self._clock.now()
-            self._compute(ticket, quick=seconds < QUICK_SECONDS)
+            self._compute(held, quick=seconds < QUICK_SECONDS)
             seconds = self._clock.now() - began
 
     def _take_in(self, since: str) -> None:
@@ -97,56 +97,55 @@ class TermSession:
             )
             if not jobs:
                 self._heartbeater.look()
-            for job in sorted(jobs, key=lambda job: job.id):
-                known = self._tickets.get(job.id)
+            for job in sorted(jobs, key=lambda job: job.sequence):
+                known = self._held.get(job.id)
                 if job.status == "cancelled" and known:
                     known.cancelled = True
-                elif job.status == "pending" and not (known and known.job.offered_to):
-                    self._tickets[job.id] = ticket = Ticket(job)
+                elif job.status == "pending" and not known:
+                    self._held[job.id] = held = HeldJob(job)
                     if job.offered_to:
-                        ticket.fetched = self._worker.fetch(job)
-                    self._to_compute.put(ticket)
+                        held.fetched = self._worker.fetch(job)
+                    self._to_compute.put(held)
 
-    def _compute(self, ticket: Ticket, *, quick: bool) -> None:
+    def _compute(self, held: HeldJob, *, quick: bool) -> None:
         def on_pass() -> None:
             self._worker.model.counter.advance()
             self._halt.check()
-            if ticket.cancelled:
+            if held.cancelled:
                 raise _CancelledError
 
-        job = ticket.job = ticket.job.taken_by(self._id, self._clock.date())
+        job = held.job = held.job.taken_by(self._id, self._clock.date())
         if job.offered_to is None:
-            self._claim(ticket)
+            self._claim(held)
         elif not quick:  # No other agent may take it, so we need not wait for the answer.
-            self._to_write.put(partial(self._claim, ticket))
+            self._to_write.put(partial(self._claim, held))
         found: Computed | Result = Result()
         with suppress(_CancelledError):
             on_pass()
-            found = self._attempt(job, partial(self._worker.compute, job, ticket.fetched, on_pass))
+            found = self._attempt(job, partial(self._worker.compute, job, held.fetched, on_pass))
         computed = Computed(found) if isinstance(found, Result) else found
-        self._to_upload.put(partial(self._upload, ticket, computed))
+        self._to_upload.put(partial(self._upload, held, computed))
 
-    def _upload(self, ticket: Ticket, computed: Computed) -> None:
+    def _upload(self, held: HeldJob, computed: Computed) -> None:
         result = computed.result
         try:
-            if not ticket.cancelled:
-                result = self._attempt(ticket.job, partial(self._worker.send, computed))
+            if not held.cancelled:
+                result = self._attempt(held.job, partial(self._worker.send, computed))
         finally:
             if computed.gradient:
                 computed.gradient.buffer.release()
-        self._to_write.put(partial(self._finish, ticket, result))
+        self._to_write.put(partial(self._finish, held, result))
 
-    def _claim(self, ticket: Ticket) -> None:
-        if not ticket.cancelled and (claimed := self._client.claim_job(ticket.job)):
-            ticket.job = claimed
+    def _claim(self, held: HeldJob) -> None:
+        if not held.cancelled and (claimed := self._client.claim_job(held.job)):
+            held.job = claimed
         else:
-            ticket.cancelled = True
+            held.cancelled = True
 
-    def _finish(self, ticket: Ticket, result: Result) -> None:
-        if not ticket.cancelled:
-            self._client.finish_job(ticket.job, result)
-        if self._tickets.get(ticket.job.id) is ticket:
-            del self._tickets[ticket.job.id]
+    def _finish(self, held: HeldJob, result: Result) -> None:
+        if not held.cancelled:
+            self._client.finish_job(held.job, result)
+        del self._held[held.job.id]
 
     def _attempt(self, job: Job, stage: Callable[[], T]) -> T | Result:
         """Run a stage, and turn its failure into the job's result."""

@@ -11,15 +11,17 @@ import numpy as np
 
 from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.engine import devices
-from cloud_agents.engine.batch import Task, pack, unpack
 from cloud_agents.engine.replica import Engine
+from cloud_agents.engine.tree_sum import Rounded, TreeSum
 from cloud_agents.errors import BadResultError, CloudAgentsError, DeviceLostError, RankLostError
 from cloud_agents.jobs import Job, Manifest, Result, Run, Seconds
 from cloud_agents.system.clock import Clock
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Downloads, Follower, Lookup, first_need
 from cloud_agents.transport.tensors import OnProgress, Tensors
-from cloud_agents.transport.vectors import CodedVector, size_of, spans
+from cloud_agents.transport.vectors import CodedVector, spans
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, pack, unpack
 
 MAX_RESTARTS = 4
 
@@ -43,15 +45,16 @@ class LoadedModel:
         devices.release_memory()
 
     def _downloading(self, weights: Manifest) -> AbstractContextManager[OnProgress]:
-        return self.counter.downloading("the weights", size_of(weights), len(spans(weights.length)))
+        return self.counter.downloading("the weights", weights.size, len(spans(weights.length)))
 
 
 @dataclass
 class Prefetched:
     """This is what was downloaded into the host's memory while the job before still computed."""
 
-    tokens: np.ndarray | None = None
+    leaves: list[Leaf] | None = None
     weights: Downloads = field(default_factory=dict)
+    bytes: int = 0
     seconds: float = 0.0
     round_trip: float = 0.0
 
@@ -73,21 +76,24 @@ class Worker:
         self.model, self.run, self.tensors = model, run, tensors
         self._version_of, self._clock, self._progress = version_of, clock, model.counter.advance
         self._expected = model.follower.holds
+        self._last_batch: tuple[Manifest, list[Leaf]] | None = None
+        weights = model.engine.weights
+        self._tree = TreeSum(weights.layout, CODECS[run.codec], weights.device)
 
     def fetch(self, job: Job) -> Prefetched:
         """Download ahead. Whatever fails here fails again in `compute`, which reports it."""
         fetched, began = Prefetched(), self._clock.now()
         needed, self._expected = first_need(self._expected, job.params), job.params
 
-        def tokens() -> None:
-            fetched.tokens = self._tokens(job)
+        def rows() -> None:
+            fetched.leaves = self._leaves(job, fetched)
             fetched.round_trip = self._clock.now() - began
 
         def weights(manifest: Manifest) -> None:
             fetched.weights[manifest.hash] = self.model.follower.download(self.tensors, manifest)
 
         with suppress(CloudAgentsError):
-            self._clock.side_by_side([tokens, partial(weights, needed)] if needed else [tokens])
+            self._clock.side_by_side([rows, partial(weights, needed)] if needed else [rows])
         fetched.seconds = self._clock.now() - began
         return fetched
 
@@ -120,13 +126,15 @@ class Worker:
     def _compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
         params, now = job.params, self._clock.now
         began = now()
-        tokens = self._tokens(job) if fetched.tokens is None else fetched.tokens
+        leaves = fetched.leaves or self._leaves(job, fetched)
         moved = self.model.follower.reach(params, self.tensors, self._version_of, fetched.weights)
         fetched.weights.clear()
         ready = now()
-        how = params.batch_size, params.seed, job.job_type, params.step
-        task = Task(unpack(tokens), *how, self.run.inner, params.sampling)
-        outcome, rows = self.model.engine.perform(task, on_pass)
+        request = Request(job.job_type, leaves, params.batch_size, params.step)
+        request = request._replace(inner=self.run.inner, sampling=params.sampling)
+        outcome, rows, total = self._tree.compute(self.model.engine, request, params.node, on_pass)
+        place = params.weights.area, job.gradient_id
+        gradient = self._on_host(total, *place) if isinstance(total, Rounded) else None
         seconds = Seconds(
             fetch=round(fetched.seconds + ready - began, 4),
             compute=round(now() - ready, 4),
@@ -135,27 +143,27 @@ class Worker:
         result = Result(
             outcome=outcome,
             weights_hash=params.weights_hash,
-            bytes_down=tokens.nbytes + moved,
+            bytes_down=fetched.bytes + moved,
             seconds=seconds,
         )
-        if rows:
-            place = params.weights.area, job.gradient_id
-            return Computed(result, send_output=partial(self.tensors.put, *place, pack([rows])))
-        return Computed(result, self._gradient_on_host(job) if task.train else None)
+        send_output = partial(self.tensors.put, *place, pack([Leaf(rows)])) if rows else None
+        return Computed(result, gradient, send_output)
 
-    def _gradient_on_host(self, job: Job) -> CodedVector:
+    def _on_host(self, total: Rounded, area: str, name: str) -> CodedVector:
         """Make the gradient's only copy. In the mapped store the coordinator adds it from there."""
-        values, place = self.model.engine.gradients, (job.params.weights.area, job.gradient_id)
-        coded = CodedVector.reserve(self.tensors, *place, len(values), CODECS[self.run.codec])
+        coded = CodedVector.reserve(self.tensors, area, name, len(total.vector), total.codec)
         try:
-            return coded.encode(values)
+            return coded.encode(total.vector)
         except Exception:
             coded.buffer.release()
             raise
 
-    def _tokens(self, job: Job) -> np.ndarray:
-        if job.params.batch is None:
-            raise BadResultError(f"{job.id} brings no tokens")
-        packed = np.empty(job.params.batch.length, np.int32)
-        self.tensors.get(job.params.batch, packed, self._progress)
-        return packed
+    def _leaves(self, job: Job, fetched: Prefetched) -> list[Leaf]:
+        """Return the leaves of the job's request. Its other jobs need no second download."""
+        if (batch := job.params.batch) is None:
+            raise BadResultError(f"{job.id} brings no rows")
+        if (last := self._last_batch) is None or last[0] != batch:
+            self.tensors.get(batch, packed := np.empty(batch.length, np.uint8), self._progress)
+            last = self._last_batch = batch, unpack(packed)
+            fetched.bytes += batch.length
+        return last[1]

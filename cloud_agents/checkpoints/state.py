@@ -9,39 +9,36 @@ from cloud_agents.config import Settings
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Outcome, Profile
+from cloud_agents.jobs import MIXED_PROFILES, Profile
 
-# The settings that decide the result. Those that decide the tokens show in the data's hash.
-DECISIVE = {
-    "lora",
-    "architecture",
-    "router_aux_loss_coef",
-    "multi_token_prediction",
-    "max_length",
-    "steps_per_epoch",
-    "optimizer",
-    "lr_scheduler",
-    "warmup_steps",
-    "warmup_ratio",
-    "lr_decay_steps",
-    "min_lr",
-    "weight_decay",
-    "adam_beta1",
-    "adam_beta2",
-    "adam_epsilon",
-    "max_grad_norm",
-    "seed",
-    "precision",
-    "mode",
-    "compression",
+# Every other setting decides the result, so a run resumes only with the value that it had.
+NOT_DECISIVE = {
+    # These show in the hashes of the model, the data and the rewards.
+    *("model_id", "model_revision", "trust_remote_code", "tokenizer", "special_tokens", "rewards"),
+    *("data", "eval_data", "eval_fraction", "max_eval_examples", "columns", "chat_template"),
+    *("system_prompt", "encoding", "reread_data"),
+    # These show in the global batch and the number of steps, or change only the last bits.
+    *("batch_size", "gradient_accumulation_steps", "jobs_per_step"),
+    *("num_epochs", "max_steps", "early_stopping_patience", "early_stopping_threshold"),
+    *("gradient_checkpointing", "max_staleness"),
+    # These decide only in one mode or objective, and are stated there.
+    *("local", "local_steps", "max_new_tokens"),
+    # These are of the output, the agents and the pool.
+    *("output_dir", "run_name", "scores", "eval_steps", "show_answers", "export_dtype"),
+    *("save_steps", "save_minutes", "save_total_limit", "keep_epochs", "report_to"),
+    *("lease_seconds", "job_timeout", "audit_fraction", "checkpoint_replicas"),
+    *("pool", "tensor_store", "embedded_database", "open_to_lan", "ray_address"),
+    *(name for name in Settings.model_fields if name.startswith(("agent", "couchdb_"))),
 }
-DECISIVE_BY_MODE = {
-    "sync": set(),
-    "local": {"local_steps", "jobs_per_step"},
-    "async": {"jobs_per_step"},
+# Holders know a run by a hash of its settings. So format 1 states these, and any other only
+# where it is not the default.
+ALWAYS_STATED = {
+    *("lora", "architecture", "router_aux_loss_coef", "multi_token_prediction", "max_length"),
+    *("steps_per_epoch", "optimizer", "learning_rate", "lr_scheduler", "warmup_steps"),
+    *("warmup_ratio", "lr_decay_steps", "min_lr", "weight_decay", "adam_beta1", "adam_beta2"),
+    *("adam_epsilon", "max_grad_norm", "seed", "precision", "mode", "compression"),
 }
-DECISIVE_BY_OBJECTIVE = {"sft": set(), "dpo": {"dpo"}, "grpo": {"grpo", "max_new_tokens"}}
-UNLESS_STATED = {"overlap": False, "quantization": "none", "the adapter": None, "objective": "sft"}
+DEFAULTS = Settings().model_dump(mode="json", exclude=NOT_DECISIVE) | {"the adapter": None}
 READING = 2
 SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
 
@@ -71,22 +68,25 @@ class RunFingerprint(BaseModel):
     def from_settings(
         cls, config: Settings, source: ModelSource, data_sha256: str, steps: int
     ) -> "RunFingerprint":
-        decisive = (
-            DECISIVE | DECISIVE_BY_MODE[config.mode] | DECISIVE_BY_OBJECTIVE[config.objective]
-        )
-        settings = config.model_dump(mode="json", include=decisive) | {
+        values = config.model_dump(mode="json", exclude=NOT_DECISIVE) | {
             "lora": config.lora and config.lora.stated(),
             "learning_rate": config.peak_learning_rate,
+            "quantization": source.recipe.quantization,
+            "the adapter": source.adapter and source.adapter.name,
+        }
+        stated = ALWAYS_STATED | {config.objective}
+        settings = {n: value for n, value in values.items() if n in stated or value != DEFAULTS[n]}
+        settings |= {
             "the global batch": config.global_batch,
             "the base model's hash": source.base and source.base.sha256,
             "data_sha256": data_sha256,
         }
-        # Holders know a run by its settings, so later ones are left out while they are unused.
-        later = config.model_dump(mode="json", include=set(UNLESS_STATED))
-        later["quantization"] = source.recipe.quantization
-        later["the adapter"] = source.adapter and source.adapter.name
-        settings |= {name: value for name, value in later.items() if value != UNLESS_STATED[name]}
+        if config.objective_settings.has_rewards:
+            settings["max_new_tokens"] = config.max_new_tokens
+        if config.mode != "sync":
+            settings["jobs_per_step"] = config.jobs
         if config.mode == "local":
+            settings["local_steps"] = config.local_steps
             settings |= {f"local.{key}": value for key, value in config.local_settings.items()}
         return cls(
             settings=settings,
@@ -99,10 +99,10 @@ class RunFingerprint(BaseModel):
         )
 
     def differences(self, earlier: "RunFingerprint") -> list[str]:
-        now = UNLESS_STATED | self.settings
+        now = DEFAULTS | self.settings
         found = [
             f"{name} was {was} and is now {now.get(name)}"
-            for name, was in (UNLESS_STATED | earlier.settings).items()
+            for name, was in (DEFAULTS | earlier.settings).items()
             if was != now.get(name)
             and not (name == "lr_decay_steps" and self.schedule.end == earlier.schedule.end)
         ]
@@ -142,12 +142,14 @@ class RunFingerprint(BaseModel):
 class RunState(BaseModel):
     """The state says how far a run has come. Its last round led from `previous_step` to `step`.
 
-    In `mode: async`, the jobs of `dealt` steps have been made, and all but the `unapplied` count.
+    In `mode: async`, `submitted` steps have had their jobs made. All but the `unapplied` count.
     """
+
+    model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
 
     step: int = 0
     previous_step: int = 0
-    dealt: int = 0
+    submitted: int = Field(default=0, validation_alias="dealt", serialization_alias="dealt")
     unapplied: list[tuple[int, int]] = []
     examples: int = 0
     tokens: int = 0
@@ -169,23 +171,17 @@ class RunState(BaseModel):
         """Say whether one of the last round's steps is a multiple."""
         return every is not None and self.step // every > self.previous_step // every
 
-    def end_exactness(self, reason: str) -> None:
-        if reason not in self.inexact:
+    def end_exactness(self, reason: str | None) -> None:
+        """Keep a reason, if it is one. Of the profiles that differ, the first pair is enough."""
+        start = MIXED_PROFILES if reason and reason.startswith(MIXED_PROFILES) else reason
+        if reason and start and not any(each.startswith(start) for each in self.inexact):
             self.inexact.append(reason)
 
-    def note_result(self, job: tuple[int, int], outcome: Outcome) -> None:
-        """Count the result of a step's job, which is now in the weights."""
-        self.unapplied = [each for each in self.unapplied if each != job]
-        self.note_profile(outcome)
-
-    def note_profile(self, outcome: Outcome) -> None:
-        """Say where a job that bears on the weights may have given other bits."""
-        if outcome.inexact:
-            self.end_exactness(outcome.inexact)
-        profile = outcome.profile
+    def note_profile(self, profile: Profile, inexact: str | None) -> None:
+        """Say where a result that bears on the weights may have had other bits."""
         self.profile = self.profile or profile
-        if profile != self.profile and not any("numeric profile" in r for r in self.inexact):
-            self.end_exactness(f"agents differed in numeric profile: {self.profile}; {profile}")
+        self.end_exactness(inexact)
+        self.end_exactness(self.profile.difference(profile))
 
     def note_evaluation(self, loss: float, scores: dict[str, float], threshold: float) -> None:
         self.evaluated_at, self.eval_loss, self.scores = self.step, loss, scores
@@ -206,7 +202,7 @@ class RunState(BaseModel):
             self.end_exactness(f"the data was read in another way {at}")
             # The held-out rows are others too, and the jobs that were out no longer exist.
             self.best_step = self.best_eval_loss = None
-            self.dealt, self.unapplied, self.evaluations_without_gain = self.step, [], 0
+            self.submitted, self.unapplied, self.evaluations_without_gain = self.step, [], 0
         if fingerprint.rewards != earlier.rewards:
             self.end_exactness(f"the rewards changed {at}")
             self.best_step = self.best_eval_loss = None

@@ -12,7 +12,7 @@ import torch
 from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
 from cloud_agents.errors import DataError
-from cloud_agents.inference.generation import Asker
+from cloud_agents.inference.generation import Generator
 from cloud_agents.reporting.console import plain
 from cloud_agents.system.text import normalise
 
@@ -22,22 +22,21 @@ HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    asker = Asker(config, arguments.checkpoint, device_of(arguments, config))
+    generator = Generator.open(config, arguments.checkpoint, device_of(arguments, config))
     limit = answer_limit(arguments, config)
-    torch.seed()
     turns: list[Turn] = []
     for line in _lines():
         if line == ANEW:
             turns.clear()
             continue
         try:
-            asker.question(line, "That line")
+            generator.question(line, "That line")
         except DataError as error:
             print(error, file=sys.stderr)
             continue
         turns.append(Turn(USER, normalise(line)))
-        prompt = _fitted(asker, turns, limit)
-        turns.append(Turn(ASSISTANT, _streamed(asker, prompt, limit, arguments.temperature)))
+        prompt = _fitted(generator, turns, limit)
+        turns.append(Turn(ASSISTANT, _streamed(generator, prompt, limit, arguments.temperature)))
 
 
 def _lines() -> Iterator[str]:
@@ -48,16 +47,16 @@ def _lines() -> Iterator[str]:
             import_module("readline")  # With it, the arrow keys work.
         print(f"{ANEW} forgets the conversation, and {LEAVE} or Ctrl-D ends it.")
     with suppress(EOFError):
-        while (line := input("\n> " * at_terminal).strip()) != LEAVE:
+        while (line := input("\n> " if at_terminal else "").strip()) != LEAVE:
             if line:
                 yield line
 
 
-def _fitted(asker: Asker, turns: list[Turn], max_new_tokens: int) -> list[int]:
+def _fitted(generator: Generator, turns: list[Turn], max_new_tokens: int) -> list[int]:
     """Return the prompt. The oldest turns are forgotten until an answer has room."""
-    context = asker.answerer.context
+    context = generator.context
     while True:
-        prompt = asker.encoder.prompt(Conversation(turns))
+        prompt = generator.encoder.prompt(Conversation(turns))
         fits = not context or len(prompt) + min(max_new_tokens, context // 2) <= context
         if fits or len(turns) == 1:
             return prompt
@@ -65,7 +64,9 @@ def _fitted(asker: Asker, turns: list[Turn], max_new_tokens: int) -> list[int]:
         print("(The oldest turn no longer fits, and is forgotten.)", file=sys.stderr)
 
 
-def _streamed(asker: Asker, prompt: list[int], max_new_tokens: int, temperature: float) -> str:
+def _streamed(
+    generator: Generator, prompt: list[int], max_new_tokens: int, temperature: float
+) -> str:
     tokens: list[int] = []
     shown = 0
 
@@ -76,8 +77,8 @@ def _streamed(asker: Asker, prompt: list[int], max_new_tokens: int, temperature:
 
     def on_tokens(newest: torch.Tensor) -> None:
         tokens.append(int(newest))
-        show(asker.answerer.text(tokens).rstrip(HALF_A_LETTER))
+        show(generator.text(tokens).rstrip(HALF_A_LETTER))
 
-    (answer,) = asker.answerer.answers([prompt], max_new_tokens, temperature, on_tokens)
+    (answer,) = generator.answers([prompt], max_new_tokens, temperature, on_tokens)
     show(answer + "\n")
     return answer

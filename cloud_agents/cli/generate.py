@@ -7,7 +7,7 @@ from pathlib import Path
 
 from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
 from cloud_agents.errors import ConfigError
-from cloud_agents.inference.generation import Asker
+from cloud_agents.inference.generation import Generator
 from cloud_agents.reporting.console import display, plain
 
 log = logging.getLogger(__name__)
@@ -22,17 +22,19 @@ def run(arguments: Namespace) -> None:
     if (arguments.prompt is None) == (arguments.file is None):
         raise ConfigError("give one prompt, or a file of them with --file")
     config = settings_of(arguments)
-    asker = Asker(config, arguments.checkpoint, device_of(arguments, config))
+    generator = Generator.open(config, arguments.checkpoint, device_of(arguments, config))
     limit = answer_limit(arguments, config)
     if arguments.prompt is not None:
-        (answer,) = asker.answers([asker.question(arguments.prompt, "the prompt")], limit)
+        (answer,) = generator.answers(
+            [generator.question(arguments.prompt, "the prompt").tokens], limit
+        )
         print(plain(answer))
         return
-    questions, notes = asker.questions_in(Path(arguments.file).expanduser())
+    questions, notes = generator.questions_in(Path(arguments.file).expanduser())
     with display():
         for note in notes:
             log.warning("%s", note)
-    answers = asker.answers(questions, limit)
+    answers = generator.answers([question.tokens for question in questions], limit)
     for question, answer in zip(questions, answers, strict=True):
         print(
             json.dumps({"prompt": question.prompt, "answer": answer, "row": question.place}),

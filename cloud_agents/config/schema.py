@@ -4,29 +4,18 @@ import re
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
+
+from cloud_agents.config.groups import Amount, Count, Fraction, Group, Positive, Whole
+from cloud_agents.config.objectives import Dpo, Grpo, ObjectiveSettings, Sft
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 BUILT_IN_SCORE = re.compile(r"(?s)exact|number|json|regex:.*")
 
-Count = Annotated[int, Field(ge=1)]
-Whole = Annotated[int, Field(ge=0)]
-Positive = Annotated[float, Field(gt=0)]
-Amount = Annotated[float, Field(ge=0)]
-Fraction = Annotated[float, Field(ge=0, lt=1)]
-
 
 def listed(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
-
-
-class Group(BaseModel):
-    """Settings that belong together. Unknown keys are refused."""
-
-    model_config = ConfigDict(
-        extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, hide_input_in_errors=True
-    )
 
 
 class Lora(Group):
@@ -70,17 +59,6 @@ class Local(Group):
     outer_rate_end: Amount = 0.5
     outer_momentum: Fraction = 0.3
     overlap: bool = True
-
-
-class Dpo(Group):
-    beta: Positive = 0.1
-    sft_weight: Amount = 0.0
-
-
-class Grpo(Group):
-    num_generations: Annotated[int, Field(ge=2, le=1024)] = 8
-    temperature: Positive = 1.0
-    beta: Amount = 0.0
 
 
 LOCAL_FROM_SCRATCH = {"optimizer": "muon", "rate_factor": 7.0, "beta1": 0.9}
@@ -247,17 +225,19 @@ class Settings(Group):
 
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
-        if self.objective == "grpo" and self.mode != "sync":
+        objective = self.objective_settings
+        if objective.has_rewards and self.mode != "sync":
             raise ValueError(
-                f"mode: {self.mode} cannot serve objective: grpo, whose answers are scored "
-                "between any two steps. Use mode: sync, with overlap: true on a slow link"
+                f"mode: {self.mode} cannot serve objective: {self.objective}, whose answers are "
+                "scored between any two steps. Use mode: sync, with overlap: true on a slow link"
             )
-        if self.objective != "sft" and (self.multi_token_prediction or self.router_aux_loss_coef):
+        has_extra_losses = self.multi_token_prediction or self.router_aux_loss_coef
+        if has_extra_losses and not objective.is_cross_entropy:
             raise ValueError("multi_token_prediction and router_aux_loss_coef need objective: sft")
         if self.generates and self.agent_parallel in ("fsdp", "pipeline"):
             raise ValueError(
                 "rewards and scores need answers, which a model that is split over devices "
-                "cannot write. Set agent_parallel: ddp"
+                "cannot generate. Set agent_parallel: ddp"
             )
         return self
 
@@ -272,23 +252,17 @@ class Settings(Group):
         return self.batch_size * self.gradient_accumulation_steps * self.jobs_per_step
 
     @property
+    def jobs(self) -> int:
+        return self.jobs_per_step
+
+    @property
     def rows_together(self) -> int:
         """Return how many rows of the data make one example."""
-        return 2 if self.objective == "dpo" else 1
-
-    @property
-    def rows_of_an_example(self) -> int:
-        """Return how many sequences a step trains on for each example."""
-        return self.grpo.num_generations if self.objective == "grpo" else self.rows_together
-
-    @property
-    def micro_batch(self) -> int:
-        """Return the examples in one pass. With GRPO those are as many answers as a prompt gets."""
-        return self.grpo.num_generations if self.objective == "grpo" else self.batch_size
+        return 2 if self.objective_settings.example == "pair" else 1
 
     @property
     def generates(self) -> bool:
-        return self.objective == "grpo" or bool(self.scores)
+        return self.objective_settings.has_rewards or bool(self.scores)
 
     @property
     def rewards_read_columns(self) -> bool:
@@ -296,8 +270,8 @@ class Settings(Group):
         return not all(map(BUILT_IN_SCORE.fullmatch, listed(self.rewards)))
 
     @property
-    def objective_options(self) -> dict[str, float]:
-        return getattr(self, self.objective, Group()).model_dump(exclude={"num_generations"})
+    def objective_settings(self) -> ObjectiveSettings:
+        return getattr(self, self.objective, Sft())
 
     @property
     def local_settings(self) -> dict[str, Any]:
@@ -320,9 +294,7 @@ class Settings(Group):
             return self.learning_rate
         if self.architecture is not None:
             return 1e-3
-        if self.objective != "sft":
-            return 1e-5 if self.lora else 1e-6
-        return 2e-4 if self.lora else 2e-5
+        return self.objective_settings.default_rates[bool(self.lora)]
 
     @property
     def name(self) -> str:
@@ -339,3 +311,6 @@ class Settings(Group):
     @property
     def GRADIENT_ACCUMULATION_STEPS(self) -> int:  # noqa: N802
         return self.gradient_accumulation_steps
+
+
+OBJECTIVE_GROUPS = [name for name, value in Settings() if isinstance(value, ObjectiveSettings)]

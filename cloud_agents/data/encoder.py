@@ -168,7 +168,7 @@ class Encoder:
             # Each answer costs a rendering, and the rest will be cut off.
             if counted[self._config.max_length :].any():
                 return encoding["input_ids"], counted
-        if span and self._config.objective == "dpo":  # As in TRL, a pair counts to its very end.
+        if span and self._config.rows_together > 1:  # As in TRL, a pair counts to its very end.
             counted |= ends > span.end
         if (
             span

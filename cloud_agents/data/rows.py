@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cloud_agents.config import Settings
+from cloud_agents.config.objectives import ExampleKind
 from cloud_agents.data.cells import MalformedError, is_empty, parsed, text_of, truth_of, typed
 from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn, as_context
 from cloud_agents.data.example import Example
@@ -56,7 +57,7 @@ def read_rows(
         notes, shape = RowNotes(reading.notes, place), shape_of(tuple(cells))
         reader = _RowReader(cells, shape, notes)
         try:
-            contents = reader.contents(config.objective)
+            contents = reader.contents(config.objective_settings.example)
         except UnusableError as reason:
             notes.add(f"dropped, having {reason.args[0]}")
             continue
@@ -81,7 +82,7 @@ class _RowReader:
         self._label = truth_of(self._cell(shape.label))
         self.is_chat = shape.messages is not None
 
-    def contents(self, objective: str) -> list[Content]:
+    def contents(self, example: ExampleKind) -> list[Content]:
         shape = self._shape
         if shape.text is not None:
             if not (text := content_of(self._cell(shape.text), self._notes)[0]).strip():
@@ -89,16 +90,16 @@ class _RowReader:
             return [text]
         if shape.tokens is not None:
             return [self._tokens()]
-        if self._label is False and objective == "sft":
+        if self._label is False and example == "sequence":
             self._notes.newly_read("rows that are labelled false")
             raise UnusableError("the label false")
-        if objective == "dpo":
+        if example == "pair":
             return [self._conversation(self._answered(turns)) for turns in self._pair()]
         if shape.messages is not None:
             turns = conversation_in(self._cell(shape.messages), self._notes)
         else:
             turns = _after(self._prompt(), self._turns(shape.completion, ASSISTANT))
-        if objective == "sft":
+        if example == "sequence":
             return [self._conversation(self._answered(turns))]
         if all(turn.role != USER or turn.is_empty for turn in turns):
             raise UnusableError("no prompt")
@@ -118,7 +119,9 @@ class _RowReader:
         for name, value in self._cells.items():
             if name not in used and not is_empty(value):
                 is_text = isinstance(value, str) and "image" not in name.lower()
-                self._notes.add(f'kept without the column "{name.strip()[:60]}"', remedy * is_text)
+                self._notes.add(
+                    f'kept without the column "{name.strip()[:60]}"', remedy if is_text else ""
+                )
 
     def _prompt(self) -> list[Turn]:
         """Return the turns before the answer. Only those of a history are learned."""

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import yaml
 
-from cloud_agents.config import Columns
+from cloud_agents.config import Settings
+from cloud_agents.config.objectives import ExampleKind
 from cloud_agents.data.cells import fold
 from cloud_agents.errors import ConfigError, DataError
 
@@ -26,11 +27,11 @@ _CHATS = ("messages", "conversations", "conversation")
 _PAIR = {"chosen": "chosen", "rejected": "rejected"}
 
 
-def _tiers(objective: str) -> list[list[Names]]:
+def _tiers(example: ExampleKind) -> list[list[Names]]:
     """Return the shapes in ranks. One is taken only if none of an earlier rank fits."""
-    if objective == "grpo":
+    if example == "prompt":
         return [[{"prompt": name}] for name in _PROMPTS] + [[{"messages": n}] for n in _CHATS]
-    if objective == "dpo":
+    if example == "pair":
         return [
             *([{"prompt": name, **_PAIR}] for name in (*_CHATS, *_PROMPTS)),
             [_PAIR],
@@ -58,9 +59,9 @@ _BESIDE_TOKENS = {
     "mask": ("completion_mask", "assistant_masks", "loss_mask"),
 }
 _TO_NAME = {
-    "sft": "text, or messages, or prompt and completion",
-    "dpo": "prompt, chosen and rejected",
-    "grpo": "prompt or messages, and reference",
+    "sequence": "text, or messages, or prompt and completion",
+    "pair": "prompt, chosen and rejected",
+    "prompt": "prompt or messages, and reference",
 }
 _OPTIONAL = {"context", "reference"}
 
@@ -95,25 +96,22 @@ class Shape:
 class Shapes:
     """A run accepts these shapes: the one that `columns` names, or else the known ones."""
 
-    def __init__(self, columns: Columns, objective: str) -> None:
-        given: Names = columns.model_dump(exclude_none=True)
-        self._objective = objective
+    def __init__(self, config: Settings) -> None:
+        given: Names = config.columns.model_dump(exclude_none=True)
+        self._example = example = config.objective_settings.example
         self._optional = {part: name for part, name in given.items() if part in _OPTIONAL}
         self._named = named = {part: name for part, name in given.items() if part not in _OPTIONAL}
-        tiers = _tiers(objective)
-        if (
-            objective == "sft"
-            and named.keys() == {"completion"}
-            and fold(named["completion"]) in _PAIR
-        ):
+        tiers = _tiers(example)
+        names_one_side = named.keys() == {"completion"} and fold(named["completion"]) in _PAIR
+        if example == "sequence" and names_one_side:
             tiers.append([named])  # It may hold a whole conversation.
         ranks = [[each | named for each in tier if named.keys() <= each.keys()] for tier in tiers]
         self._ranks = list(filter(None, ranks))
         if not self._ranks:
-            usual = _TO_NAME[objective]
+            usual = _TO_NAME[example]
             raise ConfigError(
                 f"columns names {' and '.join(named)}, which do not go together with "
-                f"objective: {objective}. Name {usual}."
+                f"objective: {config.objective}. Name {usual}."
             )
 
     def is_header(self, names: Sequence[str]) -> bool:
@@ -156,11 +154,8 @@ class Shapes:
         known: dict[str, tuple[str, ...]] = dict(_BESIDE_TOKENS) if "tokens" in shape else {}
         if not shape.keys() & {"text", "tokens"}:
             known |= _BESIDE_TURNS | (_BESIDE_A_PROMPT if "prompt" in shape else {})
-            known["reference"] = (
-                "reference",
-                "ground_truth",
-                *_ANSWERS * (self._objective == "grpo"),
-            )
+            answers = _ANSWERS if self._example == "prompt" else ()
+            known["reference"] = ("reference", "ground_truth", *answers)
         if fold(shape.get("prompt", "")) == "instruction":
             known["input"] = ("input",)
         free = set(map(fold, names)) - set(map(fold, (shape | self._optional).values()))
@@ -169,7 +164,7 @@ class Shapes:
                 yield part, name
 
     def _holds_pairs(self, names: Sequence[str]) -> bool:
-        is_unasked = self._objective == "sft" and not self._named
+        is_unasked = self._example == "sequence" and not self._named
         return is_unasked and set(_PAIR) <= set(map(fold, names))
 
     def _matches(self, names: Sequence[str]) -> list[Names]:

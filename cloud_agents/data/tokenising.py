@@ -30,7 +30,7 @@ class Tokenising:
 
     def __init__(self, encoder: Encoder, config: Settings) -> None:
         self._encoder, self._config = encoder, config
-        self._shapes = Shapes(config.columns, config.objective)
+        self._shapes, self._example = Shapes(config), config.objective_settings.example
         self._limit = f"max_length ({config.max_length} tokens)"
         self._lengths: Counter[int] = Counter()
 
@@ -72,7 +72,7 @@ class Tokenising:
     def _blocks(self, source: DataSource, reading: Reading) -> tuple[bool, Iterator[Block]]:
         if not isinstance(source, DataFile) or source.holds_rows(reading):
             return False, self._rows(source, reading)
-        if self._config.objective != "sft":
+        if self._example != "sequence":
             raise DataError(
                 f"{source.name} is one long text, and this objective needs rows with prompts."
             )
@@ -100,7 +100,7 @@ class Tokenising:
     def _block(self, row: Row, source: str) -> Block:
         config = self._config
         question = question_of(row, self._encoder, source) if config.generates else None
-        if config.objective == "grpo":
+        if self._example == "prompt":
             return Block.from_examples(self._prompt(question), question)
         examples = self._examples(row)
         if question and len(question.tokens) >= config.max_length:

@@ -10,9 +10,9 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from cloud_agents.config import Settings
 from cloud_agents.data import Example
-from cloud_agents.engine.batch import in_parts
 from cloud_agents.engine.devices import DTYPES
 from cloud_agents.training.loading import LoadedRun
+from cloud_agents.work.rows import in_parts
 
 
 class Plain(NamedTuple):

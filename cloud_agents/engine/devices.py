@@ -25,7 +25,7 @@ ARITHMETIC = 2  # Raise it with any change of ours that moves a result's last bi
 class PrecisionPolicy(NamedTuple):
     """A policy says in which precision a model computes, and how its loss is scaled.
 
-    Every job tries the scales from the first, so that it does not depend on the jobs before it.
+    Every leaf tries the scales from the first, so that it does not depend on those before it.
     """
 
     name: Precision

@@ -1,28 +1,29 @@
 """A job of several optimizer steps. The optimizer starts afresh, so the job stays pure."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
+from functools import reduce
+from operator import add
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from cloud_agents.engine.batch import Task
 from cloud_agents.engine.muon import Muon
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.optimizer import Optimizer
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.jobs import Inner, Outcome
 from cloud_agents.tensor_ops import TensorOps
+from cloud_agents.work.request import Request
 
 if TYPE_CHECKING:
     from cloud_agents.engine.replica import Replica
 
 
 def run_local_steps(
-    replica: "Replica", task: Task, inner: Inner, progress: Callable[[], None]
+    replica: "Replica", request: Request, inner: Inner, progress: Callable[[], None]
 ) -> Outcome:
-    """Take the task's optimizer steps, and then put the weights back as they were.
+    """Take the request's optimizer steps, and then put the weights back as they were.
 
     The job's gradient is how far they fell, times its rows' divisor.
     """
@@ -31,42 +32,25 @@ def run_local_steps(
     owned = {name: gradient for name, gradient in gradients.items() if name in parameters.owned}
     start = {name: tensor.clone() for name, tensor in weights.items()}
     optimizer = _InnerOptimizer(weights, replica.network, inner)
-    outcomes: dict[int, Outcome] = {}
-    norms = [0.0] * len(task.steps)
+    outcomes, norms = [], []
     try:
-        for index, rows in enumerate(task.steps):
-            if not rows:  # The last batch of a pass may have too few rows for every job.
-                continue
-            seed = task.seed + index
-            outcome = replica.compute(rows, task.batch_size, seed, train=True, progress=progress)
-            outcomes[index] = outcome
+        for step, rows in request.rows_by_step().items():
+            seed = request.seed + step - request.step
+            outcome = replica.compute(rows, request.batch_size, seed, train=True, progress=progress)
+            outcomes.append(outcome)
             for gradient in gradients.values():
                 gradient.div_(replica.loss.divisor(rows))
-            norms[index] = norm = math.sqrt(replica.strategy.total(TensorOps.norm(owned) ** 2))
+            norms.append(norm := math.sqrt(replica.strategy.total(TensorOps.norm(owned) ** 2)))
             TensorOps.gradient_clipping(gradients, inner.max_grad_norm, norm=norm, in_place=True)
-            optimizer.step(gradients, task.first_step + index)
-        divisor = replica.loss.divisor(task.rows)
+            optimizer.step(gradients, step)
+        divisor = replica.loss.divisor(request.rows)
         for name, gradient in gradients.items():
             gradient.copy_(start[name]).sub_(weights[name]).mul_(divisor)
     finally:
         for name, tensor in weights.items():
             tensor.copy_(start[name])
-    losses = [outcomes[index].loss if index in outcomes else 0.0 for index in range(len(norms))]
-    return added(list(outcomes.values())).replace(step_losses=losses, step_norms=norms)
-
-
-def added(outcomes: Sequence[Outcome]) -> Outcome:
-    """Return one outcome with the summed losses and tokens of several."""
-    extra: Counter[str] = Counter()
-    for outcome in outcomes:
-        extra.update(outcome.extra_losses)
-    return outcomes[0].replace(
-        loss=sum(outcome.loss for outcome in outcomes),
-        extra_losses=dict(extra),
-        tokens=sum(outcome.tokens for outcome in outcomes),
-        used_dropout=any(outcome.used_dropout for outcome in outcomes),
-        inexact=next(filter(None, (outcome.inexact for outcome in outcomes)), None),
-    )
+    losses = [outcome.loss for outcome in outcomes]
+    return reduce(add, outcomes).replace(step_losses=losses, step_norms=norms)
 
 
 class _InnerOptimizer:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cloud_agents.engine.batch import Batch, TokenRow, counted_tokens
+from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.logits import log_probs
 from cloud_agents.engine.network import Network
+from cloud_agents.work.rows import TokenRow, counted_tokens
 
 
 class Prediction(NamedTuple):
@@ -28,11 +29,13 @@ class Loss(Protocol):
     `rows_together` neighbours make one example, and no job or micro-batch may separate them.
     An example in which no token counts must add nothing: a pipeline fills up its batches with such.
     The logits are divided by `temperature`, and without `dropout` the model trains as it evaluates.
+    `figures` names what else `sums` may give.
     """
 
     rows_together: int = 1
     temperature: float = 1.0
     dropout: bool = True
+    figures: tuple[str, ...] = ()
 
     def divisor(self, rows: Sequence[TokenRow]) -> int:
         """Return what these rows add to the number by which the step's sums are divided."""
@@ -43,7 +46,7 @@ class Loss(Protocol):
 
 
 class Recorder(Loss):
-    """A recorder takes a loss's place, and keeps each row's log-probabilities by its one value."""
+    """A recorder takes a loss's place, and keeps each row's log-probabilities by its `number`."""
 
     def __init__(self, loss: Loss) -> None:
         self.rows_together, self.temperature = loss.rows_together, loss.temperature
@@ -51,7 +54,7 @@ class Recorder(Loss):
 
     def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         rows = zip(batch.rows, batch.by_row(prediction.log_probs), strict=True)
-        self.found |= {int(row.values[0]): own for row, own in rows if len(own)}
+        self.found |= {int(row.arrays["number"][0]): own for row, own in rows if len(own)}
         return {"loss": -prediction.log_probs.sum()}
 
 

@@ -1,4 +1,4 @@
-"""A micro-batch's rows end to end in one line, with the openings that they share only once.
+"""A micro-batch's rows end to end in one line, with the prefixes that they share only once.
 
 Everything but attention treats tokens one by one. So only attention needs to know of the rows,
 and it runs on each segment apart, which costs no more than the rows would alone.
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from cloud_agents.engine import kernels
 from cloud_agents.engine.batch import Batch, MicroBatch
 from cloud_agents.transport.staging import to_device
+from cloud_agents.work.rows import prefix_length
 
 # In these, tokens meet only in attention, and know their place only from `position_ids`.
 # A test compares each with its own forward pass.
@@ -27,17 +28,17 @@ PACKABLE = frozenset(
     | {"qwen2", "qwen3", "qwen3_moe", "gemma", "gemma2", "gemma3_text", "gpt2", "gpt_neox"}
 )
 IMPLEMENTATION = "cloud_agents_segments"
-SHORTEST_OPENING = 8  # Sharing fewer tokens saves less than one more segment costs.
+SHORTEST_PREFIX = 8  # Sharing fewer tokens saves less than one more segment costs.
 SHORT_LINE = 512  # Up to here, a line's scores take less memory than its MLP.
 WORTH_PACKING = 0.03  # This share of the padded tokens pays for attention in several calls.
 
 
 class Segment(NamedTuple):
-    """A segment is a stretch of a line. It sees itself and the earlier segments in `openings`."""
+    """A segment is a stretch of a line. It sees itself and the earlier segments in `prefixes`."""
 
     start: int
     length: int
-    openings: tuple[int, ...] = ()
+    prefixes: tuple[int, ...] = ()
 
 
 @dataclass
@@ -145,8 +146,8 @@ def _segments(
     groups = [list(range(len(rows)))] if share else [[row] for row in range(len(rows))]
     waiting: list[tuple[list[int], int, tuple[int, ...]]] = [(group, 0, ()) for group in groups]
     for group, start, path in waiting:
-        end = _common_length([rows[row] for row in group])
-        if end - start >= (SHORTEST_OPENING if group[1:] else 1):
+        end = prefix_length([rows[row] for row in group])
+        if end - start >= (SHORTEST_PREFIX if group[1:] else 1):
             segments.append(Segment(start, end - start, path))
             owners.append(group[0])
             start, path = end, (*path, len(segments) - 1)
@@ -160,12 +161,6 @@ def _segments(
     return segments, owners, [paths[row] for row in range(len(rows))]
 
 
-def _common_length(rows: Sequence[NDArray[np.int32]]) -> int:
-    shortest = min(map(len, rows))
-    differs = np.ptp([row[:shortest] for row in rows], axis=0) > 0
-    return int(differs.argmax()) if differs.any() else shortest
-
-
 def _attention(
     module: nn.Module,
     query: Tensor,
@@ -176,12 +171,12 @@ def _attention(
     segments: Segments,
     **options: Any,
 ) -> tuple[Tensor, None]:
-    """Run the model's own kind of attention on each segment, with the keys of its openings."""
+    """Run the model's own kind of attention on each segment, with the keys of its prefixes."""
     lengths = [each.length for each in segments.all]
     queries, keys, values = (tensor.split(lengths, dim=2) for tensor in (query, key, value))
     outputs = []
     for number, segment in enumerate(segments.all):
-        seen = (*segment.openings, number)
+        seen = (*segment.prefixes, number)
         key, value = (_joined([parts[each] for each in seen], dim=2) for parts in (keys, values))
         outputs.append(segments.output(module, segment, (queries[number], key, value), options))
     return _joined(outputs, dim=1), None

@@ -6,25 +6,29 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol, Self
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from cloud_agents.engine import devices, kernels
-from cloud_agents.engine.batch import Found, MicroBatch, Task, TokenRow, counted_tokens, in_parts
+from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.local_steps import run_local_steps
 from cloud_agents.engine.logits import WholeLogitsError
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import GENERATOR, Network
-from cloud_agents.engine.sampling import write_answers
+from cloud_agents.engine.sampling import generate_answers
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, SingleDevice, Strategy
 from cloud_agents.errors import DivergedError
-from cloud_agents.jobs import Memory, Outcome, Profile, Recipe, Sampling
+from cloud_agents.jobs import Memory, Outcome, Profile, Recipe
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Vector, is_finite
+from cloud_agents.work.kinds import KINDS, Progress
+from cloud_agents.work.request import Output, Request
+from cloud_agents.work.rows import TokenRow, counted_tokens, in_parts
 
 OUT_OF_MEMORY = (
     "out of memory",
@@ -56,8 +60,8 @@ class Engine(Protocol):
 
     def begin_run(self) -> None: ...
 
-    def perform(self, task: Task, progress: Callable[[], None]) -> Found:
-        """Compute a task, and leave `weights` unchanged. Training fills `gradients`."""
+    def perform(self, request: Request, progress: Progress) -> Output:
+        """Compute one leaf, and leave `weights` unchanged. Training fills `gradients`."""
 
 
 @dataclass
@@ -142,11 +146,20 @@ class Replica:
 
     @classmethod
     def build(
-        cls, recipe: Recipe, base: Path | None, device: torch.device, threads: int, loss: Loss
+        cls,
+        recipe: Recipe,
+        base: Path | None,
+        device: torch.device,
+        threads: int,
+        loss: Loss,
+        *,
+        trains: bool = True,
     ) -> Self:
         dtype = devices.stored_dtype(recipe, device)
         network = Network.build(recipe, base, dtype=dtype, device=device)
-        return cls(network, recipe, device, threads, loss)
+        return cls(
+            network, recipe, device, threads, loss, strategy=partial(SingleDevice, trains=trains)
+        )
 
     @property
     def advice(self) -> str | None:
@@ -159,15 +172,54 @@ class Replica:
         """Forget what did not fit in an earlier run, which says nothing of this one's rows."""
         self.limits.max_size = None
 
-    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Found:
-        if task.sampling:
-            return self._write(task, task.sampling, progress)
-        if task.job_type == "reference":
-            return self._record(task, progress)
-        if task.train and task.inner:
-            return Found(run_local_steps(self, task, task.inner, progress))
-        size, seed = task.batch_size, task.seed
-        return Found(self.compute(task.rows, size, seed, train=task.train, progress=progress))
+    def perform(self, request: Request, progress: Progress = lambda: None) -> Output:
+        return KINDS[request.job_type].method(self)(request, progress)
+
+    def train(self, request: Request, progress: Progress) -> Output:
+        if request.inner:
+            return Output(run_local_steps(self, request, request.inner, progress))
+        size, seed = request.batch_size, request.seed
+        return Output(self.compute(request.rows, size, seed, train=True, progress=progress))
+
+    def evaluate(self, request: Request, progress: Progress) -> Output:
+        size, seed = request.batch_size, request.seed
+        return Output(self.compute(request.rows, size, seed, train=False, progress=progress))
+
+    def log_probs(self, request: Request, progress: Progress) -> Output:
+        """Return the rows' log-probabilities. In a group, those of other ranks' rows are empty."""
+        rows = [row.with_arrays(number=number) for number, row in enumerate(request.rows)]
+        recorder, empty = Recorder(self.loss), TokenRow.uncounted([])
+        outcome = self.compute(
+            rows, request.batch_size, request.seed, train=False, progress=progress, loss=recorder
+        )
+        found = (recorder.found.get(number, torch.empty(0)) for number in range(len(rows)))
+        return Output(outcome, [empty.with_arrays(log_probs=each.cpu().numpy()) for each in found])
+
+    def generate(
+        self,
+        request: Request,
+        progress: Progress,
+        on_tokens: Callable[[Tensor], None] | None = None,
+    ) -> Output:
+        """Return a row for each answer. `on_tokens` gets each answer's newest token."""
+        assert request.sampling
+        prompts, tell = [row.tokens for row in request.rows], on_tokens or (lambda _: progress())
+        with self._working(train=False), self.precision.autocast(self._device):
+            while True:
+                self._begin_try(request.seed)
+                size = min(request.batch_size, self.limits.max_size or request.batch_size)
+                try:
+                    answers = [
+                        TokenRow.uncounted(answer)
+                        for part in in_parts(prompts, size)
+                        for answer in generate_answers(
+                            self.network, part, request.sampling, self._device, tell
+                        )
+                    ]
+                    return Output(self._outcome(Counter(loss=0), 0), answers)
+                except (RuntimeError, MemoryError) as error:
+                    if not self.limits.tighten(error, size):
+                        raise
 
     def compute(
         self,
@@ -176,7 +228,7 @@ class Replica:
         seed: int,
         *,
         train: bool,
-        progress: Callable[[], None] = lambda: None,
+        progress: Progress = lambda: None,
         loss: Loss | None = None,
     ) -> Outcome:
         """Return the rows' summed losses. With `train`, leave their gradient in `gradients`."""
@@ -190,35 +242,6 @@ class Replica:
             losses = self._run_with_retries(loss, batches, seed, train, progress)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
         return self._outcome(losses, counted_tokens(rows)).replace(used_dropout=used_dropout)
-
-    def _record(self, task: Task, progress: Callable[[], None]) -> Found:
-        """Return the rows' log-probabilities. In a group, those of other ranks' rows are empty."""
-        rows = [row.given(number) for number, row in enumerate(task.rows)]
-        recorder, empty = Recorder(self.loss), TokenRow.uncounted([])
-        outcome = self.compute(
-            rows, task.batch_size, task.seed, train=False, progress=progress, loss=recorder
-        )
-        found = {number: empty.given(each.cpu().numpy()) for number, each in recorder.found.items()}
-        return Found(outcome, [found.get(number, empty) for number in range(len(rows))])
-
-    def _write(self, task: Task, sampling: Sampling, progress: Callable[[], None]) -> Found:
-        prompts = [row.tokens for row in task.rows]
-        with self._working(train=False), self.precision.autocast(self._device):
-            while True:
-                self._begin_try(task.seed)
-                size = min(task.batch_size, self.limits.max_size or task.batch_size)
-                try:
-                    answers = [
-                        TokenRow.uncounted(answer)
-                        for part in in_parts(prompts, size)
-                        for answer in write_answers(
-                            self.network, part, sampling, self._device, lambda _: progress()
-                        )
-                    ]
-                    return Found(self._outcome(Counter(loss=0), 0), answers)
-                except (RuntimeError, MemoryError) as error:
-                    if not self.limits.tighten(error, size):
-                        raise
 
     @contextmanager
     def _working(self, train: bool) -> Iterator[None]:
@@ -249,9 +272,9 @@ class Replica:
         batches: Sequence[MicroBatch],
         seed: int,
         train: bool,
-        progress: Callable[[], None],
+        progress: Progress,
     ) -> Counter[str]:
-        """Run the job, and start again after an overflow, a lack of memory or a missing kernel."""
+        """Run the leaf, and start again after an overflow, a lack of memory or a missing kernel."""
         scales = list(self.precision.loss_scales if train else [1.0])
         while scales:
             self._begin_try(seed)
@@ -279,7 +302,7 @@ class Replica:
             if scales and not self._has_overflowed:
                 self._has_overflowed = True
                 log.warning(
-                    "fp16 overflows, so jobs are computed twice. Set precision: bf16 or fp32."
+                    "fp16 overflows, so passes are computed twice. Set precision: bf16 or fp32."
                 )
         raise DivergedError(f"the gradient is not finite in {self.precision.name}")
 

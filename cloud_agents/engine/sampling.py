@@ -1,4 +1,4 @@
-"""Writing answers in batches. transformers keeps the cache and does the stopping."""
+"""Generating answers in batches. transformers keeps the cache and does the stopping."""
 
 import inspect
 from collections.abc import Callable, Iterator, Sequence
@@ -18,7 +18,7 @@ from cloud_agents.transport.staging import to_device
 Tokens = NDArray[np.int32]
 
 
-def write_answers(
+def generate_answers(
     network: Network,
     prompts: Sequence[Tokens],
     sampling: Sampling,

@@ -59,10 +59,12 @@ class ModelSource(BaseModel):
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)
 
-    def replica(self, device: torch.device, threads: int, loss: Loss) -> Replica:
+    def replica(
+        self, device: torch.device, threads: int, loss: Loss, *, trains: bool = True
+    ) -> Replica:
         """Build the model in this process, as an agent does. Its weights are not yet filled."""
         base = self.folder if self.recipe.base else None
-        return Replica.build(self.recipe, base, device, threads, loss)
+        return Replica.build(self.recipe, base, device, threads, loss, trains=trains)
 
     def locate(self) -> Path | None:
         """Return the pretrained model's folder, also if the checkpoint has changed machines."""
@@ -141,7 +143,7 @@ def _recipe(config: Settings, architecture: PreTrainedConfig, base: Base | None)
         raise ConfigError(
             f"router_aux_loss_coef: {architecture.model_type} has no auxiliary loss. Remove it."
         )
-    coefficient = config.router_aux_loss_coef if config.objective == "sft" else 0.0
+    coefficient = config.router_aux_loss_coef if config.objective_settings.is_cross_entropy else 0.0
     prediction = config.multi_token_prediction
     described = json.loads(architecture.to_json_string(use_diff=False))
     quantization = _quantization(config, described.pop(nf4.KEY, None))

@@ -10,7 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor, nn
 
-from cloud_agents.engine.batch import Batch, MicroBatch, by_length, in_parts
+from cloud_agents.engine.batch import Batch, MicroBatch, by_length
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.loss import Loss, predict
 from cloud_agents.engine.network import Network
@@ -18,13 +18,14 @@ from cloud_agents.engine.packing import Packer
 from cloud_agents.jobs import Layout, Recipe
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Flat, layout_of
+from cloud_agents.work.rows import in_parts
 
 WORTH_RELEASING = 2**22
 
 
 @dataclass
 class PassRunner:
-    """A runner makes the forward and backward passes of one job, at one loss scale."""
+    """A runner makes the forward and backward passes of one leaf, at one loss scale."""
 
     network: Network
     recipe: Recipe
@@ -96,7 +97,7 @@ class PassRunner:
 
     @property
     def _may_share(self) -> bool:
-        """Say whether an opening that is computed once gives each row what it would get alone.
+        """Say whether a prefix that is computed once gives each row what it would get alone.
 
         On Apple's GPUs the gradients of its rows would be added in no fixed order.
         """
@@ -108,7 +109,7 @@ class PassRunner:
 
 
 def summed(passes: Sequence[Mapping[str, Tensor]]) -> Counter[str]:
-    """Add up the passes' losses on the host. This is where a job waits for its device."""
+    """Add up the passes' losses on the host. This is where a leaf waits for its device."""
     totals: Counter[str] = Counter()
     for losses in passes:
         totals.update({name: loss.item() for name, loss in losses.items()})
@@ -134,14 +135,18 @@ class FlatParameters(LocalParameters):
     """These parameters and their gradients are views of two flat buffers, ready to be sent."""
 
     def __init__(
-        self, trained: Mapping[str, nn.Parameter], layout: Layout, device: torch.device
+        self,
+        trained: Mapping[str, nn.Parameter],
+        layout: Layout,
+        device: torch.device,
+        trains: bool = True,
     ) -> None:
         self.flat_weights = weights = Flat(layout, device)
         for name, parameter in trained.items():
             parameter.data = weights.named[name]
         if len(weights) > WORTH_RELEASING:
             machine.release_freed_memory()  # Where the parameters were.
-        self.flat_gradients = gradients = Flat(layout, device)
+        self.flat_gradients = gradients = Flat(layout, device if trains else torch.device("meta"))
         self._pairs = [(parameter, gradients.named[name]) for name, parameter in trained.items()]
         for parameter, view in self._pairs:
             parameter.register_post_accumulate_grad_hook(partial(_move_gradient, view))
@@ -189,15 +194,15 @@ class Strategy(Protocol):
 
 
 class SingleDevice(Strategy):
-    """The whole model lies on one device."""
+    """The whole model lies on one device. Unless it `trains`, its gradients take no memory."""
 
     parameters: FlatParameters
     can_retry = True
 
-    def __init__(self, network: Network, device: torch.device) -> None:
+    def __init__(self, network: Network, device: torch.device, trains: bool = True) -> None:
         network.model.to(device)
         trained = network.trained()
-        self.parameters = FlatParameters(trained, layout_of(trained), device)
+        self.parameters = FlatParameters(trained, layout_of(trained), device, trains)
 
     def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
         with self.parameters.accumulating(runner.train):

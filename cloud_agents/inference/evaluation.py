@@ -13,10 +13,10 @@ import torch
 from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.config.schema import listed
+from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
 from cloud_agents.data import Corpus, prepare
+from cloud_agents.engine.tree_sum import TreeSum
 from cloud_agents.errors import ConfigError
-from cloud_agents.objectives import Objective
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.score_functions import Function
 from cloud_agents.system import machine
@@ -30,20 +30,19 @@ from cloud_agents.training.loading import (
     plan_of,
     require_named_code,
 )
-from cloud_agents.training.models import LocalModel
+from cloud_agents.training.local_model import LocalModel
+from cloud_agents.transport.codecs import CODECS
 
 UNTRAINED = "0"
 # Where the user gives these, they beat the checkpoint's. None of them is part of the model.
 OPEN_TO_CHANGE = {
     *("data", "eval_data", "eval_fraction", "max_eval_examples", "columns", "encoding"),
-    *("objective", "dpo", "grpo", "rewards", "scores", "max_new_tokens"),
+    *("objective", *OBJECTIVE_GROUPS, "rewards", "scores", "max_new_tokens"),
     *("max_length", "batch_size"),
 }
 OF_THE_MODEL = ("model_id", "architecture", "tokenizer", "chat_template", "system_prompt")
 
 log = logging.getLogger(__name__)
-
-OnJob = Callable[[int, int], None]
 
 
 class OpenModel(NamedTuple):
@@ -62,11 +61,6 @@ class OpenModel(NamedTuple):
         weights = Flat(self.model.source.layout)
         weights.fill(self.checkpoint.weights)
         return weights
-
-    def on(self, device: torch.device, objective: Objective, on_job: OnJob) -> LocalModel:
-        source = self.model.source
-        replica = source.replica(device, machine.cores(), objective)
-        return LocalModel(replica, self.weights(), cache(source.initial_weights), on_job)
 
 
 class Measured(NamedTuple):
@@ -90,7 +84,7 @@ def open_model(given: Settings, which: str) -> OpenModel:
     stored, source, tokenizer = open_checkpoint(checkpoint, given)
     names = given.model_fields_set & OPEN_TO_CHANGE | {"output_dir"}
     if "objective" in names and given.objective != stored.objective:
-        names |= {"dpo", "grpo", "rewards", "columns"}
+        names |= {*OBJECTIVE_GROUPS, "rewards", "columns"}
     files = {
         name: _found(getattr(stored, name), given.output_dir) for name in ("data", "eval_data")
     }
@@ -126,13 +120,13 @@ def measure(
     files: list[str] | None,
     which: str,
     device: torch.device,
-    on_job: OnJob,
+    on_leaf: Callable[[int, int], None],
     functions: Mapping[str, Function] | None = None,
 ) -> Measured:
     """Evaluate a model on all rows of some files, or else on the run's held-out rows."""
     opened = open_model(given, which)
     config, source, tokenizer = opened.model
-    if source.recipe.base or which == UNTRAINED or config.objective == "dpo":
+    if source.recipe.base or which == UNTRAINED or config.objective_settings.has_reference:
         source.folder = source.locate()
     require_named_code(config, given)
     scoring = load_scoring(config, functions)
@@ -144,7 +138,8 @@ def measure(
         corpus = replace(corpus, held_out=corpus.train)
     if not len(corpus.held_out):
         raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
-    plan = plan_of(opened.model, corpus, scoring)
-    model = opened.on(device, plan.objective, on_job)
-    found = evaluate(plan.source(), plan, plan.scoring, model, opened.step)
-    return Measured(opened.step, corpus, config, found)
+    objective = plan_of(opened.model, corpus, scoring).objective()
+    replica = source.replica(device, machine.cores(), objective.loss, trains=False)
+    tree, initial = TreeSum(source.layout, CODECS["none"]), cache(source.initial_weights)
+    model = LocalModel(replica, tree, opened.weights(), initial, on_leaf)
+    return Measured(opened.step, corpus, config, evaluate(objective, model, opened.step))

@@ -1,11 +1,13 @@
-"""Asking a checkpoint, exactly as it was asked in training."""
+"""Generating with a checkpoint, whose prompts are encoded exactly as in training."""
 
-from collections.abc import Iterator, Sequence
+import secrets
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 
+from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.config import Columns, Settings
 from cloud_agents.data import Encoder, Question, prepare
 from cloud_agents.data.cells import MalformedError
@@ -13,26 +15,46 @@ from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.template import TemplateRefusedError
-from cloud_agents.engine.batch import in_parts
-from cloud_agents.engine.generation import Answerer
+from cloud_agents.engine.generation import decoded, end_tokens
+from cloud_agents.engine.sampling import context_of
 from cloud_agents.errors import DataError
 from cloud_agents.inference.evaluation import open_model
+from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
+from cloud_agents.objectives.sft import NextToken
+from cloud_agents.system import machine
 from cloud_agents.system.text import NotTextError, decode, normalise
+from cloud_agents.training.loading import RunModel
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, TokenRow, in_parts
 
 Prompt = str | list[dict[str, Any]]
 
 LONGEST_PROMPT = 2**20
 
 
-class Asker:
-    def __init__(self, given: Settings, which: str, device: torch.device) -> None:
-        opened = open_model(given, which)
-        self._config, self._source, self._tokenizer = config, source, tokenizer = opened.model
+class Generator:
+    """A generator holds a run's model as its agents do, so a quantised base stays quantised."""
+
+    def __init__(self, model: RunModel, device: torch.device) -> None:
+        self._config, self._source, self._tokenizer = config, source, tokenizer = model
         self.encoder, self.max_new_tokens = Encoder(tokenizer, config), config.max_new_tokens
-        self.answerer = Answerer(source, tokenizer, self.encoder.end_tokens(), device)
-        checkpoint = opened.checkpoint
-        self.answerer.load(checkpoint.weights if checkpoint else source.initial_weights().named)
+        source.folder = source.locate()
+        self._replica = source.replica(device, machine.cores(), NextToken(), trains=False)
+        self._ends = end_tokens(source, self.encoder.end_tokens())
+        self.context = context_of(self._replica.network.model)
+
+    @classmethod
+    def open(cls, given: Settings, which: str, device: torch.device) -> Self:
+        opened = open_model(given, which)
+        generator = cls(opened.model, device)
+        generator.load(opened.checkpoint)
+        return generator
+
+    def load(self, checkpoint: Checkpoint | None) -> None:
+        """Take a checkpoint's weights, or with None those before the first step."""
+        weights = checkpoint.weights if checkpoint else self._source.initial_weights().named
+        self._replica.weights.fill(weights)
 
     def question(self, prompt: Prompt, place: str) -> Question:
         """Return the question for a text or a list of messages."""
@@ -70,14 +92,33 @@ class Asker:
                 raise
             return self._rows_in(file, Columns())
 
-    def answers(self, questions: Sequence[Question], max_new_tokens: int) -> Iterator[str]:
-        """Yield the greedy answers in order, batch by batch."""
-        for part in in_parts(questions, ANSWERS_FOR_A_ROW * self._config.batch_size):
-            yield from self.answerer.answers([each.tokens for each in part], max_new_tokens)
+    def answers(
+        self,
+        prompts: Sequence[Sequence[int]],
+        max_new_tokens: int,
+        temperature: float = 0.0,
+        on_tokens: Callable[[torch.Tensor], None] | None = None,
+    ) -> Iterator[str]:
+        """Yield the answers in order. Of a prompt that fills the context, the start is lost."""
+        start, size = (
+            1 - (self.context or LONGEST_PROMPT),
+            ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE,
+        )
+        sampling = Sampling(
+            count=1, temperature=temperature, max_new_tokens=max_new_tokens, ends=self._ends
+        )
+        for rows in in_parts([TokenRow.uncounted(prompt[start:]) for prompt in prompts], size):
+            leaf = Leaf(rows, secrets.randbits(32))
+            request = Request("generation", [leaf], size, sampling=sampling)
+            for answer in self._replica.generate(request, lambda: None, on_tokens).rows:
+                yield self.text(answer.tokens.tolist())
+
+    def text(self, tokens: Sequence[int]) -> str:
+        return decoded(self._tokenizer, tokens, self._ends)
 
     def _rows_in(self, file: Path, columns: Columns) -> tuple[list[Question], Sequence[str]]:
         whole = {"data": str(file), "eval_data": None, "eval_fraction": 0, "columns": columns}
-        asked = {"objective": "grpo", "max_length": self.answerer.context or LONGEST_PROMPT}
+        asked = {"objective": "grpo", "max_length": self.context or LONGEST_PROMPT}
         config = self._config.model_copy(update=whole | asked)
         corpus = prepare(config, self._tokenizer, vocab_size=self._source.vocab_size)
         questions = map(corpus.train.question, range(len(corpus.train)))

@@ -1,17 +1,14 @@
 """What a run optimises. Each objective is one module, and the loop does not know which runs."""
 
-from collections.abc import Callable
-
-from cloud_agents.objectives.dpo import Preference
+from cloud_agents.objectives.dpo import DirectPreference
 from cloud_agents.objectives.grpo import GroupRelative
 from cloud_agents.objectives.objective import Objective
-from cloud_agents.objectives.sft import NextToken
+from cloud_agents.objectives.sft import Supervised
 
 __all__ = ["OBJECTIVES", "Objective"]
 
-# Each is made from its options in the run's document.
-OBJECTIVES: dict[str, Callable[..., Objective]] = {
-    "sft": NextToken,
-    "dpo": Preference,
+OBJECTIVES: dict[str, type[Objective]] = {
+    "sft": Supervised,
+    "dpo": DirectPreference,
     "grpo": GroupRelative,
 }

@@ -1,28 +1,56 @@
-"""Which examples each step trains on, and how they are dealt into jobs."""
+"""Which examples each step trains on, and how they are split into leaves."""
 
 import hashlib
 import math
 from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus, Examples
 from cloud_agents.data.split import rows_of
-from cloud_agents.engine.batch import TokenRow
+from cloud_agents.jobs import JobType
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, TokenRow
 
-EVALUATION_JOB_FACTOR = 8  # Without gradients, a job of this many times the rows is still short.
+
+class Split(NamedTuple):
+    """A split has rows in leaves, the most examples of one pass, and the examples' indices."""
+
+    leaves: Sequence[Leaf]
+    batch_size: int
+    examples: Sequence[int] = ()
+
+    @property
+    def rows(self) -> list[TokenRow]:
+        return [row for leaf in self.leaves for row in leaf.rows]
+
+    def with_arrays(self, **arrays: Iterable[ArrayLike]) -> Self:
+        """Give each row, in order, its own entry of each name."""
+        own = (dict(zip(arrays, each, strict=True)) for each in zip(*arrays.values(), strict=True))
+        leaves = [
+            leaf._replace(rows=[row.with_arrays(**next(own)) for row in leaf.rows])
+            for leaf in self.leaves
+        ]
+        return self._replace(leaves=leaves)
+
+    def request(self, job_type: JobType, step: int, name: str = "job") -> Request:
+        return Request(job_type, self.leaves, self.batch_size, step, name)
 
 
 class Batches:
     """A step's batch follows from its number alone, so a resume needs no more state."""
 
-    def __init__(self, config: Settings, corpus: Corpus) -> None:
+    def __init__(self, config: Settings, corpus: Corpus, trained_weights: int) -> None:
         self.config, self.corpus = config, corpus
         self.examples = len(corpus.train) // config.rows_together
         self.batches_per_pass = math.ceil(self.examples / config.global_batch)
         self.steps_per_epoch = config.steps_per_epoch or self.batches_per_pass
         self.steps = config.max_steps or config.num_epochs * self.steps_per_epoch
+        self.fixed_jobs = config.jobs
         self._order: tuple[int, np.ndarray] | None = None
 
     def batch(self, step: int) -> list[int]:
@@ -35,46 +63,48 @@ class Batches:
         size = self.config.global_batch
         return [int(i) for i in self._order[1][index * size : (index + 1) * size]]
 
-    def dealt(self, step: int) -> list[list[int]]:
-        """Return the examples of each of the step's jobs."""
-        return self._dealt(self.corpus.train, self.batch(step), self.config.jobs_per_step)
+    def split(self, step: int) -> Split:
+        return self._split(self.corpus.train, self.batch(step), step, self.fixed_jobs)
 
-    def rows(self, examples: Iterable[int]) -> list[TokenRow]:
-        return self._rows(self.corpus.train, examples)
+    @cached_property
+    def held_out(self) -> Split:
+        examples = range(len(self.corpus.held_out) // self.config.rows_together)
+        return self._split(self.corpus.held_out, examples, 0, self.fixed_jobs)
 
-    def held_out_jobs(self) -> list[list[TokenRow]]:
-        config, held_out = self.config, self.corpus.held_out
-        examples = range(len(held_out) // config.rows_together)
-        rounds = math.ceil(len(examples) / (config.global_batch * EVALUATION_JOB_FACTOR))
-        dealt = self._dealt(held_out, examples, rounds * config.jobs_per_step)
-        return [self._rows(held_out, job) for job in dealt]
+    def seeded(self, step: int, parts: Iterable[Sequence[TokenRow]]) -> list[Leaf]:
+        """Return a leaf for each part, with a seed of its own."""
 
-    def seed(self, step: int, job: int) -> int:
-        digest = hashlib.sha256(f"{self.config.seed}:{step}:{job}".encode()).digest()
-        return int.from_bytes(digest[:4])
+        def seed(number: int) -> int:
+            digest = hashlib.sha256(f"{self.config.seed}:{step}:{number}".encode()).digest()
+            return int.from_bytes(digest[:4])
 
-    def _dealt(self, rows: Examples, examples: Sequence[int], jobs: int) -> list[list[int]]:
-        lengths = [sum(len(row.tokens) for row in self._rows(rows, [each])) for each in examples]
-        return [[examples[i] for i in job] for job in deal(np.array(lengths), jobs)]
+        return [Leaf(rows, seed(number)) for number, rows in enumerate(parts)]
 
-    def _rows(self, rows: Examples, examples: Iterable[int]) -> list[TokenRow]:
-        return [TokenRow(*rows[index]) for index in rows_of(examples, self.config.rows_together)]
+    def _split(self, data: Examples, examples: Sequence[int], step: int, leaves: int) -> Split:
+        together = self.config.rows_together
+        rows = [[TokenRow(*data[row]) for row in rows_of([each], together)] for each in examples]
+        lengths = np.array([sum(len(row.tokens) for row in own) for own in rows])
+        parts = balance(lengths, leaves)
+        in_leaves = ([row for index in part for row in rows[index]] for part in parts)
+        order = [examples[index] for part in parts for index in part]
+        return Split(self.seeded(step, in_leaves), self.config.batch_size, order)
 
 
-def deal(lengths: np.ndarray, jobs: int) -> list[list[int]]:
-    """Give each job equally many examples, give or take one, and about equally many tokens."""
+def balance(lengths: np.ndarray, count: int) -> list[list[int]]:
+    """Give each part equally many examples, give or take one, and about equally many tokens."""
     longest_first = np.argsort(-lengths, kind="stable")
-    dealt = [longest_first[start::jobs].copy() for start in range(min(jobs, len(lengths)))]
+    parts = [longest_first[start::count].copy() for start in range(min(count, len(lengths)))]
+    loads = np.array([lengths[part].sum() for part in parts])
     for _ in lengths:
-        loads = [lengths[job].sum() for job in dealt]
-        heavy, light = dealt[int(np.argmax(loads))], dealt[int(np.argmin(loads))]
-        gap = max(loads) - min(loads)
-        if gap <= max(loads) / 200:
+        ends = [int(loads.argmax()), int(loads.argmin())]
+        heavy, light, gap = parts[ends[0]], parts[ends[1]], np.ptp(loads)
+        if gap <= loads.max() / 200:
             break
         gaps = np.abs(gap - 2 * np.subtract.outer(lengths[heavy], lengths[light]))
         give, take = np.unravel_index(gaps.argmin(), gaps.shape)
         if gaps[give, take] >= gap:
             break
         heavy[give], light[take] = light[take], heavy[give]
+        loads[ends] = lengths[heavy].sum(), lengths[light].sum()
     # Rows of like length then share a micro-batch, and need the least padding.
-    return [sorted(job, key=lambda i: (-lengths[i], i)) for job in dealt]
+    return [sorted(part, key=lambda i: (-lengths[i], i)) for part in parts]

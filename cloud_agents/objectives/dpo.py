@@ -1,11 +1,12 @@
 """Direct preference optimisation (Rafailov et al., 2023), on pairs of a chosen and a rejected row.
 
-A row's one value is its answer's summed log-probability under the reference.
+A row's `reference` is its answer's summed log-probability under the weights before the first step.
 """
 
 import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -13,21 +14,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cloud_agents.engine.batch import Batch, TokenRow
-from cloud_agents.engine.loss import Prediction
-from cloud_agents.objectives.batches import Batches
-from cloud_agents.objectives.objective import (
-    TEST,
-    Memo,
-    Metrics,
-    Model,
-    Objective,
-    RowSource,
-    StepRows,
-    held_out_metrics,
-    reference_of,
-)
-from cloud_agents.objectives.scores import Answer, Scoring
+from cloud_agents.engine.batch import Batch
+from cloud_agents.engine.loss import Loss, Prediction
+from cloud_agents.objectives.batches import Split
+from cloud_agents.objectives.objective import TEST, Metrics, Model, Objective, StepRows
+from cloud_agents.objectives.scores import Answer
+from cloud_agents.work.request import Output
+from cloud_agents.work.rows import TokenRow
 
 # Agents change to the reference's weights and back once in so many steps.
 STEPS_AHEAD = 32
@@ -36,7 +29,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Preference(Objective):
+class Preference(Loss):
     """A step's loss is the mean over its pairs."""
 
     beta: float
@@ -44,13 +37,14 @@ class Preference(Objective):
 
     rows_together = 2
     dropout = False
+    figures = ("reward_accuracy", "reward_margin")
 
     def divisor(self, rows: Sequence[TokenRow]) -> int:
         return len(rows) // 2
 
     def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         own = torch.stack([row.sum() for row in batch.by_row(prediction.log_probs)])
-        facts = [(row.values.sum(), row.counted.sum()) for row in batch.rows]
+        facts = [(row.arrays["reference"][0], row.counted.sum()) for row in batch.rows]
         reference, lengths = batch.on_device(facts).T
         chosen, rejected = (own - reference).view(-1, 2).T
         margin = self.beta * (chosen - rejected)
@@ -62,54 +56,51 @@ class Preference(Objective):
         }
         return {name: (values * (lengths[::2] > 0)).sum() for name, values in each.items()}
 
-    def source(self, batches: Batches, scoring: Scoring, memo: Memo) -> RowSource:
-        return _Pairs(self, batches, memo)
 
+class DirectPreference(Objective):
+    """A pair's reference always comes from its leaf of the first pass, so it has the same bits."""
 
-class _Pairs:
-    """A pair's reference always comes from its job of the first pass, so it has the same bits."""
+    loss_type = Preference
+    _held_out: Split | None = None
 
-    def __init__(self, objective: Preference, batches: Batches, memo: Memo) -> None:
-        self._objective, self._batches, self._memo = objective, batches, memo
-        self._size = batches.config.batch_size
-        self._known = np.full((batches.examples, 2), np.nan, np.float32)
-        self._held_out: list[list[TokenRow]] = []
-        for line in memo.earlier:
-            self._known[line["pairs"]] = line["log_probs"]
-
-    def for_step(self, step: int, model: Model) -> StepRows:
-        batches, dealt = self._batches, self._batches.dealt(step)
+    def batch(self, step: int, model: Model) -> StepRows:
         while self._lacks(step):
-            self._look_ahead(step if step <= batches.batches_per_pass else 1, model)
-        return StepRows([_given(batches.rows(job), self._known[job].ravel()) for job in dealt])
+            self._look_ahead(step if step <= self.batches.batches_per_pass else 1, model)
+        split = self.batches.split(step)
+        return StepRows(split.with_arrays(reference=self._known[split.examples].ravel()))
 
-    def evaluate(self, model: Model, answers: Sequence[Answer]) -> Metrics:
-        if not self._held_out:
-            jobs = self._batches.held_out_jobs()
-            found = reference_of(model, f"{TEST}-reference", jobs, self._size)
-            self._held_out = list(map(_given, jobs, map(_sums, found)))
-        return held_out_metrics(self._objective, model, self._held_out, self._size)
+    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
+        if self._held_out is None:
+            split = self.batches.held_out
+            (output,) = model.run(split.request("reference", step, f"{TEST}-reference"))
+            self._held_out = split.with_arrays(reference=_sums(output))
+        return self.held_out_metrics(step, model, self._held_out)
+
+    @cached_property
+    def _known(self) -> np.ndarray:
+        """Return each pair's two references, which are NaN until they are computed."""
+        known = np.full((self.batches.examples, 2), np.nan, np.float32)
+        for line in self.cache.read() if self.cache else ():
+            known[line["pairs"]] = line["log_probs"]
+        return known
 
     def _lacks(self, step: int) -> bool:
-        return bool(np.isnan(self._known[self._batches.batch(step)]).any())
+        return bool(np.isnan(self._known[self.batches.batch(step)]).any())
 
     def _look_ahead(self, first: int, model: Model) -> None:
-        batches = self._batches
-        last = min(batches.batches_per_pass, batches.steps)
+        last = min(self.batches.batches_per_pass, self.batches.steps)
         steps = list(islice(filter(self._lacks, range(first, last + 1)), STEPS_AHEAD))
         log.info("Computing the reference for steps %d to %d.", steps[0], steps[-1])
-        dealt = [job for step in steps for job in batches.dealt(step)]
-        rows = [batches.rows(job) for job in dealt]
-        found = reference_of(model, f"reference-{steps[0]}", rows, self._size)
-        for job, log_probs in zip(dealt, found, strict=True):
-            self._known[job] = _sums(log_probs).reshape(-1, 2)
-            self._memo.write({"pairs": job, "log_probs": self._known[job].tolist()})
+        splits = {step: self.batches.split(step) for step in steps}
+        requests = [split.request("reference", step, "reference") for step, split in splits.items()]
+        for split, output in zip(splits.values(), model.run(*requests), strict=True):
+            self._known[split.examples] = sums = _sums(output).reshape(-1, 2)
+            line = {"pairs": split.examples, "log_probs": sums.tolist()}
+            if self.cache:
+                self.cache.write(line, output.outcome)
 
 
-def _sums(log_probs: Sequence[np.ndarray]) -> np.ndarray:
+def _sums(output: Output) -> np.ndarray:
     """Add them as the loss does on a CPU, so that an untrained model's margins are exactly 0."""
-    return np.array([torch.tensor(row).sum().item() for row in log_probs], np.float32)
-
-
-def _given(rows: Sequence[TokenRow], sums: np.ndarray) -> list[TokenRow]:
-    return [row.given(value) for row, value in zip(rows, sums, strict=True)]
+    sums = [torch.tensor(row.arrays["log_probs"]).sum().item() for row in output.rows]
+    return np.array(sums, np.float32)

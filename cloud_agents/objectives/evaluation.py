@@ -4,15 +4,15 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from cloud_agents.config import Settings
 from cloud_agents.data import Examples, Question
-from cloud_agents.engine.batch import Task, TokenRow, in_parts
 from cloud_agents.errors import ConfigError
 from cloud_agents.objectives.batches import Batches
-from cloud_agents.objectives.objective import TEST, Model, RowSource
+from cloud_agents.objectives.objective import TEST, Model, Objective
 from cloud_agents.objectives.scores import Answer, Scoring, means
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, TokenRow, in_parts
 
-ANSWERS_FOR_A_ROW = 8  # Writing this many answers takes about the memory of training on one row.
+ANSWERS_FOR_A_ROW = 8  # Generating this many answers takes about the memory of training on one row.
 ROWS_CHECKED = 64
 
 
@@ -22,31 +22,24 @@ class Evaluation(NamedTuple):
     answers: Sequence[Answer]
 
 
-def evaluate(
-    source: RowSource, batches: Batches, scoring: Scoring, model: Model, step: int
-) -> Evaluation:
-    config, answers = batches.config, []
+def evaluate(objective: Objective, model: Model, step: int) -> Evaluation:
+    scoring, answers = objective.scoring, []
     if scoring.all:
-        answers = greedy_answers(_questions(batches.corpus.held_out), config, scoring, model)
-        model.note_scoring()
-        answers = scoring.scored(scoring.all, answers, step)
-    metrics = source.evaluate(model, answers)
+        answers = scoring.scored(scoring.all, _greedy_answers(objective, model, step), step)
+    metrics = objective.evaluate(step, model, answers)
     return Evaluation(metrics.pop("loss"), metrics | means(answers), answers)
 
 
-def greedy_answers(
-    questions: Sequence[Question], config: Settings, scoring: Scoring, model: Model
-) -> list[Answer]:
-    """Answer the questions, in batches of like length."""
+def _greedy_answers(objective: Objective, model: Model, step: int) -> list[Answer]:
+    """Answer the held-out questions, in batches of like length."""
+    config, questions = objective.batches.config, _questions(objective.batches.corpus.held_out)
     order = sorted(range(len(questions)), key=lambda index: len(questions[index].tokens))
-    size = min(ANSWERS_FOR_A_ROW * config.batch_size, math.ceil(len(order) / config.jobs_per_step))
+    size = min(ANSWERS_FOR_A_ROW * config.BATCH_SIZE, math.ceil(len(order) / config.jobs))
     prompts = [TokenRow.uncounted(questions[index].tokens) for index in order]
-    tasks = [
-        Task([rows], size, 0, "generation", sampling=scoring.sampling())
-        for rows in in_parts(prompts, size)
-    ]
-    found = model.perform(f"{TEST}-answers", tasks)
-    answers = dict(zip(order, scoring.answers([questions[i] for i in order], found), strict=True))
+    leaves, sampling = list(map(Leaf, in_parts(prompts, size))), objective.scoring.sampling()
+    request = Request("generation", leaves, size, step, f"{TEST}-answers", sampling=sampling)
+    found = objective.scoring.answers([questions[i] for i in order], model.run(request)[0].rows)
+    answers = dict(zip(order, found, strict=True))
     return [answers[index] for index in range(len(order))]
 
 

@@ -1,18 +1,17 @@
 """What the loop and the agents ask of an objective, and what an objective may ask of the model."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple, Protocol
 
-import numpy as np
-
-from cloud_agents.engine.batch import Found, Task, TokenRow
-from cloud_agents.engine.local_steps import added
 from cloud_agents.engine.loss import Loss
 from cloud_agents.jobs import Outcome
-from cloud_agents.objectives.batches import Batches
+from cloud_agents.objectives.batches import Batches, Split
 from cloud_agents.objectives.scores import Answer, Scoring
+from cloud_agents.work.request import Output, Request
+from cloud_agents.work.rows import TokenRow
 
-TEST = "test"  # The names of an evaluation's jobs begin so.
+TEST = "test"  # The names of an evaluation's requests begin so.
 
 Metrics = dict[str, float]
 
@@ -20,58 +19,49 @@ Metrics = dict[str, float]
 class Model(Protocol):
     """This is one version of the weights, on the pool's agents or in this process."""
 
-    def perform(self, name: str, tasks: Sequence[Task]) -> list[Found]:
-        """Do jobs that need no gradient. A reference job gets the weights before the first step."""
+    def run(self, *requests: Request) -> list[Output]:
+        """Do work that needs no gradient, and wait for it."""
 
-    def note_scoring(self) -> None:
-        """Hear that the user's functions are at work, until the next jobs."""
+
+class Cache(Protocol):
+    """A cache keeps what is costly to compute again, across a resume."""
+
+    def read(self) -> Iterable[Mapping[str, Any]]: ...
+
+    def write(self, line: dict[str, Any], outcome: Outcome) -> None: ...
 
 
 class StepRows(NamedTuple):
-    """These are the rows of each job. The `skipped` ones count, and have no gradient."""
+    """These are a step's rows. The `skipped` ones count, and have no gradient."""
 
-    jobs: Sequence[Sequence[TokenRow]]
+    split: Split
     skipped: Sequence[TokenRow] = ()
 
 
-class Memo(NamedTuple):
-    """A memo keeps what is costly to compute again, across a resume."""
+class Objective(ABC):
+    """An objective makes a run's rows on the coordinator. The agents need only its loss."""
 
-    earlier: Sequence[Mapping[str, Any]] = ()
-    write: Callable[[dict[str, Any]], None] = lambda _: None
+    loss_type: ClassVar[Callable[..., Loss]]
 
+    def __init__(self, batches: Batches, scoring: Scoring, cache: Cache | None = None) -> None:
+        self.batches, self.scoring, self.cache = batches, scoring, cache
+        self.loss = type(self).loss_type(**batches.config.objective_settings.loss_options)
 
-class RowSource(Protocol):
-    """A source makes an objective's rows on the coordinator, for as long as a term lasts."""
+    @abstractmethod
+    def batch(self, step: int, model: Model) -> StepRows:
+        """Return the step's rows. It may wait while the model generates or scores them."""
 
-    def for_step(self, step: int, model: Model) -> StepRows: ...
-
-    def evaluate(self, model: Model, answers: Sequence[Answer]) -> Metrics:
+    @abstractmethod
+    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
         """Return `loss` and further figures of the held-out rows, which gave these answers."""
 
+    def metrics(self, outcome: Outcome | None, rows: Sequence[TokenRow]) -> Metrics:
+        """Return the means over these rows. Skipped rows alone have no outcome."""
+        extra = outcome.extra_losses if outcome else {}
+        sums = {"loss": outcome.loss if outcome else 0.0}
+        sums |= {name: extra[name] for name in self.loss.figures if name in extra}
+        return {name: total / self.loss.divisor(rows) for name, total in sums.items()}
 
-class Objective(Loss, Protocol):
-    """An objective is a loss, with the rows that it learns from and the metrics that it logs."""
-
-    def source(self, batches: Batches, scoring: Scoring, memo: Memo) -> RowSource: ...
-
-    def metrics(self, outcomes: Sequence[Outcome], rows: Sequence[TokenRow]) -> Metrics:
-        """Return the means over these rows, from the outcomes of their jobs."""
-        whole = added(outcomes) if outcomes else None
-        sums = [("loss", whole.loss), *whole.extra_losses.items()] if whole else [("loss", 0.0)]
-        return {name: total / self.divisor(rows) for name, total in sums}
-
-
-def held_out_metrics(
-    objective: Objective, model: Model, jobs: Sequence[Sequence[TokenRow]], batch_size: int
-) -> Metrics:
-    found = model.perform(TEST, [Task([rows], batch_size, 0, "evaluation") for rows in jobs])
-    return objective.metrics([each.outcome for each in found], [r for rows in jobs for r in rows])
-
-
-def reference_of(
-    model: Model, name: str, jobs: Sequence[Sequence[TokenRow]], batch_size: int
-) -> list[list[np.ndarray]]:
-    """Return each row's log-probabilities under the weights before the first step, by job."""
-    found = model.perform(name, [Task([rows], batch_size, 0, "reference") for rows in jobs])
-    return [[row.values for row in each.rows] for each in found]
+    def held_out_metrics(self, step: int, model: Model, split: Split) -> Metrics:
+        (output,) = model.run(split.request("evaluation", step, TEST))
+        return self.metrics(output.outcome, split.rows)

@@ -1,23 +1,31 @@
-"""From the tokens that agents wrote to texts, and from those to scores, on the coordinator."""
+"""From the tokens that agents generated to texts, and from those to scores, on the coordinator."""
 
 import asyncio
 import copy
 import inspect
-from collections.abc import Awaitable, Sequence
+import pickle
+import random
+from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import partial
 from statistics import fmean
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from cloud_agents.data import Question
-from cloud_agents.engine.batch import Found
 from cloud_agents.engine.generation import decoded
 from cloud_agents.errors import ScoreError
 from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.score_functions import Score, explained
+from cloud_agents.work.rows import TokenRow
 
 LARGEST = 1e30  # A reward travels in fp32.
+
+Values = list[float | None]
 
 
 class Answer(NamedTuple):
@@ -42,9 +50,37 @@ class _UnusableError(Exception):
     """A function failed, or returned something else than a score for each answer."""
 
 
+class RepeatCheck:
+    """Finds a reward that depends on its earlier calls, of which a resumed run has made fewer.
+
+    It calls each reward a second time: once, and whenever that has drawn from a global generator.
+    """
+
+    def __init__(self, end_exactness: Callable[[str], None]) -> None:
+        self._end_exactness = end_exactness
+        self._repeats: dict[str, bool] = {}
+
+    def call(self, name: str, reward: Callable[[], Values]) -> Values:
+        before, values, after = _generators(), reward(), _generators()
+        if name not in self._repeats or (self._repeats[name] and before != after):
+            self._repeats[name] = reward() == values and _generators() == after
+        if not self._repeats[name]:
+            self._end_exactness(
+                f"the run was resumed, and the reward {name} is random or has state"
+            )
+        return values
+
+
+def _generators() -> bytes:
+    return pickle.dumps([random.getstate(), np.random.get_state()])
+
+
 @dataclass(frozen=True)
 class Scoring:
-    """This is how a run's answers end, are decoded and are judged. `steps` is the run's length."""
+    """This is how a run's answers end, are decoded and are judged. `steps` is the run's length.
+
+    The user's functions run inside of `watch`.
+    """
 
     rewards: Sequence[Score] = ()
     scores: Sequence[Score] = ()
@@ -52,6 +88,8 @@ class Scoring:
     ends: Sequence[int] = ()
     max_new_tokens: int = 1
     steps: int = 1
+    watch: Callable[[], AbstractContextManager[None]] = nullcontext
+    repeats: RepeatCheck | None = None
 
     @property
     def all(self) -> list[Score]:
@@ -61,26 +99,29 @@ class Scoring:
         most, ends = self.max_new_tokens, list(self.ends)
         return Sampling(count=count, temperature=temperature, max_new_tokens=most, ends=ends)
 
-    def answers(self, questions: Sequence[Question], found: Sequence[Found]) -> list[Answer]:
-        written = [row.tokens.tolist() for each in found for row in each.rows]
-        count = len(written) // len(questions)
+    def answers(self, questions: Sequence[Question], rows: Sequence[TokenRow]) -> list[Answer]:
+        generated = [row.tokens.tolist() for row in rows]
+        count = len(generated) // len(questions)
         return [
             Answer(
                 questions[index // count], tokens, decoded(self.tokenizer, tokens, self.ends), {}
             )
-            for index, tokens in enumerate(written)
+            for index, tokens in enumerate(generated)
         ]
 
     def scored(self, scores: Sequence[Score], answers: Sequence[Answer], step: int) -> list[Answer]:
-        found = {score.name: self._values(score, answers, step) for score in scores}
+        with self.watch():
+            found = {score.name: self._values(score, answers, step) for score in scores}
         return [
             answer._replace(scores={name: values[index] for name, values in found.items()})
             for index, answer in enumerate(answers)
         ]
 
-    def _values(self, score: Score, answers: Sequence[Answer], step: int) -> list[float | None]:
+    def _values(self, score: Score, answers: Sequence[Answer], step: int) -> Values:
+        call = partial(self._call, score, answers, step)
         try:
-            values = self._call(score, answers, step)
+            repeats = self.repeats if score in self.rewards else None
+            values = repeats.call(score.name, call) if repeats else call()
         except _UnusableError as failure:
             raise _failed(score, str(failure), self._place(score, answers, step)) from None
         for value, answer in zip(values, answers, strict=True):
@@ -97,7 +138,7 @@ class Scoring:
                 return answer.question.place
         return f"the batch that begins with {answers[0].question.place}"
 
-    def _call(self, score: Score, answers: Sequence[Answer], step: int) -> list[float | None]:
+    def _call(self, score: Score, answers: Sequence[Answer], step: int) -> Values:
         if score.is_built_in:
             texts, references = [a.text for a in answers], [a.question.reference for a in answers]
             return list(score.function(texts, references))

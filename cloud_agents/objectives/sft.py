@@ -1,43 +1,29 @@
 """Supervised training: the cross-entropy of the next token, wherever a token counts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from torch import Tensor
 
 from cloud_agents.engine.batch import Batch
-from cloud_agents.engine.loss import Prediction
-from cloud_agents.objectives.batches import Batches
-from cloud_agents.objectives.objective import (
-    Memo,
-    Metrics,
-    Model,
-    Objective,
-    RowSource,
-    StepRows,
-    held_out_metrics,
-)
-from cloud_agents.objectives.scores import Answer, Scoring
+from cloud_agents.engine.loss import Loss, Prediction
+from cloud_agents.objectives.objective import Metrics, Model, Objective, StepRows
+from cloud_agents.objectives.scores import Answer
 
 
-class NextToken(Objective):
+class NextToken(Loss):
     """Every row stands alone, and a step's loss is the mean over all its counted tokens."""
+
+    figures = ("mtp_loss", "aux_loss")
 
     def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
         return {"loss": -prediction.log_probs.sum(), **prediction.extra_losses}
 
-    def source(self, batches: Batches, scoring: Scoring, memo: Memo) -> RowSource:
-        return _Examples(self, batches)
 
+class Supervised(Objective):
+    loss_type = NextToken
 
-@dataclass
-class _Examples:
-    objective: NextToken
-    batches: Batches
+    def batch(self, step: int, model: Model) -> StepRows:
+        return StepRows(self.batches.split(step))
 
-    def for_step(self, step: int, model: Model) -> StepRows:
-        return StepRows([self.batches.rows(job) for job in self.batches.dealt(step)])
-
-    def evaluate(self, model: Model, answers: Sequence[Answer]) -> Metrics:
-        jobs, size = self.batches.held_out_jobs(), self.batches.config.batch_size
-        return held_out_metrics(self.objective, model, jobs, size)
+    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
+        return self.held_out_metrics(step, model, self.batches.held_out)

@@ -39,6 +39,7 @@ class RunProgress(Document):
     eval_loss: float | None = None
     scores: dict[str, float] = Field(default_factory=dict)
     seconds_left: float | None = None
+    speedup: float | None = None
     agents: dict[Name, AgentProgress] = Field(default_factory=dict)
     waits: list[Wait] = Field(default_factory=list)
     updated_at: str | None = None

@@ -6,11 +6,11 @@ from typing import Any
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.data import Encoder, Examples
-from cloud_agents.engine.batch import in_parts
+from cloud_agents.data import Examples
 from cloud_agents.engine.devices import choose_device
-from cloud_agents.engine.generation import Answerer
 from cloud_agents.engine.source import ModelSource
+from cloud_agents.inference.generation import Generator
+from cloud_agents.training.loading import RunModel
 
 STREAM_PROMPT = 16  # Tokens of a window that serve as its prompt.
 SHORTEST, LONGEST = 32, 256
@@ -28,17 +28,14 @@ def compare_answers(
 
     if not rows:
         return
-    ends = Encoder(tokenizer, config).end_tokens()
-    answers, answerer = {}, Answerer(source, tokenizer, ends, choose_device(config.agent_device))
+    answers = {}
+    generator = Generator(RunModel(config, source, tokenizer), choose_device(config.agent_device))
+    last = Checkpoint.read(CheckpointStore(config.output_dir).find("last"))
+    longest = max(len(wanted) or config.max_new_tokens for _, wanted in rows)
+    most = min(LONGEST, max(SHORTEST, longest + 8))
     for label in ("before", "after") if source.base else ("after",):
-        if label == "before" and source.recipe.lora:
-            answerer.load(source.initial_weights().named)
-        elif label == "after":
-            answerer.load(Checkpoint.read(CheckpointStore(config.output_dir).find("last")).weights)
-        longest = max(len(wanted) or config.max_new_tokens for _, wanted in rows)
-        most = min(LONGEST, max(SHORTEST, longest + 8))
-        parts = in_parts([prompt for prompt, _ in rows], config.batch_size)
-        answers[label] = [text for part in parts for text in answerer.answers(part, most)]
+        generator.load(last if label == "after" else None)
+        answers[label] = list(generator.answers([prompt for prompt, _ in rows], most))
 
     for index, (prompt, wanted) in enumerate(rows):
         texts = {
@@ -54,6 +51,6 @@ def compare_answers(
 
 
 def _last_turn(prompt: str, end: str | None) -> str:
-    """Leave out a template's system turn, its opening of the answer, and its name for the user."""
+    """Leave out a template's system turn, its start of the answer, and its name for the user."""
     turns = prompt.split(end) if end else [prompt]
     return turns[-2].strip().partition("\n")[2] or turns[-2] if len(turns) > 1 else prompt

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from cloud_agents.config import Settings
+from cloud_agents.config.schema import OBJECTIVE_GROUPS
 from cloud_agents.data import Examples, render_example
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
@@ -26,7 +27,7 @@ def describe_run(
     shown = config.model_dump(mode="json", exclude={"couchdb_url", "couchdb_password"})
     shown["learning_rate"] = config.peak_learning_rate
     shown["local"] = config.local_settings if config.mode == "local" else None
-    shown |= {name: None for name in ("dpo", "grpo") if name != config.objective}
+    shown |= {name: None for name in OBJECTIVE_GROUPS if name != config.objective}
     if config.architecture:
         del shown["model_id"]
     shown = {key: value for key, value in shown.items() if value is not None}
@@ -36,7 +37,7 @@ def describe_run(
     jobs = min(config.jobs_per_step, plan.examples)
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
-    unit = {"sft": "sequences", "dpo": "pairs", "grpo": "prompts"}[config.objective]
+    unit = f"{config.objective_settings.example}s"
     yield f"global batch: {config.global_batch} {unit} in {jobs} jobs"
     yield f"weights: {trained:,} trained, {source.frozen_weights:,} frozen"
     device = choose_device(config.agent_device)

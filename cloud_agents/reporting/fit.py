@@ -11,7 +11,7 @@ from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.units import size
-from cloud_agents.training.term import run_document
+from cloud_agents.training.plan import run_document
 
 SHORTEST_LENGTH = 256
 
@@ -49,7 +49,9 @@ def fit(
 
 def _needed(config: Settings, source: ModelSource, longest: int, device: torch.device) -> int:
     length = min(longest, config.max_length) + config.max_new_tokens * bool(config.rewards)
-    tokens = config.micro_batch * config.rows_together * length
+    tokens = (
+        config.grpo.num_generations if config.rewards else config.batch_size * config.rows_together
+    ) * length
     run = run_document(config, source)
     return memory.for_a_job(run, source.sizes, tokens, device)
 

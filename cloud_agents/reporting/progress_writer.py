@@ -1,6 +1,9 @@
 """A thread that writes the run's progress into the database, for `status` and for Fauxton."""
 
+from collections import deque
+from collections.abc import Sequence
 from contextlib import suppress
+from statistics import median
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
@@ -8,14 +11,15 @@ from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
 from cloud_agents.pool.progress import PROGRESS_ID, AgentProgress, Phase, RunProgress, Wait
 from cloud_agents.reporting.pace import Pace
+from cloud_agents.scheduler.future import Attempt
 from cloud_agents.scheduler.roster import Member
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.scheduler.work import Work
 from cloud_agents.training.events import Listener
+from cloud_agents.training.results import Share
 from cloud_agents.training.term import Term
 
 EVERY_SECONDS = 2.0
-MAX_WAITS = 20
+MAX_WAITS, RECENT_ROUNDS = 20, 5
 
 
 class ProgressWriter(Listener):
@@ -26,6 +30,7 @@ class ProgressWriter(Listener):
         self._scheduler, self._state, self._steps = scheduler, state, steps
         self._phase: Phase = "starting"
         self._pace = Pace()
+        self._speedups: deque[float] = deque(maxlen=RECENT_ROUNDS)
         self._loss: float | None = None
         self._rev: str | None = None
 
@@ -34,6 +39,9 @@ class ProgressWriter(Listener):
 
     def on_phase(self, phase: Phase) -> None:
         self._phase = phase
+
+    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
+        self._speedups.append(speedup)
 
     def on_metrics(self, line: Line) -> None:
         self._pace.hear(line)
@@ -54,10 +62,8 @@ class ProgressWriter(Listener):
     def _progress(self) -> RunProgress:
         state, members, now = self._state, dict(self._scheduler.roster.members), self._clock.now()
         each = self._pace.step_seconds
-        best = min(filter(None, (member.pace for member in members.values())), default=None)
-        waits = [
-            _wait(work, members, best, now) for work in self._scheduler.unanswered()[:MAX_WAITS]
-        ]
+        attempts = self._scheduler.attempts.all()
+        waits = [_wait(each, members, now) for each in attempts if not each.future.done()]
         return RunProgress(
             id=PROGRESS_ID,
             phase=self._phase,
@@ -68,7 +74,8 @@ class ProgressWriter(Listener):
             scores=state.scores,
             seconds_left=round(each * (self._steps - state.step), 1) if each else None,
             agents={id: self._of_agent(member) for id, member in members.items()},
-            waits=waits,
+            waits=waits[:MAX_WAITS],
+            speedup=median(self._speedups.copy() or [0]) or None,
             updated_at=self._clock.date(),
         )
 
@@ -78,14 +85,19 @@ class ProgressWriter(Listener):
             silent=round(self._scheduler.roster.liveness.silence(member.id), 1),
             gone=member.state == "left",
             tokens=member.tokens,
-            tokens_per_second=(pace := member.pace) and round(1 / pace, 1),
+            tokens_per_second=(pace := member.speed.pace("gradient_computation"))
+            and round(1 / pace, 1),
             remark=remark if self._scheduler.roster.trusts(member.id) else "set aside",
         )
 
 
-def _wait(work: Work, members: dict[str, Member], best: float | None, now: float) -> Wait:
-    attempts = sorted(work.attempts, key=lambda attempt: not attempt.running)
-    if not (member := members.get(attempts[0].agent or "") if attempts else None):
-        return Wait(key=work.key, agent=None)
-    seconds = round(now - member.free_since, 1)
-    return Wait(key=work.key, agent=member.id, seconds=seconds, usual=best and best * work.cost)
+def _wait(attempt: Attempt, members: dict[str, Member], now: float) -> Wait:
+    future, key = attempt.future, attempt.future.request.key(attempt.node)
+    if not (member := members.get(attempt.agent or "")):
+        return Wait(key=key, agent=None)
+    paces = (each.speed.pace(future.request.job_type) for each in members.values())
+    best = min(filter(None, paces), default=None)
+    seconds = round(now - max(member.answered_at, attempt.offered_at), 1)
+    return Wait(
+        key=key, agent=member.id, seconds=seconds, usual=best and best * future.cost(attempt.node)
+    )

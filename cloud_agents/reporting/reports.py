@@ -9,8 +9,8 @@ from functools import partial
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import Settings
+from cloud_agents.reporting.advice import Advice
 from cloud_agents.reporting.console import Display
-from cloud_agents.reporting.link_advice import LinkAdvice
 from cloud_agents.reporting.progress_writer import ProgressWriter
 from cloud_agents.reporting.report_writer import keeping_current
 from cloud_agents.scheduler.roster import Roster
@@ -58,4 +58,9 @@ def reports(
     with keeping_current(term.folder, name=config.name, steps=steps), closing(progress):
         progress.start()
         terminal = Terminal(display, steps, scheduler.roster)
-        yield [progress, LinkAdvice(config), terminal, Callbacks(callbacks, term.halt)]
+        yield [
+            progress,
+            Advice(config, scheduler.roster),
+            terminal,
+            Callbacks(callbacks, term.halt),
+        ]

@@ -2,8 +2,8 @@
 
 import logging
 import statistics
-from collections import deque
-from collections.abc import Callable
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable
 from typing import Any, Protocol, TypeVar
 
 from cloud_agents.errors import JobFailedError
@@ -31,7 +31,7 @@ class Values(Protocol):
 
 
 class Opinion(Protocol):
-    """An opinion is one agent's result for a piece of work."""
+    """An opinion is one agent's result for a node."""
 
     @property
     def agent(self) -> str: ...
@@ -77,6 +77,17 @@ def _tolerance(profile: Profile) -> float:
     return FP32_TOLERANCE if all_in_fp32 else HALF_TOLERANCE
 
 
+def _norm(opinion: Opinion) -> float:
+    return opinion.values.norm() / max(1, opinion.outcome.tokens)
+
+
+def _is_outlying(norm: float, earlier: deque[float]) -> bool:
+    if len(earlier) < NORMS_NEEDED:
+        return True
+    usual = statistics.median(earlier)
+    return not usual / OUTLIER_FACTOR <= norm <= usual * OUTLIER_FACTOR
+
+
 class Auditor:
     """Has a `fraction` of the results computed again, and every one whose size is unusual."""
 
@@ -89,48 +100,39 @@ class Auditor:
     ) -> None:
         self._fraction, self._clock = fraction, clock
         self._set_aside, self._end_exactness = set_aside, end_exactness
-        self._norms: deque[float] = deque(maxlen=NORMS_KEPT)
+        self._norms: dict[Hashable, deque[float]] = defaultdict(lambda: deque(maxlen=NORMS_KEPT))
         self._unaudited: set[str] = set()
         self._has_skipped = False
 
-    def review(self, key: str, first: T, another: Callable[[str], T | None]) -> T:
-        """Return the result to count.
+    def review(self, key: str, sort: Hashable, first: T, another: Callable[[str], T | None]) -> T:
+        """Return the result to count. Its size is compared with those of its own `sort`.
 
         `another` has the work done by anyone but the agent named, or finds nobody for an audit.
         """
         if not self._fraction:
             return first
-        norm = first.values.norm() / max(1, first.outcome.tokens)
-        if self._clock.chance() >= self._fraction and not self._outlying(norm):
-            self._trust(first.agent, norm)
-            return first
+        norms, counted = self._norms[sort], None
+        if self._clock.chance() < self._fraction or _is_outlying(_norm(first), norms):
+            counted = self._confirmed(key, first, another)
+        if counted is None:
+            self._unaudited.add(first.agent)
+        norms.append(_norm(counted or first))
+        return counted or first
+
+    def _confirmed(self, key: str, first: T, another: Callable[[str], T | None]) -> T | None:
         opinions = [first]
         while len(opinions) < MAX_OPINIONS:
             if (latest := another(opinions[-1].agent)) is None:
-                self._skip(first.agent, norm)
-                return first
+                if not self._has_skipped:
+                    only = first.agent
+                    log.warning("Audits are skipped while %s is the only agent. Add another.", only)
+                self._has_skipped = True
+                return None
             if backed := [opinion for opinion in opinions if agree(opinion, latest)]:
                 self._judge(key, opinions, backed)
-                self._norms.append(backed[0].values.norm() / max(1, first.outcome.tokens))
                 return backed[0]
             opinions.append(latest)
         raise JobFailedError(f"no two of {MAX_OPINIONS} computations of {key} agree")
-
-    def _trust(self, agent: str, norm: float) -> None:
-        self._unaudited.add(agent)
-        self._norms.append(norm)
-
-    def _skip(self, agent: str, norm: float) -> None:
-        if not self._has_skipped:
-            log.warning("Audits are skipped while %s is the only agent. Add another.", agent)
-        self._has_skipped = True
-        self._trust(agent, norm)
-
-    def _outlying(self, norm: float) -> bool:
-        if len(self._norms) < NORMS_NEEDED:
-            return True
-        usual = statistics.median(self._norms)
-        return not usual / OUTLIER_FACTOR <= norm <= usual * OUTLIER_FACTOR
 
     def _judge(self, key: str, opinions: list[T], backed: list[T]) -> None:
         if len(backed) > 1:

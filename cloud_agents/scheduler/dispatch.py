@@ -1,134 +1,144 @@
-"""Which agent is offered which work. This decides only how soon results come, never their bits."""
+"""Which agent is offered which node. This decides only how soon results come, never their bits."""
 
-from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from cloud_agents.scheduler.roster import SAMPLES, Member, Roster
-from cloud_agents.scheduler.work import Attempt, Work
+from cloud_agents.scheduler.forecast import Forecast, Part
+from cloud_agents.scheduler.future import Attempt, Future
+from cloud_agents.scheduler.roster import Member, Roster
+from cloud_agents.scheduler.shares import Lane, Shares, share
 
-DEPTH = 2  # One job to do and one to go on with.
-MAX_COPIES = 3
-WORTH_A_COPY = 0.5  # Seconds that a copy must save.
+DEPTH = 2  # An agent has jobs of one request to do, and of one to go on with.
+WORTH_A_COPY = 0.3  # Seconds that a copy must save.
 AWAIT_LOADING = 60  # Seconds that a failed job waits for another agent to load the model.
-UNTIMED_PACE = 1e-9
-COLD_START = 4  # How many times longer an agent's first job may take than its later ones.
-# An agent judged too slow for any job is timed again after this many of its own job times.
-RETRY_NEWCOMER, RETRY_KNOWN = 4, 30
+SLOW = 1.5  # An agent without work is timed again if it seems so many times slower than the best.
+MAX_REST = 32  # Between two timings it rests for up to so many of its own job times.
 
 
 class Offer(NamedTuple):
-    work: Work
+    """An offer is a job to be written. It may be a copy of a late one, or replace a waiting one."""
+
+    future: Future
+    node: range
     agent: str | None
-    only_to_time: bool = False
+    is_copy: bool = False
+    is_timing: bool = False
+    replaces: Attempt | None = None
 
 
 class Dispatch:
-    """A dispatch is one round of decisions, from a forecast of when each open attempt will end."""
+    """A dispatch is one round of decisions. An `eager` one lets no agent wait for a faster one."""
 
-    def __init__(self, roster: Roster, attempts: Iterable[Attempt], now: float) -> None:
-        self._roster, self._now = roster, now
-        self._agents = {member.id: member for member in roster.available()}
-        self._best_pace = min(filter(None, (m.pace for m in self._agents.values())), default=None)
-        self._paces = {id: self._expected_pace(member) for id, member in self._agents.items()}
-        self._depth: dict[str, int] = defaultdict(int)
-        self._busy_for: dict[str, float] = defaultdict(float)
-        self._ends_in: dict[Attempt, float] = {}
-        for attempt in attempts:
-            if member := self._agents.get(attempt.agent or ""):
-                self._ends_in[attempt] = self._forecast(member, attempt.work)
+    def __init__(
+        self, roster: Roster, attempts: Sequence[Attempt], now: float, *, eager: bool
+    ) -> None:
+        self._roster, self._attempts, self._now, self._eager = roster, attempts, now, eager
+        self._members = roster.available()
+        self.forecast = Forecast(self._members, attempts, now)
 
-    def offers(self, wanted: Sequence[Work]) -> Iterator[Offer]:
-        waiting = [work for work in wanted if not work.completed]
-        under_way = [work for work in waiting if self._covered(work)]
-        for work in waiting:
-            if not self._covered(work):
-                yield from self._place(work)
-        if self._best_pace:
-            yield from self._copies(under_way)
-            yield from self._timings(waiting)
+    def offers(self, futures: Sequence[Future]) -> Iterator[Offer]:
+        latest = []
+        for future in futures:
+            parts = self.forecast.parts(future)
+            if missing := [part.node for part in parts if part.end == math.inf]:
+                yield from self._place(future, missing)
+            else:
+                latest.append(max(parts, key=lambda part: part.end))
+        for part in latest:
+            if part.attempt and part.end > WORTH_A_COPY:
+                yield from self._relieve(part, part.attempt)
+        if futures:
+            yield from self._timings(futures[-1])
 
-    def _expected_pace(self, member: Member) -> float:
-        """A newcomer is taken to be as fast as the best, until it is shown to be slower."""
-        allowance = COLD_START if len(member.paces) == 1 else 1
-        return max(self._best_pace or UNTIMED_PACE, (member.pace or 0) / allowance)
-
-    def _forecast(self, member: Member, work: Work) -> float:
-        seconds = self._seconds(member, work)
-        if not self._depth[member.id] and self._best_pace:
-            # A job that is late by some time is expected to need as much again.
-            seconds = abs(member.free_since + seconds - self._now)
-        self._depth[member.id] += 1
-        self._busy_for[member.id] += seconds
-        return self._busy_for[member.id]
-
-    def _covered(self, work: Work) -> bool:
-        return any(
-            attempt.agent and not (self._stalled(attempt) or attempt.agent in work.barred)
-            for attempt in work.attempts
-        )
-
-    def _stalled(self, attempt: Attempt) -> bool:
-        member = self._roster.members.get(attempt.agent or "")
-        return member is not None and member.stalled
-
-    def _place(self, work: Work) -> Iterator[Offer]:
-        """Offer it to whoever would finish it first, even if that means waiting for them."""
-        if not (candidates := self._candidates(work)):
-            if not work.issued:
-                yield Offer(work, None)
+    def _place(self, future: Future, missing: list[range]) -> Iterator[Offer]:
+        """Share the nodes among whoever ends them soonest, even if that means waiting for them."""
+        if not (members := self._candidates(future)):
+            if not future.issued:  # So that the jobs can be seen while the run waits for agents.
+                yield from (Offer(future, node, None) for node in future.group_nodes)
             return
-        if work.eager:
-            least = min(self._depth[member.id] for member in candidates)
-            candidates = [member for member in candidates if self._depth[member.id] == least]
-        best = min(candidates, key=lambda m: self._busy_for[m.id] + self._seconds(m, work))
-        # The first to have loaded the model leaves the second job to those about to follow it.
-        is_early = not best.paces and self._roster.in_state("loading")
-        if self._depth[best.id] < (1 if is_early else DEPTH):
-            yield Offer(work, best.id)
-        self._book(best, work)
+        if self._eager:
+            least = min(len(self.forecast.queues[member.id]) for member in members)
+            members = [each for each in members if len(self.forecast.queues[each.id]) == least]
+        for agent, nodes in _shares(future, missing, members, self.forecast).nodes.items():
+            member, queue = self.forecast.members[agent], self.forecast.queues[agent]
+            if member.speed.pace(future.request.job_type):
+                offered = nodes if len({*queue, future}) <= DEPTH else []
+            else:  # The rest of a newcomer's share is kept for it until it is timed, or late.
+                offered = [] if queue else [_least_job(future, nodes[0], member)]
+            yield from (Offer(future, node, agent) for node in offered)
+            for node in nodes:
+                self._book(member, future, node)
 
-    def _candidates(self, work: Work) -> list[Member]:
-        allowed = [member for member in self._agents.values() if member.id not in work.barred]
-        if not work.failed_by:
+    def _candidates(self, future: Future) -> list[Member]:
+        allowed = [member for member in self._members if member.id not in future.barred]
+        if not future.failed_by:
             return allowed
         # One broken agent must not use up the job's errors while another could try.
-        fresh = [member for member in allowed if member.id not in work.failed_by]
-        awaited = self._now - work.failed_at < AWAIT_LOADING and self._roster.in_state("loading")
+        fresh = [member for member in allowed if member.id not in future.failed_by]
+        awaited = self._now - future.failed_at < AWAIT_LOADING and self._roster.in_state("loading")
         if fresh or awaited:
-            return [member for member in fresh if member.paces] or fresh
+            return [member for member in fresh if member.speed.paces] or fresh
         return allowed
 
-    def _copies(self, works: Sequence[Work]) -> Iterator[Offer]:
-        """Offer each idle agent a copy of a job that it would finish sooner."""
-        idle = sorted(self._idle(), key=lambda member: self._paces[member.id])
-        for work in works:
-            ends = [self._ends_in[each] for each in work.attempts if each in self._ends_in]
-            member = next((m for m in idle if m.id not in work.barred | work.failed_by), None)
-            if not (member and 0 < len(ends) < MAX_COPIES):
-                continue
-            if self._seconds(member, work) + WORTH_A_COPY < min(ends):
-                idle.remove(member)
-                self._book(member, work)
-                yield Offer(work, member.id)
+    def _relieve(self, part: Part, attempt: Attempt) -> Iterator[Offer]:
+        """Have idle agents do a request's last job, or some of it, if they would end it sooner."""
+        future, owner = attempt.future, self.forecast.members.get(attempt.agent or "")
+        helpers = [
+            member
+            for member in self._idle(future)
+            if len(part.node) == 1 or member.speed.pace(future.request.job_type)
+        ]
+        if not (helpers and owner):
+            return
+        waits = attempt is not next(each for each in self._attempts if each.agent == owner.id)
+        others = [each for each in self._attempts if each is not attempt]
+        forecast = Forecast([*helpers, owner], others, self._now) if waits else self.forecast
+        shares = _shares(future, [part.node], [*helpers, owner] if waits else helpers, forecast)
+        if shares.end + WORTH_A_COPY < part.end and shares.nodes.keys() != {owner.id}:
+            for agent, nodes in shares.nodes.items():
+                for node in nodes:
+                    self._book(self.forecast.members[agent], future, node)
+                    yield Offer(future, node, agent, not waits, replaces=attempt if waits else None)
 
-    def _timings(self, works: Sequence[Work]) -> Iterator[Offer]:
-        for member, work in zip(self._idle(), reversed(works), strict=False):
-            patience = RETRY_KNOWN if len(member.paces) == SAMPLES else RETRY_NEWCOMER
-            rested = self._now - member.free_since > patience * self._seconds(member, work)
-            slow = self._seconds(member, work) > 1.5 * (self._best_pace or 0) * work.cost
-            if rested and slow and member.id not in work.barred | work.failed_by:
-                yield Offer(work, member.id, only_to_time=True)
+    def _timings(self, future: Future) -> Iterator[Offer]:
+        """Give a copy that nobody waits for to each idle agent that is untimed or seems slow."""
 
-    def _idle(self) -> list[Member]:
-        return [member for member in self._agents.values() if not self._depth[member.id]]
+        def seconds(member: Member) -> float:
+            lane = self.forecast.lane(member, future)
+            return member.delay(None) + lane.span(future.cost(future.node[:1]))
 
-    def _book(self, member: Member, work: Work) -> None:
-        self._depth[member.id] += 1
-        self._busy_for[member.id] += self._seconds(member, work)
+        for member in self._idle(future):
+            rest = min(MAX_REST, 2**member.timings) * seconds(member)
+            is_rested = self._now - member.answered_at > rest
+            is_due = is_rested and seconds(member) > SLOW * min(map(seconds, self._members))
+            if not future.barred and (is_due or not member.speed.pace(future.request.job_type)):
+                node = _least_job(future, future.node, member)
+                yield Offer(future, node, member.id, is_timing=True)
 
-    def _seconds(self, member: Member, work: Work) -> float:
-        # A first job's compute may be slow only once, but its transfers come with every job.
-        return max(
-            self._paces[member.id] * work.cost, member.transfer_seconds * (len(member.paces) == 1)
-        )
+    def _idle(self, future: Future) -> list[Member]:
+        idle = [member for member in self._members if not self.forecast.queues[member.id]]
+        return [member for member in idle if member.id not in future.barred | future.failed_by]
+
+    def _book(self, member: Member, future: Future, node: range) -> None:
+        self.forecast.book(member, future, node, member.delay(future.params))
+
+
+def _shares(
+    future: Future, nodes: list[range], members: list[Member], forecast: Forecast
+) -> Shares:
+    def suits_a_group(node: range) -> bool:
+        return node in future.group_nodes or (node in nodes and future.suits_a_group(node))
+
+    def lane(member: Member) -> Lane:
+        own = forecast.lane(member, future)
+        return own._replace(takes=suits_a_group) if member.is_group and not future.barred else own
+
+    return share(nodes, future.cost, list(map(lane, members)), split=not future.barred)
+
+
+def _least_job(future: Future, node: range, member: Member) -> range:
+    """Return the node's first leaf, or as little more as this agent can take."""
+    if future.barred or (member.is_group and future.suits_a_group(node)):
+        return node
+    return next(n for n in future.group_nodes if node.start in n) if member.is_group else node[:1]

@@ -1,18 +1,16 @@
 """The agents as the coordinator sees them: who is there, how fast, and who is trusted."""
 
 import logging
-import statistics
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Protocol
 
-from cloud_agents.jobs import DIED, PROTOCOL, Heartbeat
+from cloud_agents.jobs import DIED, PROTOCOL, Heartbeat, Job, Params
 from cloud_agents.pool.liveness import Liveness
+from cloud_agents.scheduler.speed import Speed
 
 LOOKS_PER_LEASE = 15
 STRIKES = 3
-SAMPLES = 3
 FORGET_AFTER_LEASES = 100
 
 log = logging.getLogger(__name__)
@@ -25,33 +23,36 @@ class Note(Protocol):
 
 @dataclass(eq=False)
 class Member:
-    """A member is one agent. All times are the coordinator's, so an agent's clock has no effect."""
+    """A member is one agent. Its moments are on the coordinator's clock.
+
+    `holds` is the hash of the weights that it was last asked for, and `timings` counts the jobs in
+    a row that it has had only to be timed.
+    """
 
     id: str
+    known_since: float
     progressed: float
-    free_since: float
+    computed_at: float
+    answered_at: float
     heartbeat: Heartbeat | None = None
-    pass_paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
-    writing_paces: deque[float] = field(default_factory=lambda: deque(maxlen=SAMPLES))
-    is_to_write: bool = False
-    transfer_seconds: float = 0.0
+    speed: Speed = field(default_factory=Speed)
+    holds: str | None = None
+    timings: int = 0
     idle_from_to: tuple[float, float] | None = None
     lapsed: bool = False
-    is_known_as_slow: bool = False
     stalled: bool = False
     ready: bool = False
     strikes: int = 0
     tokens: int = 0
 
-    @property
-    def paces(self) -> deque[float]:
-        """Return its last paces at the work that is due. Writing answers has a speed of its own."""
-        return self.writing_paces if self.is_to_write else self.pass_paces
+    def delay(self, params: Params | None) -> float:
+        """Return the seconds until it could begin a job with these weights, or with any new."""
+        has_them = params is not None and params.weights_hash == self.holds
+        return self.speed.lag.value + (0.0 if has_them else self.speed.fetch.value)
 
     @property
-    def pace(self) -> float | None:
-        """Return the seconds for a token, unmoved by one slow job."""
-        return statistics.median_low(self.paces) if self.paces else None
+    def is_group(self) -> bool:
+        return self.heartbeat is not None and self.heartbeat.is_group
 
     @property
     def state(self) -> str:
@@ -59,7 +60,7 @@ class Member:
 
 
 class Roster:
-    """The roster knows the agents. Only the scheduler's thread changes it, and any may ask."""
+    """The roster knows the agents. Any thread may ask it, or set an agent aside."""
 
     def __init__(self, database: str, lease: float, note: Note) -> None:
         self.members: dict[str, Member] = {}
@@ -68,7 +69,7 @@ class Roster:
         self._set_aside: set[str] = set()
 
     def member(self, id: str, now: float) -> Member:
-        return self.members.setdefault(id, Member(id, now, now))
+        return self.members.setdefault(id, Member(id, now, now, now, now))
 
     def hear(self, heartbeats: Sequence[Heartbeat], now: float) -> None:
         """Take in one look at the pool."""
@@ -120,11 +121,6 @@ class Roster:
         beats = (member.heartbeat for member in self.available() if member.heartbeat)
         return max((device.peak for beat in beats for device in beat.memory), default=0)
 
-    def expect(self, *, writing: bool) -> None:
-        """Have all agents compared by their paces at writing answers, or else at passes."""
-        for member in self.members.values():
-            member.is_to_write = writing
-
     def in_state(self, state: str) -> list[Member]:
         return [member for member in self._trusted() if member.state == state]
 
@@ -145,12 +141,17 @@ class Roster:
             self._set_aside.add(id)
             log.warning("Agent %s is set aside: %s.", id, reason)
 
-    def strike(self, id: str) -> None:
-        """Note that the agent failed a job that another has now completed."""
-        if member := self.members.get(id):
-            member.strikes += 1
-            if member.strikes >= STRIKES:
-                self.set_aside(id, "it keeps failing jobs that others complete")
+    def credit(self, counted: Sequence[Job], failed_by: set[str]) -> None:
+        """Note whose jobs of a request have counted, and who only failed where others did not."""
+        for job in counted:
+            if member := self.members.get(str(job.agent)):
+                member.strikes = 0
+                member.tokens += job.params.tokens
+        for id in sorted(failed_by - {job.agent for job in counted}):
+            if member := self.members.get(id):
+                member.strikes += 1
+                if member.strikes >= STRIKES:
+                    self.set_aside(id, "it keeps failing jobs that others complete")
 
     def _trusted(self) -> list[Member]:
         return [member for member in list(self.members.values()) if self.trusts(member.id)]

@@ -4,15 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine.files import model_files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import JobFailedError, MissingError
 from cloud_agents.jobs import BASE_ID, BaseFiles
 from cloud_agents.scheduler.roster import Member, Roster
-from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.training.areas import Areas
-from cloud_agents.transport.tensors import Tensors
+from cloud_agents.training.term import Term
 
 LONG_LOAD_SECONDS = 30
 
@@ -32,11 +30,11 @@ class Launch:
 
 
 class AgentMonitor:
-    """Looks at the roster after each change. It calls `on_base_needed` at most once."""
+    """Looks at the roster after each change."""
 
-    def __init__(self, jobs_per_step: int, launch: Launch, on_base_needed: Callable[[], None]):
-        self._jobs, self._launch, self._on_base_needed = jobs_per_step, launch, on_base_needed
-        self._waiting = self._told_of_surplus = self._base_sent = False
+    def __init__(self, launch: Launch, source: ModelSource, term: Term, areas: Areas) -> None:
+        self._launch, self._source, self._term, self._areas = launch, source, term, areas
+        self._waiting = self._base_sent = False
         self._told_of_loading: set[str] = set()
 
     def watch(self, roster: Roster) -> None:
@@ -45,14 +43,7 @@ class AgentMonitor:
         available, loading = roster.available(), roster.in_state("loading")
         if not self._base_sent and any(m.heartbeat and m.heartbeat.needs_base for m in loading):
             self._base_sent = True
-            self._on_base_needed()
-        if len(available) > self._jobs and not self._told_of_surplus:
-            self._told_of_surplus = True
-            log.info(
-                "There are more agents than the %d jobs of a step, so some will idle. "
-                "To use them all, raise jobs_per_step and lower batch_size to match.",
-                self._jobs,
-            )
+            self._term.clock.spawn("base", self._term.halt.guard(self._offer_base))
         if available:
             self._waiting = False
         elif loading:
@@ -62,7 +53,7 @@ class AgentMonitor:
 
     def _tell_of_long_loads(self, roster: Roster, loading: list[Member]) -> None:
         for member in loading:
-            is_long = roster.liveness.watched_since(member.free_since) > LONG_LOAD_SECONDS
+            is_long = roster.liveness.watched_since(member.known_since) > LONG_LOAD_SECONDS
             if is_long and member.heartbeat and member.id not in self._told_of_loading:
                 self._told_of_loading.add(member.id)
                 download = member.heartbeat.download
@@ -88,25 +79,19 @@ class AgentMonitor:
             if not roster.trusts(member.id):
                 raise JobFailedError(f"no agent is left, since {member.id} was set aside")
 
+    def _offer_base(self) -> None:
+        """Store the base model's files, for agents that have no other way to get them.
 
-def offer_base(
-    source: ModelSource,
-    client: CouchDBClient,
-    tensors: Tensors,
-    areas: Areas,
-    clock: Clock,
-    halt: Halt,
-) -> None:
-    """Store the base model's files, for agents that have no other way to get them.
-
-    Then watch that the store keeps them. Agents that cannot load would fail no job to tell us.
-    """
-    if source.folder is None:
-        return
-    area, paths = areas.for_base(), model_files(source.folder, source.recipe.remote_code)
-    files = {path.name: tensors.put_file(area, f"file-{n}", path) for n, path in enumerate(paths)}
-    client.add(client.database, [BaseFiles(id=BASE_ID, files=files)])
-    while not halt.reason:
-        if not areas.exists(area):
-            raise MissingError(f"the tensor store has lost {area}")
-        clock.sleep(client.term.lease_seconds)
+        Then watch that the store keeps them. Agents that cannot load would fail no job to tell us.
+        """
+        source, (client, _, clock, halt) = self._source, self._term
+        if source.folder is None:
+            return
+        area, paths = self._areas.for_base(), model_files(source.folder, source.recipe.remote_code)
+        put = client.tensors.put_file
+        files = {path.name: put(area, f"file-{n}", path) for n, path in enumerate(paths)}
+        client.add(client.database, [BaseFiles(id=BASE_ID, files=files)])
+        while not halt.reason:
+            if area not in client.tensors.areas(area):
+                raise MissingError(f"the tensor store has lost {area}")
+            clock.sleep(client.term.lease_seconds)

@@ -6,11 +6,8 @@ from functools import partial
 
 from cloud_agents.config import Settings
 from cloud_agents.errors import StoreError
-from cloud_agents.jobs import Leader
-from cloud_agents.pool.pool import Pool
-from cloud_agents.system.clock import Clock, Halt
+from cloud_agents.training.term import Term
 from cloud_agents.transport.codecs import for_updates
-from cloud_agents.transport.tensors import Tensors
 
 # A database costs 40 ms to make and drop. A folder costs nothing, and if it goes early its
 # pages are used again and never reach the disk.
@@ -22,23 +19,17 @@ DELTAS_IN_FULL_STATES = 2
 
 
 class Areas:
-    """A version's weights, and the tokens and results of its jobs, all lie in one area."""
+    """A version's weights, and the rows and results of its jobs, all lie in one area."""
 
     def __init__(
-        self,
-        tensors: Tensors,
-        pool: Pool,
-        term: Leader,
-        config: Settings,
-        weights: int,
-        clock: Clock,
-        halt: Halt,
+        self, term: Term, config: Settings, weights: int, in_use: Callable[[], set[str]]
     ) -> None:
-        self._tensors, self._pool, self._term = tensors, pool, term
-        self._clock, self._halt = clock, halt
+        client, self._clock, self._halt = term.client, term.clock, term.halt
+        self._tensors, self._pool, self._term = client.tensors, client.pool, client.term
+        self._impatient, self._in_use = client.impatient().tensors, in_use
         if config.compression == "none":
-            each = 4 * weights * (1 + config.jobs_per_step)
-            versions = min(AREA_VERSIONS, AREA_BYTES[term.tensor_store] // each)
+            each = 4 * weights * (1 + config.jobs)
+            versions = min(AREA_VERSIONS, AREA_BYTES[self._term.tensor_store] // each)
         else:
             versions = int(DELTAS_IN_FULL_STATES * 32 / for_updates(config.compression).bits)
         self._versions_per_area = max(1, versions)
@@ -54,30 +45,27 @@ class Areas:
             if term is not None and term < self._term.term:
                 self._tensors.drop_area(area)
 
-    def for_version(self, in_use: Callable[[], set[str]], *, alone: bool = False) -> str:
-        """Return the next version's area. Those not `in_use` go first, to lend it their buffers."""
+    def for_version(self, *, alone: bool = False) -> str:
+        """Return the next version's area. Those not in use go first, to lend it their buffers."""
         if alone or not self._room:
             self._made += 1
             self._live.append(self._create(str(self._made)))
             self._room = self._versions_per_area
         self._room -= 1
         if old := self._live[: -self._kept]:
-            for area in sorted(set(old) - in_use()):
+            for area in sorted(set(old) - self._in_use()):
                 self._drop(area)
         return self._live[-1]
 
     def for_base(self) -> str:
         return self._create("base")
 
-    def exists(self, area: str) -> bool:
-        return area in self._tensors.areas(area)
-
-    def close(self, impatient: Tensors) -> None:
+    def close(self) -> None:
         """Keep the last version for whoever asks. If the store is away, the next term tidies."""
         with suppress(StoreError):
-            for area in impatient.areas(self._name("")):
+            for area in self._impatient.areas(self._name("")):
                 if area not in self._live[-1:]:
-                    impatient.drop_area(area)
+                    self._impatient.drop_area(area)
 
     def _drop(self, area: str) -> None:
         self._live.remove(area)

@@ -1,29 +1,52 @@
 """A run as a series of terms. Each takes the pool and the folder, and resumes from the folder."""
 
 import logging
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, closing
+from typing import NamedTuple
 
 from cloud_agents.checkpoints.folder import TermFolder, last_term
+from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import Leader
 from cloud_agents.leadership.lease import Lease
+from cloud_agents.leadership.retention import drop_old_databases
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.system.clock import Clock, Halt
-from cloud_agents.training.saver import Summary, finished_summary
-from cloud_agents.training.term import Term, TermRunner
+from cloud_agents.training.agent_monitor import AgentMonitor, Launch
+from cloud_agents.training.events import Events, Listener
+from cloud_agents.training.journals import Journals
+from cloud_agents.training.plan import Plan, run_document
+from cloud_agents.training.saver import Exporter, Saver, Summary, finished_summary
+from cloud_agents.training.term import Term
+from cloud_agents.training.trainer import Trainer
+from cloud_agents.transport.chunks import Chunks
 
 MAX_FOLDER_DISPUTES = 3
 
 log = logging.getLogger(__name__)
 
 
+class TrainingRun(NamedTuple):
+    """This is what all terms of a run share. `reports` gives the listeners that the user sees."""
+
+    plan: Plan
+    fingerprint: RunFingerprint
+    store: Chunks
+    export: Exporter
+    launch: Launch
+    reports: Callable[[Term, Scheduler, RunState], AbstractContextManager[Sequence[Listener]]]
+
+
 def lead(
-    runner: TermRunner, pool: Pool, claim: Leader, clock: Clock, halt: Halt, *, alone: bool
+    run: TrainingRun, pool: Pool, claim: Leader, clock: Clock, halt: Halt, *, alone: bool
 ) -> Summary:
     """Lead the pool until the run is over. `alone` says that a lock keeps out any other leader."""
-    root, disputes = runner.config.output_dir, 0
+    root, disputes = run.plan.config.output_dir, 0
     while True:
         term_halt = Halt(halt)
         retry = RetryPolicy(clock, term_halt)
@@ -34,18 +57,18 @@ def lead(
         try:
             lease.acquire(lambda: last_term(root), alone=alone)
             if summary := finished_summary(
-                root, CheckpointStore(root).peek(), runner.plan, runner.fingerprint
+                root, CheckpointStore(root).peek(), run.plan, run.fingerprint
             ):
                 log.info("Another coordinator has finished the run.")
                 return summary
-            client = CouchDBClient(pool, retry, lease.leader)
+            client = CouchDBClient(pool, retry, lease.leader, run.store)
             folder = TermFolder(root, lease.leader.term)
-            runner.describe(client)
+            _describe(run, client)
             lease.open(client.database)
-            runner.launch.serve()
-            return runner.run(Term(client, folder, clock, term_halt))
+            run.launch.serve()
+            return _train(run, Term(client, folder, clock, term_halt))
         except DeposedError as error:
-            log.warning("This term is over: %s.", error)
+            log.warning("This coordinator no longer leads the run: %s.", error)
             deposed = True
         except MissingError as error:
             if folder:
@@ -63,3 +86,41 @@ def lead(
             )
         if not deposed:
             clock.sleep(1)
+
+
+def _describe(run: TrainingRun, client: CouchDBClient) -> None:
+    """Make the term's database, with all that an agent needs before its first job."""
+    document = run_document(run.plan.config, run.fingerprint.source, run.plan.steps)
+    client.create_database(client.database, "jobs")
+    client.add(client.database, [document])
+    drop_old_databases(client)
+    if link := client.pool.link_to_jobs(client.database):
+        log.info("The jobs are at %s", link)
+
+
+def _train(run: TrainingRun, term: Term) -> Summary:
+    """Put one term's parts together, and train until the run is over or the term is."""
+    config, (client, folder, clock, halt) = run.plan.config, term
+    saver = Saver(run.plan, run.fingerprint, term)
+    with ExitStack() as stack:
+        events = stack.enter_context(closing(Events(term, saver)))
+        scheduler = Scheduler(client, clock, halt, config, saver.state, events.note)
+        journals = Journals(folder, saver.state, scheduler.roster, with_answers=config.generates)
+        saver.before_saving = stack.enter_context(closing(journals)).sync
+        if saver.state.step:
+            events.note("resumed")
+        reports = stack.enter_context(run.reports(term, scheduler, saver.state))
+        events.listeners += [journals, *reports]
+        trainer = Trainer(term, saver, scheduler, events, journals)
+        areas = stack.enter_context(closing(trainer.publisher.areas))
+        stack.enter_context(saver.weights.fitting_threads())
+        stack.callback(halt.request, DeposedError("the term is over"))
+
+        areas.drop_earlier_terms()
+        scheduler.start(AgentMonitor(run.launch, run.fingerprint.source, term, areas).watch)
+        saver.start_replicating()
+        trainer.run()
+        events.begin("finishing")
+        summary = saver.finish(run.export)
+        events.begin("finished")
+        return summary

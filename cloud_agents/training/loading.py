@@ -10,7 +10,7 @@ from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.config.schema import Dpo, Grpo, listed
+from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
 from cloud_agents.data import Corpus, Encoder, load_tokenizer, prepare
 from cloud_agents.data.tokenizer import adapt, has_tokenizer, template_of
 from cloud_agents.engine.adapters import base_named_by
@@ -59,14 +59,14 @@ def load_run(
 
 
 def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> Scoring:
-    if config.objective != "dpo" and config.dpo != Dpo():
-        raise ConfigError(f"dpo is for objective: dpo, and this is {config.objective}")
-    if config.objective != "grpo" and (config.grpo != Grpo() or config.rewards):
-        raise ConfigError(
-            f"rewards and grpo are for objective: grpo, and this is {config.objective}"
-        )
-    if config.objective == "grpo" and not config.rewards:
-        raise ConfigError(f"objective: grpo needs rewards: {KINDS}")
+    objective, has_rewards = config.objective, config.objective_settings.has_rewards
+    for name in OBJECTIVE_GROUPS:
+        if name != objective and getattr(config, name) != Settings.model_fields[name].default:
+            raise ConfigError(f"{name} is for objective: {name}, and this is {objective}")
+    if config.rewards and not has_rewards:
+        raise ConfigError(f"rewards are for objective: grpo, and this is {objective}")
+    if has_rewards and not config.rewards:
+        raise ConfigError(f"objective: {objective} needs rewards: {KINDS}")
     rewards, scores = (
         load_scores(setting, listed(getattr(config, setting)), functions or {})
         for setting in ("rewards", "scores")
@@ -75,7 +75,7 @@ def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> 
 
 
 def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
-    plan = Plan(model.config, corpus)
+    plan = Plan(model.config, corpus, model.source.trained_weights)
     if scoring.all:
         ends = end_tokens(model.source, Encoder(model.tokenizer, model.config).end_tokens())
         plan.scoring = replace(scoring, tokenizer=model.tokenizer, ends=ends, steps=plan.steps)

@@ -1,4 +1,4 @@
-"""A run's rounds, and the gradient jobs that each is made of."""
+"""A run's rounds, and the requests for gradients that each is made of."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -8,48 +8,42 @@ from typing import NamedTuple
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus
-from cloud_agents.engine.batch import Task, TokenRow
 from cloud_agents.engine.schedule import Schedule
-from cloud_agents.jobs import Inner
-from cloud_agents.objectives import OBJECTIVES
-from cloud_agents.objectives.batches import Batches
-from cloud_agents.objectives.objective import Memo, Model, RowSource
+from cloud_agents.engine.source import ModelSource
+from cloud_agents.jobs import PROTOCOL, RUN_ID, Inner, Run
+from cloud_agents.objectives import OBJECTIVES, Objective
+from cloud_agents.objectives.batches import Batches, Split
+from cloud_agents.objectives.objective import Cache, Model
 from cloud_agents.objectives.scores import Scoring
-
-
-class JobSpec(NamedTuple):
-    """A spec is one job's part of the batches of a round."""
-
-    number: int
-    task: Task
-
-    @property
-    def step(self) -> int:
-        return self.task.first_step
-
-
-class Skipped(NamedTuple):
-    """These rows count in their step, and need no job, since their gradient is 0."""
-
-    rows: Sequence[TokenRow]
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, TokenRow
 
 
 class Round(NamedTuple):
-    specs: list[JobSpec]
-    skipped: Skipped
+    """A round is one update of the weights: a step, or in `mode: local` several.
+
+    It is one request, or one for each fixed job. `skipped` rows count, and have no gradient.
+    """
+
+    steps: range
+    requests: Sequence[Request]
+    skipped: Sequence[TokenRow] = ()
+
+    @property
+    def rows(self) -> list[TokenRow]:
+        return [*(row for request in self.requests for row in request.rows), *self.skipped]
 
 
 class Plan(Batches):
     """The plan says which steps make one update of the weights, and when the run is over."""
 
-    def __init__(self, config: Settings, corpus: Corpus) -> None:
-        super().__init__(config, corpus)
-        self.objective = OBJECTIVES[config.objective](**config.objective_options)
-        self.inner = inner_optimizer(config, self.steps)
+    def __init__(self, config: Settings, corpus: Corpus, trained_weights: int) -> None:
+        super().__init__(config, corpus, trained_weights)
+        self.inner = _inner_optimizer(config, self.steps)
         self.scoring = Scoring()
 
-    def source(self, memo: Memo | None = None) -> RowSource:
-        return self.objective.source(self, self.scoring, memo or Memo())
+    def objective(self, cache: Cache | None = None, scoring: Scoring | None = None) -> Objective:
+        return OBJECTIVES[self.config.objective](self, scoring or self.scoring, cache)
 
     def round_after(self, step: int) -> range:
         """Return the steps that one update of the weights covers, all within one epoch."""
@@ -63,15 +57,21 @@ class Plan(Batches):
     def is_between_rounds(self, step: int) -> bool:
         return self._end_of_round(step - 1) == step
 
-    def round_of(self, steps: range, source: RowSource, model: Model) -> Round:
-        """Return the jobs of these steps, which start from the `model`."""
-        rows, first = [source.for_step(step, model) for step in steps], steps.start
-        size, inner = self.config.micro_batch, self.inner
-        specs = [
-            JobSpec(n, Task(job, size, self.seed(first, n), first_step=first, inner=inner))
-            for n, job in enumerate(zip_longest(*(each.jobs for each in rows), fillvalue=()))
-        ]
-        return Round(specs, Skipped([row for each in rows for row in each.skipped]))
+    def is_evaluation_due(self, state: RunState) -> bool:
+        """Say so before the first step, after the last, and every `eval_steps`."""
+        if not len(self.corpus.held_out) or state.evaluated_at == state.step:
+            return False
+        return state.step in (0, self.steps) or state.has_passed(self.config.eval_steps)
+
+    def round_of(self, steps: range, objective: Objective, model: Model) -> Round:
+        """Return the round of these steps, which start from the `model`."""
+        batches = [objective.batch(step, model) for step in steps]
+        split = _joined(steps, [each.split for each in batches]) if self.inner else batches[0].split
+        whole = split.request("gradient_computation", steps.start)._replace(inner=self.inner)
+        requests = [whole] if whole.leaves else []
+        if self.fixed_jobs:
+            requests = [whole._replace(leaves=[f], first=n) for n, f in enumerate(whole.leaves)]
+        return Round(steps, requests, [row for each in batches for row in each.skipped])
 
     def _end_of_round(self, step: int) -> int:
         length = self.config.steps_per_round
@@ -79,7 +79,32 @@ class Plan(Batches):
         return step - within + min((within // length + 1) * length, self.steps_per_epoch)
 
 
-def inner_optimizer(config: Settings, steps: int) -> Inner | None:
+def run_document(config: Settings, source: ModelSource, steps: int = 1) -> Run:
+    return Run(
+        id=RUN_ID,
+        protocol=PROTOCOL,
+        recipe=source.recipe,
+        layout=source.layout,
+        objective=config.objective,
+        options=config.objective_settings.loss_options,
+        generates=config.generates,
+        frozen_weights=source.frozen_weights,
+        quantised_weights=source.quantised_weights,
+        codec=config.compression,
+        inner=_inner_optimizer(config, steps),
+    )
+
+
+def _joined(steps: range, splits: Sequence[Split]) -> Split:
+    """Join each job's leaves of several local steps into one, whose rows name their step."""
+    pairs = zip(steps, splits, strict=True)
+    named = (each.with_arrays(step=[n] * len(each.rows)).leaves for n, each in pairs)
+    jobs = (list(filter(None, job)) for job in zip_longest(*named))
+    leaves = [Leaf([row for leaf in job for row in leaf.rows], job[0].seed) for job in jobs]
+    return Split(leaves, max(split.batch_size for split in splits))
+
+
+def _inner_optimizer(config: Settings, steps: int) -> Inner | None:
     if config.mode != "local":
         return None
     local = config.local_settings

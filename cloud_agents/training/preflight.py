@@ -15,9 +15,8 @@ from cloud_agents.engine import devices, memory
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
-from cloud_agents.training.plan import Plan
+from cloud_agents.training.plan import Plan, run_document
 from cloud_agents.training.saver import Summary, finished_summary
-from cloud_agents.training.term import run_document
 
 RATE_JUMP = 1.5
 
@@ -76,7 +75,7 @@ def checkpoint_size(config: Settings, source: ModelSource) -> int:
 
 def coordinator_memory(config: Settings, source: ModelSource) -> int:
     """Return the bytes for all that a checkpoint holds, the gradients' sum and any reference."""
-    has_reference = config.objective == "dpo" or config.grpo.beta > 0
+    has_reference = config.objective_settings.has_reference
     return checkpoint_size(config, source) + 4 * (1 + has_reference) * source.trained_weights
 
 

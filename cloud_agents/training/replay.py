@@ -8,13 +8,13 @@ import torch
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.config import Settings
+from cloud_agents.engine.tree_sum import TreeSum
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
 from cloud_agents.tensor_ops import Flat, TensorOps
-from cloud_agents.training.models import LocalModel
+from cloud_agents.training.local_model import LocalModel
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.reducer import Reducer
-from cloud_agents.training.results import Referee
+from cloud_agents.training.reducer import mean_gradient
 from cloud_agents.training.weights import MasterWeights
 from cloud_agents.transport.codecs import CODECS
 
@@ -42,28 +42,21 @@ def replay(
 ) -> Replay:
     if config.mode == "async":
         raise ConfigError("a run in mode: async depends on timings, so it cannot be replayed")
-    source, recorded = fingerprint.source, end.state.profile
-    replica = source.replica(device, (recorded and recorded.threads) or 1, plan.objective)
-    referee = Referee(CODECS[config.compression], lambda: replica)
-    weights, reducer = (
-        MasterWeights(config, fingerprint, start),
-        Reducer(source.layout, plan.objective),
-    )
+    source, recorded, objective = fingerprint.source, end.state.profile, plan.objective()
+    replica = source.replica(device, (recorded and recorded.threads) or 1, objective.loss)
+    tree = TreeSum(source.layout, CODECS[config.compression], device)
+    weights, total = MasterWeights(config, fingerprint, start), Flat(source.layout)
     target = Flat(source.layout)
     target.fill(end.weights)
     moved = float(torch.dist(weights.masters.values, target.values))
 
-    step, rows = start.state.step if start else 0, plan.source()
+    step = start.state.step if start else 0
+    model = LocalModel(replica, tree, weights.previous or weights.current, weights.initial)
     while step < end.state.step:
-        steps = plan.round_after(step)
-        model = LocalModel(replica, weights.previous or weights.current, weights.reference)
-        specs, skipped = plan.round_of(steps, rows, model)
-        replica.weights.values.copy_(model.weights.values)
-        for spec in specs:
-            reducer.add(referee.gradient(spec))
-        reducer.add(skipped)
-        weights.step(reducer.mean_gradient(steps))
-        on_step(step := steps[-1])
+        round = plan.round_of(plan.round_after(step), objective, model)
+        outputs = map(model.compute, round.requests)
+        weights.step(mean_gradient(round, outputs, objective.loss, into=total))
+        on_step(step := round.steps[-1])
 
     missed = float(torch.dist(weights.masters.values, target.values))
     hashes = TensorOps.sha256(end.weights), TensorOps.sha256(weights.masters.named)

@@ -1,186 +1,125 @@
-"""Waiting for a job's result, and checking all that its agent says."""
+"""Waiting for a request's jobs, having them checked and audited, and adding them up."""
 
-from collections.abc import Callable, Sequence
-from functools import cached_property, partial
-from typing import NamedTuple, Self, TypeVar
+from functools import cached_property
+from typing import NamedTuple
 
-import numpy as np
-
-from cloud_agents.engine.batch import Found, Task, TokenRow, pack, unpack
+from cloud_agents.checkpoints.state import RunState
 from cloud_agents.engine.replica import Replica
-from cloud_agents.errors import BadResultError
-from cloud_agents.jobs import Job, Manifest, Outcome, Params, Profile, Seconds
+from cloud_agents.engine.source import ModelSource
+from cloud_agents.engine.tree_sum import Rounded, TreeSum
+from cloud_agents.errors import BadResultError, MissingError
+from cloud_agents.jobs import Job, JobType
+from cloud_agents.objectives.objective import TEST
 from cloud_agents.scheduler.audit import Auditor
+from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.scheduler.work import Work
-from cloud_agents.training.plan import JobSpec
-from cloud_agents.transport.codecs import Codec
+from cloud_agents.training.checks import Checked, OutputRows, check
+from cloud_agents.training.plan import Plan, run_document
+from cloud_agents.training.term import Term
+from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Follower
-from cloud_agents.transport.tensors import Tensors
-from cloud_agents.transport.vectors import CodedVector
+from cloud_agents.transport.vectors import CPU, CodedVector
+from cloud_agents.work.request import Output
 
 COORDINATOR = "coordinator"
 
 
-class Gradient(NamedTuple):
-    """This is a checked result. `values` are the sum over its rows, and still lie in the store."""
+class Share(NamedTuple):
+    """This is a job that has counted: who did how much, and computed for how long."""
 
-    spec: JobSpec
     agent: str
-    outcome: Outcome
-    seconds: Seconds
-    values: CodedVector
-
-
-class OutputRows(NamedTuple):
-    """These are answers or log-probabilities, as an audit compares them.
-
-    Answers have no distance, so only agents of one profile can contradict each other's.
-    """
-
-    rows: Sequence[TokenRow]
-    coding_error: float = 0.0
-
-    def norm(self) -> float:
-        return float(np.linalg.norm(self._values()))
-
-    def distance(self, other: Self) -> float:
-        return float(np.linalg.norm(self._values() - other._values()))
-
-    def equals(self, other: Self) -> bool:
-        return np.array_equal(pack([self.rows]), pack([other.rows]))
-
-    def _values(self) -> np.ndarray:
-        return np.concatenate([row.values for row in self.rows])
-
-
-class Output(NamedTuple):
-    agent: str
-    outcome: Outcome
-    values: OutputRows
-
-
-R = TypeVar("R", Gradient, Output)
-
-
-class Referee:
-    """Computes a job in this process, for an audit that has run out of agents, or for a replay."""
-
-    def __init__(self, codec: Codec, build: Callable[[], Replica], frozen_base: bool = False):
-        self.codec, self._build, self._frozen_base = codec, build, frozen_base
-
-    def can_stand_in_for(self, profile: Profile) -> bool:
-        """Say whether a job takes no longer here than there, and needs no frozen base loaded."""
-        return profile.hardware.startswith("cpu") and not self._frozen_base
-
-    @cached_property
-    def replica(self) -> Replica:
-        return self._build()
-
-    def gradient(self, spec: JobSpec) -> Gradient:
-        """Return the job's result from the replica's weights, coded as an agent's would be."""
-        outcome, values = self.replica.perform(spec.task).outcome, self.replica.gradients
-        gradient = CodedVector.empty(len(values), self.codec).encode(values)
-        return Gradient(spec, COORDINATOR, outcome, Seconds(), gradient)
-
-    def output(self, task: Task) -> Output:
-        outcome, rows = self.replica.perform(task)
-        return Output(COORDINATOR, outcome, OutputRows(rows))
+    job_type: JobType
+    leaves: int
+    cost: float
+    seconds: float
 
 
 class ResultReader:
-    """A reader returns only results that have passed their checks, and any audit."""
+    """A reader counts only results that have passed their checks, and any audit."""
 
     def __init__(
-        self,
-        scheduler: Scheduler,
-        tensors: Tensors,
-        new_auditor: Callable[[], Auditor],
-        referee: Referee,
-        version_of: Callable[[int], Params],
-        vocabulary: int,
+        self, plan: Plan, source: ModelSource, state: RunState, term: Term, scheduler: Scheduler
     ) -> None:
-        self._scheduler, self._tensors, self._vocabulary = scheduler, tensors, vocabulary
-        self._referee, self._version_of = referee, version_of
-        kinds = ("gradient_computation", "generation", "reference")
-        self._auditors = {kind: new_auditor() for kind in kinds}
-
-    def read(self, work: Work, spec: JobSpec) -> Gradient:
-        check = partial(self._gradient, work, spec)
-        return self._reviewed(work, check, partial(self._referee.gradient, spec))
-
-    def read_output(self, work: Work, task: Task) -> Found:
-        if task.job_type == "evaluation":
-            outcome = self._scheduler.result_of(work, work.outcome_of)
-            assert outcome  # No agent is barred from it.
-            return Found(outcome)
-        check = partial(self._output, work, task)
-        output = self._reviewed(work, check, partial(self._referee.output, task))
-        return Found(output.outcome, output.values.rows)
-
-    def _reviewed(self, work: Work, check: Callable[[Job], R], compute: Callable[[], R]) -> R:
-        asked: list[str] = []
-
-        def from_the_referee() -> R:
-            follower = Follower(self._referee.replica.weights)
-            follower.reach(work.params, self._tensors, self._version_of)
-            return compute()
-
-        def second_opinion(barring: str) -> R | None:
-            asked.append(barring)
-            self._scheduler.resubmit(work, barring)
-            if found := self._scheduler.result_of(work, check):
-                return found
-            # A dispute between two agents must be settled, whatever that costs.
-            is_cheap = self._referee.can_stand_in_for(first.outcome.profile)
-            return from_the_referee() if is_cheap or asked[1:] else None
-
-        first: R = self._scheduler.result_of(work, check) or from_the_referee()
-        return self._auditors[work.job_type].review(work.key, first, second_opinion)
-
-    def _gradient(self, work: Work, spec: JobSpec, job: Job) -> Gradient:
-        outcome, result, codec = work.outcome_of(job), job.result, self._referee.codec
-        steps = len(spec.task.steps) * bool(spec.task.inner)
-        if not len(outcome.step_losses) == len(outcome.step_norms) == steps:
-            raise BadResultError(f"the result does not tell of {steps} local steps")
-        assert result
-        stored = _own(result.gradient, work, job, "gradient")
-        if stored.codec != codec.name:
-            raise BadResultError(f"the result's codec is not {codec.name}")
-        if stored.hash is None and not self._tensors.is_mapped:
-            raise BadResultError("the result has crossed a network without a hash")
-        length = work.params.weights.length
-        gradient = CodedVector.fetch(self._tensors, stored, length, must_be_finite=True)
-        return Gradient(spec, str(job.agent), outcome, result.seconds, gradient)
-
-    def _output(self, work: Work, task: Task, job: Job) -> Output:
-        outcome, sampling = work.outcome_of(job), task.sampling
-        stored = _own(job.result.output if job.result else None, work, job, "output")
-        count = len(task.rows) * (sampling.count if sampling else 1)
-        most = count * sampling.max_new_tokens if sampling else work.params.tokens
-        if not 0 < stored.length <= 1 + 2 * count + most:
-            raise BadResultError(f"the output has {stored.length} values")
-        self._tensors.get(stored, packed := np.empty(stored.length, np.int32))
-        rows = unpack(packed)[0]
-        if len(rows) != count or not self._is_sound(rows, task):
-            raise BadResultError(f"the output is not that of this {task.job_type} job")
-        return Output(str(job.agent), outcome, OutputRows(rows))
-
-    def _is_sound(self, rows: Sequence[TokenRow], task: Task) -> bool:
-        if sampling := task.sampling:
-            return all(
-                0 < len(row.tokens) <= sampling.max_new_tokens
-                and 0 <= row.tokens.min() <= row.tokens.max() < self._vocabulary
-                and not len(row.values)
-                for row in rows
-            )
-        return all(
-            len(row.values) == asked.counted.sum() and np.isfinite(row.values).all()
-            for row, asked in zip(rows, task.rows, strict=True)
+        config = plan.config
+        self.tree = TreeSum(source.layout, CODECS[config.compression])
+        self._plan, self._source, self._run = plan, source, run_document(config, source)
+        self._client, self._scheduler, self._state = term.client, scheduler, state
+        self._auditor = Auditor(
+            config.audit_fraction, term.clock, scheduler.roster.set_aside, state.end_exactness
         )
+        self._shares: list[Share] = []
 
+    def read(self, future: Future) -> Output:
+        """Wait for the request's jobs, and return their sum. Its gradient must be used at once."""
+        jobs, counted = dict(future.result()), list[Job]()
 
-def _own(stored: Manifest | None, work: Work, job: Job, what: str) -> Manifest:
-    if not stored or (stored.area, stored.name) != (work.params.weights.area, job.gradient_id):
-        raise BadResultError(f"the result does not name its own {what}")
-    return stored
+        def given(node: range) -> Output | None:
+            if not (checked := self._checked(future, node, jobs)):
+                return None
+            if isinstance(checked.values, CodedVector) or checked.values.rows:
+                checked = self._audited(future, node, checked)
+            agent, outcome, values, job = checked
+            counted.extend(filter(None, [job]))
+            seconds = job.result.seconds.compute if job and job.result else 0.0
+            share = Share(agent, future.request.job_type, len(node), future.cost(node), seconds)
+            self._shares.append(share)
+            if outcome.profile.parallel and node not in future.group_nodes:
+                outcome = outcome.replace(inexact="a group of devices finished another's job")
+            if isinstance(values, OutputRows):
+                return Output(outcome, values.rows)
+            return Output(outcome, gradient=values)
+
+        output = self.tree.add_up(future.node, given)
+        self._scheduler.close(future, counted)
+        # An evaluation bears on the weights only if it may stop the run.
+        if not future.request.name.startswith(TEST) or self._plan.config.early_stopping_patience:
+            self._state.note_profile(output.outcome.profile, output.outcome.inexact)
+        return output
+
+    def take_shares(self) -> list[Share]:
+        """Return the jobs that have counted since the last call."""
+        shares, self._shares = self._shares, []
+        return shares
+
+    def _checked(self, future: Future, node: range, jobs: dict[range, Job]) -> Checked | None:
+        """Return the result of the job for this node. None if its halves have been done instead."""
+        while job := jobs.pop(node, None):
+            try:
+                if not self._scheduler.roster.trusts(job.agent):
+                    raise BadResultError("its agent is set aside")
+                return check(future, job, self._client.tensors, self._run, self._source.vocab_size)
+            except (BadResultError, MissingError) as error:
+                jobs |= (future := self._scheduler.reject(future, job, error)).result()
+        return None
+
+    def _audited(self, future: Future, node: range, first: Checked) -> Checked:
+        asked: set[str] = set()
+
+        def second_opinion(barring: str) -> Checked | None:
+            asked.add(barring)
+            audit = self._scheduler.audit(future, node, frozenset(asked))
+            if checked := self._checked(audit, node, dict(audit.result())):
+                return checked
+            # A dispute between two agents must be settled, whatever that costs.
+            on_a_cpu = first.outcome.profile.hardware.startswith("cpu")
+            is_cheap = on_a_cpu and not self._run.recipe.lora
+            return self._computed_here(future, node) if is_cheap or len(asked) > 1 else None
+
+        sort = future.request.job_type, len(node)
+        return self._auditor.review(future.request.key(node), sort, first, second_opinion)
+
+    def _computed_here(self, future: Future, node: range) -> Checked:
+        Follower(self._replica.weights).reach(
+            future.params, self._client.tensors, self._client.get_version
+        )
+        tree = TreeSum(self._source.layout, self.tree.codec)
+        outcome, rows, total = tree.compute(self._replica, future.request, node, lambda: None)
+        if not isinstance(total, Rounded):
+            return Checked(COORDINATOR, outcome, OutputRows(rows))
+        coded = CodedVector.empty(len(total.vector), total.codec).encode(total.vector)
+        return Checked(COORDINATOR, outcome, coded)
+
+    @cached_property
+    def _replica(self) -> Replica:
+        threads = self._plan.config.agent_threads or 1
+        return self._source.replica(CPU, threads, self._plan.objective().loss)

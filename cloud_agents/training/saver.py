@@ -2,26 +2,27 @@
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
 from cloud_agents.checkpoints.folder import SUMMARY, TermFolder
+from cloud_agents.checkpoints.shards.files import run_key
 from cloud_agents.checkpoints.shards.replicator import Replicator
+from cloud_agents.checkpoints.shards.restore import Restorer
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.engine import devices
 from cloud_agents.errors import CloudAgentsError, ConfigError, DeposedError
 from cloud_agents.tensor_ops import Flat, TensorOps
-from cloud_agents.training.events import Events, Stopwatch, perplexity
 from cloud_agents.training.plan import Plan
+from cloud_agents.training.term import Term
 from cloud_agents.training.weights import MasterWeights
+from cloud_agents.transport.vectors import CPU
 
 SUMMARY_FORMAT = 1
 
@@ -53,44 +54,45 @@ def finished_summary(
     return summary if plan.is_over(earlier.state) and (root / "model").is_dir() else None
 
 
-def starting_state(
-    checkpoint: Checkpoint | None, root: Path, plan: Plan, fingerprint: RunFingerprint
-) -> RunState:
-    """Return the state that a term starts from, marked with any end of bit equality."""
-    coordinator = f"{devices.hardware(torch.device('cpu'))}, {devices.libraries()}"
-    state = checkpoint.state if checkpoint else RunState()
-    if checkpoint:
-        fingerprint.require_continues(checkpoint.fingerprint, root)
-        state.note_resume(checkpoint.fingerprint, fingerprint, coordinator)
-        if not plan.is_between_rounds(state.step):
-            state.end_exactness(f"a round was cut short at step {state.step}")
-        if fingerprint.rewards != checkpoint.fingerprint.rewards:
-            log.warning("The rewards have changed since step %d. The new ones count.", state.step)
-        log.info("Resuming after step %d.", state.step)
-    state.coordinator = coordinator
-    return state
+def perplexity(loss: float | None, config: Settings) -> float | None:
+    """Return it where the loss is a cross-entropy."""
+    is_defined = config.objective_settings.is_cross_entropy
+    return math.exp(min(loss, 700)) if loss is not None and is_defined else None
 
 
-@dataclass
 class Saver:
-    """The saver writes a term's checkpoints, and at the end the model and the summary."""
+    """The saver loads a term's state and weights, saves them, and at the end writes the summary.
 
-    config: Settings
-    plan: Plan
-    fingerprint: RunFingerprint
-    state: RunState
-    weights: MasterWeights
-    folder: TermFolder
-    checkpoints: CheckpointStore
-    export: Exporter
-    replicator: Replicator | None
-    stopwatch: Stopwatch
-    events: Events
-    _half_applied: bool = field(default=False, init=False)
-    _path: Path | None = field(default=None, init=False)
+    A folder that has no checkpoint first gets the holders' newest. `before_saving` must put on
+    the disk all that a checkpoint may not get ahead of.
+    """
 
-    def __post_init__(self) -> None:
+    def __init__(self, plan: Plan, fingerprint: RunFingerprint, term: Term) -> None:
+        config, (client, folder, clock, halt) = plan.config, term
+        self.plan, self.fingerprint, self.config, self.folder = plan, fingerprint, config, folder
+        self.checkpoints = CheckpointStore(folder.root)
+        self.before_saving: Callable[[], None] = lambda: None
+        checkpoint, self.replicator = self.checkpoints.newest(), None
+        if config.checkpoint_replicas:
+            given = client, client.tensors, clock, halt, config
+            if checkpoint is None:
+                Restorer(*given, fingerprint, folder).restore(self.checkpoints)
+                checkpoint = self.checkpoints.newest()
+            self.replicator = Replicator(*given, run_key(config.name, fingerprint))
+        self.state = self._starting_state(checkpoint)
+        self.weights = MasterWeights(config, fingerprint, checkpoint)
+        self._clock, self._began = clock, clock.now() - self.state.seconds
         self._saved, self._saved_at = self._position, self.state.seconds
+        self._half_applied = False
+        self._path: Path | None = None
+
+    def start_replicating(self) -> None:
+        if self.replicator:
+            self.replicator.start(self.checkpoints.by_step().get(self.state.step))
+
+    def elapsed(self) -> float:
+        """Return the seconds that the run has taken, over all of its terms."""
+        return round(self._clock.now() - self._began, 3)
 
     def is_due(self) -> bool:
         return (
@@ -98,15 +100,15 @@ class Saver:
             or self.plan.is_over(self.state)
             or self.state.step == self.state.best_step
             or self.state.has_passed(self.config.save_steps)
-            or self.stopwatch.elapsed() - self._saved_at >= 60 * self.config.save_minutes
+            or self.elapsed() - self._saved_at >= 60 * self.config.save_minutes
         )
 
     def save(self) -> Path | None:
         """Save what is not saved yet, and return the term's last checkpoint, if it has one."""
         if not self.state.step or self._position == self._saved:
             return self._path
-        self.events.phase("saving")
-        self.state.seconds = self.stopwatch.elapsed()
+        self.before_saving()
+        self.state.seconds = self.elapsed()
         checkpoint = Checkpoint(
             epoch=(self.state.step - 1) // self.plan.steps_per_epoch,
             state=self.state,
@@ -119,7 +121,7 @@ class Saver:
         self.folder.remove(self.folder.root / SUMMARY)  # It is that of a shorter run.
         ends_epoch = self._ends_epoch()
         path = self.checkpoints.save(self.folder, checkpoint, self.config, ends_epoch=ends_epoch)
-        self._saved, self._saved_at, self._path = self._position, self.stopwatch.elapsed(), path
+        self._saved, self._saved_at, self._path = self._position, self.elapsed(), path
         if self.replicator:
             self.replicator.offer(path, is_last=self.plan.is_over(self.state))
         return path
@@ -145,18 +147,34 @@ class Saver:
                 log.warning("The steps since the last checkpoint are not saved: %s", error)
             raise
 
-    def finish(self) -> Summary:
+    def finish(self, export: Exporter) -> Summary:
         """Export the model. The summary comes last, since it is what says that the run is over."""
-        self.events.phase("finishing")
-        self.state.seconds = self.stopwatch.elapsed()
-        self.export(self.weights.masters, self.state, self.folder)
+        self.before_saving()
+        self.state.seconds = self.elapsed()
+        export(self.weights.masters, self.state, self.folder)
         if self.replicator:
             self.replicator.wait()
         summary = self._summary()
         with self.folder.writing(SUMMARY) as partial:
             partial.write_text(json.dumps(summary, indent=2) + "\n", "utf-8")
-        self.events.phase("finished")
         return summary
+
+    def _starting_state(self, checkpoint: Checkpoint | None) -> RunState:
+        """Return the state that the term starts from, marked with any end of bit equality."""
+        coordinator = f"{devices.hardware(CPU)}, {devices.libraries()}"
+        if checkpoint is None:
+            self.checkpoints.require_none()
+            return RunState(coordinator=coordinator)
+        state, earlier = checkpoint.state, checkpoint.fingerprint
+        self.fingerprint.require_continues(earlier, self.folder.root)
+        state.note_resume(earlier, self.fingerprint, coordinator)
+        if not self.plan.is_between_rounds(state.step):
+            state.end_exactness(f"a round was cut short at step {state.step}")
+        if self.fingerprint.rewards != earlier.rewards:
+            log.warning("The rewards have changed since step %d. The new ones count.", state.step)
+        log.info("Resuming after step %d.", state.step)
+        state.coordinator = coordinator
+        return state
 
     def _summary(self) -> Summary:
         state = self.state

@@ -1,65 +1,87 @@
 """The training loop of one term, and its step."""
 
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
 
-from cloud_agents.checkpoints.state import RunState
-from cloud_agents.engine.batch import counted_tokens
 from cloud_agents.jobs import Params
+from cloud_agents.objectives.evaluation import evaluate
+from cloud_agents.objectives.objective import Cache
+from cloud_agents.objectives.scores import RepeatCheck
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.training.evaluation import Evaluator
 from cloud_agents.training.events import Events
-from cloud_agents.training.modes import Mode
-from cloud_agents.training.plan import Plan
-from cloud_agents.training.reducer import Mean, Reducer
-from cloud_agents.training.saver import Saver, Summary
-from cloud_agents.training.weights import MasterWeights, Publisher
+from cloud_agents.training.modes import AsyncMode, Mode, SyncMode
+from cloud_agents.training.pool_model import PoolModel
+from cloud_agents.training.publisher import Publisher
+from cloud_agents.training.reducer import Mean, mean_gradient
+from cloud_agents.training.results import ResultReader
+from cloud_agents.training.saver import Saver
+from cloud_agents.training.term import Term
+from cloud_agents.work.rows import counted_tokens
 
 
-@dataclass
 class Trainer:
-    """The trainer takes a run from its last checkpoint to its end."""
+    """The trainer takes a run from the checkpoint that its saver has loaded to its last step."""
 
-    plan: Plan
-    state: RunState
-    mode: Mode
-    scheduler: Scheduler
-    reducer: Reducer
-    weights: MasterWeights
-    publisher: Publisher
-    evaluator: Evaluator
-    saver: Saver
-    events: Events
+    def __init__(
+        self, term: Term, saver: Saver, scheduler: Scheduler, events: Events, cache: Cache
+    ) -> None:
+        self.term, self.saver, self.scheduler, self.events = term, saver, scheduler, events
+        self.plan, self.state, self.weights = saver.plan, saver.state, saver.weights
+        self.reader = ResultReader(self.plan, saver.fingerprint.source, self.state, term, scheduler)
+        self.publisher = Publisher(self.plan, self.state, self.weights, term, scheduler)
+        repeats = RepeatCheck(self.state.end_exactness) if self.state.step else None
+        scoring = replace(
+            self.plan.scoring, watch=partial(events.during, "scoring"), repeats=repeats
+        )
+        self.objective = self.plan.objective(cache, scoring)
 
-    def run(self) -> Summary:
+    def run(self) -> None:
         with self.saver.saving_on_error():
-            version = self.publisher.publish()
+            mode, model = self._mode(), self._model(self.publisher.publish())
             while True:
-                if self.evaluator.is_due():
-                    self.evaluator.evaluate(version)
+                if self.plan.is_evaluation_due(self.state):
+                    self.evaluate(model)
                 if self.saver.is_due():
-                    self.saver.save()
+                    with self.events.during("saving"):
+                        self.saver.save()
                 if self.plan.is_over(self.state):
-                    return self.saver.finish()
-                version = self.train_step(version)
+                    return
+                model = self.train_step(mode, model)
 
-    def train_step(self, version: Params) -> Params:
+    def train_step(self, mode: Mode, model: PoolModel) -> PoolModel:
         """Update the weights once. In `mode: local` that is a round of several steps."""
+        self.events.begin("training")
         steps = self.plan.round_after(self.state.step)
-        self.events.phase("training")
-        self.scheduler.submit(self.mode.jobs_for(steps, version))
-        for result in self.mode.results(steps, version):  # In job order, whoever finished first.
-            self.reducer.add(result)
-        mean = self.reducer.mean_gradient(steps)
+        round, futures = mode.submit(steps, model)  # May first wait for answers or references.
+        outputs = map(self.reader.read, futures)  # Waits for the agents.
+        mean = mean_gradient(round, outputs, self.objective.loss, into=self.reader.tree.buffer())
         with self.saver.all_or_nothing():
             self.weights.step(mean)  # Clips, then applies.
             self._count(mean)
-            self.events.stepped(mean)
-        return self.publisher.publish()
+            self.events.stepped(mean, self.objective, self.reader.take_shares())
+        return self._model(self.publisher.publish())
+
+    def evaluate(self, model: PoolModel) -> None:
+        self.events.begin("evaluating")
+        found = evaluate(self.objective, model, self.state.step)
+        self.reader.take_shares()  # They are no part of the next step.
+        self.events.evaluated(found)
+        threshold = self.plan.config.early_stopping_threshold
+        self.state.note_evaluation(found.loss, found.scores, threshold)
 
     def _count(self, mean: Mean) -> None:
-        state = self.state
-        state.previous_step, state.step = state.step, mean.steps[-1]
-        state.examples += len(mean.rows) // self.plan.config.rows_of_an_example
-        state.tokens += counted_tokens(mean.rows)
-        for spec, _, outcome, _ in mean.results:
-            state.note_result((spec.step, spec.number), outcome)
+        state, (steps, requests, _), rows = self.state, mean.round, mean.round.rows
+        state.previous_step, state.step = state.step, steps[-1]
+        state.examples += len(rows) // self.plan.config.objective_settings.rows_per_example
+        state.tokens += counted_tokens(rows)
+        applied = {(request.step, request.first) for request in requests}
+        state.unapplied = [job for job in state.unapplied if job not in applied]
+
+    def _mode(self) -> Mode:
+        if self.plan.config.mode == "async":
+            return AsyncMode(self.plan, self.objective, self.state)
+        previous = self.publisher.publish_previous()
+        return SyncMode(self.plan, self.objective, self._model(previous) if previous else None)
+
+    def _model(self, version: Params) -> PoolModel:
+        return PoolModel(self.term, self.scheduler, self.reader, self.publisher, version)

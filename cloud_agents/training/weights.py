@@ -1,4 +1,4 @@
-"""From a mean gradient to the next version: the optimizer's step, and publishing its result."""
+"""From a mean gradient to the next version: the optimizer's step on the master weights."""
 
 import copy
 from collections.abc import Callable, Iterator
@@ -9,19 +9,13 @@ import torch
 from torch import Tensor
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.checkpoints.state import RunFingerprint, RunState
+from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import version_id
 from cloud_agents.engine.optimizer import Optimizer
-from cloud_agents.jobs import Manifest, Params, Update
-from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.tensor_ops import Flat, TensorOps
-from cloud_agents.training.areas import Areas
-from cloud_agents.training.plan import Plan
 from cloud_agents.training.reducer import Mean
-from cloud_agents.transport.codecs import CODECS, for_updates
-from cloud_agents.transport.tensors import Tensors, bytes_in
-from cloud_agents.transport.vectors import CodedVector, hash_of, publish
+from cloud_agents.transport.codecs import for_updates
+from cloud_agents.transport.vectors import CodedVector
 
 WEIGHTS_PER_THREAD = 8_000_000
 # Overlap's gradients are one step late, so each step runs ahead by about as far as the next would.
@@ -41,7 +35,7 @@ class MasterWeights:
     ) -> None:
         self._config, self._schedule, source = config, fingerprint.schedule, fingerprint.source
         self.delta: CodedVector | None = None
-        self.reference: Callable[[], Flat] = cache(source.initial_weights)
+        self.initial: Callable[[], Flat] = cache(source.initial_weights)
 
         def restored(tensors: dict[str, Tensor]) -> Flat:
             flat = Flat(source.layout)
@@ -60,7 +54,7 @@ class MasterWeights:
         self.previous = version("previous") if config.overlaps_rounds else None
 
     def step(self, mean: Mean) -> None:
-        config, gradient, step = self._config, mean.gradient.named, mean.steps[-1]
+        config, gradient, step = self._config, mean.gradient.named, mean.round.steps[-1]
         if self.previous is not None:
             self.previous.values.copy_(self.current.values)
         if config.mode == "local":
@@ -112,74 +106,3 @@ def optimizer_for(weights: Flat, config: Settings) -> Optimizer:
         lead=lead,
         trend=OVERLAP_TREND * (1 - config.adam_beta1) * config.overlap,
     )
-
-
-class Publisher:
-    """Puts each version where agents find it, in full or as a delta.
-
-    Each area begins with a full state, so that a job needs nothing from outside its own.
-    """
-
-    def __init__(
-        self,
-        weights: MasterWeights,
-        plan: Plan,
-        state: RunState,
-        tensors: Tensors,
-        areas: Areas,
-        scheduler: Scheduler,
-    ) -> None:
-        self._weights, self._plan, self._state = weights, plan, state
-        self._tensors, self._areas, self._scheduler = tensors, areas, scheduler
-        self._last: Params | None = None
-        self._reference: Params | None = None
-
-    def publish(self) -> Params:
-        """Publish the newest version. The last is the masters, which are also what is exported."""
-        weights, step, last = self._weights, self._state.step, self._last
-        if self._plan.is_over(self._state):
-            final = self._in_full(step, weights.masters, self._next_area(alone=True))
-            self._scheduler.flush()
-            return final
-        area = self._next_area()
-        if last is None or weights.delta is None:
-            return self._in_full(step, weights.current, area)
-        code, length, codec = weights.delta.buffer.data, len(weights.current), weights.delta.codec
-        delta = publish(self._tensors, area, f"delta-{step:09}", code, length, codec)
-        update = Update(base=last.version, delta=delta, hash=hash_of(weights.current))
-        same_area = area == last.weights.area
-        full = last.weights if same_area else self._store(version_id(step), weights.current, area)
-        return self._announce(Params(version=step, weights=full, update=update))
-
-    def publish_previous(self) -> Params | None:
-        """Publish the version that a resumed run's first round starts from, if rounds overlap."""
-        if self._weights.previous is None or not self._state.step:
-            return None
-        return self._in_full(self._state.previous_step, self._weights.previous, self._next_area())
-
-    def publish_reference(self) -> Params:
-        """Publish the weights before the first step, once in each area that needs them."""
-        assert self._last
-        area = self._last.weights.area
-        if self._last.version == 0:
-            return self._last
-        if self._reference is None or self._reference.weights.area != area:
-            weights = self._store("reference", self._weights.reference(), area)
-            self._reference = Params(version=0, weights=weights)
-        return self._reference
-
-    def _next_area(self, *, alone: bool = False) -> str:
-        return self._areas.for_version(self._scheduler.areas_in_use, alone=alone)
-
-    def _in_full(self, version: int, weights: Flat, area: str) -> Params:
-        stored = self._store(version_id(version), weights, area)
-        return self._announce(Params(version=version, weights=stored))
-
-    def _store(self, name: str, weights: Flat, area: str) -> Manifest:
-        values = bytes_in(weights.values.numpy())
-        return publish(self._tensors, area, name, values, len(weights), CODECS["none"])
-
-    def _announce(self, version: Params) -> Params:
-        self._scheduler.announce(version)
-        self._last = version
-        return version

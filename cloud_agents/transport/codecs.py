@@ -2,13 +2,11 @@
 
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from cloud_agents.jobs import Coding
-from cloud_agents.transport.staging import to_device
+from cloud_agents.jobs import CODE_BLOCKS, Coding, code_size
 
 # Far above the subnormal numbers, which some devices take for zero.
 SMALLEST_SCALE = 2.0**-100
@@ -23,14 +21,14 @@ class Codec:
     error: float = 0.0
 
     def size(self, length: int) -> int:
-        return 4 * length
+        return code_size(self.name, length)
 
     def encode(self, values: Tensor) -> Tensor:
         """Return the code as `size` bytes, on the values' device."""
         return values.view(torch.uint8)
 
-    def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
-        return to_device(code, device).view(torch.float32)
+    def decode(self, code: Tensor, length: int) -> Tensor:
+        return code.view(torch.float32)
 
 
 @dataclass(frozen=True)
@@ -44,9 +42,6 @@ class BlockCodec(Codec):
     width: int = 8
     largest: int = 127
 
-    def size(self, length: int) -> int:
-        return -(-length // self.block) * (2 + self.block * self.width // 8)
-
     def encode(self, values: Tensor) -> Tensor:
         if spare := -len(values) % self.block:
             values = functional.pad(values, (0, spare))
@@ -57,9 +52,9 @@ class BlockCodec(Codec):
         multiples = self._narrow(torch.div(blocks, scales.float(), out=work))
         return torch.cat([part.view(-1).view(torch.uint8) for part in (scales, multiples)])
 
-    def decode(self, code: np.ndarray, length: int, device: torch.device) -> Tensor:
+    def decode(self, code: Tensor, length: int) -> Tensor:
         blocks = -(-length // self.block)
-        scales, multiples = to_device(code, device).tensor_split([2 * blocks])
+        scales, multiples = code.tensor_split([2 * blocks])
         values = self._widen(multiples.view(blocks, -1))
         return values.mul_(scales.view(torch.bfloat16).float()[:, None]).view(-1)[:length]
 
@@ -78,15 +73,16 @@ class BlockCodec(Codec):
         return code.view(torch.float16 if self.width == 16 else torch.int8).float()
 
 
-def _blocks(name: Coding, block: int, width: int, largest: int, error: float) -> BlockCodec:
+def _blocks(name: Coding, largest: int, error: float) -> BlockCodec:
+    block, width = CODE_BLOCKS[name]
     return BlockCodec(name, width + 16 / block, error, block, width, largest)
 
 
 CODECS: dict[Coding, Codec] = {
     "none": Codec(),
-    "fp16": _blocks("fp16", block=256, width=16, largest=2**14, error=3e-4),
-    "int8": _blocks("int8", block=256, width=8, largest=127, error=0.02),
-    "int4": _blocks("int4", block=64, width=4, largest=7, error=0.2),
+    "fp16": _blocks("fp16", largest=2**14, error=3e-4),
+    "int8": _blocks("int8", largest=127, error=0.02),
+    "int4": _blocks("int4", largest=7, error=0.2),
 }
 
 

@@ -7,7 +7,7 @@ from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Manifest, Params
 from cloud_agents.tensor_ops import Vector
 from cloud_agents.transport.tensors import OnProgress, Tensors
-from cloud_agents.transport.vectors import CodedVector, hash_of, size_of
+from cloud_agents.transport.vectors import CodedVector, hash_of
 
 Lookup = Callable[[int], Params]
 Downloads = dict[str | None, CodedVector]
@@ -50,7 +50,7 @@ class Follower:
             coded = (at_hand or {}).pop(manifest.hash, None) or self.download(tensors, manifest)
             coded.decode_into(self._weights, add=add)
             coded.buffer.release()
-            moved += size_of(manifest)
+            moved += manifest.size
 
         def follow(deltas: list[Manifest]) -> None:
             for delta in reversed(deltas):
@@ -84,11 +84,11 @@ def _shortcut(held: Params, wanted: Params, lookup: Lookup) -> list[Manifest] | 
     """Return the deltas from the held version, unless starting from the full state costs less."""
     full_price = float("inf")
     for version, deltas in _history(wanted, lambda n: held if n == held.version else lookup(n)):
-        price = sum(map(size_of, deltas))
+        price = sum(delta.size for delta in deltas)
         if version.weights_hash == held.weights_hash:
             return deltas
         if version.weights_hash == wanted.weights.hash:
-            full_price = price + size_of(wanted.weights)
+            full_price = price + wanted.weights.size
         if version.version <= held.version or price >= full_price:
             break
     return None

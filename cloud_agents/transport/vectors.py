@@ -13,7 +13,7 @@ from cloud_agents.jobs import Manifest
 from cloud_agents.tensor_ops import Flat, Vector, copy
 from cloud_agents.transport.chunks import CHUNK_BYTES, Blob
 from cloud_agents.transport.codecs import CODECS, Codec
-from cloud_agents.transport.staging import to_host
+from cloud_agents.transport.staging import to_device, to_host
 from cloud_agents.transport.tensors import (
     HostBuffer,
     OnProgress,
@@ -38,10 +38,6 @@ def hash_of(vector: Vector) -> str:
     return hash_chunks(
         len(parts), lambda index: bytes_in(vector.read(parts[index]).cpu().numpy()), streams=1
     )
-
-
-def size_of(manifest: Manifest) -> int:
-    return CODECS[manifest.codec].size(manifest.length)
 
 
 def publish(
@@ -93,7 +89,7 @@ class CodedVector:
         codec, parts = CODECS[manifest.codec], spans(length)
 
         def require_finite(index: int, chunk: memoryview) -> None:
-            values = codec.decode(np.asarray(chunk), _width(parts[index]), CPU)
+            values = codec.decode(torch.from_numpy(np.asarray(chunk)), _width(parts[index]))
             if not np.isfinite(values.numpy()).all():
                 raise DivergedError("the gradient is not finite")
 
@@ -111,7 +107,7 @@ class CodedVector:
         """Encode what `follower` lacks of `target`, and move it by just what a receiver gets."""
         for span, code in self._chunks():
             copy(self.codec.encode(target.read(span) - follower.read(span)), torch.from_numpy(code))
-            follower.write(span, self.codec.decode(code, _width(span), CPU), add=True)
+            follower.write(span, self._decoded(span, code), add=True)
         return self
 
     def send(self, tensors: Tensors, progress: OnProgress | None = None) -> Manifest:
@@ -120,8 +116,14 @@ class CodedVector:
 
     def decode_into(self, vector: Vector, *, add: bool = False) -> None:
         for span, code in self._chunks():
-            vector.write(span, self.codec.decode(code, _width(span), vector.device), add=add)
+            vector.write(span, self._decoded(span, code, vector.device), add=add)
         self.buffer.confirm()
+
+    def items(self) -> Iterator[tuple[int, Tensor]]:
+        """Yield the buckets by their numbers, for a sum, and then give the buffer up."""
+        yield from enumerate(self._buckets())
+        self.buffer.confirm()
+        self.buffer.release()
 
     @property
     def coding_error(self) -> float:
@@ -139,7 +141,10 @@ class CodedVector:
         return all(torch.equal(*pair) for pair in pairs)
 
     def _buckets(self) -> Iterator[Tensor]:
-        return (self.codec.decode(code, _width(span), CPU) for span, code in self._chunks())
+        return (self._decoded(span, code) for span, code in self._chunks())
+
+    def _decoded(self, span: slice, code: np.ndarray, device: torch.device = CPU) -> Tensor:
+        return self.codec.decode(to_device(code, device), _width(span))
 
     def _chunks(self) -> Iterator[tuple[slice, np.ndarray]]:
         for index, span in enumerate(spans(self.length)):

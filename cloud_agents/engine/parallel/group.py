@@ -7,7 +7,6 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from cloud_agents.engine.batch import Found, Task
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
@@ -16,6 +15,7 @@ from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
 from cloud_agents.engine.replica import Limits
 from cloud_agents.errors import DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Run
+from cloud_agents.work.request import Output, Request
 
 log = logging.getLogger(__name__)
 
@@ -67,12 +67,12 @@ class Group:
     def begin_run(self) -> None:
         self._limits.max_size, self._limits.deterministic = None, True
 
-    def perform(self, task: Task, progress: Callable[[], None] = lambda: None) -> Found:
+    def perform(self, request: Request, progress: Callable[[], None] = lambda: None) -> Output:
         try:
-            answers = self.processes.call("perform", task, self._limits, progress=progress)
+            answers = self.processes.call("perform", request, self._limits, progress=progress)
         except RuntimeError as error:
-            examples = max(map(len, task.steps)) // self._rows_together
-            if not self._limits.tighten(error, min(task.batch_size, examples)):
+            examples = len(request.rows) // self._rows_together
+            if not self._limits.tighten(error, min(request.batch_size, examples)):
                 raise
             raise RankLostError(f"the group starts again after: {error}") from None
         advice, self._statuses = self.advice, [status for _, status in answers]
@@ -80,15 +80,17 @@ class Group:
             log.info("%s", self.advice)
         if isinstance(answers[0][0], DivergedError):
             raise answers[0][0]
-        outcomes, rows = zip(*(found for found, _ in answers), strict=True)
+        outcomes, rows, _ = zip(*(found for found, _ in answers), strict=True)
         outcome = outcomes[0].replace(
             used_dropout=any(each.used_dropout for each in outcomes),
             inexact=next(filter(None, (each.inexact for each in outcomes)), None),
         )
-        if task.sampling:
-            return Found(outcome, [row for own in rows for row in own])
+        if request.sampling:
+            return Output(outcome, [row for own in rows for row in own])
         by_row = zip(*rows, strict=True)
-        return Found(outcome, [max(each, key=lambda row: len(row.values)) for each in by_row])
+        return Output(
+            outcome, [max(each, key=lambda row: len(row.arrays["log_probs"])) for each in by_row]
+        )
 
 
 class _GroupVector:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
-from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch, TokenRow, in_parts
+from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch
 from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.loading import BaseReader, frozen_tensors, move_buffers
 from cloud_agents.engine.network import Network
@@ -18,6 +18,7 @@ from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losse
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, Strategy
 from cloud_agents.tensor_ops import layout_of
+from cloud_agents.work.rows import in_parts
 
 MICRO_BATCHES_PER_STAGE = 2
 NEW_TIMING = 0.2  # Its weight in the moving average.
@@ -112,7 +113,7 @@ class Pipelined(Strategy):
             wanted = recommended(self._seconds, len(examples))
         count = wanted if isinstance(wanted, int) else MICRO_BATCHES_PER_STAGE * self._size
         size = min(math.ceil(len(examples) / count), max_size)
-        filler = [TokenRow.uncounted(row.tokens) for row in examples[-1]]
+        filler = [row._replace(counted=row.counted & False) for row in examples[-1]]
         longest = max(len(row.tokens) for example in examples for row in example)
         parts = in_parts(examples + [filler] * (-len(examples) % size), size)
         return [Batch.padded(part, self._device, longest) for part in parts]

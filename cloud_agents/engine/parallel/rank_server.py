@@ -13,7 +13,6 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cloud_agents.engine import devices
-from cloud_agents.engine.batch import Found, Task
 from cloud_agents.engine.loading import weightless
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.ddp import DataParallel
@@ -26,6 +25,8 @@ from cloud_agents.errors import CloudAgentsError, DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Profile
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import layout_of
+from cloud_agents.work.request import Output, Request
+from cloud_agents.work.rows import Leaf
 
 SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
 STRATEGIES: dict[str, Callable[[ReplicaSpec, Network, torch.device], Strategy]] = {
@@ -80,15 +81,18 @@ class RankServer:
     def status(self) -> RankStatus:
         return RankStatus(devices.memory_in_use(self._device), self._replica.advice)
 
-    def perform(self, task: Task, limits: Limits) -> tuple[Found | DivergedError, RankStatus]:
+    def perform(
+        self, request: Request, limits: Limits
+    ) -> tuple[Output | DivergedError, RankStatus]:
         self._replica.limits = limits
         # With one seed, all ranks would drop the same units.
-        task = task._replace(seed=task.seed + dist.get_rank() * SEED_STRIDE)
-        if task.sampling:  # Each rank answers its own stretch of the prompts.
-            each = math.ceil(len(task.rows) / dist.get_world_size())
-            task = task._replace(steps=[task.rows[dist.get_rank() * each :][:each]])
+        rows, seed = request.rows, request.seed + dist.get_rank() * SEED_STRIDE
+        if request.sampling:  # Each rank answers its own stretch of the prompts.
+            each = math.ceil(len(rows) / dist.get_world_size())
+            rows = rows[dist.get_rank() * each :][:each]
+        own = request._replace(leaves=[Leaf(rows, seed)])
         try:
-            found = self._replica.perform(task, lambda: self._link.send(("progress", None)))
+            found = self._replica.perform(own, lambda: self._link.send(("progress", None)))
         except DivergedError as error:  # All ranks agree on this, so the group may go on.
             return error, self.status()
         except RuntimeError:

@@ -1,0 +1,138 @@
+"""Noticing that a machine idles or a link limits the run, and saying once which setting helps."""
+
+import logging
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from cloud_agents.config import Settings
+from cloud_agents.scheduler.roster import Roster
+from cloud_agents.training.events import Listener
+from cloud_agents.training.results import Share
+from cloud_agents.transport.codecs import CODECS, for_updates
+
+ROUNDS = 4  # Between two looks.
+WORTH_SAYING, WORTH_LOCAL_STEPS = 1.15, 1.5
+LEAST_SECONDS = 0.5  # Of idling in a round. Less is lost in the noise of a busy machine.
+FACTOR = 4  # By which a setting is raised.
+
+Changes = dict[str, object]
+
+log = logging.getLogger(__name__)
+
+
+class Machine(NamedTuple):
+    """These are an agent's seconds: for a whole round alone, and for what each round moves."""
+
+    name: str
+    compute: float
+    fetch: float
+    send: float
+    lag: float
+
+    @property
+    def transfers(self) -> float:
+        return self.fetch + self.send + self.lag
+
+    def seconds(self, share: float, overlap: bool) -> float:
+        """Return how long a round takes it. With overlap, two are under way in different stages."""
+        compute = self.compute * share
+        whole = compute + self.transfers
+        return max(compute, self.fetch, self.send, whole / 2) if overlap else whole
+
+
+class Remedy(NamedTuple):
+    """A remedy changes settings, and so multiplies a round's leaves and its examples."""
+
+    changes: Changes
+    leaves: int = 1
+    examples: int = 1
+
+
+class Advice(Listener):
+    """Looks at the agents' measured speeds now and then, and speaks once of each cause."""
+
+    def __init__(self, config: Settings, roster: Roster) -> None:
+        self._config, self._roster, self._rounds = config, roster, 0
+        self._said: set[str] = set()
+
+    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
+        self._rounds += 1
+        trained = [share for share in shares if share.job_type == "gradient_computation"]
+        if self._rounds % ROUNDS or not trained or self._config.mode == "async":
+            return
+        cost, leaves = sum(share.cost for share in trained), sum(share.leaves for share in trained)
+        machines = [
+            Machine(member.id, pace * cost, speed.fetch.value, speed.send.value, speed.lag.value)
+            for member in self._roster.available()
+            if (pace := (speed := member.speed).pace("gradient_computation"))
+        ]
+        for cause, text in advice(self._config, machines, leaves) if machines else ():
+            if cause not in self._said:
+                self._said.add(cause)
+                log.warning("%s", text)
+
+
+def advice(config: Settings, machines: list[Machine], leaves: int) -> Iterator[tuple[str, str]]:
+    """Yield a cause and a text for each machine that idles, the one of most lost speed first."""
+    ends = _ends(machines, leaves, config.overlaps_rounds)
+    seconds, gains = ends[-1][0], dict[str, str]()
+    busy = {each: sum(by is each for _, by in ends) * each.compute / leaves for each in machines}
+    for machine in sorted(machines, key=lambda each: (busy[each] - seconds) / each.compute):
+        leaf, idle = machine.compute / leaves, seconds - busy[machine]
+        is_link = machine.transfers > max(leaf, LEAST_SECONDS) and machine.transfers > idle / 2
+        if (cause := "link" if is_link else "batch") not in gains:
+            remedies = _for_links(config) if is_link else _for_batches(config, leaves)
+            gains[cause] = _gains(config, machines, leaves, remedies, seconds)
+        if idle < LEAST_SECONDS or not (gains[cause] or not busy[machine]):
+            continue
+        why = (
+            f"its link needs {machine.transfers:.2g} s for the weights and a gradient"
+            if is_link
+            else f"the batch has only {leaves} part(s), and one takes it {leaf:.2g} s"
+        )
+        help = gains[cause] or "No setting would gain much from it."
+        idles = f"idles for {idle / seconds:.0%} of each {seconds:.2g} s"
+        yield cause, f"Agent {machine.name} {idles}, since {why}. {help}"
+
+
+def _ends(machines: list[Machine], leaves: int, overlap: bool) -> list[tuple[float, Machine]]:
+    """Return when each leaf is done, and by whom, if each goes to whoever would end it first."""
+    counts = range(1, leaves + 1)
+    ends = ((each.seconds(n / leaves, overlap), each) for each in machines for n in counts)
+    return sorted(ends)[:leaves]
+
+
+def _gains(
+    config: Settings, machines: list[Machine], leaves: int, remedies: list[Remedy], seconds: float
+) -> str:
+    found = []
+    for changes, more_leaves, more_examples in remedies:
+        new = config.model_copy(update=changes)
+        up = CODECS[new.compression].bits / CODECS[config.compression].bits
+        down = for_updates(new.compression).bits / for_updates(config.compression).bits
+        changed = [
+            Machine(name, compute * more_examples, fetch * down, send * up, lag)
+            for name, compute, fetch, send, lag in machines
+        ]
+        count = min(leaves, new.jobs) if new.mode == "local" else leaves * more_leaves
+        gain = more_examples * seconds / _ends(changed, count, new.overlaps_rounds)[-1][0]
+        if gain >= (WORTH_SAYING if new.mode == config.mode else WORTH_LOCAL_STEPS):
+            words = " ".join(f"{key}={value}".lower() for key, value in changes.items())
+            found.append(f"about {gain:.2g} times as fast with {words}")
+    return f"In a new output_dir the run would be {', or '.join(found)}." if found else ""
+
+
+def _for_links(config: Settings) -> list[Remedy]:
+    if config.mode == "local":
+        longer = Remedy({"local_steps": FACTOR * config.local_steps}, examples=FACTOR)
+        return [Remedy({"compression": "int4"}), longer]
+    lighter: Changes = {"compression": "int8"} if config.compression in ("none", "fp16") else {}
+    hidden: Changes = {} if config.overlap else {"overlap": True}
+    local: Changes = {"mode": "local", "compression": "int4"}
+    local |= {"overlap": False} if config.overlap else {}
+    remedies = [Remedy(lighter), Remedy(hidden | lighter), Remedy(local, 1, config.local_steps)]
+    return remedies[not hidden : -1 if config.rewards else None]
+
+
+def _for_batches(config: Settings, leaves: int) -> list[Remedy]:
+    return []

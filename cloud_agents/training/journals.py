@@ -1,0 +1,82 @@
+"""The files that grow with a run: its metrics, its jobs, some answers and an objective's cache."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.journal import (
+    ANSWERS,
+    LEDGER,
+    METRICS,
+    REFERENCE,
+    Journal,
+    Line,
+    read_journal,
+)
+from cloud_agents.checkpoints.state import RunState
+from cloud_agents.jobs import Outcome, Profile
+from cloud_agents.objectives.scores import Answer
+from cloud_agents.scheduler.roster import Roster
+from cloud_agents.system.machine import resident
+from cloud_agents.training.events import Listener
+from cloud_agents.training.results import Share
+
+ANSWERS_KEPT = 8
+
+
+class Journals(Listener):
+    """Writes the journals, which first go back to the checkpoint.
+
+    The cache stays whole, but only a checkpoint shows that its earlier lines are this run's.
+    """
+
+    def __init__(
+        self, folder: TermFolder, state: RunState, roster: Roster, *, with_answers: bool
+    ) -> None:
+        def is_in_checkpoint(line: Line) -> bool:
+            last = state.evaluated_at if line.keys() & {"eval_loss", "answer"} else state.step
+            return last is not None and line["step"] <= last
+
+        self._folder, self._state, self._roster = folder, state, roster
+        names = (METRICS, LEDGER, ANSWERS) if with_answers else (METRICS, LEDGER)
+        self._open = {name: Journal(folder, name, is_in_checkpoint) for name in names}
+        if not state.step:
+            folder.remove(folder.root / REFERENCE)
+
+    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
+        memory = {"coordinator": resident()[0], "agent": self._roster.most_memory()}
+        trained = [share for share in shares if share.job_type == "gradient_computation"]
+        leaves: Counter[str] = Counter()
+        for share in trained:
+            leaves[share.agent] += share.leaves
+        line = {"step": step, "agents": [share.agent for share in trained], "memory": memory}
+        self._open[LEDGER].append(line | {"shares": leaves, "speedup": speedup})
+
+    def on_answers(self, step: int, answers: Sequence[Answer]) -> None:
+        for answer in answers[:ANSWERS_KEPT]:
+            self._open[ANSWERS].append({"step": step, **answer.as_record()})
+
+    def on_metrics(self, line: Line) -> None:
+        self._open[LEDGER].cut_back()
+        self._open[METRICS].append(line)
+
+    def read(self) -> Iterator[Line]:
+        """Yield the cache's lines. Some may be later than the checkpoint, and so unknown to it."""
+        for line in read_journal(self._folder.root / REFERENCE):
+            if "profile" in line:
+                self._state.note_profile(Profile(**line["profile"]), line["inexact"])
+            yield line
+
+    def write(self, line: Line, outcome: Outcome) -> None:
+        if REFERENCE not in self._open:
+            self._open[REFERENCE] = Journal(self._folder, REFERENCE, lambda _: True)
+        origin = outcome.model_dump(include={"profile", "inexact"})
+        self._open[REFERENCE].append({"step": self._state.step, **line, **origin})
+
+    def sync(self) -> None:
+        for journal in self._open.values():
+            journal.sync()
+
+    def close(self) -> None:
+        for journal in self._open.values():
+            journal.close()

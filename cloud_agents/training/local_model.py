@@ -1,0 +1,39 @@
+"""A model in this process, for evaluations, replays and audits that have run out of agents."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from cloud_agents.engine.replica import Replica
+from cloud_agents.engine.tree_sum import TreeSum
+from cloud_agents.tensor_ops import Flat
+from cloud_agents.work.kinds import KINDS
+from cloud_agents.work.request import Output, Request
+
+
+@dataclass
+class LocalModel:
+    """This computes each request as one agent would. `on_leaf` hears how many are done, of all."""
+
+    replica: Replica
+    tree: TreeSum
+    weights: Flat
+    initial_weights: Callable[[], Flat]
+    on_leaf: Callable[[int, int], None] = lambda done, total: None
+
+    def run(self, *requests: Request) -> list[Output]:
+        return list(map(self.compute, requests))
+
+    def compute(self, request: Request) -> Output:
+        """Return the request's output. Its gradient lasts only until the next request."""
+        is_initial = KINDS[request.job_type].uses_initial_weights
+        weights = self.initial_weights() if is_initial else self.weights
+        self.replica.weights.values.copy_(weights.values)
+
+        def leaf(node: range) -> Output | None:
+            if len(node) > 1:
+                return None
+            output = self.tree.compute(self.replica, request, node, lambda: None)
+            self.on_leaf(node.stop, len(request.leaves))
+            return output
+
+        return self.tree.add_up(request.root, leaf)
