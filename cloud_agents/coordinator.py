@@ -135,7 +135,7 @@ class Coordinator:
             store,
             export=partial(export_run, config, fingerprint, tokenizer),
             launch=Launch(services.launcher, services.command_to_add_an_agent(), serve),
-            reports=partial(reports, config, plan.steps, shown, self._callbacks),
+            reports=partial(reports, plan, shown, self._callbacks),
         )
         stack.enter_context(tracking(config, run_id))
         self.loaded, claim = loaded, _claim(config, run_id, pool.connection, kind)

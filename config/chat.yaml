@@ -4,8 +4,7 @@ model_id: HuggingFaceTB/SmolLM2-135M-Instruct
 lora: {r: 16, alpha: 32, dropout: 0.05, target_modules: all-linear}
 max_length: 1024
 
-batch_size: 4
-jobs_per_step: 2
+global_batch_size: 8
 num_epochs: 3
 
 learning_rate: 5e-4

@@ -9,6 +9,6 @@ eval_data: config/data/pairs-test.jsonl
 
 # For thousands of pairs, 1e-5 is the usual rate.
 learning_rate: 5e-4
-batch_size: 4
+global_batch_size: 8
 
 output_dir: runs/dpo

@@ -1,12 +1,10 @@
-# Every weight of a model. Each job sends a gradient as large as the model, so jobs are made long:
+# Every weight of a model. Each job sends a gradient as large as the model, so steps are made long:
 #   cloud-agents train --config config/full.yaml data=my-rows.jsonl
 model_id: HuggingFaceTB/SmolLM2-135M-Instruct
 max_length: 1024
 gradient_checkpointing: true
 
-batch_size: 4
-gradient_accumulation_steps: 4
-jobs_per_step: 2
+global_batch_size: 32
 num_epochs: 2
 
 learning_rate: 5e-5

@@ -10,7 +10,7 @@ data: config/data/topics.jsonl
 eval_data: config/data/topics-test.jsonl
 
 # Each of a step's 4 prompts gets 8 answers.
-batch_size: 2
+global_batch_size: 4
 max_steps: 14
 learning_rate: 3e-4
 lr_scheduler: constant

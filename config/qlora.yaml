@@ -8,8 +8,8 @@ gradient_checkpointing: true
 
 data: config/data/reminders.jsonl
 max_length: 2048
+global_batch_size: 16
 batch_size: 1
-gradient_accumulation_steps: 8
 warmup_ratio: 0.05
 
 output_dir: runs/qlora

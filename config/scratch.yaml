@@ -11,8 +11,7 @@ architecture:
 tokenizer: bytes
 max_length: 64
 
-batch_size: 6
-jobs_per_step: 2
+global_batch_size: 12
 max_steps: 2000
 
 learning_rate: 1e-3

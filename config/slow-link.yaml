@@ -16,8 +16,8 @@ architecture:
 tokenizer: bytes
 max_length: 64
 
+global_batch_size: 12
 batch_size: 6
-jobs_per_step: 2
 max_steps: 2000
 
 learning_rate: 1e-3

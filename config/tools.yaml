@@ -7,7 +7,7 @@ data: config/data/tools.jsonl
 eval_data: config/data/tools-test.jsonl
 
 # The rows of a micro-batch share the list of tools, which is computed once.
-batch_size: 6
+global_batch_size: 12
 num_epochs: 2
 
 learning_rate: 1e-3

@@ -7,8 +7,7 @@ data: config/data/reminders.jsonl
 max_length: 256
 max_eval_examples: 8
 
-batch_size: 4
-jobs_per_step: 2
+global_batch_size: 8
 num_epochs: 1
 
 learning_rate: 1e-3

@@ -18,7 +18,7 @@ NOT_DECISIVE = {
     *("data", "eval_data", "eval_fraction", "max_eval_examples", "columns", "chat_template"),
     *("system_prompt", "encoding", "reread_data"),
     # These show in the global batch and the number of steps, or change only the last bits.
-    *("batch_size", "gradient_accumulation_steps", "jobs_per_step"),
+    *("global_batch_size", "batch_size", "gradient_accumulation_steps", "jobs_per_step"),
     *("num_epochs", "max_steps", "early_stopping_patience", "early_stopping_threshold"),
     *("gradient_checkpointing", "max_staleness"),
     # These decide only in one mode or objective, and are stated there.
@@ -40,7 +40,6 @@ ALWAYS_STATED = {
 }
 DEFAULTS = Settings().model_dump(mode="json", exclude=NOT_DECISIVE) | {"the adapter": None}
 READING = 2
-SPLIT = ("batch_size", "gradient_accumulation_steps", "jobs_per_step")
 
 
 class RunFingerprint(BaseModel):
@@ -48,7 +47,7 @@ class RunFingerprint(BaseModel):
 
     `reading` is the version of how rows become tokens. `newly_read` names what this run's rows
     have that the first read in another way, and `rereads` lets such a run go on.
-    `rewards` has a hash of each one's source.
+    `split` has the settings that decide the leaves. `rewards` has a hash of each one's source.
     """
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
@@ -62,6 +61,7 @@ class RunFingerprint(BaseModel):
     held_out_sha256: str | None = None
     reading: int = 1
     newly_read: tuple[str, ...] = Field(default=(), exclude=True)
+    has_fixed_jobs: bool = Field(default=False, exclude=True)
     rereads: bool = Field(default=False, exclude=True)
 
     @classmethod
@@ -90,7 +90,7 @@ class RunFingerprint(BaseModel):
             settings |= {f"local.{key}": value for key, value in config.local_settings.items()}
         return cls(
             settings=settings,
-            split={name: getattr(config, name) for name in SPLIT},
+            split={"batch_size": config.batch_size or 0, "jobs_per_step": config.jobs},
             steps=steps,
             schedule=Schedule.from_settings(config, steps),
             source=source,
@@ -206,7 +206,9 @@ class RunState(BaseModel):
         if fingerprint.rewards != earlier.rewards:
             self.end_exactness(f"the rewards changed {at}")
             self.best_step = self.best_eval_loss = None
-        if fingerprint.split != earlier.split:
+        fixed = fingerprint.has_fixed_jobs or (self.profile and self.profile.parallel)
+        names = ("batch_size", "jobs_per_step") if fixed else ("batch_size",)
+        if any(fingerprint.split[name] != earlier.split[name] for name in names):
             self.end_exactness(f"the global batch was split another way {at}")
         rates = (earlier.schedule.rate_at, fingerprint.schedule.rate_at)
         if any(rates[0](step) != rates[1](step) for step in range(1, self.step + 1)):

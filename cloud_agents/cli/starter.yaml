@@ -13,9 +13,8 @@ data: reminders.jsonl
 max_length: 256
 max_eval_examples: 8
 
-# A step has jobs_per_step jobs of batch_size rows, so that many agents can work at once.
-batch_size: 4
-jobs_per_step: 2
+# The rows of one step. Agents share them by their speeds, however many they are.
+global_batch_size: 8
 num_epochs: 1
 
 # For more data than this, 2e-4 is the usual rate.

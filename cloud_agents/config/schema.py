@@ -104,9 +104,10 @@ class Settings(Group):
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
 
     # The batch and the length of the run
-    batch_size: Count = 4
-    gradient_accumulation_steps: Count = 1
-    jobs_per_step: Annotated[int, Field(ge=1, le=10_000)] = 2
+    global_batch_size: Count | None = None
+    batch_size: Count | None = None
+    gradient_accumulation_steps: Count | None = None
+    jobs_per_step: Annotated[int, Field(ge=1, le=10_000)] | None = None
     num_epochs: Count = 1
     steps_per_epoch: Count | None = None
     max_steps: Count | None = None
@@ -224,6 +225,17 @@ class Settings(Group):
         return self
 
     @model_validator(mode="after")
+    def _check_batch(self) -> Self:
+        has_all = self.batch_size and self.gradient_accumulation_steps and self.jobs_per_step
+        if has_all and self.global_batch != self.batch_product:
+            raise ValueError(
+                f"global_batch_size is {self.global_batch}, and batch_size x "
+                f"gradient_accumulation_steps x jobs_per_step is {self.batch_product}. "
+                "Remove gradient_accumulation_steps, or global_batch_size"
+            )
+        return self
+
+    @model_validator(mode="after")
     def _check_objective(self) -> Self:
         objective = self.objective_settings
         if objective.has_rewards and self.mode != "sync":
@@ -249,11 +261,26 @@ class Settings(Group):
 
     @property
     def global_batch(self) -> int:
-        return self.batch_size * self.gradient_accumulation_steps * self.jobs_per_step
+        return self.global_batch_size or self.batch_product
+
+    @property
+    def batch_product(self) -> int:
+        return self.BATCH_SIZE * self.GRADIENT_ACCUMULATION_STEPS * self.jobs
 
     @property
     def jobs(self) -> int:
-        return self.jobs_per_step
+        """Return how many jobs a step has wherever their size is fixed."""
+        return self.jobs_per_step or 2
+
+    @property
+    def has_fixed_jobs(self) -> bool:
+        """Say whether no tree can serve. int4 is too coarse to be applied at each of its levels."""
+        return self.mode != "sync" or self.compression == "int4"
+
+    def batch_changes(self, global_batch: int, **more: int) -> dict[str, object]:
+        """Return the settings that give this global batch, whichever of the others are set."""
+        unset = {"gradient_accumulation_steps": None} if self.gradient_accumulation_steps else {}
+        return {"global_batch_size": global_batch, **more, **unset}
 
     @property
     def rows_together(self) -> int:
@@ -306,11 +333,11 @@ class Settings(Group):
 
     @property
     def BATCH_SIZE(self) -> int:  # noqa: N802
-        return self.batch_size
+        return self.batch_size or 4
 
     @property
     def GRADIENT_ACCUMULATION_STEPS(self) -> int:  # noqa: N802
-        return self.gradient_accumulation_steps
+        return self.gradient_accumulation_steps or 1
 
 
 OBJECTIVE_GROUPS = [name for name, value in Settings() if isinstance(value, ObjectiveSettings)]

@@ -85,9 +85,8 @@ _SAME_VALUES: dict[str, dict[object, object]] = {
 }
 _ADVICE = {
     ("per_device_train_batch_size", "per_gpu_train_batch_size", "micro_batch_size"): (
-        "The global batch never depends on the devices here. It is batch_size x "
-        "gradient_accumulation_steps x jobs_per_step: write batch_size for this number, "
-        "and jobs_per_step for the number of devices that you had."
+        "The global batch never depends on the devices here. Write batch_size for this number, and "
+        "global_batch_size for its product with your accumulation steps and your devices."
     ),
     ("per_device_eval_batch_size",): "Evaluation uses batch_size. Remove it.",
     ("eval_strategy", "evaluation_strategy", "do_eval"): (

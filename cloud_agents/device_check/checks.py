@@ -113,7 +113,7 @@ def speed_and_memory(trials: Trials) -> Finding:
         "learning_rate": 1e-4,
         "max_length": length,
         "batch_size": 2,
-        "gradient_accumulation_steps": 16 if device.type == "cuda" else 1,
+        "global_batch_size": 64 if device.type == "cuda" else 4,
         "max_steps": 10**5,
     }
     with trials.started("timed", **settings) as trial, trials.agent_process(trial):

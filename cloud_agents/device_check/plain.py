@@ -34,7 +34,7 @@ def plain_loop(config: Settings, run: LoadedRun, device: torch.device, steps: in
     for step in range(1, steps + 1):
         rows = [run.plan.corpus.train[index] for index in run.plan.batch(step)]
         tokens = sum(int(row.counted.sum()) for row in rows)
-        for part in in_parts(rows, config.batch_size):
+        for part in in_parts(rows, config.BATCH_SIZE):
             with torch.autocast(device.type, dtype, dtype != torch.float32):
                 loss = model(**_collated(list(part), device), use_cache=False).loss
             (loss * sum(int(row.counted.sum()) for row in part) / tokens).backward()

@@ -19,7 +19,7 @@ FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
 OVERFLOW_FP16 = ("gemma",)  # The activations of these families are too large for it.
 # Where one of these is installed, transformers runs some models on its kernels.
 KERNEL_PACKAGES = ("fla-core", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
-ARITHMETIC = 2  # Raise it with any change of ours that moves a result's last bits.
+ARITHMETIC = 3  # Raise it with any change of ours that moves a result's last bits.
 
 
 class PrecisionPolicy(NamedTuple):

@@ -152,8 +152,8 @@ class Supervisor:
             self._out_of_memory += 1
             if self._out_of_memory >= MAX_OUT_OF_MEMORY:
                 raise CloudAgentsError(
-                    "Ray keeps ending agents for lack of memory. Launch fewer, or halve "
-                    "batch_size and double gradient_accumulation_steps."
+                    "Ray keeps ending agents for lack of memory. Launch fewer, or set "
+                    "global_batch_size and a smaller batch_size."
                 ) from None
             self.say(note=f"Ray ended the agent {id} for lack of memory, and is starting another.")
         else:

@@ -13,8 +13,9 @@ from cloud_agents.config import Settings
 from cloud_agents.data import Corpus, Examples
 from cloud_agents.data.split import rows_of
 from cloud_agents.jobs import JobType
+from cloud_agents.objectives.leaves import LeafRule, balance
 from cloud_agents.work.request import Request
-from cloud_agents.work.rows import Leaf, TokenRow
+from cloud_agents.work.rows import Leaf, TokenRow, distinct_tokens, prefix_length
 
 
 class Split(NamedTuple):
@@ -50,7 +51,7 @@ class Batches:
         self.batches_per_pass = math.ceil(self.examples / config.global_batch)
         self.steps_per_epoch = config.steps_per_epoch or self.batches_per_pass
         self.steps = config.max_steps or config.num_epochs * self.steps_per_epoch
-        self.fixed_jobs = config.jobs
+        self.leaves = LeafRule(config, trained_weights)
         self._order: tuple[int, np.ndarray] | None = None
 
     def batch(self, step: int) -> list[int]:
@@ -63,13 +64,13 @@ class Batches:
         size = self.config.global_batch
         return [int(i) for i in self._order[1][index * size : (index + 1) * size]]
 
-    def split(self, step: int) -> Split:
-        return self._split(self.corpus.train, self.batch(step), step, self.fixed_jobs)
+    def split(self, step: int, *, trains: bool = True) -> Split:
+        return self._split(self.corpus.train, self.batch(step), step, trains)
 
     @cached_property
     def held_out(self) -> Split:
         examples = range(len(self.corpus.held_out) // self.config.rows_together)
-        return self._split(self.corpus.held_out, examples, 0, self.fixed_jobs)
+        return self._split(self.corpus.held_out, examples, 0, trains=False)
 
     def seeded(self, step: int, parts: Iterable[Sequence[TokenRow]]) -> list[Leaf]:
         """Return a leaf for each part, with a seed of its own."""
@@ -80,31 +81,14 @@ class Batches:
 
         return [Leaf(rows, seed(number)) for number, rows in enumerate(parts)]
 
-    def _split(self, data: Examples, examples: Sequence[int], step: int, leaves: int) -> Split:
+    def _split(self, data: Examples, examples: Sequence[int], step: int, trains: bool) -> Split:
         together = self.config.rows_together
         rows = [[TokenRow(*data[row]) for row in rows_of([each], together)] for each in examples]
         lengths = np.array([sum(len(row.tokens) for row in own) for own in rows])
+        prefix = prefix_length([row.tokens for own in rows for row in own])
+        costs = [distinct_tokens(own) - prefix for own in rows]
+        leaves, size = self.leaves.cut(costs, prefix, trains=trains)
         parts = balance(lengths, leaves)
         in_leaves = ([row for index in part for row in rows[index]] for part in parts)
         order = [examples[index] for part in parts for index in part]
-        return Split(self.seeded(step, in_leaves), self.config.batch_size, order)
-
-
-def balance(lengths: np.ndarray, count: int) -> list[list[int]]:
-    """Give each part equally many examples, give or take one, and about equally many tokens."""
-    longest_first = np.argsort(-lengths, kind="stable")
-    parts = [longest_first[start::count].copy() for start in range(min(count, len(lengths)))]
-    loads = np.array([lengths[part].sum() for part in parts])
-    for _ in lengths:
-        ends = [int(loads.argmax()), int(loads.argmin())]
-        heavy, light, gap = parts[ends[0]], parts[ends[1]], np.ptp(loads)
-        if gap <= loads.max() / 200:
-            break
-        gaps = np.abs(gap - 2 * np.subtract.outer(lengths[heavy], lengths[light]))
-        give, take = np.unravel_index(gaps.argmin(), gaps.shape)
-        if gaps[give, take] >= gap:
-            break
-        heavy[give], light[take] = light[take], heavy[give]
-        loads[ends] = lengths[heavy].sum(), lengths[light].sum()
-    # Rows of like length then share a micro-batch, and need the least padding.
-    return [sorted(part, key=lambda i: (-lengths[i], i)) for part in parts]
+        return Split(self.seeded(step, in_leaves), size, order)

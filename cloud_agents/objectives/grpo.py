@@ -5,8 +5,10 @@ its tokens' log-probabilities under the weights before the first step, as `refer
 """
 
 import logging
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from statistics import fmean
 
 import numpy as np
@@ -78,18 +80,22 @@ class GroupRelative(Objective):
         return super().metrics(outcome, rows) | more
 
     def _answers(self, step: int, model: Model) -> list[Answer]:
-        settings, prompts = self.batches.config.grpo, self.batches.split(step)
+        settings, prompts = self.batches.config.grpo, self.batches.split(step, trains=False)
         sampling = self.scoring.sampling(settings.num_generations, settings.temperature)
         request = prompts.request("generation", step, "answers")._replace(sampling=sampling)
         questions = filter(None, map(self.batches.corpus.train.question, prompts.examples))
         return self.scoring.answers(list(questions), model.run(request)[0].rows)
 
     def _split(self, rows: Sequence[TokenRow], step: int) -> Split:
-        """Cut the rows into leaves of about equally many tokens. Neighbours share a prompt."""
-        lengths, jobs = np.array([row.counted.sum() for row in rows]), self.batches.fixed_jobs
-        places = (jobs * (lengths.cumsum() - lengths / 2) / max(1, lengths.sum())).astype(int)
-        parts = ([rows[i] for i in np.flatnonzero(places == n).tolist()] for n in np.unique(places))
-        return Split(self.batches.seeded(step, parts), self.batches.config.grpo.num_generations)
+        """Cut the rows into an even number of leaves, of at most one prompt's answers each.
+
+        Neighbours go on sharing their prompt.
+        """
+        size = self.batches.config.grpo.num_generations
+        count = self.batches.leaves.count(2 * math.ceil(len(rows) / size / 2))
+        edges = [len(rows) * leaf // count for leaf in range(1, count + 1)]
+        parts = (rows[start:end] for start, end in pairwise([0, *edges]) if start < end)
+        return Split(self.batches.seeded(step, parts), size)
 
     def _reward(self, answer: Answer) -> float:
         """Return the rewards' sum, or NaN if none of them has judged the answer."""

@@ -1,5 +1,6 @@
 """The functions that judge answers: the built-in ones, and those in a user's file."""
 
+import ast
 import hashlib
 import importlib.util
 import inspect
@@ -7,9 +8,11 @@ import json
 import re
 import sys
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from decimal import Decimal
 from functools import partial
+from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -20,6 +23,7 @@ from cloud_agents.system.text import normalise
 Function = Callable[..., Any]
 
 KINDS = "exact, number, json, regex:PATTERN or FILE.py:FUNCTION"
+LIBRARIES = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<frozen")
 IN_A_FILE = re.compile(r"(?!regex:)(?P<file>.+\.py):(?P<name>\w+)")
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
@@ -31,7 +35,7 @@ _CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
 class Score(NamedTuple):
     """A user's function has TRL's form, and a built-in one takes texts and references.
 
-    `source` changes whenever the function does.
+    `source` changes whenever the function does, or a module of the user's that it imports.
     """
 
     name: str
@@ -58,8 +62,7 @@ def load_scores(setting: str, texts: Sequence[str], given: Mapping[str, Function
 def explained(error: BaseException) -> str:
     """Return the error with the last line of the user's own code that it passed through."""
     frames = traceback.extract_tb(error.__traceback__)
-    libraries = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<frozen")
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
+    own = [frame for frame in frames if not frame.filename.startswith(LIBRARIES)]
     place = f" ({own[-1].filename}, line {own[-1].lineno})" if own else ""
     return f"{type(error).__name__}: {error}{place}"
 
@@ -134,8 +137,7 @@ def _load(
         modules[path] = _run(setting, path)
     if not callable(function := getattr(modules[path], found["name"], None)):
         raise ScoreError(f"{setting}: {found['file']} has no function {found['name']}")
-    source = importlib.util.decode_source(path.read_bytes())
-    return Score(found["name"], function, _hash(found["name"] + source))
+    return Score(found["name"], function, _hash(found["name"] + "".join(_sources(path, set()))))
 
 
 def _run(setting: str, path: Path) -> ModuleType:
@@ -151,9 +153,29 @@ def _run(setting: str, path: Path) -> ModuleType:
     return module
 
 
+def _sources(path: Path, seen: set[Path]) -> Iterator[str]:
+    """Yield a file's text, and that of the user's own modules which it imports at any place."""
+    seen.add(path)
+    yield (text := importlib.util.decode_source(path.read_bytes()))
+    for node in ast.walk(ast.parse(text)):
+        if not isinstance(node, ast.Import | ast.ImportFrom):
+            continue
+        package, level = getattr(node, "module", None) or "", getattr(node, "level", 0)
+        roots = [path.parents[level - 1]] if level else map(Path, sys.path)
+        for alias, root in product(node.names, roots):
+            for part in filter(None, f"{package}.{alias.name}".split(".")):
+                for file in (root / f"{part}.py", (root := root / part) / "__init__.py"):
+                    is_own = not str(file.absolute()).startswith(LIBRARIES)
+                    if is_own and file.is_file() and file.resolve() not in seen:
+                        with suppress(SyntaxError, UnicodeError):  # Its import may be optional.
+                            yield from _sources(file.resolve(), seen)
+
+
 def _source_of(function: Function) -> str:
+    """Return its text, with the modules of the user's that its file imports."""
     try:
-        return inspect.getsource(function)
+        text, path = inspect.getsource(function), Path(inspect.getfile(function)).resolve()
+        return "".join([text, *(list(_sources(path, set()))[1:] if path.is_file() else ())])
     except (OSError, TypeError):  # It was typed at a prompt, or is an object.
         code = getattr(function, "__code__", None)
         return code.co_code.hex() if code else type(function).__qualname__

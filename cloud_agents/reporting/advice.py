@@ -5,8 +5,10 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cloud_agents.config import Settings
+from cloud_agents.reporting.units import as_arguments
 from cloud_agents.scheduler.roster import Roster
 from cloud_agents.training.events import Listener
+from cloud_agents.training.plan import Plan
 from cloud_agents.training.results import Share
 from cloud_agents.transport.codecs import CODECS, for_updates
 
@@ -51,14 +53,14 @@ class Remedy(NamedTuple):
 class Advice(Listener):
     """Looks at the agents' measured speeds now and then, and speaks once of each cause."""
 
-    def __init__(self, config: Settings, roster: Roster) -> None:
-        self._config, self._roster, self._rounds = config, roster, 0
+    def __init__(self, plan: Plan, roster: Roster) -> None:
+        self._plan, self._roster, self._rounds = plan, roster, 0
         self._said: set[str] = set()
 
     def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
         self._rounds += 1
         trained = [share for share in shares if share.job_type == "gradient_computation"]
-        if self._rounds % ROUNDS or not trained or self._config.mode == "async":
+        if self._rounds % ROUNDS or not trained or self._plan.config.mode == "async":
             return
         cost, leaves = sum(share.cost for share in trained), sum(share.leaves for share in trained)
         machines = [
@@ -66,14 +68,15 @@ class Advice(Listener):
             for member in self._roster.available()
             if (pace := (speed := member.speed).pace("gradient_computation"))
         ]
-        for cause, text in advice(self._config, machines, leaves) if machines else ():
+        for cause, text in advice(self._plan, machines, leaves) if machines else ():
             if cause not in self._said:
                 self._said.add(cause)
                 log.warning("%s", text)
 
 
-def advice(config: Settings, machines: list[Machine], leaves: int) -> Iterator[tuple[str, str]]:
+def advice(plan: Plan, machines: list[Machine], leaves: int) -> Iterator[tuple[str, str]]:
     """Yield a cause and a text for each machine that idles, the one of most lost speed first."""
+    config = plan.config
     ends = _ends(machines, leaves, config.overlaps_rounds)
     seconds, gains = ends[-1][0], dict[str, str]()
     busy = {each: sum(by is each for _, by in ends) * each.compute / leaves for each in machines}
@@ -81,7 +84,11 @@ def advice(config: Settings, machines: list[Machine], leaves: int) -> Iterator[t
         leaf, idle = machine.compute / leaves, seconds - busy[machine]
         is_link = machine.transfers > max(leaf, LEAST_SECONDS) and machine.transfers > idle / 2
         if (cause := "link" if is_link else "batch") not in gains:
-            remedies = _for_links(config) if is_link else _for_batches(config, leaves)
+            remedies = (
+                _for_links(config)
+                if is_link
+                else _for_batches(config, leaves, plan.leaves.are_jobs)
+            )
             gains[cause] = _gains(config, machines, leaves, remedies, seconds)
         if idle < LEAST_SECONDS or not (gains[cause] or not busy[machine]):
             continue
@@ -114,11 +121,10 @@ def _gains(
             Machine(name, compute * more_examples, fetch * down, send * up, lag)
             for name, compute, fetch, send, lag in machines
         ]
-        count = min(leaves, new.jobs) if new.mode == "local" else leaves * more_leaves
+        count = new.jobs if new.has_fixed_jobs else leaves * more_leaves
         gain = more_examples * seconds / _ends(changed, count, new.overlaps_rounds)[-1][0]
         if gain >= (WORTH_SAYING if new.mode == config.mode else WORTH_LOCAL_STEPS):
-            words = " ".join(f"{key}={value}".lower() for key, value in changes.items())
-            found.append(f"about {gain:.2g} times as fast with {words}")
+            found.append(f"about {gain:.2g} times as fast with {as_arguments(changes)}")
     return f"In a new output_dir the run would be {', or '.join(found)}." if found else ""
 
 
@@ -134,5 +140,15 @@ def _for_links(config: Settings) -> list[Remedy]:
     return remedies[not hidden : -1 if config.rewards else None]
 
 
-def _for_batches(config: Settings, leaves: int) -> list[Remedy]:
-    return []
+def _for_batches(config: Settings, leaves: int, are_jobs: bool) -> list[Remedy]:
+    """Return a finer cut of the same batch, if there is one, and a larger batch."""
+    batch, size = config.global_batch, config.batch_size
+    if are_jobs:
+        jobs = FACTOR * leaves
+        larger = config.batch_changes(FACTOR * batch, jobs_per_step=jobs)
+        return [Remedy(larger, FACTOR, FACTOR)]
+    remedies = [Remedy(config.batch_changes(FACTOR * batch), FACTOR, FACTOR)]
+    if size and size > 1 and not config.rewards:
+        smaller = max(1, size // FACTOR)
+        remedies.insert(0, Remedy(config.batch_changes(batch, batch_size=smaller), size // smaller))
+    return remedies

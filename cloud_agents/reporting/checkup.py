@@ -160,7 +160,7 @@ def _round_trip(server: Server) -> Finding:
     text = f"{1e3 * seconds:.0f} ms"
     if seconds < SLOW_TRIP_SECONDS:
         return Finding("ok", text)
-    return Finding("note", f"{text}. Raise gradient_accumulation_steps, so that jobs take seconds.")
+    return Finding("note", f"{text}. Raise global_batch_size, so that steps take seconds.")
 
 
 def _bandwidth(server: Server, pool: str) -> Finding:

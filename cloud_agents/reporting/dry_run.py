@@ -34,20 +34,21 @@ def describe_run(
     yield "# Settings\n" + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
     trained = source.trained_weights
-    jobs = min(config.jobs_per_step, plan.examples)
+    leaves = len(plan.split(1, trains=not config.rewards).leaves)
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
     unit = f"{config.objective_settings.example}s"
-    yield f"global batch: {config.global_batch} {unit} in {jobs} jobs"
+    yield f"global batch: {config.global_batch} {unit} in {leaves} part(s) for agents to share"
     yield f"weights: {trained:,} trained, {source.frozen_weights:,} frozen"
     device = choose_device(config.agent_device)
     agent = fit(config, source, tokenizer, _longest(config, corpus.train), device)
     yield f"memory of an agent: up to about {size(agent.needed)}, so {agent.text}"
-    coordinator = BARE["cpu"] + coordinator_memory(config, source) + 4 * trained
+    buffers = max(1, plan.leaves.levels(leaves))
+    coordinator = BARE["cpu"] + coordinator_memory(config, source) + 4 * trained * buffers
     yield f"memory of the coordinator: about {size(coordinator)}"
-    up = jobs * CODECS[config.compression].size(trained) / config.steps_per_round
+    up = CODECS[config.compression].size(trained) / config.steps_per_round
     down = for_updates(config.compression).size(trained) / config.steps_per_round
-    yield f"bytes a step: {size(up)} up, {size(down)} down to each agent"
+    yield f"bytes a step: {size(up)} up for each job, {size(down)} down to each agent"
     disk, each = disk_needed(config, plan, source), checkpoint_size(config, source)
     yield f"disk: up to {size(disk)}, in checkpoints of {size(each)} and the exported model"
 

@@ -10,7 +10,8 @@ from cloud_agents.engine import devices, memory
 from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
-from cloud_agents.reporting.units import size
+from cloud_agents.objectives.leaves import LeafRule
+from cloud_agents.reporting.units import as_arguments, size
 from cloud_agents.training.plan import run_document
 
 SHORTEST_LENGTH = 256
@@ -40,7 +41,7 @@ def fit(
             continue
         changes |= change
         if smaller <= has:
-            words = " ".join(f"{key}={_spelt(value)}" for key, value in changes.items())
+            words = as_arguments(changes)
             return Fit(
                 needed, False, f"it does not fit {place}. With {words} it needs {size(smaller)}"
             )
@@ -49,18 +50,19 @@ def fit(
 
 def _needed(config: Settings, source: ModelSource, longest: int, device: torch.device) -> int:
     length = min(longest, config.max_length) + config.max_new_tokens * bool(config.rewards)
-    tokens = (
-        config.grpo.num_generations if config.rewards else config.batch_size * config.rows_together
-    ) * length
-    run = run_document(config, source)
-    return memory.for_a_job(run, source.sizes, tokens, device)
+    rule = LeafRule(config, source.trained_weights)
+    leaves, examples = rule.cut([config.rows_together * length] * config.global_batch, prefix=0)
+    if config.objective_settings.has_rewards:  # A pass has one prompt's answers.
+        leaves, examples = rule.count(config.global_batch), 1
+    tokens = examples * config.objective_settings.rows_per_example * length
+    sums = 4 * source.trained_weights * rule.levels(leaves)
+    return memory.for_a_job(run_document(config, source), source.sizes, tokens, device) + sums
 
 
 def _savings(config: Settings, longest: int) -> Iterator[dict[str, Any]]:
     """Yield what saves memory. What leaves the result as it is comes first."""
-    if config.batch_size > 1:
-        steps = config.batch_size * config.gradient_accumulation_steps
-        yield {"batch_size": 1, "gradient_accumulation_steps": steps}
+    if config.batch_size != 1:
+        yield config.batch_changes(config.global_batch, batch_size=1)
     if not config.gradient_checkpointing:
         yield {"gradient_checkpointing": True}
     if config.architecture is None and not config.lora:
@@ -69,7 +71,3 @@ def _savings(config: Settings, longest: int) -> Iterator[dict[str, Any]]:
         yield {"quantization": "nf4"}
     while (longest := longest // 2) >= SHORTEST_LENGTH:
         yield {"max_length": longest}
-
-
-def _spelt(value: object) -> str:
-    return "true" if value is True or isinstance(value, Lora) else str(value)

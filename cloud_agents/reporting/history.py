@@ -10,7 +10,7 @@ from cloud_agents.checkpoints.journal import ANSWERS, EVENTS, LEDGER, METRICS, L
 
 POINTS, BINS = 500, 1024
 FIRST_BIN_SECONDS = 2**-8
-MAX_ERRORS, MAX_SCORES = 20, 8
+MAX_ERRORS, MAX_SCORES, RECENT_ROUNDS = 20, 8, 32
 REWARDS = ("reward", "answer_length", "reward_accuracy", "reward_margin")
 CHARTS = {
     "Loss": {"loss": "training", "eval_loss": "evaluation"},
@@ -65,10 +65,10 @@ class Timeline:
         self.lanes: list[Lane] = []
         self.counts: Counter[str] = Counter()
         self.errors: deque[Line] = deque(maxlen=MAX_ERRORS)
-        self._of_agent: dict[str, Lane] = {}
+        self.of_agent: dict[str, Lane] = {}
 
     def add(self, line: Line) -> None:
-        event, at, lane = line["event"], line["at"], self._of_agent.get(line.get("agent", ""))
+        event, at, lane = line["event"], line["at"], self.of_agent.get(line.get("agent", ""))
         self._reach(at)
         self.counts[event] += 1
         if event == "joined":
@@ -97,7 +97,7 @@ class Timeline:
         free = (lane for lane in self.lanes if lane.name == name and lane.since is None)
         if (lane := next(free, None)) is None:
             self.lanes.append(lane := Lane(name))
-        self._of_agent[agent], lane.since = lane, at
+        self.of_agent[agent], lane.since = lane, at
 
     def _attend(self, lane: Lane, until: float) -> None:
         if lane.since is not None:
@@ -122,12 +122,14 @@ class Timeline:
 
 
 class History:
-    """`answers` are those of the first evaluation and of the last, by step."""
+    """`answers` are the first evaluation's and the last's. `shares` counts each agent's leaves."""
 
     def __init__(self, root: Path) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
         self.timeline, self.step = Timeline(), 0
         self.scores: dict[str, float] = {}
+        self.shares: Counter[str] = Counter()
+        self.speedups: deque[float] = deque(maxlen=RECENT_ROUNDS)
         self.answers: dict[int, list[Line]] = {}
         self._tails = {name: Tail(root / name) for name in (METRICS, LEDGER, EVENTS, ANSWERS)}
 
@@ -148,6 +150,8 @@ class History:
             for key, value in figures(line).items():
                 self.curves[key].add(self.step, value)
         for line in self._tails[LEDGER].new_lines():
+            self.shares.update(line.get("shares", {}))
+            self.speedups.extend(filter(None, [line.get("speedup")]))
             for key, count in line.get("memory", {}).items():
                 if count:
                     self.curves[key].add(line["step"], count / 1e6)

@@ -1,7 +1,9 @@
 """`report.html`: one page with no script, which asks the network for nothing."""
 
+from collections import Counter
 from html import escape
 from importlib.resources import files
+from statistics import median
 
 from cloud_agents.reporting import svg
 from cloud_agents.reporting.history import History
@@ -9,6 +11,7 @@ from cloud_agents.reporting.units import duration
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 RELOAD_SECONDS, LONGEST_TEXT = 10, 500
+RELOAD = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">'
 MARK_KEYS = {"died": "died", "reissued": "job issued again", "resumed": "resumed"}
 
 
@@ -25,18 +28,18 @@ def head(title: str) -> str:
 
 def page(history: History, name: str, steps: int, state: str) -> str:
     """While the `state` is "running", the page reloads itself."""
-    reload = f'<meta http-equiv="refresh" content="{RELOAD_SECONDS}">' * (state == "running")
     keys = [_key(kind, swatch(kind)) for kind in ("compute", "transfer", "idle")]
     keys += [_key(label, svg.mark(event, 6, 6)) for event, label in MARK_KEYS.items()]
     more = len(history.timeline.lanes) - svg.MAX_LANES
-    return f"""{head(name)}{reload}
+    return f"""{head(name)}{RELOAD if state == "running" else ""}
 <h1>{escape(name)} <span class="quiet">{state}</span></h1>
 <dl>{_facts(history, steps)}</dl>
 <div class="charts">{"".join(_chart(history, *each) for each in history.charts().items())}</div>
 {_answers(history)}
 <h2>Agents{" ".join(keys)}</h2>
 {svg.timeline(history.timeline)}
-{f'<p class="quiet">{more} more are not drawn.</p>' * (more > 0)}
+{f'<p class="quiet">{more} more are not drawn.</p>' if more > 0 else ""}
+{_shares(history)}
 {_errors(history)}
 </html>
 """
@@ -50,6 +53,8 @@ def _facts(history: History, steps: int) -> str:
     }
     facts |= {escape(name): f"{value:.4g}" for name, value in history.scores.items()}
     facts |= {"time": duration(line.end), "agents": str(len(line.lanes))}
+    if history.speedups:
+        facts["against the fastest agent alone"] = f"{median(history.speedups):.2f} times"
     facts |= {
         "deaths": f"{line.counts['died']:,}",
         "jobs issued again": f"{line.counts['reissued']:,}",
@@ -83,7 +88,18 @@ def _answers(history: History) -> str:
 
 def _shortened(text: str | None) -> str:
     text = text or ""
-    return escape(text[:LONGEST_TEXT] + "…" * (len(text) > LONGEST_TEXT))
+    return escape(f"{text[:LONGEST_TEXT]}…" if len(text) > LONGEST_TEXT else text)
+
+
+def _shares(history: History) -> str:
+    shares, lanes = Counter[str](), history.timeline.of_agent
+    for agent, leaves in history.shares.items():
+        shares[lanes[agent].name if agent in lanes else agent] += leaves
+    rows = "".join(
+        f"<tr><td>{escape(name[:40])}<td>{leaves / shares.total():.0%}"
+        for name, leaves in shares.most_common(svg.MAX_LANES)
+    )
+    return f'<table id="shares"><tr><th>agent<th>share of the work{rows}</table>' if rows else ""
 
 
 def _errors(history: History) -> str:

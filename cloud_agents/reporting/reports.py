@@ -8,7 +8,6 @@ from functools import partial
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
-from cloud_agents.config import Settings
 from cloud_agents.reporting.advice import Advice
 from cloud_agents.reporting.console import Display
 from cloud_agents.reporting.progress_writer import ProgressWriter
@@ -17,6 +16,7 @@ from cloud_agents.scheduler.roster import Roster
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.system.clock import Halt
 from cloud_agents.training.events import Listener
+from cloud_agents.training.plan import Plan
 from cloud_agents.training.term import Term
 
 
@@ -46,21 +46,21 @@ class Callbacks(Listener):
 
 @contextmanager
 def reports(
-    config: Settings,
-    steps: int,
+    plan: Plan,
     display: Display,
     callbacks: Sequence[Callable[[Line], object]],
     term: Term,
     scheduler: Scheduler,
     state: RunState,
 ) -> Iterator[list[Listener]]:
+    config, steps = plan.config, plan.steps
     progress = ProgressWriter(term, scheduler, state, steps)
     with keeping_current(term.folder, name=config.name, steps=steps), closing(progress):
         progress.start()
         terminal = Terminal(display, steps, scheduler.roster)
         yield [
             progress,
-            Advice(config, scheduler.roster),
+            Advice(plan, scheduler.roster),
             terminal,
             Callbacks(callbacks, term.halt),
         ]

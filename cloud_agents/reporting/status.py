@@ -14,7 +14,7 @@ from cloud_agents.reporting.observer import Snapshot
 from cloud_agents.reporting.units import duration, size
 
 FORMAT = 1
-PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "scores", "seconds_left")
+PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "scores", "seconds_left", "speedup")
 
 Status = dict[str, Any]
 
@@ -111,6 +111,8 @@ def _headline(run: Status) -> str:
         f"{k.replace('_', ' ')} {run[k]:.4f}" for k in ("loss", "eval_loss") if run[k] is not None
     ]
     facts += [f"{name} {value:.4g}" for name, value in (run["scores"] or {}).items()]
+    if run["speedup"]:
+        facts.append(f"{run['speedup']:.2f} times as fast as its fastest agent alone")
     if run["seconds_left"] and run["phase"] != "finished":
         facts.append(f"{duration(run['seconds_left'])} left")
     return ", ".join(facts)

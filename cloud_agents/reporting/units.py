@@ -1,5 +1,7 @@
 """Numbers as people read them."""
 
+import json
+from collections.abc import Mapping
 from datetime import timedelta
 
 
@@ -9,3 +11,9 @@ def size(count: float) -> str:
 
 def duration(seconds: float) -> str:
     return f"{seconds:.2g} s" if seconds < 60 else str(timedelta(seconds=round(seconds)))
+
+
+def as_arguments(settings: Mapping[str, object]) -> str:
+    """Spell settings as the command line takes them. A group stands for its defaults."""
+    words = {key: json.dumps(value, default=bool).strip('"') for key, value in settings.items()}
+    return " ".join(f"{key}={word}" for key, word in words.items())

@@ -55,6 +55,7 @@ def load_run(
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
     fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
+    fingerprint.has_fixed_jobs = plan.leaves.are_jobs
     return LoadedRun(plan, fingerprint, tokenizer)
 
 

@@ -69,7 +69,7 @@ class Plan(Batches):
         split = _joined(steps, [each.split for each in batches]) if self.inner else batches[0].split
         whole = split.request("gradient_computation", steps.start)._replace(inner=self.inner)
         requests = [whole] if whole.leaves else []
-        if self.fixed_jobs:
+        if self.leaves.are_jobs:
             requests = [whole._replace(leaves=[f], first=n) for n, f in enumerate(whole.leaves)]
         return Round(steps, requests, [row for each in batches for row in each.skipped])
 

@@ -34,6 +34,7 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
         how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
         log.info("The run in %s is already finished. To go on, %s.", root, how)
         return summary
+    _warn_of_unused_factors(plan)
     if earlier:
         _warn_of_a_jump(earlier, fingerprint)
     elif not config.checkpoint_replicas:
@@ -90,6 +91,20 @@ def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
         value + 4 * bool(config.lora)
     ) * source.trained_weights + value * source.frozen_weights
     return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
+
+
+def _warn_of_unused_factors(plan: Plan) -> None:
+    """Tell of settings that would have made the batch larger, but for `global_batch_size`."""
+    config = plan.config
+    has_jobs = config.jobs_per_step and not plan.leaves.are_jobs
+    if (
+        has_jobs or config.gradient_accumulation_steps
+    ) and config.global_batch != config.batch_product:
+        log.warning(
+            "A step has %d examples, since global_batch_size is set. "
+            "gradient_accumulation_steps and jobs_per_step do not change that.",
+            config.global_batch,
+        )
 
 
 def _warn_of_a_jump(earlier: Checkpoint, fingerprint: RunFingerprint) -> None:
