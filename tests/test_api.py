@@ -14,7 +14,7 @@ from nbclient import NotebookClient
 
 import cloud_agents
 from cloud_agents.errors import ConfigError, DataError, JobFailedError
-from tests.support.lab import metrics, wait_until
+from tests.support.lab import begins, metrics, wait_until
 from tests.support.samples import pretrained
 
 pytestmark = pytest.mark.two_jobs
@@ -56,7 +56,7 @@ def test_a_row_that_is_no_mapping_is_named(lab):
 
 def test_an_interrupt_saves_and_the_same_call_resumes(lab, calm):
     def interrupt(job, compute):
-        if job.id == "step-0000003-job-0000-attempt-1":
+        if begins(3, job):
             os.kill(os.getpid(), signal.SIGINT)
             wait_until(lambda: list(lab.output.glob("checkpoints/*")))
         return compute()

@@ -90,7 +90,7 @@ def advice(plan: Plan, machines: list[Machine], leaves: int) -> Iterator[tuple[s
                 else _for_batches(config, leaves, plan.leaves.are_jobs)
             )
             gains[cause] = _gains(config, machines, leaves, remedies, seconds)
-        if idle < LEAST_SECONDS or not (gains[cause] or not busy[machine]):
+        if busy[machine] and not (gains[cause] and idle > LEAST_SECONDS):
             continue
         why = (
             f"its link needs {machine.transfers:.2g} s for the weights and a gradient"

@@ -26,7 +26,7 @@ def test_bad_input_gets_one_message_and_damages_no_earlier_run(lab, command, mon
         (["data=nowhere.jsonl"], 2, "nowhere.jsonl"),
         (["lerning_rate=1"], 2, "learning_rate"),
         (["batch_size=many"], 2, "batch_size"),
-        (["per_device_train_batch_size=2"], 2, "write batch_size"),
+        (["per_device_train_batch_size=2"], 2, "Write batch_size"),
         (["architecture=null", "model_id=nobody/nothing"], 2, "nobody/nothing"),
         (["architecture.model_type=gtp2"], 2, 'Did you mean "gpt2"'),
         (["architecture.n_positions=32"], 2, "max_length"),

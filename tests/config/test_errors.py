@@ -34,14 +34,18 @@ def error_for(text):
         ("lr: 1", ["Did you mean learning_rate?"]),
         ("lora:\nalpha: 1", ["line 2", "Did you mean lora.alpha?"]),
         ("lora:\n  droput: 0", ["line 2", "Did you mean lora.dropout?"]),
-        ("per_device_train_batch_size: 2", ["write batch_size", "jobs_per_step"]),
+        ("per_device_train_batch_size: 2", ["Write batch_size", "global_batch_size"]),
         ("seed: 1\nseed: 2", ["line 2", "twice", "line 1"]),
         ("num_epochs: 1\nnum_train_epochs: 2", ["line 2", "num_epochs is given twice"]),
         ("bf16: true\nfp16: true", ["precision is given twice"]),
         ("batch_size: yes", ["batch_size must be a whole number, not true"]),
         ("lora: {alpha: true}", ["lora.alpha must be a number"]),
         ("batch_size: 0", ["batch_size must be at least 1, not 0"]),
-        ("batch_size:", ["batch_size has no value"]),
+        ("max_length:", ["max_length has no value"]),
+        (
+            "global_batch_size: 9\nbatch_size: 2\ngradient_accumulation_steps: 2\njobs_per_step: 2",
+            ["global_batch_size is 9", "is 8"],
+        ),
         ("learning_rate: 0,001", ["must be a number", "0,001"]),
         ("learning_rate: 1e999", ["must be a number"]),
         ("optimizer: lion", ["adamw or sgd"]),
@@ -74,7 +78,7 @@ def test_another_trainers_names_are_taken_and_all_its_other_keys_are_told_of_at_
     assert (config.max_length, config.eval_fraction, config.quantization) == (64, 0.1, "nf4")
     assert (config.lora.r, config.lora.target_modules) == (8, "all-linear")
     lines = str(error_for(same + "max_samples: 9\ntf32: true\nmicro_batch_size: 2")).splitlines()
-    wanted = ["no counterpart", "no counterpart", "write batch_size"]
+    wanted = ["no counterpart", "no counterpart", "Write batch_size"]
     assert all(part in line for part, line in zip(wanted, lines, strict=True))
 
 

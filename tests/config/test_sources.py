@@ -19,7 +19,7 @@ def write(text, name="train.yaml"):
 
 
 def test_each_source_beats_those_below_it(monkeypatch):
-    assert load_settings().batch_size == 4
+    assert (load_settings().batch_size, load_settings().BATCH_SIZE) == (None, 4)
     write("BATCH_SIZE=5", ".env")
     assert load_settings().batch_size == 5
     monkeypatch.setenv("BATCH_SIZE", "6")

@@ -6,7 +6,7 @@ from torch.nn.functional import softplus
 from cloud_agents.engine.loss import Loss
 from tests.support.samples import examples
 
-# Sorting by length, or dealing rows out in turn, would give each row another partner.
+# Sorting by length, or handing rows out in turn, would give each row another partner.
 PAIRS = examples([70, 5, 8, 66, 30, 9, 4, 12, 11, 40])
 
 

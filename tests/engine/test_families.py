@@ -1,4 +1,4 @@
-"""Packing, shared openings and logits in pieces change no model's mathematics."""
+"""Packing, shared prefixes and logits in pieces change no model's mathematics."""
 
 import numpy as np
 import pytest
@@ -13,7 +13,7 @@ from tests.support.samples import examples
 
 ROWS = examples([60, 41, 12, 3])
 SYSTEM, FIRST, SECOND, *ENDS = (row.tokens for row in examples([14, 11, 9, 20, 7, 12]))
-# Two prompts under one system turn. One has two answers, and one row is only another's opening.
+# Two prompts under one system turn. One has two answers, and one row is only another's prefix.
 BRANCHES = [(FIRST, ENDS[0]), (SECOND, ENDS[2]), (FIRST, ENDS[1]), (FIRST,)]
 SHARING = [np.concatenate([SYSTEM, *parts]) for parts in BRANCHES]
 SHARING = [Example(tokens, np.arange(len(tokens)) > 9) for tokens in SHARING]

@@ -11,7 +11,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from cloud_agents.config import load_settings
 from cloud_agents.data import Question
-from cloud_agents.engine.batch import Task
 from cloud_agents.errors import InputError
 from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.score_functions import load_scores
@@ -19,7 +18,7 @@ from cloud_agents.objectives.scores import Answer, Scoring
 from cloud_agents.training.loading import load_model, load_run
 from tests.support.families import saved
 from tests.support.lab import metrics
-from tests.support.samples import SFT, examples, pretrained
+from tests.support.samples import SFT, examples, one_leaf, pretrained
 
 
 def replica_of(folder):
@@ -30,8 +29,8 @@ def replica_of(folder):
 
 
 def written(replica, prompts, seed=0, **sampling):
-    task = Task([prompts], 3, seed, "generation", sampling=Sampling(**sampling))
-    return [row.tokens.tolist() for row in replica.perform(task).rows]
+    request = one_leaf(prompts, 3, "generation", seed, sampling=Sampling(**sampling))
+    return [row.tokens.tolist() for row in replica.perform(request).rows]
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from cloud_agents.config import load_settings
-from cloud_agents.engine.batch import TokenRow
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError, ScoreError, StoppedError
 from cloud_agents.training.loading import load_run
+from cloud_agents.work.rows import TokenRow
 from tests.support.lab import metrics, wait_until
 
 BOTH = pytest.mark.parametrize("settings", ["dpo", "grpo"], indirect=True)
@@ -56,14 +56,14 @@ def test_an_agent_that_dies_in_mid_answer_leaves_the_bits_unchanged(lab, setting
     tokens = []
 
     class Mortal(Replica):
-        def perform(self, task, progress):
+        def perform(self, request, progress):
             def after_each_token():
-                tokens.extend([1] * (task.job_type == "generation" and task.first_step == 2))
+                tokens.extend([1] * (request.job_type == "generation" and request.step == 2))
                 if len(tokens) == 3:
                     mortal.halt.request(StoppedError())  # It says no word to the pool.
                 progress()
 
-            return super().perform(task, after_each_token)
+            return super().perform(request, after_each_token)
 
     mortal = lab.add_agent("mortal", build=Mortal.build)
     run = lab.start(**settings, lease_seconds=2)
@@ -84,7 +84,8 @@ def test_a_lost_reference_is_computed_again_to_the_same_bits(
     lab.add_agent()
     calm = calm_runs(json.dumps(run_settings | longer))
     assert lab.train(**longer)["weights_sha256"] == calm["weights_sha256"]
-    assert len([job for job in done(lab, "reference") if "test" not in job["key"]]) == 12
+    again = [job["params"] for job in done(lab, "reference") if "test" not in job["key"]]
+    assert sum(each["leaves"] for each in again) == 12
 
 
 @pytest.mark.parametrize(
@@ -149,9 +150,9 @@ def test_a_faulty_reward_saves_and_the_fixed_one_resumes(lab, grpo, caplog, faul
 @pytest.mark.parametrize(("token", "said"), [(256, "is not that of"), (7, "is set aside")])
 def test_made_up_answers_are_refused_or_fail_their_audit(lab, settings, calm, caplog, token, said):
     class Inventor(Replica):
-        def perform(self, task, progress):
-            found = super().perform(task, progress)
-            is_lie = task.job_type == "generation" and task.first_step == 1
+        def perform(self, request, progress):
+            found = super().perform(request, progress)
+            is_lie = request.job_type == "generation" and request.step == 1
             rows = [TokenRow.uncounted([token])] * len(found.rows)
             return found._replace(rows=rows) if is_lie else found
 

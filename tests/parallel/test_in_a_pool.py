@@ -19,15 +19,16 @@ NAMES = ["plain", "ddp", "fsdp", "pipeline"]
 
 
 class OneJobEach:
-    """A dispatch that always gives each job to the agent of its number."""
+    """A dispatch that always gives each leaf to the agent of its number."""
 
-    def __init__(self, roster, attempts, now):
+    def __init__(self, roster, attempts, now, eager):
         self._agents = {member.id.split(".")[1]: member.id for member in roster.available()}
 
-    def offers(self, wanted):
-        for work in wanted:
-            if not work.issued and (agent := self._agents.get(NAMES[int(work.key[-4:])])):
-                yield Offer(work, agent)
+    def offers(self, futures):
+        for future in futures:
+            for node in future.group_nodes:
+                if not future.issued[node] and (agent := self._agents.get(NAMES[node.start])):
+                    yield Offer(future, node, agent)
 
 
 def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
@@ -40,7 +41,7 @@ def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
                 killed[1].kill()
             return super().compute(job, *arguments)
 
-    monkeypatch.setattr("cloud_agents.scheduler.attempts.Dispatch", OneJobEach)
+    monkeypatch.setattr("cloud_agents.scheduler.scheduler.Dispatch", OneJobEach)
     agents, killed = {"plain": lab.add_agent("plain")}, []
     for name in NAMES[1:]:
         worker = LosesARank if name == "fsdp" else Worker
@@ -62,6 +63,7 @@ def test_one_of_each_and_a_plain_agent_match_the_plain_loop_though_a_rank_dies(
     assert [process.poll() is not None for process in killed] == [True, True]
     assert not [job for job in lab.jobs() if job["status"] == "failed"]
     wait_until(lambda: sorted(len(a.memory) for a in lab.client.get_agents()[0]) == [1, 2, 2, 2])
+    assert {each.name for each in lab.client.get_agents()[0] if each.is_group} == set(NAMES[1:])
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ from selenium import webdriver
 from selenium.webdriver.common.by import By
 
 from cloud_agents.jobs import Result
-from tests.support.lab import PASSWORD, wait_until
+from tests.support.lab import PASSWORD, begins, wait_until
 
 NAME, ERROR = "<script>", "<img src=x onerror=alert(1)> broke"
 QUIET = "background-networking component-update sync quic gpu dev-shm-usage"
@@ -41,7 +41,7 @@ def link(lab, caplog):
     """What a run printed, in which one job failed."""
 
     def fail_once(job, compute):
-        return Result(error=ERROR) if job.id == "step-0000001-job-0001-attempt-1" else compute()
+        return Result(error=ERROR) if begins(1, job) else compute()
 
     caplog.set_level(logging.INFO)
     lab.add_agent(NAME, meddle=fail_once)

@@ -135,7 +135,13 @@ class Link:
         getcurrent().refusals = 0
         return answer
 
+    def _transfer(self, name):
+        """Weights and results take as long as this process's link needs."""
+        if not name.startswith("step"):
+            self._weather.world.wait(self._process.link_seconds)
+
     def _download(self, name):
+        self._transfer(name)
         if (
             self._process.is_agent
             and name.startswith("version")
@@ -210,6 +216,7 @@ class LinkedChunks(Link):
         return self._read(lambda: sorted(a for a in self._server.areas if a.startswith(prefix)))
 
     def put(self, area, name, data):
+        self._transfer(name)
         self._write(lambda: _find(self._server.areas, area).setdefault(name, data))
 
     def get(self, area, name, limit):
@@ -227,6 +234,7 @@ class LinkedGateway(Link):
                 self._server.store.allocate(blob)
                 with self._server.store.writing(blob) as stored:
                     stored.write(index, 0, data[: len(data) // 2])
+        self._transfer(blob.name)
         self._write(self._server.store.put, blob, index, data)
 
     def get(self, blob, index, into):

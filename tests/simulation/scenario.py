@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from contextlib import ExitStack
 from functools import cache
+from itertools import accumulate, pairwise
 from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
@@ -27,6 +28,7 @@ from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.system.clock import Halt
 from cloud_agents.training.leader import lead
+from cloud_agents.training.results import ResultReader
 from cloud_agents.transport.objects import ObjectChunks
 from cloud_agents.transport.store_folder import create_store
 from tests.simulation.faults import (
@@ -38,7 +40,7 @@ from tests.simulation.faults import (
     Server,
     Weather,
 )
-from tests.simulation.toy import SETTINGS, TimedReplica, runner
+from tests.simulation.toy import SETTINGS, TimedReplica, training_run
 from tests.simulation.world import Process, World
 from tests.support.lab import metrics
 
@@ -55,7 +57,7 @@ LINKS = {
     "sync": {},
     "int8": {"compression": "int8", "num_epochs": 3, "steps_per_epoch": 6, "save_steps": 5},
     "local": {"mode": "local", "local_steps": 2, "compression": "fp16", "num_epochs": 3},
-    "overlap": {"overlap": True},
+    "overlap": {"overlap": True, "compression": "fp16"},
     "overlap-int4": {"overlap": True, "compression": "int4", "num_epochs": 3},
     "async": {"mode": "async", "max_staleness": 1},
     "dpo": {"objective": "dpo", "compression": "int8"},
@@ -68,6 +70,7 @@ LINKS = {
 class Ending(NamedTuple):
     result: dict
     faults: Counter
+    sharings: set
     seconds: float
 
 
@@ -82,6 +85,7 @@ class Scenario:
         self.config = Settings(
             output_dir=self.root, audit_fraction=audits, **SETTINGS | LINKS[link]
         )
+        self.sharings = set()
         self._leading, self._coordinators = 0, []
         self.server.on_write, self.server.on_drop = self._on_write, self._on_drop
         world.watch = self._watch
@@ -103,7 +107,16 @@ class Scenario:
             last = CheckpointStore(self.root).peek().state
             result = {name: summary[name] for name in ("steps", "examples", "tokens")}
             result |= {"lines": [line["step"] for line in lines], "unapplied": last.unapplied}
-        return Ending(result, +self.world.faults, self.world.now)
+        return Ending(result, +self.world.faults, self.sharings, self.world.now)
+
+    def note_sum(self, future, shares):
+        """The jobs that were added up must have each micro-batch of their request once."""
+        sizes = tuple(share.leaves for share in shares)
+        costs = [share.cost for share in shares]
+        nodes = [range(*edges) for edges in pairwise(accumulate(sizes, initial=0))]
+        assert nodes[-1].stop == len(future.node), f"{sizes} is not {future.node}"
+        assert costs == list(map(future.cost, nodes)), f"{costs} are of other micro-batches"
+        self.sharings.add(sizes)
 
     def _busy(self):
         return any(not process.dead for process in self._coordinators)
@@ -128,8 +141,8 @@ class Scenario:
 
     def _coordinator(self, process, pool, store):
         def train():
-            terms = runner(self.config, store)
-            self.summaries.append(lead(terms, pool, CLAIM, process, Halt(), alone=False))
+            run = training_run(self.config, store)
+            self.summaries.append(lead(run, pool, CLAIM, process, Halt(), alone=False))
             process.dead = True
 
         self._coordinators.append(process)
@@ -137,9 +150,14 @@ class Scenario:
 
     def _agent(self, process, pool, store):
         chance = self.world.random
-        seconds = chance.choice([0.005, 0.1, 0.1, 1])
+        seconds = chance.choice([0.005, 0.03, 0.1, 0.3, 1])
+        process.link_seconds = chance.choice([0, 0, 0.05, 0.5])
 
         def take_time():
+            nonlocal seconds
+            seconds = (
+                min(1, seconds * chance.choice([0.25, 4])) if chance.random() < 0.03 else seconds
+            )
             process.sleep(seconds * chance.uniform(0.5, 1.5))
 
         def watch():
@@ -195,7 +213,13 @@ def simulate(seed, link=None):
         root = stack.enter_context(tempfile.TemporaryDirectory(dir=memory))
         create_store(Path(root, "store"), Path(root))
         scenario = Scenario(seed, Path(root), link or link_of(seed))
-        check = folder.TermFolder.check
+        check, read = folder.TermFolder.check, ResultReader.read
+
+        def read_and_count(reader, future):
+            before = len(reader._shares)
+            output = read(reader, future)
+            scenario.note_sum(future, reader._shares[before:])
+            return output
 
         def hazard(*_):
             scenario.weather.hazard(getcurrent().process)
@@ -207,6 +231,7 @@ def simulate(seed, link=None):
         # The disk's hazards: at each flush, and between a check of the fence and what it guards.
         stack.enter_context(patch.object(os, "fsync", hazard))
         stack.enter_context(patch.object(folder.TermFolder, "check", check_then_hazard))
+        stack.enter_context(patch.object(ResultReader, "read", read_and_count))
         logging.disable(logging.WARNING)
         stack.callback(logging.disable, logging.NOTSET)
         stack.callback(scenario.world.end)

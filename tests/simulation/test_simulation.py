@@ -7,7 +7,6 @@ from cloud_agents.agent.session import TermSession
 from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.errors import StoreError
 from cloud_agents.scheduler.attempts import Attempts
-from cloud_agents.scheduler.work import Work
 from cloud_agents.training.areas import Areas
 from tests.simulation.faults import RATES
 from tests.simulation.scenario import LINKS, calm_result, simulate, verify
@@ -15,10 +14,15 @@ from tests.simulation.scenario import LINKS, calm_result, simulate, verify
 SEEDS = range(200)
 
 
-def test_whatever_fails_each_job_counts_once_and_the_run_ends_on_the_calm_weights():
-    faults = sum((verify(seed).faults for seed in SEEDS), Counter())
-    assert set(faults) == {*RATES, "move of a deposed leader"}
-    assert (calm_result("sync")["steps"], calm_result("sync")["examples"]) == (6, 14)
+def test_whatever_fails_each_micro_batch_counts_once_and_the_run_ends_on_the_calm_weights():
+    endings = list(map(verify, SEEDS))
+    assert set(sum((each.faults for each in endings), Counter())) == {
+        *RATES,
+        "move of a deposed leader",
+    }
+    sharings = set.union(*(each.sharings for each in endings))
+    assert {(5,), (4, 1), (2, 2, 1), (2, 1, 1, 1), (1, 1, 2, 1), (1, 1, 1, 1, 1)} <= sharings
+    assert (calm_result("sync")["steps"], calm_result("sync")["examples"]) == (6, 28)
 
 
 def test_a_seed_replays_exactly():
@@ -40,7 +44,8 @@ def without_the_fence_on_disk(patch):
 
 
 def without_the_fence_in_the_database(patch):
-    def drop_all(areas, tensors):
+    def drop_all(areas):
+        tensors = areas._impatient
         with suppress(StoreError):
             for area in tensors.areas(""):
                 tensors.drop_area(area)
@@ -50,20 +55,17 @@ def without_the_fence_in_the_database(patch):
 
 
 def without_the_one_result_rule(patch):
-    """A second result for a piece of work counts as that of another, which is still open."""
-    hear, answered = Attempts.hear, set()
+    """A result for one micro-batch also counts as that of its neighbour."""
+    hear = Attempts.hear
 
-    def count_late_results(attempts, job, at):
-        if (ended := hear(attempts, job, at)) and ended[1].gradient:
-            work, result = ended
-            others = [each for each in attempts.works() if each.job_type == work.job_type]
-            if work in answered and others:
-                return others[0], result
-            answered.add(work)
+    def count_twice(attempts, job, at):
+        if (ended := hear(attempts, job, at)) and ended[1].gradient and job.params.leaves == 1:
+            attempt, leaf = ended[0], job.params.first_leaf
+            if leaf + 1 in attempt.future.node and not attempt.future.done():
+                attempt.future.completed[range(leaf + 1, leaf + 2)] = job
         return ended
 
-    patch.setattr(Attempts, "hear", count_late_results)
-    patch.setattr(Work, "outcome_of", lambda work, job: job.result.outcome)
+    patch.setattr(Attempts, "hear", count_twice)
     return "is not {"
 
 

@@ -18,15 +18,16 @@ from cloud_agents.objectives.score_functions import load_scores
 from cloud_agents.objectives.scores import Scoring
 from cloud_agents.tensor_ops import Flat, layout_of
 from cloud_agents.training.agent_monitor import Launch
+from cloud_agents.training.leader import TrainingRun
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.term import TermRunner
 from tests.simulation.faults import LEASE
 from tests.support.samples import examples
 
 VOCABULARY, WIDTH = 8, 4
 RECIPE = Recipe(architecture={}, precision="fp32")
-LENGTHS = {"sft": [4, 9, 5, 7, 6, 8, 3], "dpo": [4, 9, 5, 7, 6, 8, 3, 5], "grpo": [4, 2, 5, 3]}
+LENGTHS = {"sft": [4, 9, 5, 7, 6, 8, 3] * 2, "dpo": [4, 9, 5, 7] * 4, "grpo": [4, 2, 5, 3, 4, 3]}
 SETTINGS = {
+    "global_batch_size": 5,
     "batch_size": 1,
     "jobs_per_step": 3,
     "num_epochs": 2,
@@ -93,18 +94,17 @@ def export(weights, state, folder):
         partial.mkdir()
 
 
-def runner(config, store):
+def training_run(config, store):
     layout = layout_of(dict(Bigrams().named_parameters()))
     sizes = {"vocab_size": VOCABULARY, "width": WIDTH, "layers": 1, "frozen_weights": 0}
     rows = (Rows(each, config.objective) for each in (LENGTHS[config.objective], [5, 4]))
+    weights = sum(each.numel() for each in Bigrams().parameters())
     source, plan = (
         ToySource(recipe=RECIPE, layout=layout, **sizes),
-        Plan(config, Corpus(*rows, "0")),
+        Plan(config, Corpus(*rows, "0"), weights),
     )
     digits = SimpleNamespace(decode=lambda tokens, **_: "".join(map(str, tokens)))
     rewards = load_scores("rewards", listed(config.rewards), {})
     plan.scoring = Scoring(rewards, tokenizer=digits, ends=[0], max_new_tokens=3)
     fingerprint = RunFingerprint.from_settings(config, source, plan.corpus.sha256, plan.steps)
-    return TermRunner(
-        config, plan, fingerprint, store, export, Launch(), lambda *_: nullcontext([])
-    )
+    return TrainingRun(plan, fingerprint, store, export, Launch(), lambda *_: nullcontext([]))

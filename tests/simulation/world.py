@@ -97,6 +97,7 @@ class Process(Clock):
     def __init__(self, world):
         self.world = world
         self.dead, self.paused_until, self.cut_until = False, 0.0, 0.0
+        self.link_seconds = 0.0
         self.term, self.is_agent, self.refused_until = None, False, 0.0
         self._offset, self._rate = world.random.uniform(0, 1e5), world.random.uniform(0.95, 1.05)
 

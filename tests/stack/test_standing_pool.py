@@ -23,7 +23,7 @@ from cloud_agents.launch.servers import free_port
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import standing_pool
-from tests.support.lab import losses, wait_until
+from tests.support.lab import begins, losses, wait_until
 from tests.support.network import Network
 from tests.support.samples import tiny_run
 from tests.support.stack import COMMAND
@@ -156,7 +156,7 @@ def test_the_pool_answers_each_role_only_what_it_needs(start, command, lab):
 
 def test_a_run_goes_on_beside_strangers_and_through_the_pools_restart(start, command, lab, calm):
     def kill_the_pool_once(job, compute):
-        if job.id == "step-0000003-job-0000-attempt-1" and not restarts:
+        if begins(3, job) and not restarts:
             pool.process.kill()
             pool.process.wait(30)
             restarts.append(start())

@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from contextlib import closing
 from functools import partial
 
-import pytest
-
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.agent.worker import Computed, Worker
@@ -18,7 +16,6 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
-from cloud_agents.scheduler import dispatch
 from cloud_agents.transport.store_folder import create_store, remove_store
 from cloud_agents.transport.stores import open_store, reachable_stores
 
@@ -44,6 +41,12 @@ def metrics(output):
 
 def losses(output):
     return [(line["step"], line["loss"]) for line in metrics(output) if "loss" in line]
+
+
+def begins(step, job):
+    """Whether it is the first try at the first micro-batch of this step."""
+    found = job.job_type, job.params.step, job.params.first_leaf, job.attempt
+    return found == ("gradient_computation", step, 0, 1)
 
 
 def meddled(meddle):
@@ -95,7 +98,7 @@ class Lab:
         self.pool = Pool.open(self.connection)
         self.pool.documents.create_database(self.pool.name, "pool")
         self.client = CouchDBClient(self.pool)
-        self._agents, self._runs, self._patches = [], [], pytest.MonkeyPatch()
+        self._agents, self._runs = [], []
 
     def add_agent(
         self, name="agent", *, meddle=None, before_chunk=None, connection=None, options=None, **more
@@ -114,22 +117,13 @@ class Lab:
         return [self.add_agent(f"agent{index}", **options) for index in range(count)]
 
     def until_all_have_worked(self, count, job_type="evaluation"):
-        """Holds each agent's first job until all have one, so that the first up cannot do it all.
-
-        Meanwhile none gets a second, which might be the only one left for the last to join. So
-        no job is left for anyone to claim either, as its taker may be offered another meanwhile.
-        """
-        working, depth, offers = set(), dispatch.DEPTH, dispatch.Dispatch.offers
-        self._patches.setattr(dispatch, "DEPTH", 1)
-        self._patches.setattr(
-            dispatch.Dispatch, "offers", lambda *given: (o for o in offers(*given) if o.agent)
-        )
+        """Holds each agent's first job until all have one, so that no early one does it all."""
+        working = set()
 
         def meddle(job, compute):
             if job.job_type == job_type:
                 working.add(job.agent)
                 wait_until(lambda: len(working) == count)
-                dispatch.DEPTH = depth
             return compute()
 
         return meddle
@@ -193,7 +187,6 @@ class Lab:
         return ["--config", str(path)]
 
     def close(self):
-        self._patches.undo()
         for run in self._runs:
             run.coordinator.stop()
         for agent in self._agents:

@@ -10,8 +10,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 from cloud_agents.data import Encoder, load_tokenizer
 from cloud_agents.data.conversation import USER, Conversation, Turn
-from cloud_agents.engine.batch import TokenRow
 from cloud_agents.objectives.sft import NextToken
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, TokenRow
 
 SFT = NextToken()
 ROWS = 30
@@ -78,6 +79,10 @@ def pretrained(folder, **changes):
 
 def encode_prompt(text, tokenizer, config):
     return Encoder(tokenizer, config).prompt(Conversation([Turn(USER, text)]))
+
+
+def one_leaf(rows, batch_size, job_type="gradient_computation", seed=0, **more):
+    return Request(job_type, [Leaf(rows, seed)], batch_size, **more)
 
 
 def examples(lengths, vocabulary=256):

@@ -1,6 +1,5 @@
 """Without a barrier the bits vary, and every example still counts once."""
 
-import math
 from collections import Counter
 
 import pytest
@@ -15,12 +14,14 @@ COUNTS = ("steps", "examples", "tokens")
 
 @pytest.fixture
 def counted(lab, monkeypatch):
-    """The key of each piece of work that counts, and by how many versions it is stale."""
+    """The key of each job that counts, and by how many versions it is stale."""
     read, found = ResultReader.read, []
 
-    def noting(reader, work, spec):
-        found.append((work.key, len(lab.losses()) - work.params.version))
-        return read(reader, work, spec)
+    def noting(reader, future):
+        if future.has_gradient:
+            key = future.request.key(future.node)
+            found.append((key, len(lab.losses()) - future.params.version))
+        return read(reader, future)
 
     monkeypatch.setattr(ResultReader, "read", noting)
     return found
@@ -40,8 +41,8 @@ def test_steps_pass_a_slow_job_whose_stale_result_is_refused_and_run_again(
     lab, counted, monkeypatch
 ):
     held = []
-    for limit in ("WORTH_A_COPY", "RETRY_NEWCOMER", "RETRY_KNOWN"):  # A copy would be in time.
-        monkeypatch.setattr(dispatch, limit, math.inf)
+    for copies in ("_relieve", "_timings"):  # A copy would be in time.
+        monkeypatch.setattr(dispatch.Dispatch, copies, lambda *_: ())
 
     def hold_one(job, compute):
         if job.job_type == "gradient_computation" and not held:

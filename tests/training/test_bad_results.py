@@ -9,7 +9,7 @@ import pytest
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import JobFailedError
 from cloud_agents.transport.store_folder import tiers_of
-from tests.support.lab import wait_until
+from tests.support.lab import begins, wait_until
 
 
 def rewritten(lab, job, result, change):
@@ -51,7 +51,7 @@ SPOILERS = {
 @pytest.mark.parametrize("fault", SPOILERS)
 def test_a_bad_result_is_refused_and_its_job_runs_again(lab, calm, caplog, fault):
     def spoil(job, compute):
-        spoiled = job.id == "step-0000003-job-0001-attempt-1"
+        spoiled = begins(3, job)
         return SPOILERS[fault](lab, job, compute()) if spoiled else compute()
 
     lab.add_agent(meddle=spoil)
@@ -66,9 +66,9 @@ def test_real_divergence_stops_the_run_and_names_the_step(lab):
         lab.train(optimizer="sgd", learning_rate=1e30, max_grad_norm=0)
 
 
-def liar(factor, honest_jobs=0):
+def liar(factor, honest_leaves=0):
     class Liar(Replica):
-        lies = -honest_jobs
+        lies = -honest_leaves
 
         def compute(self, *arguments, train, **options):
             outcome = super().compute(*arguments, train=train, **options)
@@ -101,7 +101,7 @@ def test_an_audit_sets_a_plausible_liar_aside(lab, calm, caplog, honest):
 
 
 def test_a_result_of_outlying_norm_is_always_audited(lab, calm, caplog):
-    builds = {"liar": liar(1000, honest_jobs=6), "honest": Replica}
+    builds = {"liar": liar(1000, honest_leaves=6), "honest": Replica}
     summary = start_together(lab, caplog, builds, audit_fraction=1e-9)
     assert builds["liar"].lies > 0
     assert summary["weights_sha256"] == calm["weights_sha256"]

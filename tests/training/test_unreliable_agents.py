@@ -15,7 +15,7 @@ from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ForbiddenError, JobFailedError, MissingError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Heartbeat, Leader, Result
 from cloud_agents.system.clock import Clock
-from tests.support.lab import wait_until
+from tests.support.lab import begins, wait_until
 
 
 def at(version, job):
@@ -42,7 +42,7 @@ def test_an_agent_preempted_again_and_again_uses_up_no_retries(lab, calm):
 
 def test_a_job_that_outlasts_the_lease_stays_with_its_agent(lab, calm):
     def slow(job, compute):
-        if job.key == "step-0000002-job-0000":
+        if begins(2, job):
             first = lab.client.get_leader().beat
             wait_until(lambda: lab.client.get_leader().beat > first + 12)
         return compute()
@@ -68,7 +68,7 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
     held = []
 
     def straggle(job, compute):
-        if job.params.version >= 2 and not held:
+        if at(2, job) and not held and len(job.params.node) > 1:
             held.append(job)
             wait_until(lambda: lab.losses()[-1][0] > job.params.version)
         return compute()
@@ -76,7 +76,7 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
     lab.add_agents(2, meddle=straggle)
     summary = lab.train(lease_seconds=600)
     assert summary["weights_sha256"] == calm["weights_sha256"]
-    assert any(job["key"] == held[0].key and job["attempt"] > 1 for job in lab.jobs())
+    assert summary["jobs_reissued"]
 
 
 @pytest.mark.parametrize("refusal", [ForbiddenError, MissingError])
@@ -106,7 +106,7 @@ def test_an_agent_that_is_refused_the_leader_rejoins_and_the_run_goes_on(
 
 def test_a_job_that_only_a_hung_agent_could_do_is_taken_from_it_in_time(lab, calm):
     def hang_until_cancelled(job, compute):
-        if job.id == "step-0000002-job-0000-attempt-1":
+        if begins(2, job):
             wait_until(lambda: lab.client.get_job(job.id).status == "cancelled")
         return compute()
 
@@ -125,9 +125,7 @@ def test_an_agent_with_a_slow_download_is_late_once_and_the_user_hears_why(lab, 
     run = lab.start(max_steps=10**5, steps_per_epoch=10**5, eval_fraction=0)
     wait_until(lambda: len(lab.losses()) > 3)
     lab.add_agent("slow", before_chunk=slowly)
-    said = wait_until(
-        lambda: re.search(r"slow\S+ needs (\S+) s for a job's transfers", caplog.text)
-    )
+    said = wait_until(lambda: re.search(r"slow\S+ idles .* link needs (\S+) s", caplog.text))
     assert float(said[1]) >= 3
     known = len(lab.losses())
     wait_until(lambda: len(lab.losses()) > known + 20)

@@ -20,7 +20,7 @@ def coded(name, values):
 
 
 def there_and_back(name, values):
-    return CODECS[name].decode(coded(name, values), len(values), CPU)
+    return CODECS[name].decode(torch.from_numpy(coded(name, values)), len(values))
 
 
 @pytest.fixture(scope="module")
@@ -74,5 +74,5 @@ def test_a_code_depends_on_its_values_alone_and_leaves_them_unchanged(name, grad
 def test_a_gpu_codes_and_decodes_the_same_bits(name, gradient):
     codec, code = CODECS[name], coded(name, gradient)
     assert coded(name, gradient.cuda()).tobytes() == code.tobytes()
-    on_gpu = codec.decode(code, len(gradient), torch.device("cuda"))
+    on_gpu = codec.decode(torch.from_numpy(code).cuda(), len(gradient))
     assert torch.equal(on_gpu.cpu(), there_and_back(name, gradient))
