@@ -118,13 +118,13 @@ class Run:
             words = [*command, "--threads", "1", *flags, f"output_dir={self.output}"]
             self.agents.append(subprocess.Popen(words, stdout=log, stderr=log))
 
-    def join(self, count: int, command: Sequence[str] = (*COMMAND, "agent")) -> None:
+    def join(self, count: int) -> None:
         """Add agents that have only a token, and wait until all are at work."""
         self.wait_for((self.output / "database/connection.json").exists)
         invite = [*COMMAND, "invite", "joined", f"output_dir={self.output}"]
         token = subprocess.check_output(invite, text=True, stderr=subprocess.DEVNULL).strip()
         for _ in range(count):
-            self.add_agent("--join", token, command=command)
+            self.add_agent("--join", token)
         self.wait_for(lambda: self.log.read_text().count(" joined (") >= count)
 
     def gateway(self) -> psutil.Process:

@@ -42,6 +42,21 @@ def slow_hosts(count: int) -> Iterator[tuple[Host, list[Host]]]:
         yield middle, ends
 
 
+@contextmanager
+def limited_hosts(rate: str) -> Iterator[tuple[Host, Host]]:
+    """Two hosts with a link of this rate each way, and no delay. It needs no vde."""
+    with ExitStack() as stack:
+        near, far = hosts = _host(1, stack), _host(2, stack)
+        near.run(f"ip link add name eth0 type veth peer name eth0 netns {far.namespace}")
+        for host in hosts:
+            host.run(
+                f"ip address add {host.address}/24 dev eth0",
+                "ip link set eth0 up",
+                f"tc qdisc add dev eth0 root tbf rate {rate} burst 64k latency 50ms",
+            )
+        yield near, far
+
+
 def _host(number: int, stack: ExitStack) -> Host:
     host = Host(f"ca-link-{secrets.token_hex(3)}", f"192.0.2.{number}")
     subprocess.run(["ip", "netns", "add", host.namespace], check=True)

@@ -12,7 +12,6 @@ from harness import COMMAND, Config, Run, chat, median_step, run_parts, scratch,
 
 from cloud_agents.config import load_settings
 from cloud_agents.couchdb_client import CouchDBClient
-from cloud_agents.engine.batch import Task
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.couch import VIEWS
 from cloud_agents.pool.pool import Pool
@@ -31,9 +30,9 @@ def median_seconds(function, times: int) -> float:
 def job_seconds(config: Config) -> float:
     """One job's compute. A step's two jobs run side by side."""
     plan, fingerprint, _ = load_run(load_settings(config))
-    replica = fingerprint.source.replica(torch.device("cpu"), 1, plan.objective)
-    task = Task([plan.rows(plan.dealt(1)[0])], plan.config.batch_size)
-    return median_seconds(lambda: replica.perform(task), 200)
+    replica = fingerprint.source.replica(torch.device("cpu"), 1, plan.objective().loss)
+    request = plan.split(1).request("gradient_computation", 1).merged(range(1))
+    return median_seconds(lambda: replica.perform(request), 200)
 
 
 def start_seconds(config: Config, folder: Path) -> float:

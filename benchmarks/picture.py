@@ -11,7 +11,7 @@ BROWSER = ["chromium", "--headless", "--no-sandbox", "--hide-scrollbars", "--win
 
 def survived(data: Path, folder: Path) -> None:
     config = shakespeare(data) | {"max_steps": 300, "warmup_steps": 20, "run_name": "shakespeare"}
-    config |= {"eval_steps": 60, "max_eval_examples": 64, "jobs_per_step": 3, "batch_size": 2}
+    config |= {"eval_steps": 60, "max_eval_examples": 64, "global_batch_size": 6, "batch_size": 2}
     run = Run(config, folder)
     run.wait_for_step(40)
     run.processes(AGENT)[0].kill()

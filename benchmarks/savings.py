@@ -51,7 +51,8 @@ def compare(
 
 def local(data: Path, folder: Path) -> None:
     configs = {"sync": shakespeare(data), "local": recipe("slow-link", data)}
-    compare(folder, {name: each | {"jobs_per_step": 4} for name, each in configs.items()}, seeds=3)
+    four = {"global_batch_size": 24, "batch_size": 6, "jobs_per_step": 4}
+    compare(folder, {name: each | four for name, each in configs.items()}, seeds=3)
 
 
 def int8(data: Path, folder: Path) -> None:

@@ -1,41 +1,49 @@
-"""`sleepy.py HOW [FLAGS]` is `cloud-agents agent`, with other times for its jobs.
+"""`sleepy.py HOW [FLAGS]` is `cloud-agents agent` on a simulated device.
 
-With a number, each job takes so many times longer. With `2s`, every job after the first only
-waits for 2 seconds, and gives the first one's gradient again.
+With a number, each pass takes so many times longer. With a file, the decoder layers together wait
+for each token as many seconds as the file says at that moment.
 """
 
 import sys
 import time
+from pathlib import Path
 
 from cloud_agents.cli import main
-from cloud_agents.engine.batch import counted_tokens
+from cloud_agents.engine.layers import blocks_of
 from cloud_agents.engine.replica import Replica
 
 
-def slowed(compute, factor: float):
-    def sleepy(*arguments, **options):
+def slow_down(factor: float) -> None:
+    compute = Replica.compute
+
+    def slowly(*arguments, **options):
         began = time.monotonic()
         outcome = compute(*arguments, **options)
         time.sleep((factor - 1) * (time.monotonic() - began))
         return outcome
 
-    return sleepy
+    Replica.compute = slowly
 
 
-def waiting(compute, seconds: float):
-    first = []
+def wait_in_layers(file: Path) -> None:
+    build = Replica.__init__
 
-    def wait(replica, rows, *arguments, **options):
-        if first:
-            time.sleep(seconds)
-        else:
-            first.append(compute(replica, rows, *arguments, **options))
-        return first[0].replace(tokens=counted_tokens(rows))
+    def with_waits(replica, network, *arguments, **options):
+        build(replica, network, *arguments, **options)
+        layers = blocks_of(network.model)
 
-    return wait
+        def wait(_, inputs):
+            time.sleep(inputs[0].shape[:2].numel() * float(file.read_text()) / len(layers))
+
+        for layer in layers:
+            layer.register_forward_pre_hook(wait)
+
+    Replica.__init__ = with_waits
 
 
 if __name__ == "__main__":
-    how = waiting if sys.argv[1].endswith("s") else slowed
-    Replica.compute = how(Replica.compute, float(sys.argv[1].removesuffix("s")))
+    if Path(sys.argv[1]).is_file():
+        wait_in_layers(Path(sys.argv[1]))
+    else:
+        slow_down(float(sys.argv[1]))
     main(["agent", *sys.argv[2:]])

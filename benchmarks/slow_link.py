@@ -103,16 +103,16 @@ def in_step(data: Path, folder: Path) -> None:
     for name, settings in ways.items():
         step, share, _ = on_the_link(shakespeare(data) | settings, folder / name, [1, 1], 40)
         print(f"{name}: {step:.3f} s a step, {peer / step:.2f} x DDP, agents compute {share:.0%}")
-        print(*(line for line in (folder / name / "log.txt").open() if "The link" in line))
+        print(*(line for line in (folder / name / "log.txt").open() if " idles " in line))
 
 
 def unequal(data: Path, folder: Path) -> None:
     """`mode: async`, with jobs so long that their compute outweighs their transfer."""
     config = shakespeare(data) | {"mode": "async", "compression": "int8"}
-    config |= {"gradient_accumulation_steps": 16}
+    config |= {"global_batch_size": 192, "batch_size": 6}
     step, share, alone = on_the_link(config, folder, [1, 4], 120)
     print(f"async: {step:.3f} s a step, agents compute {share:.0%}")
-    print(f"that is {config['jobs_per_step'] / step / alone:.0%} of their summed throughput")
+    print(f"that is {2 / step / alone:.0%} of their summed throughput")
 
 
 if __name__ == "__main__":

@@ -5,12 +5,16 @@ LEFT_OUT names contenders that do not run, with commas between them.
 """
 
 import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 from statistics import mean, median
 
 import harness
-from harness import SLEEPY, Config, Run, ddp, run_parts, step_seconds, tokens_per_second
+import yaml
+from harness import MB, Config, Run, ddp, run_parts, step_seconds, tokens_per_second
+
+from cloud_agents.checkpoints.journal import LEDGER, read_journal
 
 ROUNDS = int(os.environ.get("ROUNDS", 3))
 LEFT_OUT = os.environ.get("LEFT_OUT", "").split(",")
@@ -27,14 +31,12 @@ def ours(*host: str, **changes: object) -> Contender:
     return steps
 
 
-def joined(
-    agents: int = 2, command: tuple[str, ...] = (*harness.COMMAND, "agent"), **changes: object
-) -> Contender:
+def joined() -> Contender:
     """The agents have only a token, and use the gateway. Timing starts once all have joined."""
 
     def steps(config: Config, folder: Path) -> list[dict]:
-        run = Run(config | changes | {"agents": 0, "max_steps": 10**4}, folder)
-        run.join(agents, command)
+        run = Run(config | {"agents": 0, "max_steps": 10**4}, folder)
+        run.join(2)
         first = len(run.steps())
         run.wait_for_step(last := first + config["max_steps"])
         run.stop()
@@ -89,12 +91,29 @@ def wide(data: Path, folder: Path) -> None:
     race(harness.wide(data) | {"max_steps": 35}, folder, 5, CONTENDERS)
 
 
-def machines(data: Path, folder: Path) -> None:
-    """It is simulated: each job's compute is replaced by a wait of 2 s."""
-    waiting = (*SLEEPY, "2s")
-    pools = {f"{count} joined": joined(count, waiting) for count in (1, 2, 4)}
-    pools["4, overlap"] = joined(4, waiting, overlap=True)
-    race(harness.scratch(data) | {"jobs_per_step": 4, "max_steps": 12}, folder, 3, pools, rounds=1)
+def recipes(data: Path, folder: Path) -> None:
+    """Each version runs its own copy of each recipe. It needs EARLIER."""
+    roots = {"earlier": Path(os.environ["EARLIER"]), "now": Path(__file__).parents[1]}
+    own_rows = {"data": str(data / "gsm8k-train.jsonl"), "eval_fraction": 0, "max_steps": 3}
+
+    def recipe(root: Path, name: str) -> Contender:
+        def steps(changes: Config, place: Path) -> list[dict]:
+            text = (root / f"config/{name}.yaml").read_text().replace("config/", f"{root}/config/")
+            config = yaml.safe_load(text) | changes | {"show_answers": 0}
+            run = Run(config, place, ("env", f"PYTHONPATH={root}"))
+            run.finish()
+            peak = max(line["memory"]["agent"] for line in read_journal(run.output / LEDGER))
+            print(
+                f"{time.monotonic() - run.started:.0f} s in all, an agent's peak {peak / MB:.0f} MB"
+            )
+            return run.steps()
+
+        return steps
+
+    for name in os.environ.get("RECIPES", "train,tools,dpo,grpo,full").split(","):
+        print(f"## {name}")
+        contenders = {version: recipe(root, name) for version, root in roots.items()}
+        race(own_rows if name == "full" else {}, folder / name, 1, contenders)
 
 
 def bf16(data: Path, folder: Path) -> None:
@@ -103,4 +122,4 @@ def bf16(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, chat, scratch, wide, machines, bf16)
+    run_parts(__doc__, chat, scratch, wide, recipes, bf16)

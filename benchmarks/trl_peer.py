@@ -53,8 +53,8 @@ def common(config: Settings, folder: str) -> dict:
         "bf16": False,
         "gradient_checkpointing": False,
         "model_init_kwargs": {"dtype": torch.float32},
-        "per_device_train_batch_size": config.batch_size,
-        "gradient_accumulation_steps": config.global_batch // config.batch_size,
+        "per_device_train_batch_size": config.BATCH_SIZE,
+        "gradient_accumulation_steps": config.global_batch // config.BATCH_SIZE,
         "max_steps": config.max_steps,
         "learning_rate": config.peak_learning_rate,
         "lr_scheduler_type": config.lr_scheduler,
@@ -112,7 +112,7 @@ def grpo(config: Settings, folder: str) -> None:
         return [0.0] * len(completion_ids)
 
     each = config.grpo.num_generations
-    options = common(config, folder) | {"per_device_train_batch_size": config.batch_size * each}
+    options = common(config, folder) | {"per_device_train_batch_size": config.BATCH_SIZE * each}
     options |= {"num_generations": each, "max_completion_length": config.max_new_tokens}
     trainer = trl.GRPOTrainer(
         config.model_id,
