@@ -16,7 +16,7 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import DataError, explaining_the_system
 from cloud_agents.launch.running import announced
 from cloud_agents.reporting.console import display
-from cloud_agents.system.files import ROWS
+from cloud_agents.system.files import ROWS, partial_in, temporary
 from cloud_agents.system.libraries import quieten
 
 Metrics = dict[str, Any]
@@ -174,8 +174,8 @@ def _as_files(data: Data, root: Path) -> list[str]:
     digest, folder = hashlib.sha256(), root / ROWS
     with explaining_the_system():
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            with (partial := Path(scratch, "rows")).open("wb") as file:
+        with temporary(partial_in(folder)) as partial:
+            with partial.open("wb") as file:
                 for number, row in enumerate(data, 1):
                     digest.update(line := _line(row, number))
                     file.write(line)

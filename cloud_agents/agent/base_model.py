@@ -12,6 +12,7 @@ from cloud_agents.agent.options import AgentOptions
 from cloud_agents.engine import files
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Base, BaseFiles, Recipe
+from cloud_agents.system.files import atomic_folder
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import Tensors
 
@@ -41,7 +42,7 @@ def obtain_base(
     log.info("Receiving the base model through the pool.")
     folder = files.cached_folder(base.sha256)
     shutil.rmtree(folder, ignore_errors=True)
-    with files.filling(folder) as partial:
+    with atomic_folder(folder) as partial:
         for name, manifest in ask_pool().files.items():
             if not files.is_model_file(name, with_code):
                 raise BadResultError(f"the pool offers {name!r}, which is not a model's file")

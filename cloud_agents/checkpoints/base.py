@@ -11,7 +11,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.system.files import IDENTITY
+from cloud_agents.system.files import IDENTITY, atomic_folder
 
 FOLDER, ORIGIN = "base", ".origin"
 
@@ -46,7 +46,7 @@ def keep_base(config: Settings, source: ModelSource) -> None:
         raise ConfigError(f"{kept} is in the way of the run's copy of its base model. Move it.")
     try:
         shutil.rmtree(kept, ignore_errors=True)
-        with files.filling(kept) as partial:
+        with atomic_folder(kept) as partial:
             shutil.copytree(folder, partial, copy_function=_link, dirs_exist_ok=True)
             (partial / ORIGIN).unlink(missing_ok=True)
             (partial / ORIGIN).write_text(json.dumps([str(folder), config.model_id]), "utf-8")

@@ -1,14 +1,12 @@
 """The output folder, and the fence that keeps a deposed coordinator from changing it."""
 
-import os
-import secrets
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cloud_agents.errors import DeposedError, DiskError
-from cloud_agents.system.files import TERMS
+from cloud_agents.system.files import TERMS, atomic_write, delete, partial_in, sync, temporary
 
 SUMMARY, FAILURE = "summary.json", "failure.txt"
 SPARE_BYTES = 32 * 2**20
@@ -39,13 +37,8 @@ def listing(folder: Path) -> list[Path]:
 def replace_file(root: Path, name: str | Path, content: bytes) -> None:
     """Write a file of the output folder whole or not at all, where no term holds the folder."""
     (root / TERMS).mkdir(exist_ok=True)
-    partial = root / TERMS / f"partial-{secrets.token_hex(4)}"
-    try:
+    with atomic_write(root / name, partial_in(root / TERMS), fsync=True) as partial:
         partial.write_bytes(content)
-        sync(partial)
-        partial.replace(root / name)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def note_failure(root: Path, error: Exception | None) -> None:
@@ -75,7 +68,7 @@ class TermFolder:
             try:
                 self._own.mkdir(parents=True)
             except FileExistsError:
-                raise DeposedError(f"another coordinator has term {term} in {root}") from None
+                raise DeposedError(f"another coordinator has just started in {root}") from None
             self.check()
             for earlier in _terms(root):
                 if earlier < term:
@@ -104,29 +97,15 @@ class TermFolder:
     def writing(self, name: str) -> Iterator[Path]:
         """Yield a path for a file or a folder, which becomes `name` if the block ends well."""
         partial, final = self._own / Path(name).name, self.root / name
-        with self._translated():
-            try:
-                yield partial
-                for path in [partial, *partial.rglob("*")]:
-                    sync(path)
-                self.check()  # A library may have made our folder again after it was moved.
-                final.parent.mkdir(exist_ok=True)
-                if final.is_dir():
-                    self._remove(final)
-                partial.replace(final)
-                sync(final.parent)
-            finally:
-                _delete(partial)
+        with self._translated(), atomic_write(final, partial, fsync=True, rename=self._publish):
+            yield partial
 
     @contextmanager
     def scratch(self) -> Iterator[Path]:
         """Yield a folder on the same disk, for files that go when the block ends."""
-        with self._translated():
-            (path := self._own / "scratch").mkdir(exist_ok=True)
-            try:
-                yield path
-            finally:
-                _delete(path)
+        with self._translated(), temporary(self._own / "scratch") as path:
+            path.mkdir(exist_ok=True)
+            yield path
 
     def remove(self, path: Path) -> None:
         with self._translated():
@@ -139,8 +118,16 @@ class TermFolder:
             self.check()
             path.replace(self._own / name).replace(path.with_name(name))
 
+    def _publish(self, partial: Path, final: Path) -> None:
+        self.check()  # A library may have made our folder again after it was moved.
+        final.parent.mkdir(exist_ok=True)
+        if final.is_dir():
+            self._remove(final)
+        partial.replace(final)
+        sync(final.parent)
+
     def _remove(self, path: Path) -> None:
-        _delete(path.rename(self._own / f"removed-{secrets.token_hex(4)}"))
+        delete(path.rename(partial_in(self._own)))
 
     @contextmanager
     def _translated(self) -> Iterator[None]:
@@ -155,21 +142,3 @@ class TermFolder:
 
 def _terms(root: Path) -> list[int]:
     return [int(path.name) for path in listing(root / TERMS) if path.name.isdigit()]
-
-
-def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
-        path.unlink(missing_ok=True)
-
-
-def sync(path: Path) -> None:
-    """Wait until the file or folder is on the disk."""
-    if os.name == "nt" and path.is_dir():
-        return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

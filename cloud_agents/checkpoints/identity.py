@@ -8,11 +8,18 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cloud_agents.checkpoints.folder import SUMMARY, replace_file, sync
+from cloud_agents.checkpoints.folder import SUMMARY, replace_file
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Name
 from cloud_agents.pool.connection import FILE, Connection
-from cloud_agents.system.files import IDENTITY, TERMS, Versioned, read_versioned
+from cloud_agents.system.files import (
+    IDENTITY,
+    TERMS,
+    Versioned,
+    atomic_write,
+    partial_in,
+    read_versioned,
+)
 
 FORMAT = 1
 HOME = Path(TERMS, "home")  # It holds the path at which the folder was last used.
@@ -49,15 +56,9 @@ def establish(root: Path, new: Identity) -> Identity:
             )
     try:
         (root / TERMS).mkdir(parents=True, exist_ok=True)
-        partial = root / TERMS / f"identity-{secrets.token_hex(4)}"
-        partial.write_text(new.model_dump_json(), "utf-8")
-        sync(partial)
-        try:
-            os.link(partial, root / IDENTITY)
-        except OSError:  # The other won, or this file system has no links.
-            if not (root / IDENTITY).exists():
-                partial.replace(root / IDENTITY)
-        partial.unlink(missing_ok=True)
+        partial = partial_in(root / TERMS)
+        with atomic_write(root / IDENTITY, partial, fsync=True, rename=_rename_unless_present):
+            partial.write_text(new.model_dump_json(), "utf-8")
     except OSError as error:
         raise _cannot_write(root, error) from None
     return claim_identity(root) or new
@@ -79,6 +80,14 @@ def claim_identity(root: Path) -> Identity | None:
     except OSError as error:
         raise _cannot_write(root, error) from None
     return identity
+
+
+def _rename_unless_present(partial: Path, path: Path) -> None:
+    try:
+        os.link(partial, path)
+    except OSError:  # The other won, or this file system has no links.
+        if not path.exists():
+            partial.replace(path)
 
 
 def _home_of(root: Path) -> Path | None:

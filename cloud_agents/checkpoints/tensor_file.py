@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from cloud_agents.checkpoints.whole_file import whole_file
 from cloud_agents.engine.loading import Lazy
 from cloud_agents.system import machine
+from cloud_agents.system.files import atomic_large_file
 
 NAMES = {
     torch.float32: "F32",
@@ -35,7 +35,11 @@ def write_tensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype) -
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
     machine.release_freed_memory()
-    with machine.keeping_no_large_blocks(), whole_file(path) as partial, partial.open("wb") as file:
+    with (
+        machine.keeping_no_large_blocks(),
+        atomic_large_file(path) as partial,
+        partial.open("wb") as file,
+    ):
         file.write(len(text).to_bytes(8, "little") + text)
         for name in order:
             values = tensors[name].read().to(types[name]).reshape(-1).contiguous()

@@ -11,10 +11,11 @@ from cloud_agents.errors import CloudAgentsError, ConfigError, LoginError
 from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.launch.standing import authority_for_tokens
 from cloud_agents.pool import accounts
-from cloud_agents.pool.connection import Connection, read_certificate, write_secret
+from cloud_agents.pool.connection import Connection, read_certificate
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.console import display
+from cloud_agents.system.files import write_secret
 from cloud_agents.transport.store_folder import tiers_of
 
 log = logging.getLogger(__name__)

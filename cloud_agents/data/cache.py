@@ -14,6 +14,7 @@ from pydantic import BaseModel
 from cloud_agents.data.packed import PackedExamples
 from cloud_agents.errors import DiskError
 from cloud_agents.system import machine
+from cloud_agents.system.files import atomic_write
 from cloud_agents.system.locks import waiting_for
 
 VERSION = 3
@@ -84,13 +85,8 @@ def _open_if_whole(folder: Path) -> Entry | None:
 
 
 def _create(folder: Path, build: Callable[[Path], Manifest]) -> Entry:
-    # The name is fixed, so what a killed process left is taken over and not piled up.
-    partial = folder.with_suffix(".partial")
-    partial.mkdir(exist_ok=True)
-    try:
+    with atomic_write(folder, folder.with_suffix(".partial"), fsync=False) as partial:
+        partial.mkdir(exist_ok=True)
         (partial / _MANIFEST).write_text(build(partial).model_dump_json(), encoding="utf-8")
         shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
-    finally:
-        shutil.rmtree(partial, ignore_errors=True)
     return _open(folder)

@@ -4,9 +4,6 @@ import hashlib
 import json
 import logging
 import re
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from huggingface_hub import snapshot_download, try_to_load_from_cache
@@ -62,7 +59,7 @@ def check_index(folder: Path) -> None:
 def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> Path:
     """Download the model and return its folder in the Hub's cache, whose name is the commit."""
     patterns = ["config.json", "generation_config.json", "model*.safetensors*", *also]
-    return download_only(hub_id, revision, *patterns, *["*.py"] * with_code)
+    return download_only(hub_id, revision, *patterns, *(["*.py"] if with_code else []))
 
 
 def download_only(hub_id: str, revision: str | None, *patterns: str) -> Path:
@@ -82,18 +79,3 @@ def download_only(hub_id: str, revision: str | None, *patterns: str) -> Path:
 
 def cached_folder(sha256: str) -> Path:
     return machine.cache_folder() / "models" / sha256
-
-
-@contextmanager
-def filling(folder: Path) -> Iterator[Path]:
-    """Yield a folder to write in, which takes the given one's name only once it is whole."""
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder.parent) as scratch:
-        partial = Path(scratch, "partial")
-        partial.mkdir()
-        yield partial
-        try:
-            partial.rename(folder)
-        except OSError:
-            if not folder.is_dir():  # Otherwise another process was quicker.
-                raise

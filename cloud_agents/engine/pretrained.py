@@ -15,6 +15,7 @@ from cloud_agents.engine.loading import BaseReader, stored_tensors
 from cloud_agents.engine.network import Network
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Recipe
+from cloud_agents.system.files import atomic_folder
 
 PICKLED_WEIGHTS = "pytorch_model*.bin*"
 ADDED = re.compile(r"\.(lora_|modules_to_save|trainable_tokens)")  # PEFT adds these to a model.
@@ -64,8 +65,8 @@ def require_all_weights(recipe: Recipe, folder: Path, skeleton: Network, name: s
     )
     report = loaded[1]
     if missing := sorted(report["missing_keys"]):
-        strangers = sorted(report["unexpected_keys"])
-        hint = f' They have others, such as "{strangers[0]}".' if strangers else ""
+        unexpected = sorted(report["unexpected_keys"])
+        hint = f' They have others, such as "{unexpected[0]}".' if unexpected else ""
         more = f" and {len(missing) - NAMED} more" if missing[NAMED:] else ""
         raise ConfigError(
             f"model_id: the files of {name} lack the weights {', '.join(missing[:NAMED])}{more}, "
@@ -98,7 +99,7 @@ def _as_safetensors(folder: Path, config: Settings) -> Path:
         raise ConfigError(f"model_id: {config.model_id} has no model.safetensors file")
     converted = files.cached_folder(files.files_sha256([folder / "config.json", *pickles]))
     if not converted.is_dir():
-        with files.filling(converted) as partial:
+        with atomic_folder(converted) as partial:
             AutoModelForCausalLM.from_pretrained(
                 folder, trust_remote_code=config.trust_remote_code, use_kernels=False
             ).save_pretrained(partial)

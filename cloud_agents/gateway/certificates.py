@@ -13,8 +13,8 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
 from cloud_agents.errors import ConfigError
-from cloud_agents.pool.connection import write_secret
 from cloud_agents.pool.http import AUTHORITY_NAME, POOL_NAME
+from cloud_agents.system.files import write_secret
 
 AUTHORITY, AUTHORITY_WITH_KEY, SERVER = "authority.crt", "authority.pem", "server.pem"
 # Tokens hold the authority, so it must outlast them. The gateway renews its own as it runs.

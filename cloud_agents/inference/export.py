@@ -8,8 +8,8 @@ from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
 from cloud_agents.checkpoints.export import Export, export_dtype
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.engine.files import filling
 from cloud_agents.errors import ConfigError, DiskError
+from cloud_agents.system.files import atomic_folder
 from cloud_agents.training.loading import open_checkpoint
 
 GGUF_TYPES = ("f16", "q8_0", "q4_0")
@@ -41,7 +41,7 @@ def export_checkpoint(
             target.mkdir(parents=True, exist_ok=True)
             writer.write(target)
         else:
-            with filling(target.resolve()) as partial:
+            with atomic_folder(target.resolve()) as partial:
                 if adapter:
                     export.write_adapter(partial)
                 else:

@@ -7,9 +7,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from cloud_agents.errors import ConfigError
-from cloud_agents.pool.connection import write_secret
 from cloud_agents.system import machine
-from cloud_agents.system.files import read_versioned
+from cloud_agents.system.files import read_versioned, write_secret
 from cloud_agents.system.processes import ProcessRecord
 
 

@@ -25,13 +25,13 @@ from cloud_agents.pool.connection import (
     STORE,
     Connection,
     read_certificate,
-    write_secret,
 )
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import RUNNING
 from cloud_agents.system import machine
 from cloud_agents.system.child import Child
+from cloud_agents.system.files import write_secret
 from cloud_agents.system.processes import ProcessRecord
 
 log = logging.getLogger(__name__)

@@ -1,7 +1,6 @@
 """How to reach a pool: from the settings, a join token or a run's private connection file."""
 
 import base64
-import os
 import re
 import ssl
 import zlib
@@ -14,7 +13,7 @@ from pydantic import ConfigDict, Field
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, NoPoolError
 from cloud_agents.jobs import Name
-from cloud_agents.system.files import Versioned, read_versioned
+from cloud_agents.system.files import Versioned, read_versioned, write_secret
 from cloud_agents.system.text import decode
 
 FORMAT, STANDING_FORMAT = 1, 2
@@ -128,17 +127,6 @@ class Connection(Versioned):
         )
         packed = base64.urlsafe_b64encode(zlib.compress(text.encode()))
         return f"ca{self.format}." + packed.decode().rstrip("=")
-
-
-def write_secret(path: Path, text: str) -> None:
-    """Write a file that only this user may read, whole or not at all."""
-    partial = path.with_name(f".{path.name}.partial")
-    descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-    with os.fdopen(descriptor, "w", encoding="utf-8") as file:
-        file.write(text)
-        file.flush()
-        os.fsync(descriptor)
-    partial.replace(path)
 
 
 def _read_password(path: Path) -> str:

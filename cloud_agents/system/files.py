@@ -1,5 +1,10 @@
-"""Reading a small JSON file that names its format's version."""
+"""Writing a file whole or not at all, and reading a JSON file that names its format's version."""
 
+import os
+import secrets
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import ClassVar, TypeVar
 
@@ -36,3 +41,96 @@ def read_versioned(kind: type[V], path: Path, if_malformed: str) -> V | None:
     if found.format > kind.newest:
         raise ConfigError(f"{path} has format {found.format}: upgrade cloud-agents")
     return found
+
+
+@contextmanager
+def atomic_write(
+    path: Path,
+    partial: Path | None = None,
+    *,
+    fsync: bool,
+    rename: Callable[[Path, Path], object] = os.replace,
+) -> Iterator[Path]:
+    """Yield a path for a file or a folder, which is renamed to `path` if the block ends well.
+
+    By default that is a new name beside `path`. With a fixed `partial`, what killed processes
+    leave does not pile up, but only one may write at a time.
+    """
+    with temporary(partial or partial_in(path.parent)) as written:
+        yield written
+        if fsync:
+            for each in [written, *written.rglob("*")]:
+                sync(each)
+        rename(written, path)
+
+
+@contextmanager
+def atomic_folder(folder: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `folder`, unless another process fills that first."""
+    with atomic_write(folder, fsync=False, rename=_rename_unless_filled) as partial:
+        partial.mkdir(parents=True)
+        yield partial
+
+
+@contextmanager
+def atomic_large_file(path: Path) -> Iterator[Path]:
+    """Yield where to write. On Linux a kill leaves nothing, as the file has no name till done."""
+    with atomic_write(path, path.with_name(f".{path.name}.partial"), fsync=False) as partial:
+        partial.unlink(missing_ok=True)
+        try:
+            descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
+            unnamed = Path(f"/proc/self/fd/{descriptor}")
+        except (AttributeError, OSError):  # This system or this disk has no such files.
+            descriptor, unnamed = os.open(partial, os.O_CREAT | os.O_RDWR, 0o666), None
+        with os.fdopen(descriptor, "rb"):
+            yield unnamed or partial
+            os.fsync(descriptor)
+            if unnamed:  # Only with a folder's descriptor does Python follow the link.
+                os.link(unnamed, partial.absolute(), src_dir_fd=descriptor, follow_symlinks=True)
+
+
+def write_secret(path: Path, text: str) -> None:
+    """Write a file that only this user may read, whole or not at all."""
+    with atomic_write(path, path.with_name(f".{path.name}.partial"), fsync=True) as partial:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        with os.fdopen(descriptor, "w", encoding="utf-8") as file:
+            file.write(text)
+
+
+def partial_in(folder: Path) -> Path:
+    return folder / f".partial-{secrets.token_hex(8)}"
+
+
+@contextmanager
+def temporary(path: Path) -> Iterator[Path]:
+    """Yield the path, and delete whatever is there when the block ends."""
+    try:
+        yield path
+    finally:
+        delete(path)
+
+
+def delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)
+
+
+def sync(path: Path) -> None:
+    """Wait until the file or folder is on the disk."""
+    if os.name == "nt" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def _rename_unless_filled(partial: Path, folder: Path) -> None:
+    try:
+        partial.rename(folder)
+    except OSError:
+        if not folder.is_dir():
+            raise

@@ -14,6 +14,7 @@ from safetensors import SafetensorError
 from cloud_agents.errors import BadResultError, ConflictError
 from cloud_agents.pool.answers import BYTES
 from cloud_agents.pool.couch import CouchDocuments
+from cloud_agents.system.files import atomic_write
 from cloud_agents.transport.chunks import Areas, Blob, disk_errors
 
 HEADER_BYTES = 4096
@@ -114,14 +115,8 @@ class Folder:
         return sorted(path.name for path in self._root.glob(f"{prefix}*"))
 
     def put(self, area: str, name: str, data: bytes) -> None:
-        partial = self._root / area / f".{secrets.token_hex(8)}"
-        with disk_errors(self._root):
-            try:
-                partial.write_bytes(data)
-                partial.replace(self._root / area / name)
-            except OSError:
-                partial.unlink(missing_ok=True)
-                raise
+        with disk_errors(self._root), atomic_write(self._root / area / name, fsync=False) as path:
+            path.write_bytes(data)
 
     def get(self, area: str, name: str, limit: int) -> bytes:
         path = self._root / area / name

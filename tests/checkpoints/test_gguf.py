@@ -22,8 +22,8 @@ TOKENS = torch.tensor([[5, 6, 7, 8, 9, 10]])
 KILLED = """
 import os, sys
 from pathlib import Path
-from cloud_agents.checkpoints.whole_file import whole_file
-with whole_file(Path(sys.argv[1])) as path:
+from cloud_agents.system.files import atomic_large_file
+with atomic_large_file(Path(sys.argv[1])) as path:
     path.write_text("half")
     os.kill(os.getpid(), 9)
 """

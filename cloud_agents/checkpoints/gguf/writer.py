@@ -16,12 +16,12 @@ from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.gguf import families
 from cloud_agents.checkpoints.gguf.modelfile import modelfile
 from cloud_agents.checkpoints.gguf.vocabulary import Vocabulary
-from cloud_agents.checkpoints.whole_file import whole_file
 from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.engine.generation import ends_of
 from cloud_agents.engine.loading import Lazy
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
+from cloud_agents.system.files import atomic_large_file
 
 MODEL, MODELFILE = "model.gguf", "Modelfile"
 VALUES_AT_ONCE = 2**21
@@ -44,7 +44,10 @@ class GgufExport:
     def write(self, folder: Path) -> None:
         tensors, start = dict(self._tensors()), self._start_token()
         context = min(OLLAMA_CONTEXT, self._config.max_position_embeddings)
-        with whole_file(folder / MODELFILE) as text, whole_file(folder / MODEL) as path:
+        with (
+            atomic_large_file(folder / MODELFILE) as text,
+            atomic_large_file(folder / MODEL) as path,
+        ):
             text.write_text(modelfile(self._export.encoder, start, context), "utf-8")
             with closing(gguf.GGUFWriter(path, self._family.name)) as writer:
                 self._describe(writer, tensors, adds_start=bool(start))

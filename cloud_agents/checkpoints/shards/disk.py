@@ -12,6 +12,7 @@ from pydantic import ValidationError
 
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Manifest, Shard, ShardSet
+from cloud_agents.system.files import atomic_write
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import OnProgress, Tensors, require_shape
 
@@ -34,17 +35,11 @@ def download(
     tensors: Tensors, source: Manifest, shard: Shard, to: Path, progress: OnProgress
 ) -> None:
     """Download a shard. Its file appears whole and checked, or not at all."""
-    partial = to.with_name(PARTIAL)
-    try:
-        require_shape(source, "uint8", shard.size)
+    require_shape(source, "uint8", shard.size)
+    with atomic_write(to, to.with_name(PARTIAL), fsync=True) as partial:
         tensors.get_file(source, partial, progress)
-        with partial.open("r+b") as file:
-            os.fsync(file.fileno())
         if not has_hash(partial, shard.sha256, progress):
             raise BadResultError("the shard has the wrong hash")
-        partial.replace(to)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 class ShardDisk:
@@ -84,11 +79,9 @@ class ShardDisk:
         if finished:
             (self._root / f"{manifest.id}{FINISHED}").touch()
         if manifest.id not in self.sets:
-            with (self._root / PARTIAL).open("w", encoding="utf-8") as file:
-                file.write(manifest.model_dump_json(indent=2))
-                file.flush()
-                os.fsync(file.fileno())
-            (self._root / PARTIAL).replace(self._root / f"{manifest.id}{MANIFEST}")
+            path = self._root / f"{manifest.id}{MANIFEST}"
+            with atomic_write(path, self._root / PARTIAL, fsync=True) as partial:
+                partial.write_text(manifest.model_dump_json(indent=2), "utf-8")
             self.sets[manifest.id] = manifest
 
     def receive(
