@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -22,25 +22,33 @@ NAMES = {
 }
 
 
+def header(
+    tensors: Mapping[str, tuple[torch.dtype, Sequence[int]]], metadata: Mapping[str, object]
+) -> tuple[bytes, list[str]]:
+    """Return a file's first bytes, and the order in which the tensors must follow them."""
+    order = sorted(tensors, key=lambda name: -tensors[name][0].itemsize)  # So that each is aligned.
+    entries: dict[str, object] = {"__metadata__": {k: str(v) for k, v in metadata.items()}}
+    end = 0
+    for name in order:
+        dtype, shape = tensors[name]
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        entries[name] = {"dtype": NAMES[dtype], "shape": shape, "data_offsets": [start, end]}
+    text = json.dumps(entries).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text, order
+
+
 def write_tensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype) -> None:
     """Write the tensors, those of floating point in `dtype`."""
     types = {name: dtype if t.dtype.is_floating_point else t.dtype for name, t in tensors.items()}
-    order = sorted(tensors, key=lambda name: -types[name].itemsize)  # So that each is aligned.
-    header: dict[str, object] = {"__metadata__": {"format": "pt"}}
-    end = 0
-    for name in order:
-        shape = tensors[name].shape
-        start, end = end, end + types[name].itemsize * math.prod(shape)
-        header[name] = {"dtype": NAMES[types[name]], "shape": shape, "data_offsets": [start, end]}
-    text = json.dumps(header).encode()
-    text += b" " * (-len(text) % 8)
+    start, order = header({n: (types[n], t.shape) for n, t in tensors.items()}, {"format": "pt"})
     machine.release_freed_memory()
     with (
         machine.keeping_no_large_blocks(),
         atomic_large_file(path) as partial,
         partial.open("wb") as file,
     ):
-        file.write(len(text).to_bytes(8, "little") + text)
+        file.write(start)
         for name in order:
             values = tensors[name].read().to(types[name]).reshape(-1).contiguous()
             file.write(values.view(torch.uint8).numpy().data)

@@ -13,12 +13,12 @@ from torch import Tensor
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
+from cloud_agents.checkpoints.tensor_file import header
 from cloud_agents.engine.optimizer import in_optimizer_order
 from cloud_agents.errors import BadResultError
 from cloud_agents.jobs import SHARD_FORMAT, Shard
 
 RECORD, JOURNAL = "cloud_agents.record", "cloud_agents.journal."
-DTYPES = {torch.float32: "F32", torch.uint8: "U8"}
 
 Layer = dict[str, Tensor]
 
@@ -61,19 +61,11 @@ class ShardBytes:
     """
 
     def __init__(self, layers: Sequence[Layer], cut: range, version: int) -> None:
-        tensors = [pair for number in cut for pair in layers[number].items()]
-        tensors.sort(key=lambda pair: -pair[1].itemsize)  # Keeps the floats aligned.
+        tensors = {name: tensor for number in cut for name, tensor in layers[number].items()}
         about = {"format": SHARD_FORMAT, "version": version, "layers": f"{cut[0]}-{cut[-1]}"}
-        header: dict[str, object] = {"__metadata__": {k: str(v) for k, v in about.items()}}
-        end = 0
-        for name, tensor in tensors:
-            place = [end, end := end + tensor.nbytes]
-            shape = {"dtype": DTYPES[tensor.dtype], "shape": list(tensor.shape)}
-            header[name] = {**shape, "data_offsets": place}
-        text = json.dumps(header).encode()
-        text += b" " * (-len(text) % 8)
-        self._parts = [np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)]
-        self._parts += [tensor.reshape(-1).numpy().view(np.uint8) for _, tensor in tensors]
+        start, order = header({name: (t.dtype, t.shape) for name, t in tensors.items()}, about)
+        self._parts = [np.frombuffer(start, np.uint8)]
+        self._parts += [tensors[name].reshape(-1).numpy().view(np.uint8) for name in order]
         self._cut, self.size = cut, sum(map(len, self._parts))
 
     def describe(self) -> Shard:
