@@ -2,26 +2,23 @@
 
 import ipaddress
 import itertools
+import os
 import ssl
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import partial
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPException
+from json import dumps
 from typing import Any
-from urllib.parse import quote, urlencode, urlsplit
+from urllib.parse import quote, unquote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
 
-import httpx
+import certifi
+import urllib3
 
-from cloud_agents.errors import (
-    BadResultError,
-    ConfigError,
-    LoginError,
-    UnavailableError,
-)
-from cloud_agents.pool.answers import BYTES, JSON, Answer, is_from_server
+from cloud_agents.errors import BadResultError, ConfigError, LoginError, UnavailableError
+from cloud_agents.pool.answers import JSON, Answer, is_from_server
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -31,6 +28,8 @@ MAX_SESSIONS = 5
 # Every request then searches through them, so connections must not grow old.
 REQUESTS_PER_CONNECTION = 100
 MAX_REPLY = 64 * 2**20
+PIECE_BYTES = 2**18  # A body is sent in pieces, each with a timeout of its own.
+SMALL_BYTES = 2**14  # A body of this size fits in the socket's buffer, so it never waits.
 AUTHORITY_NAME, POOL_NAME = "Cloud Agents pool authority", "cloud-agents-pool.invalid"
 
 
@@ -42,28 +41,37 @@ def is_loopback(url: str) -> bool:
         return host == "localhost"
 
 
-class _OfOnePool(ssl.SSLContext):
-    """A pool's own authority signs for nobody else, so the pool is known at any address."""
-
-    def wrap_socket(self, *arguments: Any, **options: Any) -> ssl.SSLSocket:
-        options["server_hostname"] = POOL_NAME
-        return super().wrap_socket(*arguments, **options)
-
-
-def trust(url: str, ca: str | None) -> ssl.SSLContext:
-    if ca:
-        (own := _OfOnePool(ssl.PROTOCOL_TLS_CLIENT)).load_verify_locations(cadata=ca)
-        is_a_pools = any(AUTHORITY_NAME in str(each["subject"]) for each in own.get_ca_certs())
-        return own if is_a_pools else ssl.create_default_context(cadata=ca)
-    if url.startswith("https:"):
-        return httpx.create_ssl_context()
-    return ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+def _tls_options(ca: str | None) -> dict[str, Any]:
+    if not ca:
+        file, folder = os.environ.get("SSL_CERT_FILE"), os.environ.get("SSL_CERT_DIR")
+        file = file or (None if folder else certifi.where())
+        return {"ssl_context": ssl.create_default_context(cafile=file, capath=folder)}
+    (own := ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)).load_verify_locations(cadata=ca)
+    if any(AUTHORITY_NAME in str(each["subject"]) for each in own.get_ca_certs()):
+        # A pool's own authority signs for nobody else, so the pool is known at any address.
+        return {"ssl_context": own, "server_hostname": POOL_NAME}
+    return {"ssl_context": ssl.create_default_context(cadata=ca)}
 
 
-def proxy_for(url: str) -> str | None:
+def _client(url: str, tls: Mapping[str, Any]) -> urllib3.PoolManager:
+    """Return a client of one connection, through the proxy that the environment names for `url`."""
     parts, proxies = urlsplit(url), getproxies()
-    direct = is_loopback(url) or proxy_bypass(parts.netloc)
-    return None if direct else proxies.get(parts.scheme) or proxies.get("all")
+    proxy = proxies.get(parts.scheme) or proxies.get("all")
+    if not proxy or is_loopback(url) or proxy_bypass(parts.netloc):
+        return urllib3.PoolManager(**tls)
+    try:
+        if proxy.startswith("socks"):
+            from urllib3.contrib.socks import SOCKSProxyManager
+
+            return SOCKSProxyManager(proxy.replace("socks5:", "socks5h:"), **tls)
+        place = urllib3.util.parse_url(proxy if "://" in proxy else f"http://{proxy}")
+        login = urllib3.make_headers(proxy_basic_auth=place.auth and unquote(place.auth))
+        return urllib3.ProxyManager(place.url, proxy_headers=login, **tls)
+    except (ImportError, ValueError):
+        raise ConfigError(
+            "cannot use the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY. Give it as "
+            "http://host:port, or for socks5:// run: pip install pysocks"
+        ) from None
 
 
 class Server:
@@ -88,24 +96,13 @@ class Server:
         self._requests = itertools.count(1)
         self._refusal: LoginError | None = None
         self._lock = threading.Lock()
-        self._trust, self._has_proxy = trust(url, ca), bool(proxy_for(url))
-        self._idle: list[tuple[HTTPConnection, float]] = []
-        try:
-            self._http = httpx.Client(
-                verify=self._trust,
-                trust_env=not is_loopback(url),
-                limits=httpx.Limits(max_connections=None, max_keepalive_connections=16),
-                headers={"Accept": "application/json", "Accept-Encoding": "identity"},
-            )
-        except (ImportError, ValueError, httpx.InvalidURL):
-            raise ConfigError(
-                "cannot use the proxy in HTTPS_PROXY, HTTP_PROXY or ALL_PROXY. Give it as "
-                "http://host:port, or for socks5:// run: pip install socksio"
-            ) from None
+        self._tls = _tls_options(ca) if any(u.startswith("https:") for u in self._urls) else {}
+        self._cookies: dict[str, str] = {}
+        self._idle: list[tuple[urllib3.PoolManager, str, float]] = []
 
     def json(self, method: str, *path: str, has: str | None = None, **options: Any) -> Any:
         """Return the answer. If it is an object, it must have the key `has`."""
-        return self._answer(method, path, partial(self._send, method, path, **options)).json(has)
+        return self.request(method, *path, **options).json(has)
 
     def rows(self, method: str, *path: str, **options: Any) -> list[Any]:
         """Return the answer, which must be a list."""
@@ -113,36 +110,13 @@ class Server:
             return found
         raise UnavailableError(f"{self.url} does not answer as CouchDB does")
 
-    def request(self, method: str, *path: str, **options: Any) -> bytes:
-        return self._answer(method, path, partial(self._send, method, path, **options)).body
-
-    def upload(self, *path: str, params: dict[str, int], data: memoryview) -> None:
-        """PUT a body straight from the caller's buffer. httpx copies, at a third of the speed."""
-        if self._has_proxy:
-            self.json("PUT", *path, has="ok", params=params, content=bytes(data))
-        else:
-            self._answer("PUT", path, partial(self._exchange, "PUT", path, params, data)).json("ok")
-
-    def download(self, *path: str, params: dict[str, int], into: memoryview) -> None:
-        """GET a body of a known size straight into the caller's buffer."""
-        if self._has_proxy:
-            body = self.request("GET", *path, params=params, limit=len(into), kind=BYTES)
-            self._require_size(len(body), into)
-            into[:] = body
-        else:
-            self._answer("GET", path, partial(self._exchange, "GET", path, params, into))
-
-    def close(self) -> None:
-        self._http.close()
-        self._close_idle()
-
-    def _answer(self, method: str, path: tuple[str, ...], send: Callable[[], Answer]) -> Answer:
+    def request(self, method: str, *path: str, **options: Any) -> Answer:
         """Send a request in the session, and return its answer if that is a success."""
         expired = 0
         # A server that restarts forgets its sessions, and may do so again while we renew ours.
         for _ in range(MAX_SESSIONS if self._login else 1):
             session = self._log_in(expired) if self._sessions == expired else self._sessions
-            answer = send()
+            answer = self._send(method, path, **options)
             if not (answer.status == 401 and answer.reason):
                 break
             expired = session
@@ -151,12 +125,16 @@ class Server:
             return answer
         raise answer.error(f"{method} /{'/'.join(path)}")
 
+    def close(self) -> None:
+        """Close the idle connections. A later request opens a new one."""
+        self._idle.clear()  # urllib3 closes the connection of a client that is dropped.
+
     def _log_in(self, expired: int) -> int:
         with self._lock:
             if self._refusal:
                 raise self._refusal
             if self._login and self._sessions == expired:
-                self._http.cookies.clear()  # One of another address would be sent with chunks.
+                self._cookies.clear()
                 answer = self._open_session()
                 if answer.status in (401, 403) and answer.reason:
                     self._refusal = answer.refused_login(self._login["name"])
@@ -178,80 +156,79 @@ class Server:
         method: str,
         path: tuple[str, ...],
         *,
+        params: Mapping[str, object] | None = None,
+        json: object = None,
+        content: bytes | memoryview = b"",
+        kind: str = JSON,
         wait: float = 0,
         limit: int = MAX_REPLY,
-        kind: str = JSON,
-        **options: Any,
+        into: memoryview | None = None,
     ) -> Answer:
-        tried, url = self.url, self._url_of(path)
-        timeout = httpx.Timeout(SILENCE_SECONDS + wait, connect=CONNECT_SECONDS)
-        if next(self._requests) % REQUESTS_PER_CONNECTION == 0:
-            options["headers"] = {**options.get("headers", {}), "Connection": "close"}
-        parts, size = [], 0
+        """Send `json`, or `content` of a `kind`. A GET expects that kind, and may fill `into`."""
+        url = self.url
+        target = "/".join([url, *(quote(part, safe="") for part in path)])
+        body = memoryview(
+            content
+            if json is None
+            else dumps(json, separators=(",", ":"), allow_nan=False).encode()
+        )
+        cookies = "; ".join(list(self._cookies.values()))
+        headers = {"Accept": JSON} | ({"Cookie": cookies} if cookies else {})
+        if body:
+            headers |= {"Content-Type": kind, "Content-Length": str(len(body))}
+        # urllib3 sends a body under the timeout for connecting.
+        connect = SILENCE_SECONDS if len(body) > SMALL_BYTES else CONNECT_SECONDS
+        pieces = [body[at : at + PIECE_BYTES] for at in range(0, len(body), PIECE_BYTES)]
+        client, is_new = self._take(url)
         try:
-            with self._http.stream(method, url, timeout=timeout, **options) as reply:
-                is_servers = is_from_server(reply.headers.get, kind)
-                for part in reply.iter_bytes():
-                    parts.append(part)
-                    size += len(part)
-                    if size > (limit if reply.is_success and is_servers else MAX_REPLY):
-                        raise BadResultError(f"/{'/'.join(path)} is larger than {limit} bytes")
-        except httpx.RequestError as error:
-            failure = self._unreachable(error)
-            if isinstance(error, httpx.ConnectError | httpx.ConnectTimeout):
-                self.url = self._urls[(self._urls.index(tried) + 1) % len(self._urls)]
-            raise failure from None
-        return Answer(self.url, reply.status_code, b"".join(parts), is_servers)
+            with client.urlopen(
+                method,
+                f"{target}?{urlencode(params)}" if params else target,
+                body=pieces or None,
+                headers=headers,
+                timeout=urllib3.Timeout(connect=connect, read=SILENCE_SECONDS + wait),
+                retries=False,
+                redirect=False,
+                preload_content=False,
+            ) as reply:
+                is_servers = is_from_server(reply.headers.get, kind if method == "GET" else JSON)
+                if not (reply.status == 200 and is_servers):
+                    limit, into = MAX_REPLY, None
+                text = reply.read(limit + 1) if into is None else _read_into(reply, into)
+                if len(text) > limit:
+                    raise BadResultError(f"/{'/'.join(path)} is larger than {limit} bytes")
+        except (urllib3.exceptions.HTTPError, HTTPException, OSError) as error:
+            self.close()  # Whatever broke this connection has likely broken the others too.
+            if is_new and not wait:  # A long poll can time out at a good address.
+                self.url = self._urls[(self._urls.index(url) + 1) % len(self._urls)]
+            raise _unreachable(url, error) from None
+        for cookie in reply.headers.getlist("Set-Cookie"):
+            self._cookies[cookie.partition("=")[0]] = cookie.partition(";")[0]
+        if next(self._requests) % REQUESTS_PER_CONNECTION:
+            self._idle.append((client, url, time.monotonic()))
+        return Answer(url, reply.status, text, is_servers)
 
-    def _exchange(
-        self, method: str, path: tuple[str, ...], params: dict[str, int], buffer: memoryview
-    ) -> Answer:
-        connection, target = self._connection(), urlsplit(self._url_of(path)).path
-        cookies = "; ".join(f"{each.name}={each.value}" for each in list(self._http.cookies.jar))
-        try:
-            body = buffer if method == "PUT" else None
-            with suppress(BrokenPipeError, ConnectionResetError):  # A refusal may have come early.
-                connection.request(
-                    method, f"{target}?{urlencode(params)}", body, {"Cookie": cookies}
-                )
-            reply = connection.getresponse()
-            is_servers = is_from_server(reply.getheader, BYTES if method == "GET" else JSON)
-            if (method, reply.status, is_servers) == ("GET", 200, True):
-                self._require_size(reply.readinto(buffer) + len(reply.read(1)), buffer)
-            text = reply.read(MAX_REPLY)
-        except (OSError, HTTPException, UnavailableError) as error:
-            connection.close()
-            self._close_idle()  # Whatever broke this one has likely broken them too.
-            raise self._unreachable(error) from None
-        self._idle.append((connection, time.monotonic()))
-        return Answer(self.url, reply.status, text, is_servers)
+    def _take(self, url: str) -> tuple[urllib3.PoolManager, bool]:
+        """Return a client for one request, and whether it is new."""
+        with suppress(IndexError):
+            while True:
+                client, its_url, since = self._idle.pop()
+                if its_url == url and time.monotonic() - since < IDLE_SECONDS:
+                    return client, False
+        return _client(url, self._tls), True
 
-    def _connection(self) -> HTTPConnection:
-        with self._lock:
-            while self._idle:
-                connection, since = self._idle.pop()
-                if time.monotonic() - since < IDLE_SECONDS:
-                    return connection
-                connection.close()
-        parts = urlsplit(self.url)
-        if parts.scheme == "http":
-            return HTTPConnection(parts.netloc, timeout=SILENCE_SECONDS)
-        return HTTPSConnection(parts.netloc, timeout=SILENCE_SECONDS, context=self._trust)
 
-    def _close_idle(self) -> None:
-        with self._lock:
-            while self._idle:
-                self._idle.pop()[0].close()
+def _read_into(reply: Any, buffer: memoryview) -> bytes:
+    """Fill the buffer from the socket. urllib3's own `readinto` copies, and is a quarter slower."""
+    raw = reply._original_response
+    if raw.readinto(buffer) + len(raw.read(1)) != len(buffer):
+        raise HTTPException(f"it did not send the {len(buffer)} bytes of a chunk")
+    reply.release_conn()
+    return b""
 
-    def _url_of(self, path: tuple[str, ...]) -> str:
-        return "/".join([self.url, *(quote(part, safe="") for part in path)])
 
-    def _require_size(self, size: int, buffer: memoryview) -> None:
-        if size != len(buffer):
-            raise UnavailableError(f"{self.url} did not send the {len(buffer)} bytes of a chunk")
-
-    def _unreachable(self, error: Exception) -> UnavailableError:
-        cause = str(error) or type(error).__name__
-        if "CERTIFICATE_VERIFY_FAILED" in cause:
-            cause = f"its certificate is not the pool's, so it got no password: {cause}"
-        return UnavailableError(f"cannot reach CouchDB at {self.url} ({cause})")
+def _unreachable(url: str, error: Exception) -> UnavailableError:
+    cause = str(error.__cause__ or error) or type(error).__name__
+    if "CERTIFICATE_VERIFY_FAILED" in cause:
+        cause = f"its certificate is not the pool's, so it got no password: {cause}"
+    return UnavailableError(f"cannot reach CouchDB at {url} ({cause})")

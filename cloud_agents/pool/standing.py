@@ -9,6 +9,7 @@ from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import FILE, Connection
 from cloud_agents.pool.couch import CouchDocuments
+from cloud_agents.pool.http import Server
 from cloud_agents.pool.pool import Pool
 from cloud_agents.system import machine
 from cloud_agents.system.files import IDENTITY, TERMS, read_versioned
@@ -69,14 +70,16 @@ def machines(pool: Pool) -> list[dict[str, Any]]:
     if not (pool.connection.is_standing and "_admin" in pool.roles()):
         return []
     assert isinstance(pool.documents, CouchDocuments)
-    server, prefix = pool.documents.server, f"{USER_ID}{pool.name}-"
-    ids = (row["id"] for row in server.json("GET", USERS, "_all_docs", has="rows")["rows"])
-    seen = server.json("GET", SEEN_PATH)
+    seen = pool.documents.server.json("GET", SEEN_PATH)
     return [
-        {"name": id.removeprefix(prefix), "last_seen_seconds": seen.get(id.removeprefix(USER_ID))}
-        for id in ids
-        if id.startswith(prefix)
+        {"name": name, "last_seen_seconds": seen.get(f"{pool.name}-{name}")}
+        for name in invited_names(pool.documents.server, pool.name)
     ]
+
+
+def invited_names(server: Server, pool: str) -> list[str]:
+    prefix, rows = f"{USER_ID}{pool}-", server.json("GET", USERS, "_all_docs", has="rows")["rows"]
+    return [row["id"].removeprefix(prefix) for row in rows if row["id"].startswith(prefix)]
 
 
 def _was_begun_off(root: Path) -> bool:

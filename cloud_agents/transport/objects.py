@@ -89,12 +89,14 @@ class Attachments:
             "",
         ]
         body = b"\r\n".join([*map(str.encode, head), data, f"--{boundary}--".encode()])
-        headers = {"Content-Type": f'multipart/related; boundary="{boundary}"'}
+        kind = f'multipart/related; boundary="{boundary}"'
         with suppress(ConflictError):  # An earlier try arrived, and its reply did not.
-            self._documents.server.json("PUT", area, name, has="ok", content=body, headers=headers)
+            self._documents.server.json("PUT", area, name, has="ok", content=body, kind=kind)
 
     def get(self, area: str, name: str, limit: int) -> bytes:
-        return self._documents.server.request("GET", area, name, "chunk", limit=limit, kind=BYTES)
+        return self._documents.server.request(
+            "GET", area, name, "chunk", limit=limit, kind=BYTES
+        ).body
 
 
 class Folder:

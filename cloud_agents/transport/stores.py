@@ -4,6 +4,7 @@ from pathlib import Path
 
 from cloud_agents.errors import ConfigError, StoreError, UnavailableError
 from cloud_agents.jobs import Leader, TensorStoreKind
+from cloud_agents.pool.answers import BYTES
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server
 from cloud_agents.pool.pool import Pool
@@ -29,10 +30,11 @@ class GatewayChunks:
         return self._server.rows("GET", GATEWAY_PATH, "_areas", params={"prefix": prefix})
 
     def put(self, blob: Blob, index: int, data: memoryview) -> None:
-        self._server.upload(*_path(blob, index), params=_query(blob), data=data)
+        path, query = _path(blob, index), _query(blob)
+        self._server.json("PUT", *path, has="ok", params=query, content=data, kind=BYTES)
 
     def get(self, blob: Blob, index: int, into: memoryview) -> None:
-        self._server.download(*_path(blob, index), params=_query(blob), into=into)
+        self._server.request("GET", *_path(blob, index), params=_query(blob), into=into, kind=BYTES)
 
 
 def reachable_stores(pool: Pool) -> dict[TensorStoreKind, Chunks]:

@@ -126,4 +126,4 @@ def test_it_watches_from_a_join_token_and_never_imports_torch(lab, command, spaw
     watcher = spawn("status", "--watch", "--json", "--join", token, command=python)
     watcher.wait_until(lambda: watcher.log.count('"cause": "no_agents"') >= 2)
     imported = {line.rpartition("|")[2].strip() for line in watcher.log.splitlines()}
-    assert "httpx" in imported and "torch" not in imported
+    assert "urllib3" in imported and "torch" not in imported

@@ -33,11 +33,11 @@ def answering(status, kind, body, *, user=None):
 
         do_GET = do_PUT = do_POST = do_DELETE = answer  # noqa: N815
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as stranger:
-        threading.Thread(target=stranger.serve_forever, args=(0.01,), daemon=True).start()
-        with closing(Server(f"http://127.0.0.1:{stranger.server_port}", user, "a", None)) as server:
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as proxy:
+        threading.Thread(target=proxy.serve_forever, args=(0.01,), daemon=True).start()
+        with closing(Server(f"http://127.0.0.1:{proxy.server_port}", user, "a", None)) as server:
             yield server
-        stranger.shutdown()
+        proxy.shutdown()
 
 
 def calls(server):
