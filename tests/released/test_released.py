@@ -13,21 +13,34 @@ from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from tests.released import record
-from tests.released.record import MODES, RUN, curve
+from tests.released.record import OBJECTIVES, RUN, STEPS, curve, settings_of
 from tests.support.lab import wait_until
 
 ROOT = Path(__file__).parents[2]
-RELEASE = Path(__file__).with_name("0.1.0")
-CURVES = json.loads((RELEASE / "curves.json").read_text())
-OFFERED = set((RELEASE / "interface.txt").read_text().splitlines())
-FILES = {line for line in OFFERED if line.startswith(("file ", "key "))}
+HERE = Path(__file__).parent
+RELEASES = ("0.1.0", "0.2.0")
+CURVES = {
+    name: losses
+    for release in RELEASES
+    for name, losses in json.loads((HERE / release / "curves.json").read_text()).items()
+}
+OFFERED = set((HERE / RELEASES[-1] / "interface.txt").read_text().splitlines())
 EMBEDDED = {"couchdb_url": None, "couchdb_database": "cloud_agents", "tensor_store": "auto"}
+# These are the runs of 0.1.0, and OBJECTIVES those of 0.2.0.
+MODES = {
+    "sync": {},
+    "int8": {"compression": "int8"},
+    "local": {"mode": "local", "local_steps": 2, "learning_rate": 0.002},
+    # With one job out at a time, even this mode has one order.
+    "async": {"mode": "async", "jobs_per_step": 1, "max_staleness": 1},
+}
 
 
 @pytest.fixture
 def run_settings():
-    with tarfile.open(RELEASE / "stored.tar.xz") as archive:
-        archive.extractall(filter="data")
+    for release in RELEASES:
+        with tarfile.open(HERE / release / "stored.tar.xz") as archive:
+            archive.extractall(filter="data")
     return RUN
 
 
@@ -40,19 +53,48 @@ def start(lab, output, **settings):
     return run, Connection.read(output)
 
 
-def assert_curve(output, mode):
-    assert curve(Path(output)) == pytest.approx(CURVES[mode], rel=1e-4)
+def assert_curve(output, name):
+    # GRPO's loss is a sum of terms that nearly cancel.
+    assert curve(Path(output)) == pytest.approx(CURVES[name], rel=1e-4, abs=1e-6)
 
 
-def test_every_command_flag_setting_name_document_and_service_is_still_there():
-    assert OFFERED - FILES - set(record.interface(ROOT)) == set()
+def test_every_documented_command_flag_setting_name_and_service_is_still_there():
+    offered = {line for line in OFFERED if not line.startswith("run ")}
+    assert offered - set(record.interface(ROOT)) == set()
 
 
-def test_a_run_leaves_the_same_files_with_the_same_keys(lab, pictures):
-    run, connection = start(lab, "new")
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_new_run_has_the_released_curve_files_and_keys(lab, pictures, objective):
+    run, connection = start(lab, "new", **settings_of(objective), embedded_database="sqlite")
     lab.add_agent(connection=connection)
     run.result(120)
-    assert FILES - set(record.files_of(Path("new"))) == set()
+    assert_curve("new", objective)
+    files = {line for line in OFFERED if line.startswith(f"run {objective} ")}
+    assert files - set(record.files_of(Path("new"), objective)) == set()
+
+
+@pytest.mark.parametrize("objective", OBJECTIVES)
+def test_a_stopped_run_of_each_objective_resumes_along_its_curve(lab, objective, caplog):
+    """The run on CouchDB is served through the token that the release gave out."""
+    caplog.set_level("INFO")
+    database, token = record.DATABASES[objective], Path(f"{objective}-token")
+    run, connection = start(lab, objective, **settings_of(objective), embedded_database=database)
+    if database == "couchdb":
+        connection = Connection.from_token(token.read_text())
+    lab.add_agent(connection=connection)
+    assert run.result(120)["steps"] == STEPS
+    assert f"Resuming after step {record.STOP_AT}" in caplog.text
+    assert_curve(objective, objective)
+
+
+def test_a_standing_pools_token_and_connection_still_open():
+    with tarfile.open(HERE / "0.2.0/stored.tar.xz") as archive:
+        archive.extractall(filter="data")
+    admin, token = Connection.read(Path("home")), Path("home-token").read_text()
+    invited = Connection.from_token(token)
+    assert (admin.is_standing, admin.user) == (True, "admin")
+    assert (invited.is_standing, invited.user) == (True, "cloud_agents-laptop")
+    assert (invited.url, invited.ca) == (f"https://127.0.0.1:{record.PORT}", admin.ca)
 
 
 @pytest.mark.parametrize("mode", MODES)
