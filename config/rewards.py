@@ -12,7 +12,7 @@ def sentence(completions: list[Chat], **columns: object) -> list[float]:
 def obeys(completions: list[Chat], topic: list[str], **columns: object) -> list[float]:
     """Give 1 to a sentence of five to ten words that says what the row's topic is.
 
-    Without the check of its opening, the model learns to answer "Rivers in ten words."
+    Without the check of its first words, the model learns to answer "Rivers in ten words."
     """
     texts = [answer["content"].lower() for (answer,) in completions]
     return [

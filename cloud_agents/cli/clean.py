@@ -28,13 +28,16 @@ from cloud_agents.system.files import IDENTITY
 from cloud_agents.transport.stores import reachable_stores
 
 # Each thing that could go, with the call that removes it.
-Found = Iterator[tuple[str, Callable[[], object]]]
+Removals = Iterator[tuple[str, Callable[[], object]]]
 
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    wanted = [_old_databases(config)] * arguments.databases + [_events(config)] * arguments.events
-    wanted += [_token_cache()] * arguments.cache
+    wanted = [_old_databases(config)] if arguments.databases else []
+    if arguments.events:
+        wanted.append(_events(config))
+    if arguments.cache:
+        wanted.append(_token_cache())
     if arguments.shard_dir:
         wanted.append(_finished_shards(Path(arguments.shard_dir).expanduser()))
     count = 0
@@ -51,7 +54,7 @@ def run(arguments: Namespace) -> None:
         print("There is nothing of that kind to remove.")
 
 
-def _run_in_pool(config: Settings) -> Found:
+def _run_in_pool(config: Settings) -> Removals:
     with _stopped_run(config) as (client, identity):
         prefix = client.pool.run_prefix(identity.run_id)
         for kind, chunks in reachable_stores(client.pool).items():
@@ -61,7 +64,7 @@ def _run_in_pool(config: Settings) -> Found:
             yield f"the database {name}", partial(client.drop_database, name)
 
 
-def _old_databases(config: Settings) -> Found:
+def _old_databases(config: Settings) -> Removals:
     """Find those of every term before the pool's newest, whichever run they are of."""
     with _client(config, of_run=False) as client, suppress(MissingError):
         leader = client.get_leader()
@@ -70,7 +73,7 @@ def _old_databases(config: Settings) -> Found:
                 yield f"the database {name}", partial(client.drop_database, name)
 
 
-def _events(config: Settings) -> Found:
+def _events(config: Settings) -> Removals:
     def rewrite() -> None:
         kept = (json.dumps(line) + "\n" for line in read_journal(path) if line["event"] != "job")
         replace_file(config.output_dir, EVENTS, "".join(kept).encode())
@@ -81,7 +84,7 @@ def _events(config: Settings) -> Found:
             yield f"the times of {jobs:,} jobs from {path}", rewrite
 
 
-def _token_cache() -> Found:
+def _token_cache() -> Removals:
     from cloud_agents.data.cache import idle_entries  # The others need not wait for transformers.
 
     for folder in idle_entries():
@@ -89,7 +92,7 @@ def _token_cache() -> Found:
         yield f"{folder} ({size(held)})", partial(shutil.rmtree, folder)
 
 
-def _finished_shards(folder: Path) -> Found:
+def _finished_shards(folder: Path) -> Removals:
     if not folder.is_dir():
         raise ConfigError(f"--shard-dir: {folder} is not a folder")
     with closing(ShardDisk(folder, None)) as disk:

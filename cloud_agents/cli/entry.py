@@ -50,10 +50,8 @@ def execute(argv: Sequence[str]) -> int:
         _say("Stopped.")
         return 128 + signalled.number
     except StoppedError as error:
-        _say(
-            "Stopped."
-            + " Run the same command to resume." * (arguments.command in ("train", "sweep"))
-        )
+        can_resume = arguments.command in ("train", "sweep")
+        _say("Stopped. Run the same command to resume." if can_resume else "Stopped.")
         return error.exit_status
     except CloudAgentsError as error:
         _say(f"error: {error}")

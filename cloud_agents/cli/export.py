@@ -16,7 +16,8 @@ def run(arguments: Namespace) -> None:
     if "=" in (arguments.gguf or ""):  # The flag stood before a setting, and has no value.
         arguments.overrides, arguments.gguf = [arguments.gguf, *arguments.overrides], "f16"
     refuse_dtype(arguments.dtype, adapter=arguments.adapter, gguf=arguments.gguf)
-    arguments.overrides += [f"export_dtype={arguments.dtype}"] * bool(arguments.dtype)
+    if arguments.dtype:
+        arguments.overrides.append(f"export_dtype={arguments.dtype}")
     config, gguf = settings_of(arguments), arguments.gguf and arguments.gguf.lower()
     step, target = export_checkpoint(
         config, arguments.checkpoint, arguments.to, adapter=arguments.adapter, gguf=gguf

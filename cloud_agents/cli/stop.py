@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> None:
     if len({each.folder for each in chosen}) > 1:
         raise ConfigError(f"several are going: {', '.join(folders)}. Name one with output_dir=")
     if not chosen:
-        others = f" These are going: {', '.join(folders)}" * bool(folders)
+        others = f" These are going: {', '.join(folders)}" if folders else ""
         where = f" in {root}" if is_named else ""
         raise CloudAgentsError(f"no command of this machine is training{where}.{others}")
     if program := next((each for each in chosen if not each.is_command), None):

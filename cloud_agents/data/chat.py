@@ -55,7 +55,7 @@ class Chat:
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
         names = sorted((re.escape(name) for name in added if name.strip()), key=len, reverse=True)
         self._special = special = "|".join(names) or "(?!)"
-        opening, closing = self._around_an_answer()
+        prefix, closing = self._around_an_answer()
         # A template that closes an answer with plain text gives generation nothing to stop at.
         self._suffix = "" if re.search(special, closing) else str(tokenizer.eos_token or "")
         # An answer runs to the end token, through any plain text that the template puts first.
@@ -63,7 +63,7 @@ class Chat:
         plain = re.escape(re.split(special, closing)[0].rstrip())
         self._answer_end = re.compile(rf"{to_suffix}(?:{plain})?(?:\s*(?:{special}))?")
         self._closing = closing + self._suffix
-        controls = set(re.findall(special, opening + self._closing))
+        controls = set(re.findall(special, prefix + self._closing))
         self.control_tokens = {token for token in controls if not _THINK.fullmatch(token)}
         asked, unasked = (
             self._template.apply(Conversation([QUESTION]), ask=ask) for ask in (True, False)

@@ -106,9 +106,8 @@ class DataFile:
         try:
             yield
         except NotTextError as error:
-            other = " Or name its encoding in the config, as in  encoding: cp1251" * (
-                "encoding" in str(error)
-            )
+            hint = " Or name its encoding in the config, as in  encoding: cp1251"
+            other = hint if "encoding" in str(error) else ""
             raise DataError(f"{self.name} {error}{other}") from None
         except (gzip.BadGzipFile, zlib.error, EOFError):
             raise DataError(f"{self.name} is a damaged gzip file. Copy it again.") from None

@@ -77,7 +77,7 @@ class Template:
     def _spelling(self) -> Spelling:
         def shows(turn: Turn, spelling: Spelling) -> bool:
             with suppress(TemplateRefusedError):
-                probe = Conversation([QUESTION, turn], [A_TOOL] * bool(turn.calls))
+                probe = Conversation([QUESTION, turn], [A_TOOL] if turn.calls else [])
                 return MARKER in self._apply(probe, spelling, ask=False)
             return False
 

@@ -111,12 +111,12 @@ def _make_default(tokenizer: PreTrainedTokenizerBase, system: str) -> None:
     """Have the template add the system turn, so that any program asks as the model was taught."""
     if not isinstance(own := tokenizer.chat_template, str):
         return
-    opening = _DEFAULT_SYSTEM
+    prefix = _DEFAULT_SYSTEM
     try:
         Template(tokenizer).apply(Conversation([Turn(SYSTEM, system), QUESTION]))
     except TemplateRefusedError:
-        opening = _SYSTEM_AS_THE_USERS
-    tokenizer.chat_template = opening.replace("TEXT", json.dumps(system, ensure_ascii=False)) + own
+        prefix = _SYSTEM_AS_THE_USERS
+    tokenizer.chat_template = prefix.replace("TEXT", json.dumps(system, ensure_ascii=False)) + own
 
 
 def _check_location(name: str) -> None:

@@ -82,10 +82,11 @@ def base_named_by(folder: Path) -> str:
 
 def _adapter(folder: Path, saved: dict[str, Any]) -> Adapter:
     start = saved.get("init_lora_weights", True)  # Some ways of starting change the base too.
-    others = [key for key in REFUSED if saved.get(key)] + ["bias"] * (
-        saved.get("bias", "none") != "none"
-    )
-    others += [start] * (start not in (True, False, "gaussian", "eva", "orthogonal"))
+    others = [key for key in REFUSED if saved.get(key)]
+    if saved.get("bias", "none") != "none":
+        others.append("bias")
+    if start not in (True, False, "gaussian", "eva", "orthogonal"):
+        others.append(start)
     if saved["peft_type"] != "LORA" or others:
         kind = ", ".join(others) or saved["peft_type"]
         raise ValueError(f"it has {kind}, and only plain LoRA can go on. Merge it first")

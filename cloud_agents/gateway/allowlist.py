@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from aiohttp import web
 
+from cloud_agents.pool.answers import JSON
+
 ID = r"[a-z0-9][a-z0-9_.-]*"
 LOGIN_BYTES = 4096
 KEYS = ("key", "startkey", "endkey", "descending", "include_docs", "limit")
@@ -52,7 +54,7 @@ ADMIN = [
 def is_allowed(request: web.Request, rules: list[Rule]) -> bool:
     if request.body_exists and not request.path.startswith("/_chunks/"):
         is_login = request.path == "/_session"
-        kinds = ["application/json", *["application/x-www-form-urlencoded"] * is_login]
+        kinds = (JSON, "application/x-www-form-urlencoded") if is_login else (JSON,)
         if request.content_type not in kinds or "Content-Encoding" in request.headers:
             return False
         if is_login and not 0 < (request.content_length or 0) <= LOGIN_BYTES:

@@ -10,12 +10,12 @@ from typing import NoReturn
 
 from aiohttp import web
 
-MAX_STRANGERS = 128
-STRANGER_SECONDS = 20
+MAX_ANONYMOUS = 128
+ANONYMOUS_SECONDS = 20
 PAUSE_SECONDS = 0.1
 
 
-class Strangers:
+class AnonymousConnections:
     """This accepts connections itself, since asyncio shows none before its handshake is over."""
 
     def __init__(self) -> None:
@@ -41,7 +41,7 @@ class Strangers:
                 continue
             self._make_room()
             self._open[peer[:2]] = link
-            loop.call_later(STRANGER_SECONDS, self._dismiss, peer[:2], link)
+            loop.call_later(ANONYMOUS_SECONDS, self._dismiss, peer[:2], link)
             self._handshakes.add(task := loop.create_task(shake_hands(link)))
             task.add_done_callback(self._handshakes.discard)
             await asyncio.sleep(0)
@@ -52,8 +52,8 @@ class Strangers:
             self._open.pop(peer[:2], None)
 
     def _make_room(self) -> None:
-        """Drop the oldest of the host that has the most. An agent is a stranger only briefly."""
-        if len(self._open) >= MAX_STRANGERS:
+        """Drop the oldest of the host that has the most. An agent is anonymous only briefly."""
+        if len(self._open) >= MAX_ANONYMOUS:
             ((host, _),) = Counter(host for host, _ in self._open).most_common(1)
             self._dismiss(*next(each for each in self._open.items() if each[0][0] == host))
 

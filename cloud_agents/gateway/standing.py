@@ -18,7 +18,7 @@ from aiohttp.typedefs import Handler
 from cloud_agents.errors import ConfigError, ForbiddenError, LoginError
 from cloud_agents.gateway import allowlist, certificates
 from cloud_agents.gateway.address import Address
-from cloud_agents.gateway.anonymous import Strangers
+from cloud_agents.gateway.anonymous import AnonymousConnections
 from cloud_agents.gateway.couchdb import CouchDB
 from cloud_agents.gateway.server import application, started
 from cloud_agents.pool.connection import STORE
@@ -96,8 +96,10 @@ class Sightings:
 class Gate:
     """A gate lets a request through only if its caller's role may make it."""
 
-    def __init__(self, couchdb: CouchDB, strangers: Strangers, sightings: Sightings) -> None:
-        self._couchdb, self._strangers, self._sightings = couchdb, strangers, sightings
+    def __init__(
+        self, couchdb: CouchDB, anonymous: AnonymousConnections, sightings: Sightings
+    ) -> None:
+        self._couchdb, self._anonymous, self._sightings = couchdb, anonymous, sightings
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -107,9 +109,9 @@ class Gate:
         try:
             login = await self._couchdb.login_of(request)
         except LoginError:
-            await asyncio.sleep(REFUSAL_SECONDS * ("Authorization" in request.headers))
+            await asyncio.sleep(REFUSAL_SECONDS if "Authorization" in request.headers else 0)
             raise
-        self._strangers.welcome(request)
+        self._anonymous.welcome(request)
         rules = allowlist.ADMIN if login.is_admin else allowlist.AGENT
         if not (allowlist.is_allowed(request, rules) or (login.is_admin and _is_local(request))):
             raise ForbiddenError("the pool does not pass this request on")
@@ -128,14 +130,14 @@ def _is_local(request: web.Request) -> bool:
 
 
 async def serve(folder: Path, couchdb_url: str) -> None:
-    address, couchdb, strangers = Address.read(folder), CouchDB(couchdb_url), Strangers()
+    address, couchdb, anonymous = Address.read(folder), CouchDB(couchdb_url), AnonymousConnections()
     tls, sightings = Tls(folder, address), Sightings(folder / SEEN)
     routes = [web.get(f"/{SEEN_PATH}", sightings.answer)]
     app = application(couchdb, MappedStore(folder / STORE.name), None, routes)
-    app.middlewares.append(Gate(couchdb, strangers, sightings).check)
+    app.middlewares.append(Gate(couchdb, anonymous, sightings).check)
     server = (await started(app)).server
     assert server
-    doors = (strangers.accept(listener, server, tls.context) for listener in address.bind())
+    doors = (anonymous.accept(listener, server, tls.context) for listener in address.bind())
     await asyncio.gather(sightings.keep(), *doors)
 
 

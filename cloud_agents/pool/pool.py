@@ -38,7 +38,7 @@ class Pool:
         if not isinstance(self.documents, CouchDocuments):
             return ["_admin"]
         try:
-            # Without `basic`, a session that the server has lost is answered as a stranger's.
+            # Without `basic`, a session that the server has lost is answered as anonymous.
             session = self.documents.server.json("GET", "_session", params={"basic": "true"})
             return list(session["userCtx"]["roles"])
         except (UnavailableError, MissingError) as error:

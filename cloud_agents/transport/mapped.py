@@ -203,7 +203,8 @@ class MappedStore:
             in_memory = mapping.stored.path.parent.name == BUFFERS
             resident = sum(each.stays_resident for each in self._own)
             mapping.stays_resident = in_memory and resident < RESIDENT_BUFFERS
-            self._own += [mapping] * in_memory
+            if in_memory:
+                self._own.append(mapping)
             return mapping
 
     def publish(self, mapping: Mapping) -> None:

@@ -65,19 +65,19 @@ def test_an_agent_reads_the_weights_and_writes_its_own_chunks_once(ann, area):
     assert ann.get(f"{area}/{ann.own}/0").content == b"mine"
 
 
-def test_a_stranger_gets_only_up_even_right_after_the_admin(gateway, admin, area, lab):
+def test_a_outsider_gets_only_up_even_right_after_the_admin(gateway, admin, area, lab):
     admin.post("_session", json={"name": "admin", "password": PASSWORD})
     assert admin.get(f"{lab.pool.name}/_all_docs").is_success
     posing = {"X-Auth-CouchDB-UserName": "admin", "X-Auth-CouchDB-Roles": "_admin"}
     for login in (None, ("admin", "a guess")):
-        with client(gateway.url, login) as stranger:
+        with client(gateway.url, login) as outsider:
             for method in ("GET", "PUT"):
-                reply = stranger.request(method, f"{area}/weights/0", headers=posing)
+                reply = outsider.request(method, f"{area}/weights/0", headers=posing)
                 assert refusal(reply) == (401, "this needs a login of the pool")
             for path in (f"{lab.pool.name}/_all_docs", "_all_dbs", "_chunks/_areas"):
-                assert stranger.get(path, headers=posing).status_code == 401
-    with client(gateway.url) as stranger:
-        assert stranger.get("_up").json()["status"] == "ok"
+                assert outsider.get(path, headers=posing).status_code == 401
+    with client(gateway.url) as outsider:
+        assert outsider.get("_up").json()["status"] == "ok"
 
 
 def test_an_agent_of_another_pool_gets_no_chunk(gateway, area, invite, lab):

@@ -73,9 +73,8 @@ def test_a_proxy_gets_its_login_and_is_not_used_for_loopback(monkeypatch):
 def test_a_proxy_of_an_unknown_kind_is_explained(monkeypatch):
     monkeypatch.setenv("ALL_PROXY", "ftp://127.0.0.1")
     monkeypatch.setattr(http, "is_loopback", lambda _: False)
-    with client(f"http://127.0.0.1:{free_port()}") as server:
-        with pytest.raises(ConfigError, match="cannot use the proxy"):
-            server.json("GET")
+    with pytest.raises(ConfigError, match="cannot use the proxy"):
+        Server(f"http://127.0.0.1:{free_port()}", None, None, None).json("GET")
 
 
 def test_the_next_address_takes_the_place_of_one_that_cannot_be_reached():

@@ -112,7 +112,7 @@ def test_every_forbidden_write_is_refused(lab, invite):
         assert again.status_code in REFUSED
 
 
-def test_strangers_and_agents_of_another_pool_read_nothing(lab, invite):
+def test_anonymous_callers_and_agents_of_another_pool_read_nothing(lab, invite):
     lab.add_agent(connection=invite("ann"))
     lab.train(max_steps=1)
     databases = lab.pool.documents.databases(lab.pool.name)
@@ -128,8 +128,8 @@ def test_a_private_pool_is_closed_until_an_invitation_gives_it_its_rules(lab, ca
     with closing(Pool.open(admin)) as pool:
         wait_until(lambda: len(pool.documents.databases(pool.name)) == 3)
         wait_until(lambda: pool.documents.databases("_users"))
-        with client_of(Connection(url=admin.url, pool="none")) as stranger:
-            assert_closed(stranger, pool.documents.databases(pool.name))
+        with client_of(Connection(url=admin.url, pool="none")) as anonymous:
+            assert_closed(anonymous, pool.documents.databases(pool.name))
         token = command("invite", "ann", f"output_dir={lab.output}")
         for database in pool.documents.databases(pool.name):
             assert pool.documents.get(database, "_design/rules")

@@ -16,7 +16,7 @@ import trustme
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import LoginError, UnavailableError
 from cloud_agents.gateway import certificates
-from cloud_agents.gateway.anonymous import MAX_STRANGERS
+from cloud_agents.gateway.anonymous import MAX_ANONYMOUS
 from cloud_agents.launch.housekeeping import Housekeeper
 from cloud_agents.launch.running import running
 from cloud_agents.launch.servers import free_port
@@ -154,7 +154,9 @@ def test_the_pool_answers_each_role_only_what_it_needs(start, command, lab):
     assert isinstance(wait_until(lambda: agent.halt.reason), LoginError)
 
 
-def test_a_run_goes_on_beside_strangers_and_through_the_pools_restart(start, command, lab, calm):
+def test_a_run_goes_on_beside_anonymous_callers_and_through_the_pools_restart(
+    start, command, lab, calm
+):
     def kill_the_pool_once(job, compute):
         if job.id == "step-0000003-job-0000-attempt-1" and not restarts:
             pool.process.kill()
@@ -175,7 +177,7 @@ def test_a_run_goes_on_beside_strangers_and_through_the_pools_restart(start, com
     del lab.settings["tensor_store"]
     with ExitStack() as stack:
         silent = [
-            socket.create_connection(("127.0.0.1", port), 30) for _ in range(2 * MAX_STRANGERS)
+            socket.create_connection(("127.0.0.1", port), 30) for _ in range(2 * MAX_ANONYMOUS)
         ]
         for link in silent:
             stack.enter_context(link)

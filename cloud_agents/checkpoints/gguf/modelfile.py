@@ -25,11 +25,11 @@ def _template(encoder: Encoder, start: str) -> str:
         text = encoder.request(Conversation([Turn(role, MARK) for role in roles]))
         return [_literal(piece) for piece in text.removeprefix(start).split(MARK)]
 
-    opening, to_answer, to_user, request = between([USER, ASSISTANT, USER])
+    prefix, to_answer, to_user, request = between([USER, ASSISTANT, USER])
     with_system = "{{ .System }}".join(between([SYSTEM, USER])[:-1])
     is_last = "eq (len (slice $.Messages $i)) 1"
     return (
-        f"{{{{ if .System }}}}{with_system}{{{{ else }}}}{opening}{{{{ end }}}}"
+        f"{{{{ if .System }}}}{with_system}{{{{ else }}}}{prefix}{{{{ end }}}}"
         "{{ range $i, $turn := .Messages }}"
         '{{ if eq $turn.Role "user" }}{{ $turn.Content }}'
         f"{{{{ if {is_last} }}}}{request}{{{{ else }}}}{to_answer}{{{{ end }}}}"

@@ -43,9 +43,9 @@ class Vocabulary:
             raise unknown(f"this tokenizer: a {model['type']} that splits its text by {steps}")
 
     def describe(
-        self, writer: GGUFWriter, ends: Sequence[int], opening: str, *, adds_start: bool
+        self, writer: GGUFWriter, ends: Sequence[int], prompt: str, *, adds_start: bool
     ) -> None:
-        """Write it. `opening` is a prompt's text, as the chat template gives it."""
+        """Write it. `prompt` is a sample, as the chat template gives it."""
         tokenizer, merges = self._tokenizer, self._described["model"]["merges"]
         tokens, kinds = zip(*self._tokens(), strict=True)
         writer.add_tokenizer_model("gpt2" if self._split else "llama")
@@ -57,7 +57,7 @@ class Vocabulary:
         else:  # llama.cpp first makes the token with the highest score.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([-float(ranks.get(token, 1e9)) for token in tokens])
-            writer.add_add_space_prefix(self._has_space_prefix(opening))
+            writer.add_add_space_prefix(self._has_space_prefix(prompt))
         places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
         others = {
             writer.add_bos_token_id: tokenizer.bos_token_id,
@@ -69,14 +69,14 @@ class Vocabulary:
         writer.add_add_bos_token(adds_start)
         writer.add_add_eos_token(False)
 
-    def _has_space_prefix(self, opening: str) -> bool:
+    def _has_space_prefix(self, prompt: str) -> bool:
         """Say whether to put a space first. llama.cpp then puts one after each added token too."""
         schemes = {
             "always" if step["type"] == "Prepend" else step.get("prepend_scheme")
             for step in self._steps
         }
         added = tuple(each["content"] for each in self._described["added_tokens"])
-        return "always" in schemes or ("first" in schemes and not opening.startswith(added))
+        return "always" in schemes or ("first" in schemes and not prompt.startswith(added))
 
     def _tokens(self) -> list[tuple[str, TokenType]]:
         """Return a token for each row of the embeddings, of which there may be spare ones."""

@@ -65,8 +65,8 @@ class GgufExport:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         families.describe(writer, self._family, self._config)
         ends = [*export.encoder.end_tokens(), *ends_of(export.generation_config())]
-        opening = export.encoder.request(ASKED) if export.encoder.has_template else ""
-        self._vocabulary.describe(writer, list(dict.fromkeys(ends)), opening, adds_start=adds_start)
+        prompt = export.encoder.request(ASKED) if export.encoder.has_template else ""
+        self._vocabulary.describe(writer, list(dict.fromkeys(ends)), prompt, adds_start=adds_start)
         if export.encoder.has_template:
             writer.add_chat_template(export.tokenizer.get_chat_template())
         for name, tensor in tensors.items():
