@@ -34,15 +34,15 @@ def invite(admin: Connection, name: str) -> Connection:
     The server keeps only its hash.
     """
     login, password = login_of(admin.pool, name), secrets.token_urlsafe(24)
-    with _users(admin) as users:
-        if users.get(USERS, USER_ID + login):
+    with _with_logins(admin) as documents:
+        if documents.get(USERS, USER_ID + login):
             raise ConfigError(
                 f"{name} is invited already, and any number of agents may use its token. "
                 f"If that is lost, run `cloud-agents revoke {name}` and invite it again."
             )
-        RetryPolicy(seconds=RETRY_SECONDS).call(_open_to_agents, Pool(admin, users), users)
+        RetryPolicy(seconds=RETRY_SECONDS).call(_open_to_agents, admin, documents)
         user = {"type": "user", "name": login, "password": password}
-        users.put(USERS, {"_id": USER_ID + login, **user, "roles": [agent_role(admin.pool)]})
+        documents.put(USERS, {"_id": USER_ID + login, **user, "roles": [agent_role(admin.pool)]})
     return admin.model_copy(
         update={"user": login, "password": password, "lan_url": None, "private": False}
     )
@@ -50,21 +50,22 @@ def invite(admin: Connection, name: str) -> Connection:
 
 def revoke(admin: Connection, name: str) -> None:
     login = login_of(admin.pool, name)
-    with _users(admin) as users:
-        if not (user := users.get(USERS, USER_ID + login)):
-            known = ", ".join(invited_names(users.server, admin.pool)) or "none"
+    with _with_logins(admin) as documents:
+        if not (user := documents.get(USERS, USER_ID + login)):
+            known = ", ".join(invited_names(documents.server, admin.pool)) or "none"
             raise ConfigError(f"{name} is not invited. These are: {known}.")
-        users.server.json("DELETE", USERS, user["_id"], has="ok", params={"rev": user["_rev"]})
+        documents.server.json("DELETE", USERS, user["_id"], has="ok", params={"rev": user["_rev"]})
 
 
 def prepare(admin: Connection) -> None:
     """Make sure that the server has its database of logins."""
-    with _users(admin):
+    with _with_logins(admin):
         pass
 
 
-def _open_to_agents(pool: Pool, documents: CouchDocuments) -> None:
+def _open_to_agents(admin: Connection, documents: CouchDocuments) -> None:
     """Admit them to the pool's own database first: once it has its rules, so has each later one."""
+    pool = Pool(admin, documents)
     documents.create_database(pool.name, "pool")
     documents.admit_agents(pool.name, "pool")
     for name in documents.databases(f"{pool.name}-"):
@@ -74,7 +75,7 @@ def _open_to_agents(pool: Pool, documents: CouchDocuments) -> None:
 
 
 @contextmanager
-def _users(admin: Connection) -> Iterator[CouchDocuments]:
+def _with_logins(admin: Connection) -> Iterator[CouchDocuments]:
     """Yield the server's documents, once it has its database of logins."""
     with closing(Pool.open(admin)) as pool:
         if not isinstance(documents := pool.documents, CouchDocuments):

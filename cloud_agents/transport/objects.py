@@ -94,9 +94,8 @@ class Attachments:
             self._documents.server.json("PUT", area, name, has="ok", content=body, kind=kind)
 
     def get(self, area: str, name: str, limit: int) -> bytes:
-        return self._documents.server.request(
-            "GET", area, name, "chunk", limit=limit, kind=BYTES
-        ).body
+        server = self._documents.server
+        return server.request("GET", area, name, "chunk", limit=limit, kind=BYTES).body
 
 
 class Folder:
