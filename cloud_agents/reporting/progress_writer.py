@@ -7,6 +7,7 @@ from statistics import median
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoreError
 from cloud_agents.pool.progress import PROGRESS_ID, AgentProgress, Phase, RunProgress, Wait
@@ -16,7 +17,6 @@ from cloud_agents.scheduler.roster import Member
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.events import Listener
 from cloud_agents.training.results import Share
-from cloud_agents.training.term import Term
 
 EVERY_SECONDS = 2.0
 MAX_WAITS, RECENT_ROUNDS = 20, 5

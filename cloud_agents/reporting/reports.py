@@ -8,6 +8,7 @@ from functools import partial
 
 from cloud_agents.checkpoints.journal import Line
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.reporting.advice import Advice
 from cloud_agents.reporting.console import Display
 from cloud_agents.reporting.progress_writer import ProgressWriter
@@ -17,7 +18,6 @@ from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.system.clock import Halt
 from cloud_agents.training.events import Listener
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.term import Term
 
 
 @dataclass

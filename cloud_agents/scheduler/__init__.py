@@ -1,1 +1,1 @@
-"""Jobs to agents: the queue, the choice of agent, and audits. Nothing here imports torch."""
+"""Jobs to agents: their shares, and every attempt at them. Nothing here imports torch."""

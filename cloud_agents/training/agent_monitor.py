@@ -4,13 +4,13 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.engine.files import model_files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import JobFailedError, MissingError
 from cloud_agents.jobs import BASE_ID, BaseFiles
 from cloud_agents.scheduler.roster import Member, Roster
 from cloud_agents.training.areas import Areas
-from cloud_agents.training.term import Term
 
 LONG_LOAD_SECONDS = 30
 

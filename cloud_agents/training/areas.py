@@ -4,9 +4,9 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.errors import StoreError
-from cloud_agents.training.term import Term
 from cloud_agents.transport.codecs import for_updates
 
 # A database costs 40 ms to make and drop. A folder costs nothing, and if it goes early its

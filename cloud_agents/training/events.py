@@ -8,6 +8,7 @@ from operator import add
 from statistics import fmean
 
 from cloud_agents.checkpoints.journal import EVENTS, Journal, Line
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.objectives import Objective
 from cloud_agents.objectives.evaluation import Evaluation
 from cloud_agents.objectives.scores import Answer
@@ -15,7 +16,6 @@ from cloud_agents.pool.progress import Phase
 from cloud_agents.training.reducer import Mean
 from cloud_agents.training.results import Share
 from cloud_agents.training.saver import Saver, perplexity
-from cloud_agents.training.term import Term
 from cloud_agents.work.rows import counted_tokens
 
 

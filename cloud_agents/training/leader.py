@@ -8,6 +8,7 @@ from typing import NamedTuple
 from cloud_agents.checkpoints.folder import TermFolder, last_term
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import Leader
@@ -22,7 +23,6 @@ from cloud_agents.training.events import Events, Listener
 from cloud_agents.training.journals import Journals
 from cloud_agents.training.plan import Plan, run_document
 from cloud_agents.training.saver import Exporter, Saver, Summary, finished_summary
-from cloud_agents.training.term import Term
 from cloud_agents.training.trainer import Trainer
 from cloud_agents.transport.chunks import Chunks
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.jobs import Params
 from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.publisher import Publisher
 from cloud_agents.training.results import ResultReader
-from cloud_agents.training.term import Term
 from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import pack

@@ -1,12 +1,12 @@
 """Putting each version of the weights where the agents find it, in full or as a delta."""
 
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.jobs import Manifest, Params, Update
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.tensor_ops import Flat
 from cloud_agents.training.areas import Areas
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.term import Term
 from cloud_agents.training.weights import MasterWeights
 from cloud_agents.transport.vectors import hash_of, publish, publish_weights
 

@@ -4,18 +4,18 @@ from functools import cached_property
 from typing import NamedTuple
 
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.engine.tree_sum import Rounded, TreeSum
 from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Job, JobType
 from cloud_agents.objectives.objective import TEST
-from cloud_agents.scheduler.audit import Auditor
 from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
+from cloud_agents.training.audit import Auditor
 from cloud_agents.training.checks import Checked, OutputRows, check
 from cloud_agents.training.plan import Plan, run_document
-from cloud_agents.training.term import Term
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Follower
 from cloud_agents.transport.vectors import CPU, CodedVector

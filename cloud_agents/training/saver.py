@@ -15,12 +15,12 @@ from cloud_agents.checkpoints.shards.replicator import Replicator
 from cloud_agents.checkpoints.shards.restore import Restorer
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.engine import devices
 from cloud_agents.errors import CloudAgentsError, ConfigError, DeposedError
 from cloud_agents.tensor_ops import Flat, TensorOps
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.term import Term
 from cloud_agents.training.weights import MasterWeights
 from cloud_agents.transport.vectors import CPU
 
@@ -68,17 +68,16 @@ class Saver:
     """
 
     def __init__(self, plan: Plan, fingerprint: RunFingerprint, term: Term) -> None:
-        config, (client, folder, clock, halt) = plan.config, term
+        config, folder, clock = plan.config, term.folder, term.clock
         self.plan, self.fingerprint, self.config, self.folder = plan, fingerprint, config, folder
         self.checkpoints = CheckpointStore(folder.root)
         self.before_saving: Callable[[], None] = lambda: None
         checkpoint, self.replicator = self.checkpoints.newest(), None
         if config.checkpoint_replicas:
-            given = client, client.tensors, clock, halt, config
             if checkpoint is None:
-                Restorer(*given, fingerprint, folder).restore(self.checkpoints)
+                Restorer(term, config, fingerprint).restore(self.checkpoints)
                 checkpoint = self.checkpoints.newest()
-            self.replicator = Replicator(*given, run_key(config.name, fingerprint))
+            self.replicator = Replicator(term, config, run_key(config.name, fingerprint))
         self.state = self._starting_state(checkpoint)
         self.weights = MasterWeights(config, fingerprint, checkpoint)
         self._clock, self._began = clock, clock.now() - self.state.seconds

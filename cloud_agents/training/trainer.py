@@ -3,6 +3,7 @@
 from dataclasses import replace
 from functools import partial
 
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.jobs import Params
 from cloud_agents.objectives.evaluation import evaluate
 from cloud_agents.objectives.objective import Cache
@@ -15,7 +16,6 @@ from cloud_agents.training.publisher import Publisher
 from cloud_agents.training.reducer import Mean, mean_gradient
 from cloud_agents.training.results import ResultReader
 from cloud_agents.training.saver import Saver
-from cloud_agents.training.term import Term
 from cloud_agents.work.rows import counted_tokens
 
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Iterable
 
-from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
+from cloud_agents.checkpoints.term import Term
+from cloud_agents.couchdb_client import ANY_AGENT
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import SHARD_FORMAT, Heartbeat, Holding, Shard, ShardSet
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
-from cloud_agents.system.clock import Clock, Halt
 
 LOOKS_PER_LEASE = 10
 
@@ -51,11 +51,11 @@ class HolderIndex:
 class HolderWatcher:
     """Follows the holders' heartbeats. `moved` says when each last moved a chunk."""
 
-    def __init__(self, client: CouchDBClient, clock: Clock, halt: Halt) -> None:
+    def __init__(self, term: Term) -> None:
         self.liveness = Liveness()
         self.moved: dict[str, float] = {}
-        self._client, self._clock, self._halt = client, clock, halt
-        self._lease, self._since = client.term.lease_seconds, BEGINNING
+        self._client, _, self._clock, self._halt = term
+        self._lease, self._since = term.client.term.lease_seconds, BEGINNING
         self._beats: dict[str, Heartbeat] = {}
 
     def look(self) -> HolderIndex:

@@ -10,12 +10,10 @@ from cloud_agents.checkpoints.shards.files import ShardBytes, by_layer
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
 from cloud_agents.checkpoints.shards.placement import Site, place, room_of
 from cloud_agents.checkpoints.shards.splitting import split
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardSet
-from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.transport.chunks import CHUNK_BYTES
-from cloud_agents.transport.tensors import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -40,19 +38,11 @@ class Version:
 class Replicator:
     """Places each checkpoint's shards with the holders, and tells them which to drop."""
 
-    def __init__(
-        self,
-        client: CouchDBClient,
-        tensors: Tensors,
-        clock: Clock,
-        halt: Halt,
-        config: Settings,
-        run: str,
-    ) -> None:
-        self._client, self._tensors, self._clock, self._halt = client, tensors, clock, halt
-        self._config, self._run = config, run
-        self._replicas, self._now = config.checkpoint_replicas, clock.now
-        self._watcher = HolderWatcher(client, clock, halt)
+    def __init__(self, term: Term, config: Settings, run: str) -> None:
+        self._client, _, self._clock, self._halt = term
+        self._config, self._run, self._tensors = config, run, term.client.tensors
+        self._replicas, self._now = config.checkpoint_replicas, term.clock.now
+        self._watcher = HolderWatcher(term)
         self._began = self._ordered = self._now()
         self._orders = ShardOrders(id=SHARDS_ID, replicas=self._replicas)
         self._offered: Checkpoint | None = None

@@ -6,19 +6,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from cloud_agents.checkpoints.checkpoint import storable
-from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.journal import JOURNALS
 from cloud_agents.checkpoints.shards.disk import download
 from cloud_agents.checkpoints.shards.files import assemble, run_key
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
-from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import BadResultError, DamagedError, MissingError, ShardError
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardRequest, ShardSet
-from cloud_agents.system.clock import Clock, Halt
-from cloud_agents.transport.tensors import Tensors
 
 # An agent that waits for a pool looks only now and then, whatever the lease.
 GRACE_SECONDS = 2.0
@@ -29,19 +26,10 @@ log = logging.getLogger(__name__)
 class Restorer:
     """Asks the holders for a run's shards, and makes a checkpoint of them."""
 
-    def __init__(
-        self,
-        client: CouchDBClient,
-        tensors: Tensors,
-        clock: Clock,
-        halt: Halt,
-        config: Settings,
-        fingerprint: RunFingerprint,
-        folder: TermFolder,
-    ) -> None:
-        self._client, self._tensors, self._clock, self._halt = client, tensors, clock, halt
-        self._config, self._fingerprint, self._folder = config, fingerprint, folder
-        self._watcher, self._now = HolderWatcher(client, clock, halt), clock.now
+    def __init__(self, term: Term, config: Settings, fingerprint: RunFingerprint) -> None:
+        client, self._folder, self._clock, self._halt = term
+        self._client, self._config, self._fingerprint = client, config, fingerprint
+        self._watcher, self._now = HolderWatcher(term), term.clock.now
         self._run = run_key(config.name, fingerprint)
         self._area = client.pool.area(client.term.run_id, client.term.term, "restore")
         self._orders = ShardOrders(id=SHARDS_ID, replicas=config.checkpoint_replicas)
@@ -102,7 +90,7 @@ class Restorer:
         log.info("Restored step %d from the holders.", manifest.version)
 
     def _fetch_shard(self, shard: Shard, of: ShardSet, scratch: Path) -> Path:
-        tensors, path = self._tensors, scratch / shard.sha256
+        tensors, path = self._client.tensors, scratch / shard.sha256
         while holder := self._best_holder(shard, self._watcher.look()):
             tensors.create_area(self._area)
             try:
