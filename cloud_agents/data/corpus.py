@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate
 from pathlib import Path
@@ -12,9 +12,9 @@ from transformers import PreTrainedTokenizerBase
 from cloud_agents.config import Settings
 from cloud_agents.data.cache import Entry, Manifest, cached
 from cloud_agents.data.encoder import SPARE_TOKENS, Encoder
-from cloud_agents.data.example import Corpus
+from cloud_agents.data.example import Corpus, Example
 from cloud_agents.data.sources import DataSource, find_sources
-from cloud_agents.data.split import Selection, Split, rows_of, split_rows, split_stream, spread
+from cloud_agents.data.split import split
 from cloud_agents.data.tokenising import Tokenising
 from cloud_agents.errors import ConfigError, DataError
 
@@ -49,34 +49,36 @@ def prepare(
     for sources in groups:
         entry = _entry(recipe, sources, partial(tokenising.write, sources, on_bytes=meter.reach))
         meter.finish(sum(source.size for source in sources))
-        _check_vocabulary(sources, entry, vocab_size)
-        notes += _notes(sources, entry)
+        for source, report in zip(sources, entry.manifest.sources, strict=True):
+            _check_vocabulary(source.name, report.highest_token, vocab_size)
+            notes += [f"{source.name}: {note}" for note in report.notes]
         entries.append(entry)
 
-    split, together = _split(config, *entries), config.rows_together
-    if unused := sum(len(entry.examples) for entry in entries) - sum(map(len, split)):
+    train, held_out = split(config, *entries)
+    held_rows, together = [held_out[index] for index in range(len(held_out))], config.rows_together
+    if unused := sum(len(entry.examples) for entry in entries) - len(train) - len(held_out):
         notes.append(
             f"{unused // together:,} of the held-out examples not used, "
             f"being beyond max_eval_examples ({config.max_eval_examples})"
         )
-    if seen := _seen_in_training(entries, split, together):
+    if seen := _seen_in_training(entries, held_rows, together):
         notes.append(
-            f"{seen:,} of the {len(split.held_out) // together:,} held-out examples also in the "
+            f"{seen:,} of the {len(held_out) // together:,} held-out examples also in the "
             "training data, so the evaluation flatters the model (name other rows in eval_data)"
         )
     reports = [report for entry in entries for report in entry.manifest.sources]
     return Corpus(
-        *split,
-        sha256=_sha256(f"{entries[0].manifest.sha256} {len(split.train)}", split),
-        held_out_sha256=_sha256(config.objective, split),
+        train,
+        held_out,
+        sha256=_sha256(f"{entries[0].manifest.sha256} {len(train)}", held_rows),
+        held_out_sha256=_sha256(config.objective, held_rows),
         notes=tuple(notes),
         lengths=_lengths(entries, config.max_length),
         newly_read=tuple(sorted({what for report in reports for what in report.newly_read})),
     )
 
 
-def _seen_in_training(entries: Sequence[Entry], split: Split, together: int) -> int:
-    held_out = [split.held_out[index] for index in range(len(split.held_out))]
+def _seen_in_training(entries: Sequence[Entry], held_out: list[Example], together: int) -> int:
     keys = [(row.tokens.tobytes(), row.counted.tobytes()) for row in held_out]
     own = Counter(keys if len(entries) == 1 else ())
     copies = entries[0].examples.copies_of(held_out)
@@ -144,43 +146,18 @@ class _Meter:
         self._progress(self._finished, self._total)
 
 
-def _check_vocabulary(sources: Sequence[DataSource], entry: Entry, vocab_size: int) -> None:
-    for source, report in zip(sources, entry.manifest.sources, strict=True):
-        if report.highest_token >= vocab_size:
-            raise DataError(
-                f"{source.name} has the token id {report.highest_token}, but the model's "
-                f"vocabulary has only {vocab_size} tokens. Use the model's own tokenizer, "
-                "or a model with a larger vocab_size."
-            )
+def _check_vocabulary(name: str, highest_token: int, vocab_size: int) -> None:
+    if highest_token >= vocab_size:
+        raise DataError(
+            f"{name} has the token id {highest_token}, but the model's "
+            f"vocabulary has only {vocab_size} tokens. Use the model's own tokenizer, "
+            "or a model with a larger vocab_size."
+        )
 
 
-def _notes(sources: Sequence[DataSource], entry: Entry) -> Iterator[str]:
-    for source, report in zip(sources, entry.manifest.sources, strict=True):
-        yield from (f"{source.name}: {note}" for note in report.notes)
-
-
-def _split(config: Settings, data: Entry, eval_data: Entry | None = None) -> Split:
-    most = config.max_eval_examples
-    if eval_data is None:
-        if _is_stream(data):
-            return split_stream(data.examples, config.eval_fraction, most)
-        return split_rows(data.examples, config.eval_fraction, most, config.rows_together)
-    total = len(eval_data.examples) // config.rows_together
-    count = min(total, most)
-    chosen = range(count) if _is_stream(eval_data) else spread(total, count)
-    return Split(
-        data.examples, Selection(eval_data.examples, rows_of(chosen, config.rows_together))
-    )
-
-
-def _is_stream(entry: Entry) -> bool:
-    return all(report.is_stream for report in entry.manifest.sources)
-
-
-def _sha256(start: str, split: Split) -> str:
+def _sha256(start: str, held_out: list[Example]) -> str:
     """Hash the held-out rows. With the data's hash and count, they decide what is trained on."""
     digest = hashlib.sha256(start.encode())
-    for index in range(len(split.held_out)):
-        tokens, counted = split.held_out[index]
+    for tokens, counted in held_out:
         digest.update(b" %d " % len(tokens) + tokens.astype("<i4").tobytes() + counted.tobytes())
     return digest.hexdigest()

@@ -2,41 +2,30 @@
 
 import hashlib
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
-import numpy as np
-
+from cloud_agents.config import Settings
+from cloud_agents.data.cache import Entry
 from cloud_agents.data.example import Example, Examples, Question
 
 
 class Selection:
-    """These are some of the examples, in order."""
+    """These are the examples at `indices`, in order, less the positions that are `left_out`.
 
-    def __init__(self, examples: Examples, indices: Sequence[int]) -> None:
+    With a range for `indices`, its memory grows only with those left out.
+    """
+
+    def __init__(
+        self, examples: Examples, indices: Sequence[int], left_out: Sequence[int] = ()
+    ) -> None:
         self._examples = examples
         self._indices = indices
+        self._kept_before = [position - count for count, position in enumerate(left_out)]
 
     def __len__(self) -> int:
-        return len(self._indices)
-
-    def __getitem__(self, index: int, /) -> Example:
-        return self._examples[self._indices[index]]
-
-    def question(self, index: int, /) -> Question | None:
-        return self._examples.question(self._indices[index])
-
-
-class Remainder:
-    """These are all but some of the examples, in memory that grows only with those left out."""
-
-    def __init__(self, examples: Examples, left_out: Sequence[int]) -> None:
-        self._examples = examples
-        self._kept_before = np.array(left_out, dtype=np.int64) - np.arange(len(left_out))
-
-    def __len__(self) -> int:
-        return len(self._examples) - len(self._kept_before)
+        return len(self._indices) - len(self._kept_before)
 
     def __getitem__(self, index: int, /) -> Example:
         return self._examples[self._among_all(index)]
@@ -46,26 +35,27 @@ class Remainder:
 
     def _among_all(self, index: int) -> int:
         index = range(len(self))[index]
-        return index + int(np.searchsorted(self._kept_before, index, side="right"))
+        return self._indices[index + bisect_right(self._kept_before, index)]
 
 
-class Split(NamedTuple):
-    train: Examples
-    held_out: Examples
-
-
-def split_stream(windows: Examples, fraction: float, most: int) -> Split:
-    """Neighbouring windows share their subject, so the held-out ones come from the end."""
-    boundary = len(windows) - _share(len(windows), fraction)
-    tail = range(boundary, len(windows))
-    return Split(Selection(windows, range(boundary)), Selection(windows, tail[:most]))
-
-
-def split_rows(rows: Examples, fraction: float, most: int, together: int = 1) -> Split:
-    """`together` neighbours make one example, and are held out or kept as one."""
-    total = len(rows) // together
-    chosen = rows_of(spread(total, min(_share(total, fraction), most)), together)
-    return Split(Remainder(rows, chosen), Selection(rows, chosen))
+def split(
+    config: Settings, data: Entry, eval_data: Entry | None = None
+) -> tuple[Examples, Examples]:
+    """Return the rows to train on and those held out. The rows of one example stay together."""
+    rows, manifest = eval_data or data
+    is_stream = all(report.is_stream for report in manifest.sources)
+    total = len(rows) // config.rows_together
+    share = total if eval_data else _share(total, config.eval_fraction)
+    count, boundary = min(share, config.max_eval_examples), total - share
+    # Neighbouring windows share their subject, so a stream's held-out ones come from its end.
+    examples = range(boundary, boundary + count) if is_stream else spread(total, count)
+    chosen = rows_of(examples, config.rows_together)
+    held_out = Selection(rows, chosen)
+    if eval_data:
+        return data.examples, held_out
+    if is_stream:
+        return Selection(rows, range(boundary)), held_out
+    return Selection(rows, range(len(rows)), left_out=chosen), held_out
 
 
 def rows_of(examples: Iterable[int], together: int) -> list[int]:
