@@ -1,9 +1,8 @@
 """Turns a source's records into documents, conversations or tokens, whatever their shape."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from itertools import chain, islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,7 +12,7 @@ from cloud_agents.data.cells import MalformedError, is_empty, parsed, text_of, t
 from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn, as_context
 from cloud_agents.data.example import Example
 from cloud_agents.data.messages import content_of, conversation_in, tools_in, turns_in
-from cloud_agents.data.notes import Place, RowNotes
+from cloud_agents.data.notes import RowNotes
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
 from cloud_agents.data.shapes import Shape, Shapes
 from cloud_agents.system.text import shared_start
@@ -28,23 +27,7 @@ class UnusableError(Exception):
     """The row is well formed, but of no use. The arguments are what it has, and any remedy."""
 
 
-class Row(NamedTuple):
-    """A row has one content, or a chosen and a rejected one. A document counts whole.
-
-    `is_chat` says that the file gives its prompt as messages.
-    """
-
-    place: Place
-    notes: RowNotes
-    contents: Sequence[Content]
-    cells: Mapping[str, object]
-    shape: Shape
-    is_chat: bool
-
-
-def read_rows(
-    records: Iterator[Record], shapes: Shapes, reading: Reading, config: Settings
-) -> Iterator[Row]:
+def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> Iterator["Row"]:
     head = list(islice(records, _SAMPLE_ROWS))
     usual = tuple(dict.fromkeys(name for record in head for name in record.cells))
 
@@ -53,21 +36,8 @@ def read_rows(
         # JSON leaves out the keys of empty cells, so such a row takes the shape of the first rows.
         return shapes.recognise(names if shapes.is_header(names) else usual, reading.name)
 
-    for place, cells in chain(head, records):
-        notes, shape = RowNotes(reading.notes, place), shape_of(tuple(cells))
-        reader = _RowReader(cells, shape, notes)
-        try:
-            contents = reader.contents(config.objective_settings.example)
-        except UnusableError as reason:
-            notes.add(f"dropped, having {reason.args[0]}")
-            continue
-        except MalformedError as problem:
-            raise reading.error(place, str(problem)) from None
-        if max(map(_characters, contents)) > MAX_ROW_CHARACTERS:
-            raise reading.too_long(place)
-        if not config.rewards_read_columns:
-            reader.report_unused(is_scored=config.generates)
-        yield Row(place, notes, contents, cells, shape, reader.is_chat)
+    for record in chain(head, records):
+        yield Row(record, shape_of(tuple(record.cells)), reading)
 
 
 def _characters(content: Content) -> int:
@@ -76,77 +46,89 @@ def _characters(content: Content) -> int:
     return len(content) if isinstance(content, str) else 0
 
 
-class _RowReader:
-    def __init__(self, cells: Mapping[str, object], shape: Shape, notes: RowNotes) -> None:
-        self._cells, self._shape, self._notes = cells, shape, notes
-        self._label = truth_of(self._cell(shape.label))
-        self.is_chat = shape.messages is not None
+class Row:
+    """This is a record with its shape.
 
-    def contents(self, example: ExampleKind) -> list[Content]:
-        shape = self._shape
-        if shape.text is not None:
-            if not (text := content_of(self._cell(shape.text), self._notes)[0]).strip():
+    Once it is read, `is_chat` says that the file gives its prompt as messages.
+    """
+
+    def __init__(self, record: Record, shape: Shape, reading: Reading) -> None:
+        self.place, self.cells = record
+        self.shape, self._reading = shape, reading
+        self.notes = RowNotes(reading.notes, self.place)
+        self._label = truth_of(self.cell("label"))
+        self.is_chat = "messages" in shape
+
+    def cell(self, part: str) -> object:
+        return self.cells.get(self.shape[part]) if part in self.shape else None
+
+    def read(self, config: Settings) -> list[Content]:
+        """Return one content, or a chosen and a rejected one. A document counts whole."""
+        contents = self._contents(config.objective_settings.example)
+        if max(map(_characters, contents)) > MAX_ROW_CHARACTERS:
+            raise self._reading.too_long(self.place)
+        if not config.rewards_read_columns:
+            self._report_unused(is_scored=config.generates)
+        return contents
+
+    def _contents(self, example: ExampleKind) -> list[Content]:
+        if "text" in self.shape:
+            if not (text := content_of(self.cell("text"), self.notes)[0]).strip():
                 raise UnusableError("no text")
             return [text]
-        if shape.tokens is not None:
+        if "tokens" in self.shape:
             return [self._tokens()]
         if self._label is False and example == "sequence":
-            self._notes.newly_read("rows that are labelled false")
+            self.notes.newly_read("rows that are labelled false")
             raise UnusableError("the label false")
         if example == "pair":
             return [self._conversation(self._answered(turns)) for turns in self._pair()]
-        if shape.messages is not None:
-            turns = conversation_in(self._cell(shape.messages), self._notes)
+        if "messages" in self.shape:
+            turns = conversation_in(self.cell("messages"), self.notes)
         else:
-            turns = _after(self._prompt(), self._turns(shape.completion, ASSISTANT))
+            turns = _after(self._prompt(), self._turns("completion", ASSISTANT))
         if example == "sequence":
             return [self._conversation(self._answered(turns))]
         if all(turn.role != USER or turn.is_empty for turn in turns):
             raise UnusableError("no prompt")
         spoken = [turn for turn in turns if not turn.is_empty]
-        if shape.prompt and spoken[-1].role == ASSISTANT:
-            self._notes.add("asked without the last turn of its prompt, which is an answer")
+        if "prompt" in self.shape and spoken[-1].role == ASSISTANT:
+            self.notes.add("asked without the last turn of its prompt, which is an answer")
         return [self._conversation(spoken)]
 
-    def report_unused(self, *, is_scored: bool) -> None:
-        shape = self._shape
-        idle = {
-            shape.label if self._label is None else None,
-            None if is_scored else shape.reference,
-        }
-        used = shape.columns - idle
-        remedy = "to put it in the prompt, name it in columns.context" if shape.prompt else ""
-        for name, value in self._cells.items():
+    def _report_unused(self, *, is_scored: bool) -> None:
+        is_idle = {"label": self._label is None, "reference": not is_scored}
+        used = {column for part, column in self.shape.items() if not is_idle.get(part)}
+        has_prompt = "prompt" in self.shape
+        remedy = "to put it in the prompt, name it in columns.context" if has_prompt else ""
+        for name, value in self.cells.items():
             if name not in used and not is_empty(value):
                 is_text = isinstance(value, str) and "image" not in name.lower()
-                self._notes.add(
+                self.notes.add(
                     f'kept without the column "{name.strip()[:60]}"', remedy if is_text else ""
                 )
 
     def _prompt(self) -> list[Turn]:
         """Return the turns before the answer. Only those of a history are learned."""
-        shape, notes = self._shape, self._notes
-        turns = self._turns(shape.prompt, USER)
-        self.is_chat = not isinstance(self._cell(shape.prompt), str) or turns[1:] != []
+        turns = self._turns("prompt", USER)
+        self.is_chat = not isinstance(self.cell("prompt"), str) or turns[1:] != []
         if any(turn.is_answer for turn in turns):
-            notes.newly_read("answers inside a prompt")
-        passages = [text_of(self._cell(column)) for column in (shape.input, shape.context)]
+            self.notes.newly_read("answers inside a prompt")
+        passages = [text_of(self.cell(part)) for part in ("input", "context")]
         for passage in filter(str.strip, passages):
             last = max((n for n, turn in enumerate(turns) if turn.role == USER), default=-1)
             joined = f"{turns[last].content}\n\n{passage}".lstrip("\n")
             turns[last] = turns[last]._replace(content=joined)
-        history = conversation_in(self._cell(shape.history), notes)
+        history = conversation_in(self.cell("history"), self.notes)
         for what, found in {"a context": passages[1].strip(), "a history": history}.items():
             if found:
-                notes.newly_read(what)
+                self.notes.newly_read(what)
         return [*history, *as_context(turns)]
 
     def _pair(self) -> list[list[Turn]]:
         """Return both conversations. Whatever they have in common at the start is the prompt."""
-        shape, prompt = self._shape, self._prompt()
-        chosen, rejected = (
-            self._turns(column, ASSISTANT) for column in (shape.chosen, shape.rejected)
-        )
+        prompt = self._prompt()
+        chosen, rejected = self._turns("chosen", ASSISTANT), self._turns("rejected", ASSISTANT)
         if not all(turn.is_empty for turn in prompt):
             chosen, rejected = _after(prompt, chosen), _after(prompt, rejected)
         elif len(chosen) == len(rejected) == 1:
@@ -170,33 +152,29 @@ class _RowReader:
         if not kept:
             raise UnusableError("no answer")
         if len(kept) < spoken:
-            self._notes.add("cut after the last answer")
+            self.notes.add("cut after the last answer")
         if all(turn.role != USER for turn in kept):
-            self._notes.add("kept, though without a prompt")
+            self.notes.add("kept, though without a prompt")
         # Spaces where a prompt meets its answer are often meant. Those at the ends seldom are.
         if kept[0].content.startswith(" ") or kept[-1].content.endswith(" "):
-            self._notes.add("kept as typed, with a space at the start or the end")
+            self.notes.add("kept as typed, with a space at the start or the end")
         return kept
 
     def _conversation(self, turns: Sequence[Turn]) -> Conversation:
-        tools, system = (
-            tools_in(self._cell(self._shape.tools)),
-            text_of(self._cell(self._shape.system)),
-        )
+        tools, system = tools_in(self.cell("tools")), text_of(self.cell("system"))
         if tools:
-            self._notes.newly_read("tools")
+            self.notes.newly_read("tools")
         conversation = Conversation(turns, tools).with_system(system)
         if system.strip() and all(turn.content != system for turn in conversation.turns):
-            self._notes.add("kept without its system column, having a system turn of its own")
+            self.notes.add("kept without its system column, having a system turn of its own")
         return conversation
 
     def _tokens(self) -> Example:
-        shape = self._shape
-        tokens = self._numbers(shape.tokens)
+        tokens = self._numbers("tokens")
         if tokens is None:
             raise UnusableError("no tokens")
         labels, attention, mask = (
-            self._numbers(c, len(tokens)) for c in (shape.labels, shape.attention, shape.mask)
+            self._numbers(part, len(tokens)) for part in ("labels", "attention", "mask")
         )
         counted = np.ones(len(tokens), bool) if mask is None else mask != 0
         if labels is not None:
@@ -211,21 +189,19 @@ class _RowReader:
             )
         return Example(tokens[kept], counted[kept])
 
-    def _numbers(self, column: str | None, length: int | None = None) -> np.ndarray | None:
-        if is_empty(found := typed(parsed(self._cell(column)))):
+    def _numbers(self, part: str, length: int | None = None) -> np.ndarray | None:
+        if is_empty(found := typed(parsed(self.cell(part)))):
             return None
         is_whole = isinstance(found, list) and all(
             isinstance(n, int) and abs(n) < 2**31 for n in found
         )
         if not is_whole or len(found) != (length or len(found)):
+            column = self.shape[part]
             raise MalformedError(f'"{column}" must be a list of whole numbers, one for each token.')
         return np.array(found, np.int32)
 
-    def _turns(self, column: str | None, role: str) -> list[Turn]:
-        return turns_in(self._cell(column), role, self._notes)
-
-    def _cell(self, column: str | None) -> object:
-        return None if column is None else self._cells.get(column)
+    def _turns(self, part: str, role: str) -> list[Turn]:
+        return turns_in(self.cell(part), role, self.notes)
 
 
 def _after(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:

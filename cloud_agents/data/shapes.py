@@ -1,8 +1,6 @@
 """Recognises from a row's column names which of them hold the text to train on."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import astuple, dataclass
-from functools import cached_property
 
 import yaml
 
@@ -11,9 +9,10 @@ from cloud_agents.config.objectives import ExampleKind
 from cloud_agents.data.cells import fold
 from cloud_agents.errors import ConfigError, DataError
 
-Names = dict[str, str]
+Shape = dict[str, str]
+"""The column for each part of an example. The tables below name all the parts."""
 
-_USUAL: list[Names] = [
+_USUAL: list[Shape] = [
     {"text": "text"},
     {"prompt": "prompt", "completion": "completion"},
     {"prompt": "question", "completion": "answer"},
@@ -27,7 +26,7 @@ _CHATS = ("messages", "conversations", "conversation")
 _PAIR = {"chosen": "chosen", "rejected": "rejected"}
 
 
-def _tiers(example: ExampleKind) -> list[list[Names]]:
+def _tiers(example: ExampleKind) -> list[list[Shape]]:
     """Return the shapes in ranks. One is taken only if none of an earlier rank fits."""
     if example == "prompt":
         return [[{"prompt": name}] for name in _PROMPTS] + [[{"messages": n}] for n in _CHATS]
@@ -66,38 +65,11 @@ _TO_NAME = {
 _OPTIONAL = {"context", "reference"}
 
 
-@dataclass(frozen=True)
-class Shape:
-    """This is the column for each part of an example, spelt as the file spells it."""
-
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    messages: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    reference: str | None = None
-    system: str | None = None
-    input: str | None = None
-    context: str | None = None
-    history: str | None = None
-    tools: str | None = None
-    label: str | None = None
-    tokens: str | None = None
-    labels: str | None = None
-    attention: str | None = None
-    mask: str | None = None
-
-    @cached_property
-    def columns(self) -> set[str]:
-        return set(filter(None, astuple(self)))
-
-
 class Shapes:
     """A run accepts these shapes: the one that `columns` names, or else the known ones."""
 
     def __init__(self, config: Settings) -> None:
-        given: Names = config.columns.model_dump(exclude_none=True)
+        given: Shape = config.columns.model_dump(exclude_none=True)
         self._example = example = config.objective_settings.example
         self._optional = {part: name for part, name in given.items() if part in _OPTIONAL}
         self._named = named = {part: name for part, name in given.items() if part not in _OPTIONAL}
@@ -118,6 +90,7 @@ class Shapes:
         return bool(self._matches(names)) or self._holds_pairs(names)
 
     def recognise(self, names: Sequence[str], source: str) -> Shape:
+        """Return the shape of a row with these columns, spelt as the file spells them."""
         matches = self._matches(names)
         if self._holds_pairs(names) and not any("completion" in match for match in matches):
             raise DataError(
@@ -127,10 +100,7 @@ class Shapes:
         if not matches:
             raise self._unrecognised(names, source)
         if len(matches) > 1:
-            choices = "  or  ".join(
-                _setting({part: _find(name, names, source) or name for part, name in match.items()})
-                for match in matches
-            )
+            choices = "  or  ".join(_setting(_as_spelt(each, names, source)) for each in matches)
             raise DataError(
                 f"{source} can be read in more than one way. Its columns are {_listed(names)}.\n"
                 f"Choose in the config:  {choices}"
@@ -147,9 +117,9 @@ class Shapes:
                     f'{source} has no column "{name}", which columns.{part} names. '
                     f"Its columns are {_listed(names)}."
                 )
-        return Shape(**{part: _find(name, names, source) for part, name in wanted.items()})
+        return _as_spelt(wanted, names, source)
 
-    def _beside(self, shape: Names, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    def _beside(self, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str, str]]:
         """Yield the further columns that bear on a shape's meaning."""
         known: dict[str, tuple[str, ...]] = dict(_BESIDE_TOKENS) if "tokens" in shape else {}
         if not shape.keys() & {"text", "tokens"}:
@@ -167,7 +137,7 @@ class Shapes:
         is_unasked = self._example == "sequence" and not self._named
         return is_unasked and set(_PAIR) <= set(map(fold, names))
 
-    def _matches(self, names: Sequence[str]) -> list[Names]:
+    def _matches(self, names: Sequence[str]) -> list[Shape]:
         present = set(map(fold, names))
         for rank in self._ranks:
             matches = []
@@ -203,6 +173,10 @@ class Shapes:
         )
 
 
+def _as_spelt(shape: Shape, names: Sequence[str], source: str) -> Shape:
+    return {part: _find(name, names, source) or name for part, name in shape.items()}
+
+
 def _find(wanted: str, names: Sequence[str], source: str) -> str | None:
     found = [name for name in names if fold(name) == fold(wanted)]
     if len(found) > 1:
@@ -218,7 +192,7 @@ def _listed(names: Sequence[str]) -> str:
     return " and ".join(filter(None, [", ".join(quoted[:-1]), quoted[-1]]))
 
 
-def _setting(shape: dict[str, str]) -> str:
+def _setting(shape: Shape) -> str:
     flow = yaml.safe_dump(
         shape, default_flow_style=True, sort_keys=False, allow_unicode=True, width=1000
     )

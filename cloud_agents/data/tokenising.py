@@ -1,5 +1,6 @@
 """One pass over the sources, in bounded memory, that writes their examples to a folder."""
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
@@ -9,19 +10,19 @@ from numpy.typing import NDArray
 
 from cloud_agents.config import Settings
 from cloud_agents.data.cache import Manifest, SourceReport
-from cloud_agents.data.cells import MalformedError
+from cloud_agents.data.cells import MalformedError, is_empty, text_of, typed
+from cloud_agents.data.conversation import ASSISTANT, USER, Conversation
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.example import Example, Question
 from cloud_agents.data.files import DataFile, Format
-from cloud_agents.data.notes import Notes
+from cloud_agents.data.notes import Notes, RowNotes
 from cloud_agents.data.packed import Block, PackedWriter
-from cloud_agents.data.questions import question_of
 from cloud_agents.data.readers.record import Reading
 from cloud_agents.data.readers.streams import read_text, read_tokens
-from cloud_agents.data.rows import Row, UnusableError, read_rows
+from cloud_agents.data.rows import Content, Row, UnusableError, read_rows
 from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.sources import DataSource
-from cloud_agents.data.template import TemplateRefusedError
+from cloud_agents.data.template import TemplateRefusedError, as_messages
 from cloud_agents.errors import DataError
 
 
@@ -86,7 +87,7 @@ class Tokenising:
                 yield from self._encoder.stream(read_text(stream, self._config.encoding))
 
     def _rows(self, source: DataSource, reading: Reading) -> Iterator[Block]:
-        for row in read_rows(source.records(reading), self._shapes, reading, self._config):
+        for row in read_rows(source.records(reading), self._shapes, reading):
             try:
                 yield self._block(row, source.name)
             except UnusableError as reason:
@@ -99,19 +100,40 @@ class Tokenising:
 
     def _block(self, row: Row, source: str) -> Block:
         config = self._config
-        question = question_of(row, self._encoder, source) if config.generates else None
+        contents = row.read(config)
+        question = self._question(row, contents[0], source) if config.generates else None
         if self._example == "prompt":
             return Block.from_examples(self._prompt(question), question)
-        examples = self._examples(row)
+        examples = self._examples(contents, row.notes)
         if question and len(question.tokens) >= config.max_length:
             row.notes.add(f"left out of the scores, having a last prompt that fills {self._limit}")
             question = None
         return Block.from_examples(examples, question)
 
-    def _examples(self, row: Row) -> list[Example]:
-        examples, needs = zip(
-            *(self._encoder.row(each, row.notes) for each in row.contents), strict=True
+    def _question(self, row: Row, conversation: Content, source: str) -> Question | None:
+        """Return the question that a row's last answer answers. A document or tokens have none."""
+        if not isinstance(conversation, Conversation):
+            return None
+        turns, reference = list(conversation.turns), None
+        if turns[-1].role == ASSISTANT:
+            answer = turns.pop()
+            calls = [{"name": call.name, "arguments": call.arguments} for call in answer.calls]
+            reference = json.dumps(calls if calls[1:] else calls[0]) if calls else answer.content
+        if not is_empty(given := row.cell("reference")):
+            is_json = isinstance(given, list | dict)
+            reference = json.dumps(typed(given)) if is_json else text_of(given)
+        text = next((turn.content for turn in reversed(turns) if turn.role == USER), "")
+        prompt = row.shape.get("prompt")
+        return Question(
+            place=f"{source}, {row.place}",
+            tokens=self._encoder.prompt(conversation._replace(turns=turns)),
+            prompt=as_messages(turns) if row.is_chat else text,
+            reference=reference,
+            columns={name: typed(cell) for name, cell in row.cells.items() if name != prompt},
         )
+
+    def _examples(self, contents: list[Content], notes: RowNotes) -> list[Example]:
+        examples, needs = zip(*(self._encoder.row(each, notes) for each in contents), strict=True)
         self._lengths[needed := max(needs)] += 1
         was_cut = needed > self._config.max_length
         if not all(example.counted.any() for example in examples):
@@ -119,7 +141,7 @@ class Tokenising:
                 f"no answer within {self._limit}" if was_cut else "no token to learn"
             )
         if was_cut:
-            row.notes.add(f"cut to {self._limit}")
+            notes.add(f"cut to {self._limit}")
         return list(examples)
 
     def _prompt(self, question: Question | None) -> list[Example]:
