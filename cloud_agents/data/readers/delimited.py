@@ -4,20 +4,12 @@ import csv
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain, islice
+from itertools import islice
 from typing import IO
 
 from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
-from cloud_agents.data.readers.table import (
-    HEADER_WITHIN_ROWS,
-    Cells,
-    filled,
-    find_header,
-    guess_header,
-    records,
-    unrecognised,
-)
+from cloud_agents.data.readers.table import HEADER_WITHIN_ROWS, Cells, filled, find_table, records
 from cloud_agents.errors import DataError
 from cloud_agents.system.text import open_text
 
@@ -35,17 +27,9 @@ class _Dialect:
 
 def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
     text = open_text(stream, reading.encoding)
-    dialect = _detect(text, reading)
-    rows = _rows(text, dialect, reading)
-    head = list(islice(rows, HEADER_WITHIN_ROWS))
-    if not head:
-        return
-    header = find_header(head, reading)
-    if header is None:
-        yield unrecognised(head)
-        return
-    body = _no_wider_than(len(head[header][1]), chain(head[header + 1 :], rows), reading)
-    yield from records(head[: header + 1], body, reading)
+    if table := find_table(_rows(text, _detect(text, reading), reading), reading):
+        body = _no_wider_than(len(table.header[1]), table.body, reading)
+        yield from records(table._replace(body=body), reading)
 
 
 def _detect(text: IO[str], reading: Reading) -> _Dialect:
@@ -72,10 +56,8 @@ def _from_header(dialect: _Dialect, text: IO[str], reading: Reading) -> list[lis
     head: list[Cells] = []
     with suppress(DataError):
         head.extend(islice(_rows(text, dialect, reading), HEADER_WITHIN_ROWS))
-    if not head:
-        return [[]]
-    header = find_header(head, reading)
-    return [cells for _, cells in head[guess_header(head) if header is None else header :]]
+    table = find_table(iter(head), reading)
+    return [cells for _, cells in (table.header, *table.body)] if table else [[]]
 
 
 def _parses(text: IO[str], dialect: _Dialect, reading: Reading) -> bool:

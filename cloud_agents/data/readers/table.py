@@ -1,7 +1,9 @@
 """What spreadsheets and delimited files share: a header somewhere near the top, then rows."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from typing import NamedTuple
 
 from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import Reading, Record
@@ -11,20 +13,30 @@ HEADER_WITHIN_ROWS = 30
 Cells = tuple[Place, list[str]]
 
 
+class Table(NamedTuple):
+    """Unless it `is_recognised`, it has no columns to train on, and its header is a guess."""
+
+    titles: list[Cells]
+    header: Cells
+    body: Iterator[Cells]
+    is_recognised: bool
+
+
 def filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_header(head: Sequence[Cells], reading: Reading) -> int | None:
-    """Return the index of the row with columns that can be trained on.
-
-    A title may read "Text" too.
-    """
+def find_table(rows: Iterator[Cells], reading: Reading) -> Table | None:
+    """Split the rows at their header. Without rows there is no table."""
+    if not (head := list(islice(rows, HEADER_WITHIN_ROWS))):
+        return None
     headers = [index for index, (_, cells) in enumerate(head) if reading.is_header(cells)]
-    return max(headers, key=lambda index: filled(head[index][1]) > 1, default=None)
+    # A title may read "Text" too.
+    index = max(headers or [_guess_header(head)], key=lambda index: filled(head[index][1]) > 1)
+    return Table(head[:index], head[index], chain(head[index + 1 :], rows), bool(headers))
 
 
-def guess_header(head: Sequence[Cells]) -> int:
+def _guess_header(head: Sequence[Cells]) -> int:
     """Find the first row of the usual width or wider: a column may be empty below its name."""
     widths = [filled(cells) for _, cells in head]
     counts = Counter(widths)
@@ -32,19 +44,16 @@ def guess_header(head: Sequence[Cells]) -> int:
     return next(index for index, width in enumerate(widths) if width == usual or width > usual > 1)
 
 
-def unrecognised(head: Sequence[Cells]) -> Record:
-    """Return a row with the likely columns, for the error that will list them."""
-    place, names = head[guess_header(head)]
-    return Record(place, dict.fromkeys(_unique(names), ""))
-
-
-def records(top: Sequence[Cells], body: Iterable[Cells], reading: Reading) -> Iterator[Record]:
-    """`top` is the rows down to the header, and `body` those below it."""
-    *titles, (_, names) = top
-    for place, _ in titles:
-        reading.notes.row(place, "above the header skipped")
+def records(table: Table, reading: Reading) -> Iterator[Record]:
+    """Yield the rows. An unrecognised table gives one, for the error that will list its columns."""
+    place, names = table.header
     columns = _unique(names)
-    for place, cells in body:
+    if not table.is_recognised:
+        yield Record(place, dict.fromkeys(columns, ""))
+        return
+    for place, _ in table.titles:
+        reading.notes.row(place, "above the header skipped")
+    for place, cells in table.body:
         if len(names) > 1 and [cell.lstrip("\ufeff") for cell in cells] == names:
             reading.notes.row(place, "skipped, repeating the header")
         else:

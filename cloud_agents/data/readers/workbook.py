@@ -5,19 +5,11 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
-from itertools import chain, islice
 from typing import IO, Any
 
 from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import Reading, Record
-from cloud_agents.data.readers.table import (
-    HEADER_WITHIN_ROWS,
-    Cells,
-    filled,
-    find_header,
-    records,
-    unrecognised,
-)
+from cloud_agents.data.readers.table import Cells, filled, find_table, records
 from cloud_agents.errors import DataError
 
 MAX_UNPACKED_BYTES = 1 << 30
@@ -51,18 +43,16 @@ def _sheets(workbook: Any, reading: Reading) -> Iterator[Record]:
     others: list[Record] = []
     found = False
     for sheet in workbook.worksheets:
-        rows = _rows(sheet)
-        if not (head := list(islice(rows, HEADER_WITHIN_ROWS))):
+        if not (table := find_table(_rows(sheet), reading)):
             continue
-        header = find_header(head, reading)
         if sheet.sheet_state != "visible":
             reading.notes.remark(f'sheet "{sheet.title}" skipped, being hidden')
-        elif header is None:
+        elif not table.is_recognised:
             reading.notes.remark(f'sheet "{sheet.title}" skipped, having no columns to train on')
-            others.append(unrecognised(head))
+            others += records(table, reading)
         else:
             found = True
-            yield from records(head[: header + 1], chain(head[header + 1 :], rows), reading)
+            yield from records(table, reading)
     if others and not found:
         yield max(others, key=lambda record: len(record.cells))
 
