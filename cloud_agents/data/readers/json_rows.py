@@ -15,7 +15,6 @@ MAX_NESTING = 64
 _BLOCK = 1 << 16
 # Files that were joined together have a byte-order mark at each seam.
 _SPACE = re.compile(r"[\s\ufeff]*")
-_LIST = re.compile(r"\[")
 _WRAPPED_LIST = re.compile(r'\{\s*"(data|rows|examples|train)"\s*:\s*\[(?=\s*\{)')
 
 
@@ -30,7 +29,7 @@ DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=
 def read_json(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
     scanner = _Scanner(open_text(stream, reading.encoding), reading)
     while scanner.peek():
-        if scanner.take(_LIST):
+        if scanner.skip("["):
             yield from _list_of_rows(scanner)
         elif scanner.take(_WRAPPED_LIST):
             yield from _list_of_rows(scanner)
@@ -61,13 +60,14 @@ class _Scanner:
     def peek(self) -> str:
         """Moves to the next character that is not a space, and returns it; "" at the end."""
         while True:
-            self._take(_SPACE)
+            self.take(_SPACE)
             if len(self._buffer) - self._position >= _BLOCK // 2 or not self._extend(_BLOCK):
                 return self._buffer[self._position : self._position + 1]
 
     def take(self, pattern: re.Pattern[str]) -> bool:
-        self.peek()
-        return self._take(pattern)
+        if match := pattern.match(self._buffer, self._position):
+            self._advance(match.end())
+        return match is not None
 
     def skip(self, character: str) -> bool:
         found = self.peek() == character
@@ -107,11 +107,6 @@ class _Scanner:
                     raise self._reading.too_long(Place(self._line)) from None
                 if is_certain or not self._extend(held):
                     raise self._invalid(error) from None
-
-    def _take(self, pattern: re.Pattern[str]) -> bool:
-        if match := pattern.match(self._buffer, self._position):
-            self._advance(match.end())
-        return match is not None
 
     def _advance(self, position: int) -> None:
         self._line += self._buffer.count("\n", self._position, position)
