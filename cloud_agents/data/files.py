@@ -6,9 +6,8 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from enum import StrEnum
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Literal, cast
 
 from cloud_agents.data.readers.delimited import read_delimited
 from cloud_agents.data.readers.json_rows import read_json
@@ -18,29 +17,21 @@ from cloud_agents.data.readers.workbook import read_workbook
 from cloud_agents.errors import DataError
 from cloud_agents.system.text import NotTextError, open_text
 
+Format = Literal["text", "tokens", "json", "delimited", "workbook", "parquet"]
 
-class Format(StrEnum):
-    TEXT = "text"
-    TOKENS = "tokens"
-    JSON = "json"
-    DELIMITED = "delimited"
-    WORKBOOK = "workbook"
-    PARQUET = "parquet"
-
-
-EXTENSIONS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), Format.TEXT),
-    **dict.fromkeys((".jsonl", ".ndjson", ".json"), Format.JSON),
-    **dict.fromkeys((".csv", ".tsv", ".tab"), Format.DELIMITED),
-    **dict.fromkeys((".xlsx", ".xlsm"), Format.WORKBOOK),
-    ".parquet": Format.PARQUET,
-    ".bin": Format.TOKENS,
+EXTENSIONS: dict[str, Format] = {
+    **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "text"),
+    **dict.fromkeys((".jsonl", ".ndjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".tsv", ".tab"), "delimited"),
+    **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
+    ".parquet": "parquet",
+    ".bin": "tokens",
 }
 _ROW_READERS = {
-    Format.JSON: read_json,
-    Format.DELIMITED: read_delimited,
-    Format.WORKBOOK: read_workbook,
-    Format.PARQUET: read_parquet,
+    "json": read_json,
+    "delimited": read_delimited,
+    "workbook": read_workbook,
+    "parquet": read_parquet,
 }
 
 
@@ -52,6 +43,11 @@ def stamp_of(path: Path) -> tuple[int, ...]:
     """Return what any write changes, even one that is undone afterwards."""
     stat = path.stat()
     return stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as raw:
+        return hashlib.file_digest(raw, "sha256").hexdigest()
 
 
 class DataFile:
@@ -73,12 +69,12 @@ class DataFile:
             return stamp_of(self._path)
 
     def fingerprint(self) -> str:
-        with self._errors(), self._path.open("rb") as raw:
-            return f"{self.format}:{hashlib.file_digest(raw, 'sha256').hexdigest()}"
+        with self._errors():
+            return f"{self.format}:{sha256_of(self._path)}"
 
     def holds_rows(self, reading: Reading) -> bool:
-        if self.format is not Format.TEXT:
-            return self.format is not Format.TOKENS
+        if self.format != "text":
+            return self.format != "tokens"
         # Excel's "Text" and "Unicode Text" are tables with tabs, under the extension .txt.
         with self.open() as stream:
             names = open_text(stream, reading.encoding).readline(1000).split("\t")
@@ -99,7 +95,7 @@ class DataFile:
 
     def _may_be_gzipped(self) -> bool:
         """Tokens can begin with any bytes."""
-        return self.format is not Format.TOKENS or self.name.lower().endswith(".gz")
+        return self.format != "tokens" or self.name.lower().endswith(".gz")
 
     @contextmanager
     def _errors(self) -> Iterator[None]:

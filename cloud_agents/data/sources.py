@@ -5,8 +5,9 @@ import glob
 from collections.abc import Iterable
 from pathlib import Path
 
+from cloud_agents.config.schema import listed
 from cloud_agents.data.files import EXTENSIONS, DataFile, format_of
-from cloud_agents.data.hub import DatasetName, HubDataset
+from cloud_agents.data.hub import HubDataset, find_dataset
 from cloud_agents.errors import ConfigError
 
 DataSource = DataFile | HubDataset
@@ -22,7 +23,7 @@ def find_sources(key: str, names: str | list[str], notes: list[str]) -> list[Dat
     What is left out goes into `notes`.
     """
     sources: list[DataSource] = []
-    for name in [names] if isinstance(names, str) else names:
+    for name in listed(names):
         try:
             sources += _resolve(key, name, notes)
         except OSError as error:
@@ -36,8 +37,8 @@ def _resolve(key: str, name: str, notes: list[str]) -> Iterable[DataSource]:
         if not (file_format := format_of(path)):
             raise ConfigError(f"{key}: the format of {name} is not known. {_FORMATS}")
         return [DataFile(path, file_format)]
-    if not format_of(path) and (dataset := DatasetName.parse(name)):
-        return [HubDataset(name, dataset, _SPLITS[key])]
+    if not format_of(path) and (dataset := find_dataset(name, _SPLITS[key])):
+        return [dataset]
     matches = [path] if path.is_dir() else _matches(name)
     if not matches:
         raise _missing(key, path)

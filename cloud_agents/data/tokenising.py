@@ -14,7 +14,7 @@ from cloud_agents.data.cells import MalformedError, is_empty, text_of, typed
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.example import Example, Question
-from cloud_agents.data.files import DataFile, Format
+from cloud_agents.data.files import DataFile
 from cloud_agents.data.notes import Notes, RowNotes
 from cloud_agents.data.packed import Block, PackedWriter
 from cloud_agents.data.readers.record import Reading
@@ -81,7 +81,7 @@ class Tokenising:
 
     def _stream(self, file: DataFile) -> Iterator[NDArray[np.int32]]:
         with file.open() as stream:
-            if file.format is Format.TOKENS:
+            if file.format == "tokens":
                 yield from read_tokens(stream, file.name)
             else:
                 yield from self._encoder.stream(read_text(stream, self._config.encoding))
