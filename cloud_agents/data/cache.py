@@ -85,7 +85,7 @@ def _open_if_whole(folder: Path) -> Entry | None:
 
 
 def _create(folder: Path, build: Callable[[Path], Manifest]) -> Entry:
-    with atomic_write(folder, folder.with_suffix(".partial"), fsync=False) as partial:
+    with atomic_write(folder, folder.with_suffix(".partial"), fsync=True) as partial:
         partial.mkdir(exist_ok=True)
         (partial / _MANIFEST).write_text(build(partial).model_dump_json(), encoding="utf-8")
         shutil.rmtree(folder, ignore_errors=True)

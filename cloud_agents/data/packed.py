@@ -5,7 +5,6 @@ A token is a little-endian uint32 whose top bit says that it counts in the loss.
 
 import hashlib
 import json
-import os
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
@@ -35,21 +34,14 @@ class Block(NamedTuple):
         return cls(tokens, counted, np.array([len(each.tokens) for each in examples]), question)
 
 
-class PackedWriter:
+class PackedWriter(ExitStack):
     def __init__(self, folder: Path) -> None:
-        self._files = [(folder / name).open("wb") for name in (_TOKENS, _INDEX, _QUESTIONS)]
+        super().__init__()
+        names = (_TOKENS, _INDEX, _QUESTIONS)
+        self._files = [self.enter_context((folder / name).open("wb")) for name in names]
         self._hashes = (hashlib.sha256(), hashlib.sha256())
         self.examples = 0
         self.tokens = 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with ExitStack() as stack:
-            for file in [stack.enter_context(file) for file in self._files]:
-                file.flush()
-                os.fsync(file.fileno())
 
     def write(self, block: Block) -> None:
         tokens, index, questions = self._files
