@@ -14,7 +14,11 @@ class Place(NamedTuple):
     sheet: str = ""
 
     def __str__(self) -> str:
-        return f"{_sheet(self.sheet)}{self.unit} {self.number}"
+        return f"{self.label} {self.number}"
+
+    @property
+    def label(self) -> str:
+        return f'sheet "{self.sheet}", {self.unit}' if self.sheet else self.unit
 
 
 class Notes:
@@ -26,15 +30,15 @@ class Notes:
     def __init__(self) -> None:
         self.newly_read: set[str] = set()
         self._remarks: list[str] = []
-        self._counts: Counter[_Kind] = Counter()
-        self._ranges: dict[_Kind, array[int]] = {}
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._ranges: dict[tuple[str, str], array[int]] = {}
 
     def remark(self, text: str) -> None:
         self._remarks.append(text)
 
     def row(self, place: Place, fate: str, remedy: str = "") -> None:
         """`fate` completes "3 rows ...", as in "dropped, having no answer"."""
-        kind = _Kind(fate, remedy, place.sheet, place.unit)
+        kind = f"{fate} ({remedy})" if remedy else fate, place.label
         ends = self._ranges.setdefault(kind, array("q"))
         self._counts[kind] += 1
         if ends and place.number - ends[-1] in (0, 1):
@@ -44,19 +48,11 @@ class Notes:
 
     def __iter__(self) -> Iterator[str]:
         yield from self._remarks
-        for kind, ends in self._ranges.items():
-            count, pairs = self._counts[kind], zip(ends[::2], ends[1::2], strict=True)
-            plural, remedy = "s" if count > 1 else "", f" ({kind.remedy})" if kind.remedy else ""
+        for (fate, label), ends in self._ranges.items():
+            count, pairs = self._counts[fate, label], zip(ends[::2], ends[1::2], strict=True)
+            plural = "s" if count > 1 else ""
             numbers = ", ".join(f"{a}-{b}" if a != b else str(a) for a, b in pairs)
-            places = f"{_sheet(kind.sheet)}{kind.unit}{plural} {numbers}"
-            yield f"{count:,} row{plural} {kind.fate}{remedy}: {places}"
-
-
-class _Kind(NamedTuple):
-    fate: str
-    remedy: str
-    sheet: str
-    unit: str
+            yield f"{count:,} row{plural} {fate}: {label}{plural} {numbers}"
 
 
 class RowNotes:
@@ -73,7 +69,3 @@ class RowNotes:
 
     def newly_read(self, what: str) -> None:
         self._notes.newly_read.add(what)
-
-
-def _sheet(name: str) -> str:
-    return f'sheet "{name}", ' if name else ""
