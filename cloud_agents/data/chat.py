@@ -101,15 +101,15 @@ class Chat:
 
     def left_out(self, rendered: Rendered) -> list[str]:
         """Name each kind of text that the row has and its rendering lacks."""
-        marker, text = _Marker(), _squeezed(rendered.text)
-        marked = marker.marked(rendered.conversation)
+        marked, pieces = _marked(rendered.conversation)
         try:
             shown = self._template.apply(marked)
         except TemplateRefusedError:
-            shown = "".join(marker.pieces)
+            shown = "".join(pieces)
+        text = _squeezed(rendered.text)
         return [
             kind
-            for mark, (kind, piece) in marker.pieces.items()
+            for mark, (kind, piece) in pieces.items()
             if mark not in shown or not any(_squeezed(form) in text for form in _spellings(piece))
         ]
 
@@ -170,36 +170,32 @@ class Chat:
         return before, after
 
 
-class _Marker:
-    """Puts a mark of its own in place of each piece of a conversation's text."""
+def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, tuple[str, str]]]:
+    """Put a mark of its own in place of each piece of text. Give each mark's kind and piece."""
+    pieces: dict[str, tuple[str, str]] = {}
 
-    def __init__(self) -> None:
-        self.pieces: dict[str, tuple[str, str]] = {}
+    def mark(kind: str, piece: str) -> str:
+        if not piece.strip():
+            return piece
+        name = f"zq{len(pieces)}qz"
+        pieces[name] = kind, piece
+        return name
 
-    def marked(self, conversation: Conversation) -> Conversation:
-        tools = [
-            tool
-            | {"function": tool["function"] | {"name": self._mark(TOOLS, tool["function"]["name"])}}
-            for tool in conversation.tools
-        ]
-        return Conversation([self._turn(turn) for turn in conversation.turns], tools)
-
-    def _turn(self, turn: Turn) -> Turn:
+    tools = [
+        tool | {"function": tool["function"] | {"name": mark(TOOLS, tool["function"]["name"])}}
+        for tool in conversation.tools
+    ]
+    turns = []
+    for turn in conversation.turns:
         kind = {ASSISTANT: "an answer", TOOL: RESULTS}.get(turn.role, f"a {turn.role} turn")
         parts = _THINK.split(turn.content)  # Templates look for these tags, so they stay.
         for index in range(0, len(parts), 2):
             is_thought = turn.role == ASSISTANT and "</think>" in parts[index:]
-            parts[index] = self._mark("reasoning" if is_thought else kind, parts[index])
-        calls = tuple(call._replace(name=self._mark(CALLS, call.name)) for call in turn.calls)
-        reasoning = self._mark("reasoning", turn.reasoning)
-        return turn._replace(content="".join(parts), reasoning=reasoning, calls=calls)
-
-    def _mark(self, kind: str, piece: str) -> str:
-        if not piece.strip():
-            return piece
-        mark = f"zq{len(self.pieces)}qz"
-        self.pieces[mark] = kind, piece
-        return mark
+            parts[index] = mark("reasoning" if is_thought else kind, parts[index])
+        calls = tuple(call._replace(name=mark(CALLS, call.name)) for call in turn.calls)
+        reasoning = mark("reasoning", turn.reasoning)
+        turns.append(turn._replace(content="".join(parts), reasoning=reasoning, calls=calls))
+    return Conversation(turns, tools), pieces
 
 
 def _spellings(piece: str) -> Iterator[str]:

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -26,16 +26,6 @@ _CALLS_UNSHOWN = "tool calls that the chat template cannot show"
 _OTHER_TEMPLATE = "set chat_template: chatml, or name a file with a template that shows it"
 
 Marked = tuple[list[int], NDArray[np.bool_]]
-
-
-class Encoded(NamedTuple):
-    """This is an example of at most `max_length` tokens, of which perhaps none counts.
-
-    It would take `needed` tokens to keep all that counts, or more if the row is huge.
-    """
-
-    example: Example
-    needed: int
 
 
 class Encoder:
@@ -107,7 +97,11 @@ class Encoder:
             yield np.array(ids if context else self._started(ids), dtype=np.int32)
             context = piece[-_CONTEXT_CHARACTERS:]
 
-    def row(self, content: Content, notes: RowNotes) -> Encoded:
+    def row(self, content: Content, notes: RowNotes) -> tuple[Example, int]:
+        """Return an example of at most `max_length` tokens, of which perhaps none counts.
+
+        The number is the tokens that would keep all that counts. A huge row needs more.
+        """
         if isinstance(content, Example):
             ids, counted = content.tokens.tolist(), content.counted
         elif isinstance(content, str):
@@ -119,7 +113,7 @@ class Encoder:
             ids, counted = self._untemplated(content.with_system(self.system), notes)
         counted[:1], length = False, self._config.max_length
         example = Example(np.array(ids[:length], dtype=np.int32), counted[:length])
-        return Encoded(example, len(ids) if counted[length:].any() else min(len(ids), length))
+        return example, len(ids) if counted[length:].any() else min(len(ids), length)
 
     def _untemplated(self, conversation: Conversation, notes: RowNotes) -> Marked:
         if conversation.uses_tools:
