@@ -4,7 +4,6 @@ import queue
 import secrets
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -45,29 +44,27 @@ class Clock:
     def side_by_side(self, functions: Sequence[Callable[[], Any]]) -> list[Any]:
         """Call them all, so that their round trips overlap, and return what each returns."""
         answers: list[Any] = [None] * len(functions)
-        waiting, ended = deque(enumerate(functions)), self.inbox()
+        errors: list[Exception] = []
+        waiting, ended = enumerate(functions), self.inbox()  # All lanes take from one iterator.
 
         def work() -> None:
-            try:
-                while True:
-                    try:
-                        index, function = waiting.popleft()
-                    except IndexError:
-                        break
+            for index, function in waiting:
+                if errors:
+                    break
+                try:
                     answers[index] = function()
-            except Exception as error:
-                waiting.clear()
-                ended.put(error)
-            else:
-                ended.put(None)
+                except Exception as error:
+                    errors.append(error)
+            ended.put(None)
 
         lanes = max(1, min(len(functions), SIDE_BY_SIDE))
         for _ in range(lanes - 1):
             self.spawn("lane", work)
         work()
-        for error in [wait_for(ended) for _ in range(lanes)]:
-            if error:
-                raise error
+        for _ in range(lanes):
+            wait_for(ended)
+        if errors:
+            raise errors[0]
         return answers
 
     def nonce(self) -> str:
