@@ -11,12 +11,8 @@ settings: Settings
 """The defaults, under the environment and `.env`. Loaded on first use."""
 
 
+@cache
 def __getattr__(name: str) -> Settings:
     if name == "settings":
-        return _ambient_settings()
+        return load_settings()
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-@cache
-def _ambient_settings() -> Settings:
-    return load_settings()

@@ -104,8 +104,7 @@ def from_argument(argument: str) -> list[Assignment]:
 
 
 def _flatten(mapping: Mapping[Any, object], origin: str, prefix: str) -> Iterator[Assignment]:
-    in_file = isinstance(mapping, Section) and origin != _COMMAND_LINE
-    lines = mapping.lines if isinstance(mapping, Section) and in_file else {}
+    lines = mapping.lines if isinstance(mapping, Section) and origin != _COMMAND_LINE else {}
     for name, value in mapping.items():
         where = f"{origin}, line {lines[name]}" if name in lines else origin
         yield from _assign(f"{prefix}{name}", value, origin, where)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import SecretStr, ValidationError
+from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from cloud_agents.config.assignments import (
@@ -143,7 +143,7 @@ def _wrong_value(assignment: Assignment, requirement: str) -> ConfigError:
     key, value, origin = assignment
     if value is None:
         return ConfigError(f"{origin}: {key} has no value. Give it {requirement}, or remove it.")
-    if key in _SECRET or isinstance(value, SecretStr) or not isinstance(value, str | int | float):
+    if key in _SECRET or not isinstance(value, str | int | float):
         return ConfigError(f"{origin}: {key} must be {requirement}.")
     return ConfigError(f"{origin}: {key} must be {requirement}, not {_quote(value)}.")
 
