@@ -98,7 +98,8 @@ class Row:
 
     def _report_unused(self, *, is_scored: bool) -> None:
         is_idle = {"label": self._label is None, "reference": not is_scored}
-        used = {column for part, column in self.shape.items() if not is_idle.get(part)}
+        idle = {column for part, column in self.shape.items() if is_idle.get(part)}
+        used = set(self.shape.values()) - idle
         has_prompt = "prompt" in self.shape
         remedy = "to put it in the prompt, name it in columns.context" if has_prompt else ""
         for name, value in self.cells.items():
