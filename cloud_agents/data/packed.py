@@ -8,7 +8,7 @@ import json
 from collections import Counter
 from contextlib import ExitStack
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,11 +27,6 @@ class Block(NamedTuple):
     counted: NDArray[np.bool_]
     lengths: NDArray[np.int64]
     question: Question | None = None
-
-    @classmethod
-    def from_examples(cls, examples: list[Example], question: Question | None) -> Self:
-        tokens, counted = (np.concatenate(parts) for parts in zip(*examples, strict=True))
-        return cls(tokens, counted, np.array([len(each.tokens) for each in examples]), question)
 
 
 class PackedWriter(ExitStack):

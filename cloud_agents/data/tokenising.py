@@ -103,12 +103,14 @@ class Tokenising:
         contents = row.read(config)
         question = self._question(row, contents[0], source) if config.generates else None
         if self._example == "prompt":
-            return Block.from_examples(self._prompt(question), question)
-        examples = self._examples(contents, row.notes)
+            examples = self._prompt(question)
+        else:
+            examples = self._examples(contents, row.notes)
         if question and len(question.tokens) >= config.max_length:
             row.notes.add(f"left out of the scores, having a last prompt that fills {self._limit}")
             question = None
-        return Block.from_examples(examples, question)
+        tokens, counted = (np.concatenate(parts) for parts in zip(*examples, strict=True))
+        return Block(tokens, counted, np.array([len(each.tokens) for each in examples]), question)
 
     def _question(self, row: Row, conversation: Content, source: str) -> Question | None:
         """Return the question that a row's last answer answers. A document or tokens have none."""
