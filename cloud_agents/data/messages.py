@@ -27,8 +27,9 @@ _THOUGHT = re.compile(r"(?s)\s*<think>(.*?)</think>")
 
 def turns_in(value: object, role: str, notes: RowNotes) -> list[Turn]:
     """Read a cell that holds text for that role, or else one message, or a list of them."""
-    messages = _as_list(parsed(value) if _may_be_messages(value) else value)
-    names_roles = not isinstance(value, str) and any(map(_has_role, messages))
+    may_be_json = isinstance(value, str) and value.lstrip().startswith("[{")
+    messages = _as_list(parsed(value) if may_be_json else value)
+    names_roles = any(isinstance(each, dict) and "role" in each for each in _as_list(value))
     if names_roles or (messages and all(map(_is_message, messages))):
         if isinstance(value, str):
             notes.newly_read("messages as JSON in a prompt or a completion")
@@ -75,14 +76,6 @@ def tools_in(value: object) -> list[dict[str, Any]]:
 
 def _as_list(value: object) -> list[Any]:
     return [] if is_empty(value) else value if isinstance(value, list) else [value]
-
-
-def _may_be_messages(value: object) -> bool:
-    return isinstance(value, str) and value.lstrip().startswith("[{")
-
-
-def _has_role(item: object) -> bool:
-    return isinstance(item, dict) and "role" in item
 
 
 def _is_message(item: object) -> bool:
