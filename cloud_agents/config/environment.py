@@ -2,7 +2,6 @@
 
 import io
 import os
-from collections.abc import Mapping
 from pathlib import Path
 
 from dotenv.parser import parse_stream
@@ -35,21 +34,14 @@ class Environment(BaseSettings):
 
 def from_environment() -> list[Assignment]:
     """Return the assignments of `.env`, then those of the environment, which beat them."""
-    return [
-        *_assignments(_read_dotenv(), str(DOTENV)),
-        *_assignments(Environment().model_dump(exclude_none=True), "the environment"),
-    ]
-
-
-def _assignments(variables: Mapping[str, str], origin: str) -> list[Assignment]:
-    return [
-        assignment
-        for key, text in variables.items()
-        if key in Environment.model_fields and text.strip()
-        for assignment in from_mapping(
-            {key: text if FIELDS[key].is_text else Bare(text.strip())}, f"{key.upper()} in {origin}"
-        )
-    ]
+    ambient = Environment().model_dump(exclude_none=True)
+    assignments = []
+    for origin, variables in {str(DOTENV): _read_dotenv(), "the environment": ambient}.items():
+        for key, text in variables.items():
+            if key in Environment.model_fields and text.strip():
+                value = text if FIELDS[key].is_text else Bare(text.strip())
+                assignments += from_mapping({key: value}, f"{key.upper()} in {origin}")
+    return assignments
 
 
 def _read_dotenv() -> dict[str, str]:
