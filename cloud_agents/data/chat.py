@@ -55,7 +55,7 @@ class Chat:
         added = {token.content for token in tokenizer.added_tokens_decoder.values()}
         names = sorted((re.escape(name) for name in added if name.strip()), key=len, reverse=True)
         self._special = special = "|".join(names) or "(?!)"
-        prefix, closing = self._around_an_answer()
+        prefix, _, closing = self._a_marked_answer().rpartition(MARKER)
         # A template that closes an answer with plain text gives generation nothing to stop at.
         self._suffix = "" if re.search(special, closing) else str(tokenizer.eos_token or "")
         # An answer runs to the end token, through any plain text that the template puts first.
@@ -154,20 +154,17 @@ class Chat:
                 )
         return ""
 
-    def _around_an_answer(self) -> tuple[str, str]:
+    def _a_marked_answer(self) -> str:
         try:
-            text = self._template.apply(Conversation([QUESTION, _MARKED]))
-        except TemplateRefusedError as error:
-            text, reason = "", str(error)
-        else:
+            if MARKER in (text := self._template.apply(Conversation([QUESTION, _MARKED]))):
+                return text
             reason = "it leaves out the answer"
-        if MARKER not in text:
-            raise ConfigError(
-                f"The chat template cannot render a question and its answer: {reason}. "
-                "Fix it, or set  chat_template: false"
-            )
-        before, _, after = text.rpartition(MARKER)
-        return before, after
+        except TemplateRefusedError as error:
+            reason = str(error)
+        raise ConfigError(
+            f"The chat template cannot render a question and its answer: {reason}. "
+            "Fix it, or set  chat_template: false"
+        )
 
 
 def _marked(conversation: Conversation) -> tuple[Conversation, dict[str, tuple[str, str]]]:
