@@ -6,7 +6,6 @@ import platform
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
-from typing import NamedTuple, Self
 
 import torch
 
@@ -15,30 +14,12 @@ from cloud_agents.jobs import Memory, Precision, Recipe
 from cloud_agents.system import machine
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# Every leaf tries these loss scales from the first, so that it does not depend on those before it.
 FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
 OVERFLOW_FP16 = ("gemma",)  # The activations of these families are too large for it.
 # Where one of these is installed, transformers runs some models on its kernels.
 KERNEL_PACKAGES = ("fla-core", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
 ARITHMETIC = 3  # Raise it with any change of ours that moves a result's last bits.
-
-
-class PrecisionPolicy(NamedTuple):
-    """A policy says in which precision a model computes, and how its loss is scaled.
-
-    Every leaf tries the scales from the first, so that it does not depend on those before it.
-    """
-
-    name: Precision
-    loss_scales: tuple[float, ...]
-
-    @classmethod
-    def for_device(cls, recipe: Recipe, device: torch.device) -> Self:
-        name = choose_precision(recipe, device)
-        return cls(name, FP16_SCALES if name == "fp16" else (1.0,))
-
-    def autocast(self, device: torch.device) -> torch.autocast:
-        half = None if self.name == "fp32" else DTYPES[self.name]
-        return torch.autocast(device.type, half, bool(half))
 
 
 def choose_device(wanted: str = "auto") -> torch.device:
@@ -83,6 +64,11 @@ def choose_precision(recipe: Recipe, device: torch.device) -> Precision:
     if device.type == "mps" or torch.cuda.get_device_capability(device)[0] >= 8:
         return "bf16"
     return "fp32" if recipe.architecture["model_type"].startswith(OVERFLOW_FP16) else "fp16"
+
+
+def autocast(precision: Precision, device: torch.device) -> torch.autocast:
+    half = None if precision == "fp32" else DTYPES[precision]
+    return torch.autocast(device.type, half, bool(half))
 
 
 def stored_dtype(recipe: Recipe, device: torch.device) -> torch.dtype:

@@ -15,7 +15,6 @@ from torch import Tensor, nn
 
 from cloud_agents.engine import devices, kernels
 from cloud_agents.engine.batch import MicroBatch
-from cloud_agents.engine.devices import PrecisionPolicy
 from cloud_agents.engine.local_steps import run_local_steps
 from cloud_agents.engine.logits import WholeLogitsError
 from cloud_agents.engine.loss import Loss, Recorder
@@ -107,7 +106,7 @@ class Limits:
 class Replica:
     """A replica computes jobs with a model, or with one rank's part of it.
 
-    By default it has the recipe's precision, and the whole model on one device.
+    By default it has the whole model on one device.
     """
 
     def __init__(
@@ -117,16 +116,16 @@ class Replica:
         device: torch.device,
         threads: int,
         loss: Loss,
-        precision: PrecisionPolicy | None = None,
         strategy: Callable[[Network, torch.device], Strategy] = SingleDevice,
     ) -> None:
         self.network = network
-        self.precision = precision or PrecisionPolicy.for_device(recipe, device)
+        self.precision = devices.choose_precision(recipe, device)
+        self.loss_scales = devices.FP16_SCALES if self.precision == "fp16" else (1.0,)
         self.limits = Limits.for_network(network, device)
         self.profile = Profile(
             hardware=devices.hardware(device),
             libraries=devices.libraries(recipe, device),
-            precision=self.precision.name,
+            precision=self.precision,
             threads=threads if device.type == "cpu" else 0,
         )
         self._recipe, self.loss = recipe, loss
@@ -137,7 +136,7 @@ class Replica:
 
         kernels.fuse_activations(network.model)
         kernels.fuse_adapters(network.model)
-        if (device.type, self.precision.name) == ("cpu", "fp32") and kernels.favours_onednn():
+        if (device.type, self.precision) == ("cpu", "fp32") and kernels.favours_onednn():
             kernels.use_onednn(network.model)
         self.strategy = strategy(network, device)
         parameters = self.strategy.parameters
@@ -204,7 +203,7 @@ class Replica:
         """Return a row for each answer. `on_tokens` gets each answer's newest token."""
         assert request.sampling
         prompts, tell = [row.tokens for row in request.rows], on_tokens or (lambda _: progress())
-        with self._working(train=False), self.precision.autocast(self._device):
+        with self._working(train=False), devices.autocast(self.precision, self._device):
             while True:
                 self._begin_try(request.seed)
                 size = min(request.batch_size, self.limits.max_size or request.batch_size)
@@ -256,14 +255,12 @@ class Replica:
             yield
 
     def _outcome(self, losses: Counter[str], tokens: int) -> Outcome:
-        return Outcome.model_validate(
-            {
-                "loss": losses.pop("loss"),
-                "extra_losses": dict(losses),
-                "tokens": tokens,
-                "profile": self.profile,
-                "inexact": self.strategy.inexact or self.limits.inexact(self._device),
-            }
+        return Outcome(
+            loss=losses.pop("loss"),
+            extra_losses=dict(losses),
+            tokens=tokens,
+            profile=self.profile,
+            inexact=self.strategy.inexact or self.limits.inexact(self._device),
         )
 
     def _run_with_retries(
@@ -275,7 +272,7 @@ class Replica:
         progress: Progress,
     ) -> Counter[str]:
         """Run the leaf, and start again after an overflow, a lack of memory or a missing kernel."""
-        scales = list(self.precision.loss_scales if train else [1.0])
+        scales = list(self.loss_scales if train else [1.0])
         while scales:
             self._begin_try(seed)
             runner = PassRunner(
@@ -296,7 +293,7 @@ class Replica:
                     continue
                 raise
             if not all(map(math.isfinite, losses.values())):
-                raise DivergedError(f"the loss is not finite in {self.precision.name}")
+                raise DivergedError(f"the loss is not finite in {self.precision}")
             if not train or self._unscale(scales.pop(0)):
                 return losses
             if scales and not self._has_overflowed:
@@ -304,7 +301,7 @@ class Replica:
                 log.warning(
                     "fp16 overflows, so passes are computed twice. Set precision: bf16 or fp32."
                 )
-        raise DivergedError(f"the gradient is not finite in {self.precision.name}")
+        raise DivergedError(f"the gradient is not finite in {self.precision}")
 
     def _begin_try(self, seed: int) -> None:
         torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")

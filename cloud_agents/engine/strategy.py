@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from cloud_agents.engine.batch import Batch, MicroBatch, by_length
-from cloud_agents.engine.devices import PrecisionPolicy
+from cloud_agents.engine.devices import autocast
 from cloud_agents.engine.loss import Loss, predict
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.packing import Packer
-from cloud_agents.jobs import Layout, Recipe
+from cloud_agents.jobs import Layout, Precision, Recipe
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Flat, layout_of
 from cloud_agents.work.rows import in_parts
@@ -30,7 +30,7 @@ class PassRunner:
     network: Network
     recipe: Recipe
     loss: Loss
-    precision: PrecisionPolicy
+    precision: Precision
     device: torch.device
     train: bool
     scale: float
@@ -42,7 +42,7 @@ class PassRunner:
         return self.train and self.recipe.router_aux_loss_coef > 0
 
     def forward(self, batch: Batch, embedded: Tensor | None = None) -> dict[str, Tensor]:
-        with self.precision.autocast(self.device):
+        with autocast(self.precision, self.device):
             prediction = predict(
                 self.network,
                 batch,

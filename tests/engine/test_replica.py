@@ -5,7 +5,6 @@ import torch
 from torch.nn.functional import cross_entropy
 from transformers import AutoModelForCausalLM
 
-from cloud_agents.engine.devices import PrecisionPolicy
 from tests.support.samples import SFT, examples, save_model
 
 ROWS = examples([40, 38, 36, 35])
@@ -65,9 +64,9 @@ def test_half_precision_stays_near_fp32(replica_of, base_model, lora, precision,
 
 def test_an_fp16_overflow_is_done_again_at_a_lower_scale(replica_of, base_model):
     replica = replica_of(model_id=base_model, precision="fp16")
-    replica.precision = PrecisionPolicy("fp16", (2.0**4,))
+    replica.loss_scales = (2.0**4,)
     expected, _ = gradient(replica)
-    replica.precision = PrecisionPolicy("fp16", (2.0**30, 2.0**4))
+    replica.loss_scales = (2.0**30, 2.0**4)
     passes = []
     replica.compute(ROWS, 4, 0, train=True, progress=lambda: passes.append(1))
     assert len(passes) == 2

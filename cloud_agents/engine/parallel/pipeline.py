@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch
-from cloud_agents.engine.devices import PrecisionPolicy
+from cloud_agents.engine.devices import autocast, choose_precision
 from cloud_agents.engine.loading import BaseReader, frozen_tensors, move_buffers
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
@@ -53,7 +53,7 @@ class Pipelined(Strategy):
         self._load(spec, network, {key for key, ranks in holders.items() if self._rank in ranks})
 
         tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
-        with torch.no_grad(), PrecisionPolicy.for_device(spec.recipe, device).autocast(device):
+        with torch.no_grad(), autocast(choose_precision(spec.recipe, device), device):
             tuples = self._rank == 0 and self._stage.first_block_returns_a_tuple(tokens)
             self._stage.blocks_return_tuples = bool(all_sum(tuples))
             if self._rank > 0:
