@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from cloud_agents.engine import files, nf4
 from cloud_agents.engine.adapters import with_lora
 from cloud_agents.engine.logits import OutputLayer
-from cloud_agents.engine.packing import Packer
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe
 
@@ -61,10 +60,6 @@ class Network:
     @cached_property
     def output_layer(self) -> OutputLayer:
         return OutputLayer(self.model)
-
-    @cached_property
-    def packer(self) -> Packer | None:
-        return Packer(self.model) if Packer.can_pack(self.model) else None
 
     @cached_property
     def draws_at_random(self) -> bool:

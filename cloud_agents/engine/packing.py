@@ -82,54 +82,48 @@ class Segments:
         return self._masks[key]
 
 
-class Packer:
-    """A packer lays out micro-batches for one model, and has its attention follow them."""
+def can_pack(model: Any) -> bool:
+    config = getattr(model, "config", None)
+    is_builtin = type(config).__module__.startswith("transformers.models.")
+    return is_builtin and getattr(config, "model_type", None) in PACKABLE
 
-    def __init__(self, model: Any) -> None:
-        from transformers import AttentionInterface
 
-        AttentionInterface.register(IMPLEMENTATION, _attention)
-        self._config = model.config
-        self._is_sdpa = self._config._attn_implementation == "sdpa"
-        code = sys.modules[type(self._config).__module__.replace("configuration_", "modeling_")]
-        self._attend = (
-            AttentionInterface()["sdpa"] if self._is_sdpa else code.eager_attention_forward
-        )
+@contextmanager
+def packed(config: Any, batch: MicroBatch, device: torch.device, *, share: bool) -> Iterator[Batch]:
+    """Yield the rows laid out, and have the attention of the config's model follow them.
 
-    @staticmethod
-    def can_pack(model: Any) -> bool:
-        config = getattr(model, "config", None)
-        is_builtin = type(config).__module__.startswith("transformers.models.")
-        return is_builtin and getattr(config, "model_type", None) in PACKABLE
+    The block spans the backward pass too, in which gradient checkpointing runs the layers again.
+    """
+    from transformers import AttentionInterface
 
-    def batch(self, batch: MicroBatch, device: torch.device, *, share: bool) -> Batch:
-        """Pack the rows, unless padding them costs next to nothing."""
-        rows = [row for example in batch for row in example]
-        tokens = [row.tokens for row in rows]
-        segments, owners, paths = _segments(tokens, share)
-        longest = max(map(len, tokens))
-        if sum(each.length for each in segments) > (1 - WORTH_PACKING) * len(rows) * longest:
-            # No token looks at the padding after it, so causal attention needs no mask for that.
-            padded = Batch.padded(batch, device)
-            return padded._replace(inputs=padded.inputs | self._inputs([Segment(0, longest)]))
-        positions = [np.arange(each.start, each.start + each.length) for each in segments]
-        line = np.concatenate([tokens[row][at] for row, at in zip(owners, positions, strict=True)])
-        indices = np.split(np.arange(len(line)), np.cumsum([each.length for each in segments]))
-        places = [np.concatenate([indices[number] for number in path]) for path in paths]
-        both = to_device(np.stack([line, np.concatenate(positions)]).astype(np.int64), device)
-        return Batch(rows, places, both[:1], {"position_ids": both[1:]} | self._inputs(segments))
+    AttentionInterface.register(IMPLEMENTATION, _attention)
+    usual = config._attn_implementation
+    code = sys.modules[type(config).__module__.replace("configuration_", "modeling_")]
+    attend = AttentionInterface()["sdpa"] if usual == "sdpa" else code.eager_attention_forward
+    laid_out, segments = _lay_out(batch, device, share)
+    laid_out.inputs["segments"] = Segments(segments, attend, is_sdpa=usual == "sdpa")
+    config._attn_implementation = IMPLEMENTATION
+    try:
+        yield laid_out
+    finally:
+        config._attn_implementation = usual
 
-    @contextmanager
-    def attending(self) -> Iterator[None]:
-        """Span the backward pass too, in which gradient checkpointing runs the layers again."""
-        usual, self._config._attn_implementation = self._config._attn_implementation, IMPLEMENTATION
-        try:
-            yield
-        finally:
-            self._config._attn_implementation = usual
 
-    def _inputs(self, segments: Sequence[Segment]) -> dict[str, Segments]:
-        return {"segments": Segments(segments, self._attend, is_sdpa=self._is_sdpa)}
+def _lay_out(batch: MicroBatch, device: torch.device, share: bool) -> tuple[Batch, list[Segment]]:
+    """Pack the rows, unless padding them costs next to nothing."""
+    rows = [row for example in batch for row in example]
+    tokens = [row.tokens for row in rows]
+    segments, owners, paths = _segments(tokens, share)
+    longest = max(map(len, tokens))
+    if sum(each.length for each in segments) > (1 - WORTH_PACKING) * len(rows) * longest:
+        # No token looks at the padding after it, so causal attention needs no mask for that.
+        return Batch.padded(batch, device), [Segment(0, longest)]
+    positions = [np.arange(each.start, each.start + each.length) for each in segments]
+    line = np.concatenate([tokens[row][at] for row, at in zip(owners, positions, strict=True)])
+    indices = np.split(np.arange(len(line)), np.cumsum([each.length for each in segments]))
+    places = [np.concatenate([indices[number] for number in path]) for path in paths]
+    both = to_device(np.stack([line, np.concatenate(positions)]).astype(np.int64), device)
+    return Batch(rows, places, both[:1], {"position_ids": both[1:]}), segments
 
 
 def _segments(

@@ -212,7 +212,7 @@ class Replica:
                         TokenRow.uncounted(answer)
                         for part in in_parts(prompts, size)
                         for answer in generate_answers(
-                            self.network, part, request.sampling, self._device, tell
+                            self.network.model, part, request.sampling, self._device, tell
                         )
                     ]
                     return Output(self._outcome(Counter(loss=0), 0), answers)

@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from cloud_agents.engine.network import Network
+from cloud_agents.engine.packing import can_pack
 from cloud_agents.jobs import Sampling
 from cloud_agents.transport.staging import to_device
 
@@ -19,22 +19,27 @@ Tokens = NDArray[np.int32]
 
 
 def generate_answers(
-    network: Network,
+    model: Any,
     prompts: Sequence[Tokens],
     sampling: Sampling,
     device: torch.device,
     on_tokens: Callable[[Tensor], None],
 ) -> Iterator[Tokens]:
     """Yield each prompt's answers, with their end tokens. None outgrows the model's context."""
-    context = context_of(network.model) or np.inf
+    context = context_of(model) or np.inf
 
     def room(prompt: Tokens) -> int:
         return int(min(sampling.max_new_tokens, context - len(prompt)))
 
+    def report(tokens: Tensor, _: Tensor, **__: Any) -> Tensor:
+        """This stopping criterion stops nothing. It tells of the newest tokens, which may raise."""
+        on_tokens(tokens[:, -1])
+        return tokens.new_zeros(len(tokens), dtype=torch.bool)
+
     for most, alike in groupby(prompts, room):
-        inputs = _inputs(network, list(alike), sampling.count, device)
-        with _generating(network.model, sampling, most) as model:
-            output = model.generate(**inputs, stopping_criteria=[_Reporter(on_tokens)])
+        inputs = _inputs(model, list(alike), sampling.count, device)
+        with _generating(model, sampling, most) as unwrapped:
+            output = unwrapped.generate(**inputs, stopping_criteria=[report])
         for answer in output[:, inputs["input_ids"].shape[1] :].cpu().numpy():
             ends = np.flatnonzero(np.isin(answer, sampling.ends))
             yield answer[: ends[0] + 1 if len(ends) else None].astype(np.int32)
@@ -46,7 +51,7 @@ def context_of(model: Any) -> int | None:
 
 
 def _inputs(
-    network: Network, prompts: Sequence[Tokens], count: int, device: torch.device
+    model: Any, prompts: Sequence[Tokens], count: int, device: torch.device
 ) -> dict[str, Any]:
     """Pad the prompts on the left. Where a cache can be copied, each is computed only once."""
     both = np.zeros((2, len(prompts), max(map(len, prompts))), np.int64)
@@ -57,12 +62,12 @@ def _inputs(
         "input_ids": tokens.repeat_interleave(count, 0),
         "attention_mask": mask.repeat_interleave(count, 0),
     }
-    if count > 1 and network.packer and tokens.shape[1] > 1:
+    if count > 1 and can_pack(model) and tokens.shape[1] > 1:
         positions = to_device(np.maximum(both[1].cumsum(1) - 1, 0), device)
         # transformers renamed this between the releases that we support.
-        takes = inspect.signature(_unwrapped(network.model).forward).parameters
+        takes = inspect.signature(_unwrapped(model).forward).parameters
         name = "cache" if "cache" in takes else "past_key_values"
-        cache = network.model(
+        cache = model(
             input_ids=tokens[:, :-1],
             attention_mask=mask[:, :-1],
             position_ids=positions[:, :-1],
@@ -97,14 +102,3 @@ def _generating(model: Any, sampling: Sampling, most: int) -> Iterator[Any]:
 
 def _unwrapped(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
-
-
-class _Reporter:
-    """This stopping criterion stops nothing. It tells of the newest tokens, which may raise."""
-
-    def __init__(self, on_tokens: Callable[[Tensor], None]) -> None:
-        self._on_tokens = on_tokens
-
-    def __call__(self, tokens: Tensor, _: Tensor, **__: Any) -> Tensor:
-        self._on_tokens(tokens[:, -1])
-        return tokens.new_zeros(len(tokens), dtype=torch.bool)

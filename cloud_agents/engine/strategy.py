@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -14,7 +14,7 @@ from cloud_agents.engine.batch import Batch, MicroBatch, by_length
 from cloud_agents.engine.devices import autocast
 from cloud_agents.engine.loss import Loss, predict
 from cloud_agents.engine.network import Network
-from cloud_agents.engine.packing import Packer
+from cloud_agents.engine.packing import can_pack, packed
 from cloud_agents.jobs import Layout, Precision, Recipe
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Flat, layout_of
@@ -67,13 +67,7 @@ class PassRunner:
 
     def run_whole(self, batch: MicroBatch) -> dict[str, Tensor]:
         """Run the micro-batch in exactly one pass. Its losses stay on the device, unwaited for."""
-        packer, device = self._packer, self.device
-        with packer.attending() if packer else nullcontext():
-            laid_out = (
-                packer.batch(batch, device, share=self._may_share)
-                if packer
-                else Batch.padded(batch, device)
-            )
+        with self._laid_out(batch) as laid_out:
             losses = self.forward(laid_out)
             if self.train:
                 self.scaled_loss(losses).backward()
@@ -85,23 +79,25 @@ class PassRunner:
 
         A CPU gains nothing from padding, but the router's loss needs its micro-batch whole.
         """
-        if self.device.type == "cpu" and not (self.with_router or self._packer):
+        if self.device.type == "cpu" and not (self.with_router or self._packs):
             batches = [part for batch in batches for part in by_length(batch)]
         return summed([self.run_whole(batch) for batch in self.fitted(batches)])
 
     @property
-    def _packer(self) -> Packer | None:
-        """Return none with dropout, whose draws would change with the rows' layout."""
+    def _packs(self) -> bool:
+        """Say whether to pack rows. The draws of dropout would change with their layout."""
         is_random = self.train and self.loss.dropout and self.network.draws_at_random
-        return None if is_random else self.network.packer
+        return not is_random and can_pack(self.network.model)
 
-    @property
-    def _may_share(self) -> bool:
-        """Say whether a prefix that is computed once gives each row what it would get alone.
+    def _laid_out(self, batch: MicroBatch) -> AbstractContextManager[Batch]:
+        """Share a prefix only where each row then gets what it would get alone.
 
         On Apple's GPUs the gradients of its rows would be added in no fixed order.
         """
-        return not (self.with_router or self.device.type == "mps")
+        if not self._packs:
+            return nullcontext(Batch.padded(batch, self.device))
+        share = not (self.with_router or self.device.type == "mps")
+        return packed(self.network.model.config, batch, self.device, share=share)
 
     def fitted(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         """Split the micro-batches that are known not to fit in memory."""
