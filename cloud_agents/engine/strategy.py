@@ -5,14 +5,16 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cloud_agents.engine.batch import Batch, MicroBatch, by_length
 from cloud_agents.engine.devices import autocast
-from cloud_agents.engine.loss import Loss, predict
+from cloud_agents.engine.logits import log_probs
+from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.packing import can_pack, packed
 from cloud_agents.jobs import Layout, Precision, Recipe
@@ -43,16 +45,48 @@ class PassRunner:
 
     def forward(self, batch: Batch, embedded: Tensor | None = None) -> dict[str, Tensor]:
         with autocast(self.precision, self.device):
-            prediction = predict(
-                self.network,
-                batch,
-                embedded,
-                with_heads=self.train,
-                with_router=self.with_router,
-                scale=self.scale,
-                temperature=self.loss.temperature,
-            )
-            return self.loss.sums(prediction, batch)
+            return self.loss.sums(self._predict(batch, embedded), batch)
+
+    def _predict(self, batch: Batch, embedded: Tensor | None) -> Prediction:
+        """Run the model, and make logits only where a token counts.
+
+        The positions are picked on their way into the output layer, so that whatever the model
+        does after it, such as capping or scaling the logits, still happens. Where they are many,
+        the output layer takes them in pieces instead.
+        A later stage of a pipeline has no embeddings, and gives something `embedded` instead.
+        """
+        heads, temperature = list(self.network.heads) if self.train else [], self.loss.temperature
+        places, wanted = zip(*(batch.counted(n) for n in range(1, len(heads) + 2)), strict=True)
+        targets, layer = torch.cat(wanted), self.network.output_layer
+        picked: list[Tensor] = []
+
+        def pick(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            own, *further = (inputs[0].flatten(0, 1).index_select(0, each) for each in places)
+            further = [h + functional.silu(head(h)) for head, h in zip(heads, further, strict=True)]
+            picked.append(torch.cat([own, *further]))
+            return picked[0][None, :1] if in_pieces else picked[0][None]
+
+        in_pieces = layer.needs_pieces(len(targets))
+        options: dict[str, Any] = {"output_router_logits": True} if self.with_router else {}
+        options |= {"input_ids": batch.tokens} if embedded is None else {"inputs_embeds": embedded}
+        with layer.module.register_forward_pre_hook(pick), layer.probing(in_pieces) as check:
+            output = self.network.model(**batch.inputs, use_cache=False, **options)
+        if heads and not picked:
+            raise ValueError("this model's output layer cannot take multi_token_prediction")
+        if not picked:
+            logits = output.logits.flatten(0, 1).index_select(0, places[0])
+            each = log_probs(logits, targets, temperature)
+        elif in_pieces:
+            check(output.logits)
+            each = layer.log_probs(picked[0], targets, self.scale, temperature)
+        else:
+            each = log_probs(output.logits[0], targets, temperature)
+
+        own, further = each.tensor_split([len(wanted[0])])
+        extra = {"mtp_loss": -further.sum() / len(heads)} if heads else {}
+        if self.with_router:
+            extra["aux_loss"] = output.aux_loss.float() * len(own)
+        return Prediction(own, extra)
 
     def scaled_loss(self, losses: Mapping[str, Tensor]) -> Tensor:
         """Return the one number that the backward pass starts from."""
