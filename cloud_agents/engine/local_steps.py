@@ -31,10 +31,10 @@ def run_local_steps(
     weights, gradients = parameters.weights, parameters.gradients
     owned = {name: gradient for name, gradient in gradients.items() if name in parameters.owned}
     start = {name: tensor.clone() for name, tensor in weights.items()}
-    optimizer = _InnerOptimizer(weights, replica.network, inner)
+    optimizers, schedule = _optimizers(weights, replica.network, inner), Schedule(**inner.schedule)
     outcomes, norms = [], []
     try:
-        for step, rows in request.rows_by_step().items():
+        for age, (step, rows) in enumerate(request.rows_by_step().items(), 1):
             seed = request.seed + step - request.step
             outcome = replica.compute(rows, request.batch_size, seed, train=True, progress=progress)
             outcomes.append(outcome)
@@ -42,7 +42,9 @@ def run_local_steps(
                 gradient.div_(replica.loss.divisor(rows))
             norms.append(norm := math.sqrt(replica.strategy.total(TensorOps.norm(owned) ** 2)))
             TensorOps.gradient_clipping(gradients, inner.max_grad_norm, norm=norm, in_place=True)
-            optimizer.step(gradients, step)
+            warmth = min(1.0, age / max(1, inner.warmup_steps))
+            for optimizer in optimizers:
+                optimizer.step(gradients, schedule.rate_at(step) * inner.rate_factor * warmth)
         divisor = replica.loss.divisor(request.rows)
         for name, gradient in gradients.items():
             gradient.copy_(start[name]).sub_(weights[name]).mul_(divisor)
@@ -53,24 +55,13 @@ def run_local_steps(
     return reduce(add, outcomes).replace(step_losses=losses, step_norms=norms)
 
 
-class _InnerOptimizer:
-    """This optimizer takes a job's local steps. Muon, if chosen, has only the hidden matrices."""
-
-    def __init__(self, weights: Mapping[str, Tensor], network: Network, inner: Inner) -> None:
-        hidden = network.hidden_matrices() if inner.optimizer == "muon" else ()
-        self._weights, self._inner, self._age = weights, inner, 0
-        self._schedule = Schedule(**inner.schedule)
-        self._muon = Muon({name: t for name, t in weights.items() if name in hidden}, inner.beta1)
-        self._rest = Optimizer(
-            {name: t for name, t in weights.items() if name not in hidden},
-            decay=inner.weight_decay,
-            betas=None if inner.optimizer == "sgd" else (inner.beta1, inner.beta2),
-            epsilon=inner.epsilon,
-        )
-
-    def step(self, gradients: Mapping[str, Tensor], step: int) -> None:
-        self._age += 1
-        warmth = min(1.0, self._age / max(1, self._inner.warmup_steps))
-        rate = self._schedule.rate_at(step) * self._inner.rate_factor * warmth
-        self._muon.step(self._weights, gradients, rate, self._inner.weight_decay)
-        self._rest.step(gradients, rate)
+def _optimizers(
+    weights: Mapping[str, Tensor], network: Network, inner: Inner
+) -> tuple[Muon, Optimizer]:
+    """Share the weights between two optimizers. Muon, if chosen, has only the hidden matrices."""
+    hidden = network.hidden_matrices() if inner.optimizer == "muon" else ()
+    matrices = {name: tensor for name, tensor in weights.items() if name in hidden}
+    rest = {name: tensor for name, tensor in weights.items() if name not in hidden}
+    betas = None if inner.optimizer == "sgd" else (inner.beta1, inner.beta2)
+    muon = Muon(matrices, inner.beta1, inner.weight_decay)
+    return muon, Optimizer(rest, decay=inner.weight_decay, betas=betas, epsilon=inner.epsilon)
