@@ -13,15 +13,8 @@ from torch import Tensor, nn
 
 from cloud_agents.engine import nf4
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.loading import (
-    BaseReader,
-    Lazy,
-    frozen_tensors,
-    in_saved_form,
-    plain_name,
-    stored_tensors,
-)
-from cloud_agents.engine.network import Network
+from cloud_agents.engine.loading import BaseReader, Lazy, in_saved_form, plain_name
+from cloud_agents.engine.network import Network, stored_tensors
 from cloud_agents.jobs import Recipe
 
 Make = Callable[[], Tensor]
@@ -34,7 +27,7 @@ def model_tensors(network: Network, recipe: Recipe, base: Path | None) -> dict[s
         reader = BaseReader(recipe, base, network)
         if recipe.lora:
             return _merged(network.model, reader, in_nf4=recipe.quantization == "nf4")
-        for name, frozen in frozen_tensors(network).items():
+        for name, frozen in network.frozen().items():
             tensors[name] = torch.empty(frozen.shape, dtype=frozen.dtype)
             reader.fill(name, frozen, tensors[name])
     return {

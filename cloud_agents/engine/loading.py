@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from cloud_agents.engine import files, nf4
-from cloud_agents.engine.network import GENERATOR, Network, grown
+from cloud_agents.engine.network import GENERATOR, Network, grown, stored_tensors
 from cloud_agents.jobs import Recipe
 
 log = logging.getLogger(__name__)
@@ -57,20 +57,6 @@ def trained_network(recipe: Recipe, weights: Mapping[str, Tensor], base: Path | 
             zeros = torch.zeros((), dtype=parameter.dtype).expand(parameter.shape)
             torch.utils.swap_tensors(parameter, nn.Parameter(zeros, requires_grad=False))
     return network
-
-
-def frozen_tensors(network: Network) -> dict[str, Tensor]:
-    """Return the parameters and stored buffers that training leaves alone, tied ones once."""
-    stored = stored_tensors(network.model)
-    return {name: tensor for name, tensor in stored.items() if not tensor.requires_grad}
-
-
-def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
-    """Return the parameters and the stored buffers. A tied one has the first of its names."""
-    found: dict[int, tuple[str, Tensor]] = {}
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        found.setdefault(id(tensor), (name, tensor))
-    return dict(found.values())
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:

@@ -85,10 +85,17 @@ class Network:
         ends = {id(module.weight) for module in (*tables, self.model.get_output_embeddings())}
         return {name for name, p in self.trained().items() if p.ndim == 2 and id(p) not in ends}
 
-    def frozen_weights(self) -> int:
-        """Count the stored values that training leaves alone, buffers included."""
-        stored = self.model.state_dict(keep_vars=True).values()
-        return sum(t.numel() for t in {id(t): t for t in stored if not t.requires_grad}.values())
+    def frozen(self) -> dict[str, Tensor]:
+        """Return the parameters and stored buffers that training leaves alone, tied ones once."""
+        return {name: t for name, t in stored_tensors(self.model).items() if not t.requires_grad}
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """Return the parameters and the stored buffers. A tied one has the first of its names."""
+    found: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        found.setdefault(id(tensor), (name, tensor))
+    return dict(found.values())
 
 
 def _language_model(

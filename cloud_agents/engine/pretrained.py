@@ -11,8 +11,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.adapters import Adapter, find_adapter
-from cloud_agents.engine.loading import BaseReader, stored_tensors
-from cloud_agents.engine.network import Network
+from cloud_agents.engine.loading import BaseReader
+from cloud_agents.engine.network import Network, stored_tensors
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Recipe
 from cloud_agents.system.files import atomic_folder

@@ -111,7 +111,7 @@ def describe(
     if folder and any(folder.glob("*.safetensors")):
         require_all_weights(recipe, folder, network, config.model_id)
     trained = network.trained()
-    frozen = network.frozen_weights()
+    frozen = sum(tensor.numel() for tensor in network.frozen().values())
     quantised = nf4.quantised_layers(network.model) if recipe.quantization == "nf4" else {}
     return ModelSource(
         recipe=recipe if frozen or recipe.remote_code else recipe.replace(base=None),

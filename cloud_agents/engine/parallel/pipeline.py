@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch
 from cloud_agents.engine.devices import autocast, choose_precision
-from cloud_agents.engine.loading import BaseReader, frozen_tensors, move_buffers
+from cloud_agents.engine.loading import BaseReader, move_buffers
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
@@ -86,7 +86,7 @@ class Pipelined(Strategy):
     def _load(self, spec: ReplicaSpec, network: Network, held: set[int]) -> None:
         """Give memory to the parameters whose ids are in `held`, and drop the other blocks."""
         trained = {name: p for name, p in network.trained().items() if id(p) in held}
-        layout, frozen = layout_of(trained), frozen_tensors(network)
+        layout, frozen = layout_of(trained), network.frozen()
         for parameter in (*network.model.parameters(), *network.heads.parameters()):
             if id(parameter) in held:
                 # A trained one gets its memory from the flat buffer.
