@@ -1,6 +1,6 @@
 """A trained model's tensors, each made only when it is read, so that no base is ever held whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -42,21 +42,21 @@ def _merged(model: Any, reader: BaseReader, *, in_nf4: bool) -> dict[str, Lazy]:
         reader.load_whole()
     tensors = dict(reader.tensors)
 
-    def change(key: str, how: Callable[[Tensor], Tensor]) -> None:
-        read = tensors[key].read
-        tensors[key] = tensors[key]._replace(read=lambda: how(read().float()))
+    def change(key: str, how: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> None:
+        tensors[key] = tensors[key].then(Tensor.float).then(how, shape)
 
     @lru_cache(maxsize=2)  # The files list an expert's tensors together, and they are made apart.
     def split(name: str, delta: Make) -> dict[str, Tensor]:
         return in_saved_form(model.get_base_model(), {plain_name(name): delta()})
 
+    def add(name: str, delta: Make, part: str | None, weight: Tensor) -> Tensor:
+        return weight + (split(name, delta)[part] if part else delta())
+
     for key, layer in _quantised(model, reader) if in_nf4 else ():
-        change(key, partial(_dequantised, layer, key in reader.in_nf4))
-        tensors[key] = tensors[key]._replace(shape=tuple(layer.weight.shape))
+        change(key, partial(_dequantised, layer, key in reader.in_nf4), layer.weight.shape)
     for name, weight, delta in deltas:
         for key in (keys := reader.keys_of(name, weight.shape)):
-            part = partial(_item, partial(split, name, delta), key) if keys[1:] else delta
-            change(key, partial(_plus, part))
+            change(key, partial(add, name, delta, key if keys[1:] else None))
     for name, layer in model.named_modules():
         is_own = isinstance(layer, TrainableTokensLayer)
         for key in reader.keys_of(f"{name}.weight", layer.weight.shape) if is_own else ():
@@ -98,11 +98,3 @@ def _dequantised(layer: nn.Module, is_stored: bool, weight: Tensor) -> Tensor:
 def _with_tokens(layer: Any, table: Tensor) -> Tensor:
     rows = layer.trainable_tokens_delta[ADAPTER].detach()
     return table.index_copy(0, torch.tensor(layer.token_indices[ADAPTER]), rows)
-
-
-def _item(tensors: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
-    return tensors()[key]
-
-
-def _plus(delta: Make, weight: Tensor) -> Tensor:
-    return weight + delta()

@@ -3,7 +3,7 @@
 import logging
 import re
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -31,6 +31,10 @@ class Lazy(NamedTuple):
     @classmethod
     def from_tensor(cls, tensor: Tensor) -> "Lazy":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
+
+    def then(self, change: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> "Lazy":
+        """Return a tensor that is changed as it is read. `shape` is needed if that changes too."""
+        return Lazy(tuple(shape or self.shape), self.dtype, lambda: change(self.read()))
 
 
 def weightless(recipe: Recipe, base: Path | None, dtype: torch.dtype) -> Network:
@@ -91,14 +95,6 @@ def _read(path: Path, name: str) -> Tensor:
     return tensor
 
 
-def _grown(table: Lazy, rows: int) -> Tensor:
-    return grown(table.read(), rows)
-
-
-def _dequantised(code: Lazy, state: Mapping[str, Lazy]) -> Tensor:
-    return nf4.dequantised(code.read(), {name: part.read() for name, part in state.items()})
-
-
 class BaseReader:
     """A reader finds a network's tensors in a base model's files, whose names may be older.
 
@@ -113,18 +109,18 @@ class BaseReader:
         self.in_nf4 = {key.removesuffix(nf4.STATE) for key in found if key.endswith(nf4.STATE)}
         for name in self.in_nf4:
             shape = nf4.stored_shape(found[name + nf4.STATE].read())
-            state = {key: found.pop(key) for key in list(found) if key.startswith(f"{name}.")}
-            found[name] = Lazy(shape, torch.float32, partial(_dequantised, found[name], state))
-        for name, rows in list(self._tables()):
-            old = found[name]
-            found[name] = Lazy((rows, *old.shape[1:]), old.dtype, partial(_grown, old, rows))
+            state = {key: found.pop(key).read for key in list(found) if key.startswith(f"{name}.")}
+            values = found[name].then(partial(nf4.dequantised, state=state), shape)
+            found[name] = values._replace(dtype=torch.float32)
+        if recipe.base_vocabulary:
+            self._grow_tables(recipe.base_vocabulary, recipe.vocabulary)
 
-    def _tables(self) -> Iterator[tuple[str, int]]:
-        """Yield the files' tensors that lack the rows of added tokens, with the rows they need."""
-        for name, tensor in self.tensors.items() if self._recipe.base_vocabulary else ():
+    def _grow_tables(self, old: int, rows: int) -> None:
+        """Give the files' tables of tokens the rows of the added ones."""
+        for name, table in self.tensors.items():
             is_table = re.search("emb|wte|head|output", name.rpartition(".")[0].rpartition(".")[2])
-            if is_table and tensor.shape[:1] == (self._recipe.base_vocabulary,):
-                yield name, self._recipe.vocabulary
+            if is_table and table.shape[:1] == (old,):
+                self.tensors[name] = table.then(partial(grown, rows=rows), (rows, *table.shape[1:]))
 
     def keys_of(self, name: str, shape: Sequence[int]) -> list[str]:
         """Return the files' name for a tensor, or the names of the parts that it is joined from."""

@@ -3,6 +3,7 @@
 import json
 import logging
 import sys
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import cache
 from importlib import import_module
@@ -122,11 +123,12 @@ def stored_shape(state: Tensor) -> tuple[int, ...]:
     return tuple(json.loads(bytes(state.numpy()))["shape"])
 
 
-def dequantised(code: Tensor, state: dict[str, Tensor]) -> Tensor:
-    """Return the fp32 values of a weight that is saved in NF4."""
+def dequantised(code: Tensor, state: Mapping[str, Callable[[], Tensor]]) -> Tensor:
+    """Return the fp32 values of a weight that is saved in NF4. `state` reads its other parts."""
     from bitsandbytes import functional
 
-    unpacked = functional.QuantState.from_dict(state, torch.device("cpu"))
+    parts = {name: read() for name, read in state.items()}
+    unpacked = functional.QuantState.from_dict(parts, torch.device("cpu"))
     unpacked.dtype = torch.float32
     values: Tensor = functional.dequantize_4bit(code, unpacked)
     return values

@@ -37,9 +37,7 @@ def export_checkpoint(
         if gguf:
             from cloud_agents.checkpoints.gguf.writer import GgufExport
 
-            writer = GgufExport(export, gguf, config.name)
-            target.mkdir(parents=True, exist_ok=True)
-            writer.write(target)
+            GgufExport(export, gguf, config.name).write(target)
         else:
             with atomic_folder(target.resolve()) as partial:
                 if adapter:

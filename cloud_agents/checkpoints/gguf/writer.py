@@ -13,7 +13,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from cloud_agents.checkpoints.export import Export
-from cloud_agents.checkpoints.gguf import families
+from cloud_agents.checkpoints.gguf.families import Family, unknown
 from cloud_agents.checkpoints.gguf.modelfile import modelfile
 from cloud_agents.checkpoints.gguf.vocabulary import Vocabulary
 from cloud_agents.data.conversation import USER, Conversation, Turn
@@ -28,6 +28,7 @@ VALUES_AT_ONCE = 2**21
 OLLAMA_CONTEXT = 4096
 # The files of Gemma 3 with vision have the text model under a name of its own.
 NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.inv_freq")
+SUFFIXES = (".weight", ".bias")
 TABLES = ("token_embd.weight", "output.weight")
 ASKED = Conversation([Turn(USER, "a")])
 
@@ -38,10 +39,11 @@ class GgufExport:
     def __init__(self, export: Export, kind: str, name: str) -> None:
         self._export, self._type, self._name = export, Type[kind.upper()], name
         self._config = export.config.get_text_config()
-        self._family = families.family_of(self._config)
+        self._family = Family(self._config)
         self._vocabulary = Vocabulary(export.tokenizer, self._config.vocab_size)
 
     def write(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
         tensors, start = dict(self._tensors()), self._start_token()
         context = min(OLLAMA_CONTEXT, self._config.max_position_embeddings)
         with (
@@ -63,7 +65,7 @@ class GgufExport:
         writer.add_name(self._name)
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{self._type.name}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        families.describe(writer, self._family, self._config)
+        self._family.describe(writer)
         ends = [*export.encoder.end_tokens(), *ends_of(export.generation_config())]
         prompt = export.encoder.request(ASKED) if export.encoder.has_template else ""
         self._vocabulary.describe(writer, list(dict.fromkeys(ends)), prompt, adds_start=adds_start)
@@ -87,21 +89,16 @@ class GgufExport:
         config, family = self._config, self._family
         architecture = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
         names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-        if (factors := families.rope_factors(config)) is not None:
+        if (factors := family.rope_factors()) is not None:
             yield "rope_freqs.weight", Lazy.from_tensor(factors)
         for stored, tensor in self._export.tensors().items():
             name = stored.replace("language_model.", "")
             if NOT_TEXT.match(name) or (name == "lm_head.weight" and config.tie_word_embeddings):
                 continue
-            theirs = names.get_name(name, (".weight", ".bias")) or names.get_name(
-                f"model.{name}", (".weight", ".bias")
-            )
+            theirs = names.get_name(name, SUFFIXES) or names.get_name(f"model.{name}", SUFFIXES)
             if theirs is None:
-                raise families.unknown(f"the tensor {stored}")
-            yield theirs, tensor._replace(read=partial(self._converted, name, tensor))
-
-    def _converted(self, name: str, tensor: Lazy) -> torch.Tensor:
-        return families.converted(self._family, self._config, name, tensor.read())
+                raise unknown(f"the tensor {stored}")
+            yield theirs, tensor.then(partial(family.converted, name))
 
     def _type_of(self, name: str, tensor: Lazy) -> Type:
         """Vectors stay in fp32, and the tables of tokens in at least 8 bits, as in llama.cpp's."""
