@@ -138,11 +138,11 @@ class PassRunner:
         return [part for batch in batches for part in in_parts(batch, self.max_size or len(batch))]
 
 
-def summed(passes: Sequence[Mapping[str, Tensor]]) -> Counter[str]:
+def summed(passes: Sequence[Mapping[str, Tensor | float]]) -> Counter[str]:
     """Add up the passes' losses on the host. This is where a leaf waits for its device."""
     totals: Counter[str] = Counter()
     for losses in passes:
-        totals.update({name: loss.item() for name, loss in losses.items()})
+        totals.update({name: float(loss) for name, loss in losses.items()})
     return totals
 
 

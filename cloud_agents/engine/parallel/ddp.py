@@ -10,28 +10,28 @@ import torch.distributed as dist
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum, own_share
-from cloud_agents.engine.strategy import PassRunner, SingleDevice, Strategy
+from cloud_agents.engine.strategy import PassRunner, SingleDevice
 
 BUCKET = 2**23
 FP16_TOP = 2**15
 
 
-class DataParallel(Strategy):
+class DataParallel(SingleDevice):
     """Every rank has the whole model and some of a job's rows."""
 
+    can_retry = False
     total = staticmethod(all_sum)
 
     def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
+        super().__init__(network, device)
         self._reduce = _all_reduce_in_fp16 if spec.options.reduce_fp16 else dist.all_reduce
-        self._single = SingleDevice(network, device)
-        self.parameters = self._single.parameters
         if dist.get_rank() > 0:
             self.parameters.owned = ()
 
     def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
-        own = self._single.run(runner, [batch for batch in own_share(runner, batches) if batch])
+        own = super().run(runner, [batch for batch in own_share(runner, batches) if batch])
         if runner.train:
-            for bucket in self._single.parameters.flat_gradients.values.split(BUCKET):
+            for bucket in self.parameters.flat_gradients.values.split(BUCKET):
                 self._reduce(bucket)
         return all_losses(own)
 

@@ -11,7 +11,7 @@ from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.engine.parallel.processes import Processes
-from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
+from cloud_agents.engine.parallel.rank import ReplicaSpec
 from cloud_agents.engine.replica import Limits
 from cloud_agents.errors import DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Run
@@ -52,17 +52,14 @@ class Group:
         self.processes, self._limits = processes, limits
         self._rows_together = spec.loss.rows_together
         (self.profile, layout), *_ = processes.call("load", spec)
-        self._statuses: list[RankStatus] = processes.call("status")
+        self._memory: list[Memory] = processes.call("memory")
+        self.advice: str | None = None
         self.weights = _GroupVector(processes, "weights", layout)
         self.gradients = _GroupVector(processes, "gradients", layout)
 
-    @property
-    def advice(self) -> str | None:
-        return self._statuses[0].advice
-
     def memory(self) -> list[Memory]:
         """Return each rank's memory after the last job, since a busy rank does not answer."""
-        return [status.memory for status in self._statuses]
+        return self._memory
 
     def begin_run(self) -> None:
         self._limits.max_size, self._limits.deterministic = None, True
@@ -75,12 +72,13 @@ class Group:
             if not self._limits.tighten(error, min(request.batch_size, examples)):
                 raise
             raise RankLostError(f"the group starts again after: {error}") from None
-        advice, self._statuses = self.advice, [status for _, status in answers]
-        if self.advice and not advice:
-            log.info("%s", self.advice)
-        if isinstance(answers[0][0], DivergedError):
-            raise answers[0][0]
-        outcomes, rows, _ = zip(*(found for found, _ in answers), strict=True)
+        outputs, memory, (advice, *_) = zip(*answers, strict=True)
+        if advice and not self.advice:
+            log.info("%s", advice)
+        self._memory, self.advice = list(memory), advice
+        if isinstance(outputs[0], DivergedError):
+            raise outputs[0]
+        outcomes, rows, _ = zip(*outputs, strict=True)
         outcome = outcomes[0].replace(
             used_dropout=any(each.used_dropout for each in outcomes),
             inexact=next(filter(None, (each.inexact for each in outcomes)), None),

@@ -26,4 +26,4 @@ class GroupOptions:
             return "ddp in fp16"
         if self.parallel == "pipeline" and self.micro_batches:
             return f"pipeline of {self.micro_batches} micro-batches"
-        return self.parallel + " with offload" * self.offload
+        return f"{self.parallel} with offload" if self.offload else self.parallel

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -64,17 +64,20 @@ class Pipelined(Strategy):
         parts = self._micro_batches(examples, runner.max_size or len(batches[0]))
         spent = 0.0
 
-        def forward(hidden: Tensor | None, number: int) -> Tensor:
+        def forward(received: Tensor, number: Tensor) -> Tensor:
+            """torch calls this with a micro-batch's number, since every rank has the tokens."""
             nonlocal spent
-            began = time.monotonic()
-            output = self._forward(runner, parts[number], hidden, own)
+            batch, began = parts[int(number)], time.monotonic()
+            output = self._forward(runner, batch, received if self._rank else None, own)
             output.flatten()[0].item()  # A GPU has finished only when it is asked for a value.
             spent += time.monotonic() - began
             runner.progress()
             return output
 
+        module = nn.Module()
+        module.forward = forward
         with self.parameters.accumulating(runner.train):
-            self._flow(_StageModule(forward), parts, runner.train)
+            self._flow(module, parts, runner.train)
         if runner.train:
             tokens = sum(part.tokens.numel() for part in parts)
             self._note_time(spent / tokens, len(examples), len(parts))
@@ -135,7 +138,8 @@ class Pipelined(Strategy):
         loss_fn = (lambda objective, _: objective.sum()) if train else None
         schedule = kind(stage, count, loss_fn, scale_grads=False)
         target = numbers if last and train else None
-        schedule.step(*[numbers] * first, target=target, return_outputs=False, number=numbers)
+        inputs = [numbers] if first else []
+        schedule.step(*inputs, target=target, return_outputs=False, number=numbers)
 
     def _forward(
         self, runner: PassRunner, batch: Batch, hidden: Tensor | None, own: Counter[str]
@@ -161,14 +165,3 @@ class Pipelined(Strategy):
             f"The stages take {shares} of the time. Try --micro-batches {best} in place of {used}."
         )
         self.advice = None if best == used else text
-
-
-class _StageModule(nn.Module):
-    """torch's schedule calls this with a micro-batch's number, since every rank has the tokens."""
-
-    def __init__(self, forward: Callable[[Tensor | None, int], Tensor]) -> None:
-        super().__init__()
-        self._forward = forward
-
-    def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        return self._forward(received if received.is_floating_point() else None, int(number))

@@ -112,9 +112,9 @@ def main() -> None:
     threading.Thread(target=_end_with_the_agent, daemon=True).start()
     quieten()
     with importing():
-        from cloud_agents.engine.parallel.rank_server import join
+        from cloud_agents.engine.parallel.rank_server import RankServer
 
-    server = join(Connection(int(descriptor)), int(rank), int(size), device, meeting)
+    server = RankServer(Connection(int(descriptor)), int(rank), int(size), device, meeting)
     try:
         server.serve()
     except (EOFError, ConnectionError):

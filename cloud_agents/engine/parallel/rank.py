@@ -12,8 +12,8 @@ import torch.distributed as dist
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.options import GroupOptions
-from cloud_agents.engine.strategy import PassRunner
-from cloud_agents.jobs import Memory, Recipe
+from cloud_agents.engine.strategy import PassRunner, summed
+from cloud_agents.jobs import Recipe
 
 
 class ReplicaSpec(NamedTuple):
@@ -26,16 +26,11 @@ class ReplicaSpec(NamedTuple):
     loss: Loss
 
 
-class RankStatus(NamedTuple):
-    memory: Memory
-    advice: str | None
-
-
 def all_sum(value: float) -> float:
     """Return the sum of a value over all ranks."""
     device = "cuda" if dist.get_backend() == "nccl" else "cpu"
-    dist.all_reduce(summed := torch.tensor([value], dtype=torch.float64, device=device))
-    return summed.item()
+    dist.all_reduce(total := torch.tensor([value], dtype=torch.float64, device=device))
+    return total.item()
 
 
 def all_gather(value: Any) -> list[Any]:
@@ -47,10 +42,7 @@ def all_gather(value: Any) -> list[Any]:
 
 def all_losses(own: Counter[str]) -> Counter[str]:
     """Return the sum of each loss over all ranks, some of which may have computed none."""
-    totals: Counter[str] = Counter()
-    for losses in all_gather(own):
-        totals.update(losses)
-    return totals
+    return summed(all_gather(own))
 
 
 def own_share(runner: PassRunner, batches: Sequence[MicroBatch]) -> list[MicroBatch]:

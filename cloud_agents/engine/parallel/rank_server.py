@@ -18,14 +18,14 @@ from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.ddp import DataParallel
 from cloud_agents.engine.parallel.fsdp import FullySharded
 from cloud_agents.engine.parallel.pipeline import Pipelined
-from cloud_agents.engine.parallel.rank import RankStatus, ReplicaSpec
+from cloud_agents.engine.parallel.rank import ReplicaSpec
 from cloud_agents.engine.replica import Limits, Replica
 from cloud_agents.engine.strategy import Strategy
 from cloud_agents.errors import CloudAgentsError, DivergedError, RankLostError
-from cloud_agents.jobs import Layout, Profile
+from cloud_agents.jobs import Layout, Memory, Profile
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import layout_of
-from cloud_agents.work.request import Output, Request
+from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf
 
 SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
@@ -42,8 +42,15 @@ class RankServer:
     _replica: Replica
     _starts: dict[str, int]
 
-    def __init__(self, link: Connection, device: torch.device) -> None:
-        self._link, self._device = link, device
+    def __init__(self, link: Connection, rank: int, size: int, device: str, meeting: str) -> None:
+        """Join the group, and return when all `size` ranks have met through the file `meeting`."""
+        self._link, self._device = link, devices.choose_device(device)
+        options: dict[str, Any] = {"backend": "gloo"}
+        if self._device.type == "cuda":
+            torch.cuda.set_device(self._device)
+            options = {"backend": "nccl", "device_id": self._device}
+        url = f"file://{meeting}"
+        dist.init_process_group(init_method=url, rank=rank, world_size=size, **options)
 
     def serve(self) -> None:
         while True:
@@ -78,12 +85,11 @@ class RankServer:
         self._replica = replica
         return replica.profile, layout
 
-    def status(self) -> RankStatus:
-        return RankStatus(devices.memory_in_use(self._device), self._replica.advice)
+    def memory(self) -> Memory:
+        return devices.memory_in_use(self._device)
 
-    def perform(
-        self, request: Request, limits: Limits
-    ) -> tuple[Output | DivergedError, RankStatus]:
+    def perform(self, request: Request, limits: Limits) -> tuple[object, Memory, str | None]:
+        """Return the rank's output or divergence, and its memory and advice after the job."""
         self._replica.limits = limits
         # With one seed, all ranks would drop the same units.
         rows, seed = request.rows, request.seed + dist.get_rank() * SEED_STRIDE
@@ -94,12 +100,12 @@ class RankServer:
         try:
             found = self._replica.perform(own, lambda: self._link.send(("progress", None)))
         except DivergedError as error:  # All ranks agree on this, so the group may go on.
-            return error, self.status()
+            return error, self.memory(), self._replica.advice
         except RuntimeError:
             if fault := devices.fault_of(self._device):
                 raise RankLostError(f"a device of this agent's group failed: {fault}") from None
             raise
-        return found, self.status()
+        return found, self.memory(), self._replica.advice
 
     def read(self, kind: str, span: slice) -> list[tuple[int, np.ndarray]]:
         owned = self._replica.strategy.parameters.owned
@@ -120,14 +126,3 @@ class RankServer:
             first, last = max(0, -start), min(tensor.numel(), span.stop - span.start - start)
             if first < last:
                 yield name, start + first, tensor.view(-1)[first:last]
-
-
-def join(link: Connection, rank: int, size: int, device_name: str, meeting: str) -> RankServer:
-    """Join the group, and return when all `size` ranks have met through the file `meeting`."""
-    device = devices.choose_device(device_name)
-    options: dict[str, Any] = {"backend": "gloo"}
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-        options = {"backend": "nccl", "device_id": device}
-    dist.init_process_group(init_method=f"file://{meeting}", rank=rank, world_size=size, **options)
-    return RankServer(link, device)
