@@ -4,7 +4,7 @@ import errno
 import hashlib
 import json
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections import UserDict
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
@@ -41,22 +41,15 @@ def storable(config: Settings) -> dict[str, Any]:
     return values | {name: anchored(values[name]) for name in PATH_SETTINGS}
 
 
-class PagedTensors(Mapping[str, Tensor]):
+class PagedTensors(UserDict[str, Tensor]):
     """These are mapped tensors, of which only the one that was last asked for stays in memory."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._tensors, self._last = tensors, torch.empty(0)
+    _last = torch.empty(0)
 
     def __getitem__(self, name: str) -> Tensor:
         machine.page_out(self._last.data_ptr(), self._last.nbytes)
-        self._last = self._tensors[name]
+        self._last = self.data[name]
         return self._last
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
 
 
 @dataclass
@@ -87,14 +80,13 @@ class Checkpoint:
         """Return the settings that the run had, with some changed."""
         return Settings.model_validate(self.config | changes)
 
+    def record(self) -> dict[str, Any]:
+        """Return what a file and a set of shards both hold as JSON."""
+        state, course = (each.model_dump(mode="json") for each in (self.state, self.fingerprint))
+        return {"state": state, "course": course, "config": self.config}
+
     def write(self, path: Path) -> None:
-        run = json.dumps(
-            {
-                "state": self.state.model_dump(mode="json"),
-                "course": self.fingerprint.model_dump(mode="json"),
-                "config": self.config,
-            }
-        )
+        run = json.dumps(self.record())
         contents = {
             "format": FORMAT,
             "epoch": self.epoch,

@@ -37,13 +37,8 @@ def by_layer(checkpoint: Checkpoint, journals: Mapping[str, bytes]) -> list[Laye
     """
     layer_of = checkpoint.fingerprint.source.layer_of
     layers: list[Layer] = [{} for _ in range(max(layer_of.values(), default=0) + 1)]
-    record = {
-        "epoch": checkpoint.epoch,
-        "state": checkpoint.state.model_dump(mode="json"),
-        "course": checkpoint.fingerprint.model_dump(mode="json"),
-        "config": checkpoint.config,
-        "param_groups": checkpoint.optimizer["param_groups"],
-    }
+    groups = checkpoint.optimizer["param_groups"]
+    record = {"epoch": checkpoint.epoch, **checkpoint.record(), "param_groups": groups}
     texts = {RECORD: json.dumps(record).encode()} | {JOURNAL + n: t for n, t in journals.items()}
     layers[0] |= {name: torch.tensor(np.frombuffer(text, np.uint8)) for name, text in texts.items()}
     for index, name in enumerate(in_optimizer_order(checkpoint.weights)):
