@@ -10,8 +10,7 @@ from safetensors.torch import load_file
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.shards.files import ShardBytes, assemble, by_layer
-from cloud_agents.checkpoints.shards.placement import Site, place, room_of
-from cloud_agents.checkpoints.shards.splitting import split
+from cloud_agents.checkpoints.shards.placement import Site, place, room_of, split
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import load_settings
 from cloud_agents.engine.layers import even_cuts

@@ -1,11 +1,14 @@
-"""Which holder gets which shard."""
+"""Into how many shards a checkpoint is cut, and which holder gets which."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from cloud_agents.checkpoints.shards.files import Layer, ShardBytes
+from cloud_agents.engine.layers import even_cuts
 from cloud_agents.jobs import Holding
 
 HEADROOM = 0.2
+MAX_SHARDS = 32  # Each holder announces the manifest in its heartbeat.
 
 
 class Site(NamedTuple):
@@ -41,3 +44,22 @@ def place(
                 machines[index].add(sites[holder].machine)
                 room[holder] -= sizes[index]
     return added
+
+
+def split(
+    layers: Sequence[Layer], version: int, outlooks: Iterable[Mapping[str, Site]], replicas: int
+) -> list[ShardBytes]:
+    """Return the fewest shards that the holders can take, in the first outlook that allows any.
+
+    Failing that, as many as there can be, of which the most will find a place.
+    """
+    costs = [sum(tensor.nbytes for tensor in layer.values()) for layer in layers]
+    shards: list[ShardBytes] = []
+    for sites in outlooks:
+        copies = min(replicas, len({site.machine for site in sites.values()}))
+        for count in range(1, min(len(layers), MAX_SHARDS) + 1):
+            shards = [ShardBytes(layers, cut, version) for cut in even_cuts(costs, count)]
+            holders = place([shard.size for shard in shards], sites, copies)
+            if all(len(each) == copies for each in holders):
+                return shards
+    return shards

@@ -3,13 +3,13 @@
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.journal import JOURNALS
 from cloud_agents.checkpoints.shards.files import ShardBytes, by_layer
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
-from cloud_agents.checkpoints.shards.placement import Site, place, room_of
-from cloud_agents.checkpoints.shards.splitting import split
+from cloud_agents.checkpoints.shards.placement import Site, place, room_of, split
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardSet
@@ -19,20 +19,24 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Version:
-    """This is one checkpoint as shards.
+class Transfer:
+    """This is one shard. `asked` says who is to take it from its `source`, and since when."""
 
-    For each, `asked` says who is to take it, and since when.
-    """
+    shard: Shard
+    content: ShardBytes
+    asked: dict[str, float] = field(default_factory=dict)
+    source: Manifest | None = None
+
+
+class Version(NamedTuple):
+    """This is one checkpoint as shards."""
 
     manifest: ShardSet
-    contents: list[ShardBytes]
-    asked: list[dict[str, float]]
-    sources: dict[str, Manifest] = field(default_factory=dict)
+    transfers: list[Transfer]
 
     @property
     def is_moving(self) -> bool:
-        return any(self.asked)
+        return any(each.asked for each in self.transfers)
 
 
 class Replicator:
@@ -83,15 +87,21 @@ class Replicator:
             if offered and offered is not self._taken and holders.holdings and not busy:
                 self._take(offered, holders)
             for version in self._versions:
-                self._place(version, holders)
+                self._place(version.transfers, holders)
             self._promote(holders)
             self._order(holders)
-            if not (self._upload_one() or any(version.is_moving for version in self._versions)):
+            if unsent := [each for each in self._transfers if each.asked and not each.source]:
+                self._upload(unsent[0])
+            elif not any(version.is_moving for version in self._versions):
                 self._rest(holders, offered)
 
     @property
     def _versions(self) -> list[Version]:
         return [version for version in (self._complete, self._pending) if version]
+
+    @property
+    def _transfers(self) -> list[Transfer]:
+        return [each for version in self._versions for each in version.transfers]
 
     def _take(self, checkpoint: Checkpoint, holders: HolderIndex) -> None:
         if self._pending:
@@ -104,7 +114,8 @@ class Replicator:
         manifest = ShardSet(run=self._run, run_name=self._config.name, version=step, shards=shards)
         self._abandoned.discard(manifest.id)
         self._stalled.clear()
-        self._pending, self._taken = Version(manifest, contents, [{} for _ in shards]), checkpoint
+        self._pending = Version(manifest, list(map(Transfer, shards, contents)))
+        self._taken = checkpoint
 
     def _halved(self, sites: dict[str, Site], holders: HolderIndex) -> dict[str, Site]:
         """Return half of the room that this run may use, since two versions must fit at once."""
@@ -114,35 +125,30 @@ class Replicator:
 
     def _sites(self, holders: HolderIndex) -> dict[str, Site]:
         room = {id: room_of(holding) for id, holding in holders.holdings.items()}
-        for version in self._versions:
-            for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
-                for holder in asked.keys() & room.keys() - set(holders.holders_of(shard)):
-                    room[holder] -= shard.size
+        for each in self._transfers:
+            for holder in each.asked.keys() & room.keys() - set(holders.holders_of(each.shard)):
+                room[holder] -= each.shard.size
         room |= dict.fromkeys(self._stalled & room.keys(), 0)
         return {id: Site(holders.machines[id], room[id]) for id in room}
 
-    def _place(self, version: Version, holders: HolderIndex) -> None:
-        shards = version.manifest.shards
-        for shard, asked in zip(shards, version.asked, strict=True):
-            for holder, since in list(asked.items()):
-                if self._has_answered(holder, since, shard, version, holders):
-                    del asked[holder]
-        already = [
-            {*holders.holders_of(s), *asked} for s, asked in zip(shards, version.asked, strict=True)
-        ]
-        added = place([s.size for s in shards], self._sites(holders), self._replicas, already)
-        for asked, chosen in zip(version.asked, added, strict=True):
-            asked.update(dict.fromkeys(chosen, self._now()))
+    def _place(self, transfers: list[Transfer], holders: HolderIndex) -> None:
+        for each in transfers:
+            for holder in list(each.asked):
+                if self._has_answered(holder, each, holders):
+                    del each.asked[holder]
+        sizes = [each.shard.size for each in transfers]
+        already = [{*holders.holders_of(each.shard), *each.asked} for each in transfers]
+        added = place(sizes, self._sites(holders), self._replicas, already)
+        for each, chosen in zip(transfers, added, strict=True):
+            each.asked.update(dict.fromkeys(chosen, self._now()))
 
-    def _has_answered(
-        self, holder: str, since: float, shard: Shard, version: Version, holders: HolderIndex
-    ) -> bool:
+    def _has_answered(self, holder: str, transfer: Transfer, holders: HolderIndex) -> bool:
         """Say whether it has the shard, has left, lacks room or has gone silent."""
         holding = holders.holdings.get(holder)
-        if holding is None or shard.sha256 in holding.held or room_of(holding) <= 0:
+        if holding is None or transfer.shard.sha256 in holding.held or room_of(holding) <= 0:
             return True
-        quiet = self._now() - max(since, self._watcher.moved[holder])
-        if shard.sha256 in version.sources and quiet > self._config.job_timeout:
+        quiet = self._now() - max(transfer.asked[holder], self._watcher.moved[holder])
+        if transfer.source and quiet > self._config.job_timeout:
             log.warning("The holder %s takes no shards, and gets no more.", holder)
             self._stalled.add(holder)
         return holder in self._stalled
@@ -157,14 +163,13 @@ class Replicator:
 
     def _order(self, holders: HolderIndex) -> None:
         wanted: dict[str, list[str]] = {}
-        for version in self._versions:
-            for shard, asked in zip(version.manifest.shards, version.asked, strict=True):
-                for holder in asked:
-                    wanted.setdefault(holder, []).append(shard.sha256)
+        for each in self._transfers:
+            for holder in each.asked:
+                wanted.setdefault(holder, []).append(each.shard.sha256)
         orders = self._orders.replace(
             sets=[version.manifest for version in self._versions],
             wanted=wanted,
-            sources={sha: m for version in self._versions for sha, m in version.sources.items()},
+            sources={each.shard.sha256: each.source for each in self._transfers if each.source},
             drop=self._outdated(holders),
             finished=[
                 v.manifest.id for v in self._versions if v.manifest.version == self._last_step
@@ -191,34 +196,26 @@ class Replicator:
             return [each.id for each in known if each.id in self._abandoned]
         return [each.id for each in known if each.id not in {*kept, best.id}]
 
-    def _upload_one(self) -> bool:
-        for version in self._versions:
-            for index, shard in enumerate(version.manifest.shards):
-                if version.asked[index] and shard.sha256 not in version.sources:
-                    version.sources[shard.sha256] = self._upload(shard, version.contents[index])
-                    version.asked[index] = dict.fromkeys(version.asked[index], self._now())
-                    return True
-        return False
-
-    def _upload(self, shard: Shard, content: ShardBytes) -> Manifest:
+    def _upload(self, transfer: Transfer) -> None:
         client, term = self._client, self._client.term
         if self._area is None:
             self._areas += 1
             self._area = client.pool.area(term.run_id, term.term, f"shards{self._areas}")
             self._tensors.create_area(self._area)
-        return self._tensors.put_bytes(
+        transfer.source = self._tensors.put_bytes(
             self._area,
-            shard.sha256,
-            shard.size,
-            lambda index: content.read(index * CHUNK_BYTES, CHUNK_BYTES),
+            transfer.shard.sha256,
+            transfer.shard.size,
+            lambda index: transfer.content.read(index * CHUNK_BYTES, CHUNK_BYTES),
             self._halt.check,
         )
+        transfer.asked = dict.fromkeys(transfer.asked, self._now())
 
     def _rest(self, holders: HolderIndex, offered: Checkpoint | None) -> None:
         """Tidy up and warn of a shortfall, now that nothing is on its way."""
         if self._area:
-            for version in self._versions:
-                version.sources.clear()
+            for each in self._transfers:
+                each.source = None
             self._tensors.drop_area(self._area)
             self._area = None
         if self._orders.drop and self._now() - self._ordered < self._config.lease_seconds:
