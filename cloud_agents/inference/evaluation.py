@@ -45,24 +45,6 @@ OF_THE_MODEL = ("model_id", "architecture", "tokenizer", "chat_template", "syste
 log = logging.getLogger(__name__)
 
 
-class OpenModel(NamedTuple):
-    """This is a run's model at one step. It has no `checkpoint` before the first."""
-
-    model: RunModel
-    checkpoint: Checkpoint | None
-
-    @property
-    def step(self) -> int:
-        return self.checkpoint.state.step if self.checkpoint else 0
-
-    def weights(self) -> Flat:
-        if self.checkpoint is None:
-            return self.model.source.initial_weights()
-        weights = Flat(self.model.source.layout)
-        weights.fill(self.checkpoint.weights)
-        return weights
-
-
 class Measured(NamedTuple):
     step: int
     corpus: Corpus
@@ -70,15 +52,13 @@ class Measured(NamedTuple):
     evaluation: Evaluation
 
 
-def open_model(given: Settings, which: str) -> OpenModel:
-    """Open a checkpoint, or with 0 the model before training, which needs no run."""
+def open_model(given: Settings, which: str) -> tuple[RunModel, Checkpoint | None]:
+    """Open a checkpoint, or with 0 the model before training, which needs no run and has none."""
     store = CheckpointStore(given.output_dir)
     checkpoint = store.peek() if which == UNTRAINED else Checkpoint.read(store.find(which))
-    if checkpoint is None:
-        return OpenModel(load_model(given), None)
-    others = _unlike(given, checkpoint)
-    if which == UNTRAINED and {"model_id", "architecture"} & set(others):
-        return OpenModel(load_model(given), None)
+    others = _unlike(given, checkpoint) if checkpoint else []
+    if checkpoint is None or (which == UNTRAINED and {"model_id", "architecture"} & set(others)):
+        return load_model(given), None
     for name in others:
         log.warning("The run in %s has another %s, and its own is used.", given.output_dir, name)
     stored, source, tokenizer = open_checkpoint(checkpoint, given)
@@ -89,9 +69,7 @@ def open_model(given: Settings, which: str) -> OpenModel:
         name: _found(getattr(stored, name), given.output_dir) for name in ("data", "eval_data")
     }
     config = stored.model_copy(update=files | {name: getattr(given, name) for name in names})
-    return OpenModel(
-        RunModel(config, source, tokenizer), None if which == UNTRAINED else checkpoint
-    )
+    return RunModel(config, source, tokenizer), None if which == UNTRAINED else checkpoint
 
 
 def _found(files: str | list[str] | None, root: Path) -> list[str] | None:
@@ -124,8 +102,8 @@ def measure(
     functions: Mapping[str, Function] | None = None,
 ) -> Measured:
     """Evaluate a model on all rows of some files, or else on the run's held-out rows."""
-    opened = open_model(given, which)
-    config, source, tokenizer = opened.model
+    opened, checkpoint = open_model(given, which)
+    config, source, tokenizer = opened
     if source.recipe.base or which == UNTRAINED or config.objective_settings.has_reference:
         source.folder = source.locate()
     require_named_code(config, given)
@@ -138,8 +116,13 @@ def measure(
         corpus = replace(corpus, held_out=corpus.train)
     if not len(corpus.held_out):
         raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
-    objective = plan_of(opened.model, corpus, scoring).objective()
+    objective = plan_of(opened, corpus, scoring).objective()
     replica = source.replica(device, machine.cores(), objective.loss, trains=False)
     tree, initial = TreeSum(source.layout, CODECS["none"]), cache(source.initial_weights)
-    model = LocalModel(replica, tree, opened.weights(), initial, on_leaf)
-    return Measured(opened.step, corpus, config, evaluate(objective, model, opened.step))
+    if checkpoint:
+        step, weights = checkpoint.state.step, Flat(source.layout)
+        weights.fill(checkpoint.weights)
+    else:
+        step, weights = 0, source.initial_weights()
+    model = LocalModel(replica, tree, weights, initial, on_leaf)
+    return Measured(step, corpus, config, evaluate(objective, model, step))

@@ -46,9 +46,9 @@ class Generator:
 
     @classmethod
     def open(cls, given: Settings, which: str, device: torch.device) -> Self:
-        opened = open_model(given, which)
-        generator = cls(opened.model, device)
-        generator.load(opened.checkpoint)
+        model, checkpoint = open_model(given, which)
+        generator = cls(model, device)
+        generator.load(checkpoint)
         return generator
 
     def load(self, checkpoint: Checkpoint | None) -> None:
