@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
-from cloud_agents.device_check.plain import Plain, plain_loop
-from cloud_agents.device_check.trials import OPENING, SMALL, Trial, Trials
+from cloud_agents.device_check.plain import plain_loop
+from cloud_agents.device_check.trials import PREFIX, SMALL, Trial, Trials
 from cloud_agents.engine import devices
 from cloud_agents.engine.replica import Replica
 from cloud_agents.reporting.fit import fit
@@ -35,8 +35,7 @@ class Finding(NamedTuple):
 def against_a_plain_loop(name: str, trials: Trials, **changes: Any) -> Finding:
     if changes.get("quantization") and not find_spec("bitsandbytes"):
         return Finding("skipped", "bitsandbytes is not installed")
-    trial = trials.run(name, **changes) if changes else trials.calm
-    return _near(trial, _plain(trials, trial), BUDGETS[trial.config.precision])
+    return _near_a_plain_loop(trials, trials.run(name, **changes) if changes else trials.calm)
 
 
 def two_agents(trials: Trials) -> Finding:
@@ -55,7 +54,7 @@ def kill_and_resume(trials: Trials) -> Finding:
 
 def preferences(trials: Trials) -> Finding:
     pairs = [
-        {"prompt": f"{OPENING}{n}?", "chosen": "a" * (1 + n), "rejected": "bb"} for n in range(24)
+        {"prompt": f"{PREFIX}{n}?", "chosen": "a" * (1 + n), "rejected": "bb"} for n in range(24)
     ]
     return _learns(trials, "dpo", "reward_margin", data=trials.rows("pairs", pairs))
 
@@ -95,7 +94,7 @@ def out_of_memory(trials: Trials) -> Finding:
     trial = trials.run("greedy", build=build)
     if "out of memory" not in (trial.summary["bit_exact_reason"] or ""):
         return Finding("FAIL", "the run does not say that it split its micro-batches")
-    return _near(trial, _plain(trials, trial), BUDGETS["fp32"])
+    return _near_a_plain_loop(trials, trial)
 
 
 def speed_and_memory(trials: Trials) -> Finding:
@@ -135,13 +134,11 @@ def _loaded(trial: Trial) -> LoadedRun:
     return trial.coordinator.loaded
 
 
-def _plain(trials: Trials, trial: Trial) -> Plain:
+def _near_a_plain_loop(trials: Trials, trial: Trial) -> Finding:
     in_fp32 = trial.config.model_copy(update={"precision": "fp32"})
-    return plain_loop(in_fp32, _loaded(trial), trials.device, trial.summary["steps"])
-
-
-def _near(trial: Trial, plain: Plain, budget: float) -> Finding:
+    plain = plain_loop(in_fp32, _loaded(trial), trials.device, trial.summary["steps"])
     apart = _distance(trial.weights, plain.last) / _distance(plain.first, plain.last)
+    budget = BUDGETS[trial.config.precision]
     text = f"{apart:.1e} of the weights' movement from a plain loop's (limit {budget:g})"
     return Finding("ok" if apart <= budget else "FAIL", text)
 

@@ -31,7 +31,7 @@ from cloud_agents.pool.pool import Pool
 
 SECONDS = 200  # No run here takes nearly as long, unless it hangs.
 SMALL = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}
-OPENING = "Every row begins with these words. "
+PREFIX = "Every row begins with these words. "
 
 
 @dataclass
@@ -73,7 +73,7 @@ class Trials:
         chance = random.Random(0)
         rows = [
             {
-                "prompt": f"{OPENING}{n}?",
+                "prompt": f"{PREFIX}{n}?",
                 "completion": "".join(chance.choices("abc ", k=size)) + ".",
             }
             for n, size in enumerate(chance.choices(range(1, 60), k=64))
