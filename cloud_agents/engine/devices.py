@@ -27,7 +27,7 @@ def choose_device(wanted: str = "auto") -> torch.device:
     # cuBLAS reads this as it starts, and without it does not repeat its results.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    present += ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     name = {"auto": present[0], "cuda": "cuda:0"}.get(wanted, wanted)
     if name not in present:
         raise ConfigError(f'there is no device "{wanted}" here. Choose {" or ".join(present)}.')
@@ -122,10 +122,10 @@ def require_room(needed: int, device: torch.device) -> None:
 def libraries(recipe: Recipe | None = None, device: torch.device | None = None) -> str:
     """Name the code that decides the bits: ours, the libraries', and what changes their kernels."""
     names = ["torch", "transformers", "peft"]
-    names += ["bitsandbytes"] * bool(recipe and recipe.quantization != "none")
+    names += ["bitsandbytes"] if recipe and recipe.quantization != "none" else []
     on_cuda = device is not None and device.type == "cuda"
-    found = [_versioned(name) for name in (*names, *KERNEL_PACKAGES * on_cuda)]
-    tf32 = ["TF32"] * (on_cuda and torch.backends.cuda.matmul.allow_tf32)
+    found = [_versioned(name) for name in (*names, *(KERNEL_PACKAGES if on_cuda else ()))]
+    tf32 = ["TF32"] if on_cuda and torch.backends.cuda.matmul.allow_tf32 else []
     return ", ".join([*filter(None, found), *tf32, f"arithmetic {ARITHMETIC}"])
 
 

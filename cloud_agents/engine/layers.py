@@ -1,6 +1,8 @@
 """A model's layers, found from its structure, and even cuts through them."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from torch import nn
@@ -44,9 +46,6 @@ def even_cuts(costs: Sequence[int], count: int) -> list[range]:
             load += cost
         return starts
 
-    low, high = max(costs), sum(costs)
-    while low < high:
-        middle = (low + high) // 2
-        low, high = (low, middle) if len(filled(middle)) <= count else (middle + 1, high)
-    starts = filled(low)
-    return [range(*ends) for ends in zip(starts, [*starts[1:], len(costs)], strict=True)]
+    # Bisection finds the least limit at which `count` ranges are enough.
+    least = bisect_left(range(sum(costs)), True, max(costs), key=lambda n: len(filled(n)) <= count)
+    return [range(*ends) for ends in pairwise([*filled(least), len(costs)])]

@@ -46,7 +46,7 @@ def for_a_job(run: Run, sizes: Sizes, tokens: int, device: torch.device) -> int:
     predicted = tokens * (1 + run.recipe.mtp_heads)
     logits = 4 * LOGIT_COPIES * min(predicted * sizes.vocabulary, LOGITS_AT_ONCE[device.type])
     # On a CPU, the buffers in which weights arrive and gradients leave are in the same memory.
-    buffers = 8 * sum(map(math.prod, run.layout.values())) * (device.type != "cuda")
+    buffers = 0 if device.type == "cuda" else 8 * sum(map(math.prod, run.layout.values()))
     backward = layer
     return int(
         BARE[device.type] + for_weights(run, device) + buffers + tokens * (kept + backward) + logits

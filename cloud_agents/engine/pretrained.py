@@ -40,7 +40,21 @@ def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | No
             update={"model_id": adapter.base, "model_revision": adapter.revision}
         )
     commit = earlier.commit if earlier and earlier.hub_id == config.model_id else None
-    return _pretrained(config, commit or config.model_revision)._replace(adapter=adapter)
+    trusted, hub_id = config.trust_remote_code, None
+    folder = Path(config.model_id).resolve()
+    if not folder.is_dir():
+        hub_id = config.model_id
+        folder = files.download(hub_id, commit or config.model_revision, trusted)
+    if not (folder / "config.json").is_file():
+        raise ConfigError(f"model_id: {config.model_id} has no config.json, so it is not a model")
+    with_code = trusted and hasattr(read_config(folder, config), "auto_map")
+    if not any(folder.glob("model*.safetensors")):
+        if hub_id:
+            folder = files.download(hub_id, folder.name, trusted, PICKLED_WEIGHTS)
+        folder, hub_id = _as_safetensors(folder, config), None
+    sha256 = files.folder_sha256(folder, with_code)
+    base = Base(sha256=sha256, hub_id=hub_id, commit=folder.name if hub_id else None)
+    return Pretrained(base, folder, adapter)
 
 
 def require_all_weights(recipe: Recipe, folder: Path, skeleton: Network, name: str) -> None:
@@ -55,13 +69,12 @@ def require_all_weights(recipe: Recipe, folder: Path, skeleton: Network, name: s
     if all(reader.keys_of(key, each.shape) for key, each in own.items()) or reader.in_nf4:
         return
     # Some models convert their tensors, or do without a few. Only transformers knows.
-    options: dict[str, Any] = {
-        "device_map": "meta",
-        "use_kernels": False,
-        "output_loading_info": True,
-    }
     loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder, trust_remote_code=recipe.remote_code, **options
+        folder,
+        trust_remote_code=recipe.remote_code,
+        device_map="meta",
+        use_kernels=False,
+        output_loading_info=True,
     )
     report = loaded[1]
     if missing := sorted(report["missing_keys"]):
@@ -72,24 +85,6 @@ def require_all_weights(recipe: Recipe, folder: Path, skeleton: Network, name: s
             f"model_id: the files of {name} lack the weights {', '.join(missing[:NAMED])}{more}, "
             f"so those would be random.{hint} Save the model again, whole and under its own names."
         )
-
-
-def _pretrained(config: Settings, revision: str | None) -> Pretrained:
-    trusted, hub_id = config.trust_remote_code, None
-    folder = Path(config.model_id).resolve()
-    if not folder.is_dir():
-        hub_id = config.model_id
-        folder = files.download(hub_id, revision, trusted)
-    if not (folder / "config.json").is_file():
-        raise ConfigError(f"model_id: {config.model_id} has no config.json, so it is not a model")
-    with_code = trusted and hasattr(read_config(folder, config), "auto_map")
-    if not any(folder.glob("model*.safetensors")):
-        if hub_id:
-            folder = files.download(hub_id, folder.name, trusted, PICKLED_WEIGHTS)
-        folder, hub_id = _as_safetensors(folder, config), None
-    sha256 = files.folder_sha256(folder, with_code)
-    base = Base(sha256=sha256, hub_id=hub_id, commit=folder.name if hub_id else None)
-    return Pretrained(base, folder)
 
 
 def _as_safetensors(folder: Path, config: Settings) -> Path:

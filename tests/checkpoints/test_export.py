@@ -48,7 +48,7 @@ def test_the_merge_finds_tensors_that_the_files_name_or_split_otherwise(lab, fam
 
 
 def test_the_end_token_is_learned_though_it_is_the_pad_token(lab, base_model):
-    rows = [{"prompt": f"{n}:", "completion": "ok" + "!" * (n % 2) * 5} for n in range(8)]
+    rows = [{"prompt": f"{n}:", "completion": "ok!!!!!" if n % 2 else "ok"} for n in range(8)]
     Path("ok.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     settings = {"data": "ok.jsonl", "eval_fraction": 0, "jobs_per_step": 1, "batch_size": 4}
     lab.add_agent()
