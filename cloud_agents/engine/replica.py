@@ -235,10 +235,13 @@ class Replica:
         if len(rows) % (together := loss.rows_together):
             raise ValueError(f"{len(rows)} rows do not make whole examples of {together} rows")
         batches = in_parts(in_parts(rows, together), batch_size)
+        runner = PassRunner(
+            self.network, self._recipe, loss, self.precision, self._device, train, progress
+        )
         with self._working(train):
             devices.seed(seed, self._device)
             unused = devices.random_state(self._device)
-            losses = self._run_with_retries(loss, batches, seed, train, progress)
+            losses = self._run_with_retries(runner, batches, seed)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
         return self._outcome(losses, counted_tokens(rows)).replace(used_dropout=used_dropout)
 
@@ -264,28 +267,13 @@ class Replica:
         )
 
     def _run_with_retries(
-        self,
-        loss: Loss,
-        batches: Sequence[MicroBatch],
-        seed: int,
-        train: bool,
-        progress: Progress,
+        self, runner: PassRunner, batches: Sequence[MicroBatch], seed: int
     ) -> Counter[str]:
         """Run the leaf, and start again after an overflow, a lack of memory or a missing kernel."""
-        scales = list(self.loss_scales if train else [1.0])
+        scales = list(self.loss_scales if runner.train else [1.0])
         while scales:
             self._begin_try(seed)
-            runner = PassRunner(
-                self.network,
-                self._recipe,
-                loss,
-                self.precision,
-                self._device,
-                train=train,
-                scale=scales[0],
-                max_size=self.limits.max_size,
-                progress=progress,
-            )
+            runner.scale, runner.max_size = scales[0], self.limits.max_size
             try:
                 losses = self.strategy.run(runner, batches)
             except (RuntimeError, MemoryError) as error:
@@ -294,7 +282,7 @@ class Replica:
                 raise
             if not all(map(math.isfinite, losses.values())):
                 raise DivergedError(f"the loss is not finite in {self.precision}")
-            if not train or self._unscale(scales.pop(0)):
+            if not runner.train or self._unscale(scales.pop(0)):
                 return losses
             if scales and not self._has_overflowed:
                 self._has_overflowed = True

@@ -35,9 +35,9 @@ class PassRunner:
     precision: Precision
     device: torch.device
     train: bool
-    scale: float
-    max_size: int | None
     progress: Callable[[], None]
+    scale: float = 1.0
+    max_size: int | None = None
 
     @property
     def with_router(self) -> bool:
