@@ -35,9 +35,9 @@ def export_checkpoint(
     target = Path(to or config.output_dir / "exports" / name).expanduser()
     try:
         if gguf:
-            from cloud_agents.checkpoints.gguf.writer import GgufExport
+            from cloud_agents.checkpoints.gguf.writer import write_gguf
 
-            GgufExport(export, gguf, config.name).write(target)
+            write_gguf(export, gguf, config.name, target)
         else:
             with atomic_folder(target.resolve()) as partial:
                 if adapter:

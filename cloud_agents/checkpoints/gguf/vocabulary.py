@@ -2,15 +2,18 @@
 
 import json
 import re
-from collections.abc import Sequence
 from typing import Any
 
 from gguf import GGUFWriter, TokenType
 
+from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.gguf.families import unknown
+from cloud_agents.data.conversation import USER, Conversation, Turn
+from cloud_agents.engine.generation import ends_of
 
 Json = dict[str, Any]
 
+ASKED = Conversation([Turn(USER, "a")])
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 _WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -30,9 +33,9 @@ SPLITS = {
 class Vocabulary:
     """It refuses a tokenizer that llama.cpp would not follow."""
 
-    def __init__(self, tokenizer: Any, size: int) -> None:
-        self._tokenizer, self._size = tokenizer, size
-        self._described = described = json.loads(tokenizer.backend_tokenizer.to_str())
+    def __init__(self, export: Export, size: int) -> None:
+        self._export, self._size = export, size
+        self._described = described = json.loads(export.tokenizer.backend_tokenizer.to_str())
         model = described["model"]
         self._steps = [*_steps(described["normalizer"]), *_steps(described["pre_tokenizer"])]
         names = tuple(filter(None, map(_name, self._steps)))
@@ -42,11 +45,17 @@ class Vocabulary:
             steps = ", ".join(step["type"] for step in self._steps) or "nothing"
             raise unknown(f"this tokenizer: a {model['type']} that splits its text by {steps}")
 
-    def describe(
-        self, writer: GGUFWriter, ends: Sequence[int], prompt: str, *, adds_start: bool
-    ) -> None:
-        """Write it. `prompt` is a sample, as the chat template gives it."""
-        tokenizer, merges = self._tokenizer, self._described["model"]["merges"]
+    def start_token(self) -> str:
+        """Return it if the tokenizer adds one, and training had it."""
+        tokenizer, encoder = self._export.tokenizer, self._export.encoder
+        firsts = tokenizer("a")["input_ids"][0], encoder.prompt(ASKED)[0]
+        return str(tokenizer.bos_token) if set(firsts) == {tokenizer.bos_token_id} else ""
+
+    def describe(self, writer: GGUFWriter) -> None:
+        tokenizer, encoder = self._export.tokenizer, self._export.encoder
+        ends = dict.fromkeys([*encoder.end_tokens(), *ends_of(self._export.generation_config())])
+        prompt = encoder.request(ASKED) if encoder.has_template else ""
+        merges = self._described["model"]["merges"]
         tokens, kinds = zip(*self._tokens(), strict=True)
         writer.add_tokenizer_model("gpt2" if self._split else "llama")
         writer.add_tokenizer_pre(self._split or "default")
@@ -66,8 +75,10 @@ class Vocabulary:
         for add, id in (*zip(places, ends, strict=False), *others.items()):
             if id is not None:
                 add(id)
-        writer.add_add_bos_token(adds_start)
+        writer.add_add_bos_token(bool(self.start_token()))
         writer.add_add_eos_token(False)
+        if encoder.has_template:
+            writer.add_chat_template(tokenizer.get_chat_template())
 
     def _has_space_prefix(self, prompt: str) -> bool:
         """Say whether to put a space first. llama.cpp then puts one after each added token too."""
