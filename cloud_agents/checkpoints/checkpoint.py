@@ -31,11 +31,9 @@ def storable(config: Settings) -> dict[str, Any]:
     def anchored(value: Any) -> Any:
         if isinstance(value, list):
             return [anchored(each) for each in value]
-        return (
-            str(Path(value).absolute())
-            if isinstance(value, str) and Path(value).exists()
-            else value
-        )
+        if isinstance(value, str) and Path(value).exists():
+            return str(Path(value).absolute())
+        return value
 
     values = config.model_dump(mode="json", exclude=PRIVATE_SETTINGS)
     return values | {name: anchored(values[name]) for name in PATH_SETTINGS}

@@ -72,13 +72,11 @@ class Journal:
             self._kept = None
 
     def append(self, line: Line) -> None:
-        self.cut_back()
-        with self._errors():
+        with self._appending():
             self._file.write(json.dumps(line).encode() + b"\n")
 
     def sync(self) -> None:
-        self.cut_back()
-        with self._errors():
+        with self._appending():
             os.fsync(self._file.fileno())
 
     def close(self) -> None:
@@ -94,7 +92,8 @@ class Journal:
         self._file = early or self._path.open("ab", buffering=0)
 
     @contextmanager
-    def _errors(self) -> Iterator[None]:
+    def _appending(self) -> Iterator[None]:
+        self.cut_back()
         try:
             yield
         except OSError as error:

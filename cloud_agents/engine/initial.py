@@ -55,12 +55,10 @@ def _copy_from_the_base(network: Network, reader: BaseReader) -> None:
 @torch.no_grad()
 def _load_adapter(network: Network, folder: Path) -> None:
     try:
-        saved = {
-            plain_name(name): tensor
-            for name, tensor in load_file(folder / adapters.WEIGHTS).items()
-        }
+        stored = load_file(folder / adapters.WEIGHTS)
     except SafetensorError as error:
         raise ConfigError(f"model_id: cannot read {folder / adapters.WEIGHTS}: {error}") from None
+    saved = {plain_name(name): tensor for name, tensor in stored.items()}
     for name, parameter in network.trained().items():
         found = saved.get(plain_name(name).replace(f".{ADAPTER}", ""))
         if found is not None and found.shape == parameter.shape:

@@ -63,12 +63,6 @@ def trained_network(recipe: Recipe, weights: Mapping[str, Tensor], base: Path | 
     return network
 
 
-def move_buffers(model: nn.Module, device: torch.device) -> None:
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))
-
-
 def plain_name(name: str) -> str:
     """Return the name that a tensor has without PEFT's wrappers."""
     return re.sub(
@@ -124,16 +118,11 @@ class BaseReader:
 
     def keys_of(self, name: str, shape: Sequence[int]) -> list[str]:
         """Return the files' name for a tensor, or the names of the parts that it is joined from."""
-        plain = plain_name(name)
-        tied = self._tied.get(plain, plain)
-        for key in (
-            plain,
-            plain.removeprefix(prefix := f"{self._model.base_model_prefix}."),
-            tied,
-            tied.removeprefix(prefix),
-        ):
-            if key in self.tensors:
-                return [key]
+        plain, prefix = plain_name(name), f"{self._model.base_model_prefix}."
+        for full in (plain, self._tied.get(plain, plain)):
+            for key in (full, full.removeprefix(prefix)):
+                if key in self.tensors:
+                    return [key]
         with suppress(ValueError, RuntimeError):  # It is itself a part of one in the files.
             parts = in_saved_form(self._model, {plain: torch.empty(shape, device="meta")})
             if all(

@@ -100,10 +100,8 @@ class Generator:
         on_tokens: Callable[[torch.Tensor], None] | None = None,
     ) -> Iterator[str]:
         """Yield the answers in order. Of a prompt that fills the context, the start is lost."""
-        start, size = (
-            1 - (self.context or LONGEST_PROMPT),
-            ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE,
-        )
+        start = 1 - (self.context or LONGEST_PROMPT)
+        size = ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE
         sampling = Sampling(
             count=1, temperature=temperature, max_new_tokens=max_new_tokens, ends=self._ends
         )

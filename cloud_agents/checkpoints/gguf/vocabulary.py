@@ -97,10 +97,8 @@ class Vocabulary:
         for added in self._described["added_tokens"]:
             kind = TokenType.CONTROL if added["special"] else TokenType.USER_DEFINED
             is_spelt = added["special"] or self._split
-            found[added["id"]] = (
-                added["content"] if is_spelt else added["content"].replace(SPACE, " "),
-                kind,
-            )
+            text = added["content"] if is_spelt else added["content"].replace(SPACE, " ")
+            found[added["id"]] = text, kind
         return [found.get(id, (f"[PAD{id}]", TokenType.UNUSED)) for id in range(self._size)]
 
     def _kind(self, text: str) -> TokenType:

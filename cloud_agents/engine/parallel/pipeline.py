@@ -12,7 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch
 from cloud_agents.engine.devices import autocast, choose_precision
-from cloud_agents.engine.loading import BaseReader, move_buffers
+from cloud_agents.engine.loading import BaseReader
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
@@ -103,7 +103,9 @@ class Pipelined(Strategy):
         self.parameters = FlatParameters(trained, layout, self._device)
         self.parameters.owned = {name for name in trained if self._holders[name][0] == self._rank}
         self._stage.replace_the_others()
-        move_buffers(network.model, self._device)
+        for module in network.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._device))
 
     def _hidden(self, shape: Sequence[int], device: torch.device | str) -> Tensor:
         """Return ones in the form of the hidden states that pass between stages."""

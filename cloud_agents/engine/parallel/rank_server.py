@@ -25,7 +25,7 @@ from cloud_agents.errors import CloudAgentsError, DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Profile
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import layout_of
-from cloud_agents.work.request import Request
+from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import Leaf
 
 SEED_STRIDE = 2_654_435_761  # A CPU's generator reads only the low 32 bits of a seed.
@@ -88,8 +88,10 @@ class RankServer:
     def memory(self) -> Memory:
         return devices.memory_in_use(self._device)
 
-    def perform(self, request: Request, limits: Limits) -> tuple[object, Memory, str | None]:
-        """Return the rank's output or divergence, and its memory and advice after the job."""
+    def perform(
+        self, request: Request, limits: Limits
+    ) -> tuple[Output | DivergedError, Memory, str | None]:
+        """Return also the rank's memory and advice after the job."""
         self._replica.limits = limits
         # With one seed, all ranks would drop the same units.
         rows, seed = request.rows, request.seed + dist.get_rank() * SEED_STRIDE
