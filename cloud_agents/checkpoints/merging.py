@@ -1,6 +1,6 @@
 """A trained model's tensors, each made only when it is read, so that no base is ever held whole."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any, cast
@@ -13,15 +13,8 @@ from torch import Tensor, nn
 
 from cloud_agents.engine import nf4
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.loading import (
-    BaseReader,
-    Lazy,
-    frozen_tensors,
-    in_saved_form,
-    plain_name,
-    stored_tensors,
-)
-from cloud_agents.engine.network import Network
+from cloud_agents.engine.loading import BaseReader, Lazy, in_saved_form, plain_name
+from cloud_agents.engine.network import Network, stored_tensors
 from cloud_agents.jobs import Recipe
 
 Make = Callable[[], Tensor]
@@ -34,7 +27,7 @@ def model_tensors(network: Network, recipe: Recipe, base: Path | None) -> dict[s
         reader = BaseReader(recipe, base, network)
         if recipe.lora:
             return _merged(network.model, reader, in_nf4=recipe.quantization == "nf4")
-        for name, frozen in frozen_tensors(network).items():
+        for name, frozen in network.frozen().items():
             tensors[name] = torch.empty(frozen.shape, dtype=frozen.dtype)
             reader.fill(name, frozen, tensors[name])
     return {
@@ -49,21 +42,21 @@ def _merged(model: Any, reader: BaseReader, *, in_nf4: bool) -> dict[str, Lazy]:
         reader.load_whole()
     tensors = dict(reader.tensors)
 
-    def change(key: str, how: Callable[[Tensor], Tensor]) -> None:
-        read = tensors[key].read
-        tensors[key] = tensors[key]._replace(read=lambda: how(read().float()))
+    def change(key: str, how: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> None:
+        tensors[key] = tensors[key].then(Tensor.float).then(how, shape)
 
     @lru_cache(maxsize=2)  # The files list an expert's tensors together, and they are made apart.
     def split(name: str, delta: Make) -> dict[str, Tensor]:
         return in_saved_form(model.get_base_model(), {plain_name(name): delta()})
 
+    def add(name: str, delta: Make, part: str | None, weight: Tensor) -> Tensor:
+        return weight + (split(name, delta)[part] if part else delta())
+
     for key, layer in _quantised(model, reader) if in_nf4 else ():
-        change(key, partial(_dequantised, layer, key in reader.in_nf4))
-        tensors[key] = tensors[key]._replace(shape=tuple(layer.weight.shape))
+        change(key, partial(_dequantised, layer, key in reader.in_nf4), layer.weight.shape)
     for name, weight, delta in deltas:
         for key in (keys := reader.keys_of(name, weight.shape)):
-            part = partial(_item, partial(split, name, delta), key) if keys[1:] else delta
-            change(key, partial(_plus, part))
+            change(key, partial(add, name, delta, key if keys[1:] else None))
     for name, layer in model.named_modules():
         is_own = isinstance(layer, TrainableTokensLayer)
         for key in reader.keys_of(f"{name}.weight", layer.weight.shape) if is_own else ():
@@ -105,11 +98,3 @@ def _dequantised(layer: nn.Module, is_stored: bool, weight: Tensor) -> Tensor:
 def _with_tokens(layer: Any, table: Tensor) -> Tensor:
     rows = layer.trainable_tokens_delta[ADAPTER].detach()
     return table.index_copy(0, torch.tensor(layer.token_indices[ADAPTER]), rows)
-
-
-def _item(tensors: Callable[[], dict[str, Tensor]], key: str) -> Tensor:
-    return tensors()[key]
-
-
-def _plus(delta: Make, weight: Tensor) -> Tensor:
-    return weight + delta()

@@ -2,20 +2,22 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from cloud_agents.engine.batch import Batch, MicroBatch, by_length
-from cloud_agents.engine.devices import PrecisionPolicy
-from cloud_agents.engine.loss import Loss, predict
+from cloud_agents.engine.devices import autocast
+from cloud_agents.engine.logits import log_probs
+from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.engine.network import Network
-from cloud_agents.engine.packing import Packer
-from cloud_agents.jobs import Layout, Recipe
+from cloud_agents.engine.packing import can_pack, packed
+from cloud_agents.jobs import Layout, Precision, Recipe
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import Flat, layout_of
 from cloud_agents.work.rows import in_parts
@@ -30,29 +32,61 @@ class PassRunner:
     network: Network
     recipe: Recipe
     loss: Loss
-    precision: PrecisionPolicy
+    precision: Precision
     device: torch.device
     train: bool
-    scale: float
-    max_size: int | None
     progress: Callable[[], None]
+    scale: float = 1.0
+    max_size: int | None = None
 
     @property
     def with_router(self) -> bool:
         return self.train and self.recipe.router_aux_loss_coef > 0
 
     def forward(self, batch: Batch, embedded: Tensor | None = None) -> dict[str, Tensor]:
-        with self.precision.autocast(self.device):
-            prediction = predict(
-                self.network,
-                batch,
-                embedded,
-                with_heads=self.train,
-                with_router=self.with_router,
-                scale=self.scale,
-                temperature=self.loss.temperature,
-            )
-            return self.loss.sums(prediction, batch)
+        with autocast(self.precision, self.device):
+            return self.loss.sums(self._predict(batch, embedded), batch)
+
+    def _predict(self, batch: Batch, embedded: Tensor | None) -> Prediction:
+        """Run the model, and make logits only where a token counts.
+
+        The positions are picked on their way into the output layer, so that whatever the model
+        does after it, such as capping or scaling the logits, still happens. Where they are many,
+        the output layer takes them in pieces instead.
+        A later stage of a pipeline has no embeddings, and gives something `embedded` instead.
+        """
+        heads, temperature = list(self.network.heads) if self.train else [], self.loss.temperature
+        places, wanted = zip(*(batch.counted(n) for n in range(1, len(heads) + 2)), strict=True)
+        targets, layer = torch.cat(wanted), self.network.output_layer
+        picked: list[Tensor] = []
+
+        def pick(_: Any, inputs: tuple[Tensor, ...]) -> Tensor:
+            own, *further = (inputs[0].flatten(0, 1).index_select(0, each) for each in places)
+            further = [h + functional.silu(head(h)) for head, h in zip(heads, further, strict=True)]
+            picked.append(torch.cat([own, *further]))
+            return picked[0][None, :1] if in_pieces else picked[0][None]
+
+        in_pieces = layer.needs_pieces(len(targets))
+        options: dict[str, Any] = {"output_router_logits": True} if self.with_router else {}
+        options |= {"input_ids": batch.tokens} if embedded is None else {"inputs_embeds": embedded}
+        with layer.module.register_forward_pre_hook(pick), layer.probing(in_pieces) as check:
+            output = self.network.model(**batch.inputs, use_cache=False, **options)
+        if heads and not picked:
+            raise ValueError("this model's output layer cannot take multi_token_prediction")
+        if not picked:
+            logits = output.logits.flatten(0, 1).index_select(0, places[0])
+            each = log_probs(logits, targets, temperature)
+        elif in_pieces:
+            check(output.logits)
+            each = layer.log_probs(picked[0], targets, self.scale, temperature)
+        else:
+            each = log_probs(output.logits[0], targets, temperature)
+
+        own, further = each.tensor_split([len(wanted[0])])
+        extra = {"mtp_loss": -further.sum() / len(heads)} if heads else {}
+        if self.with_router:
+            extra["aux_loss"] = output.aux_loss.float() * len(own)
+        return Prediction(own, extra)
 
     def scaled_loss(self, losses: Mapping[str, Tensor]) -> Tensor:
         """Return the one number that the backward pass starts from."""
@@ -67,13 +101,7 @@ class PassRunner:
 
     def run_whole(self, batch: MicroBatch) -> dict[str, Tensor]:
         """Run the micro-batch in exactly one pass. Its losses stay on the device, unwaited for."""
-        packer, device = self._packer, self.device
-        with packer.attending() if packer else nullcontext():
-            laid_out = (
-                packer.batch(batch, device, share=self._may_share)
-                if packer
-                else Batch.padded(batch, device)
-            )
+        with self._laid_out(batch) as laid_out:
             losses = self.forward(laid_out)
             if self.train:
                 self.scaled_loss(losses).backward()
@@ -85,34 +113,36 @@ class PassRunner:
 
         A CPU gains nothing from padding, but the router's loss needs its micro-batch whole.
         """
-        if self.device.type == "cpu" and not (self.with_router or self._packer):
+        if self.device.type == "cpu" and not (self.with_router or self._packs):
             batches = [part for batch in batches for part in by_length(batch)]
         return summed([self.run_whole(batch) for batch in self.fitted(batches)])
 
     @property
-    def _packer(self) -> Packer | None:
-        """Return none with dropout, whose draws would change with the rows' layout."""
+    def _packs(self) -> bool:
+        """Say whether to pack rows. The draws of dropout would change with their layout."""
         is_random = self.train and self.loss.dropout and self.network.draws_at_random
-        return None if is_random else self.network.packer
+        return not is_random and can_pack(self.network.model)
 
-    @property
-    def _may_share(self) -> bool:
-        """Say whether a prefix that is computed once gives each row what it would get alone.
+    def _laid_out(self, batch: MicroBatch) -> AbstractContextManager[Batch]:
+        """Share a prefix only where each row then gets what it would get alone.
 
         On Apple's GPUs the gradients of its rows would be added in no fixed order.
         """
-        return not (self.with_router or self.device.type == "mps")
+        if not self._packs:
+            return nullcontext(Batch.padded(batch, self.device))
+        share = not (self.with_router or self.device.type == "mps")
+        return packed(self.network.model.config, batch, self.device, share=share)
 
     def fitted(self, batches: Sequence[MicroBatch]) -> list[MicroBatch]:
         """Split the micro-batches that are known not to fit in memory."""
         return [part for batch in batches for part in in_parts(batch, self.max_size or len(batch))]
 
 
-def summed(passes: Sequence[Mapping[str, Tensor]]) -> Counter[str]:
+def summed(passes: Sequence[Mapping[str, Tensor | float]]) -> Counter[str]:
     """Add up the passes' losses on the host. This is where a leaf waits for its device."""
     totals: Counter[str] = Counter()
     for losses in passes:
-        totals.update({name: loss.item() for name, loss in losses.items()})
+        totals.update({name: float(loss) for name, loss in losses.items()})
     return totals
 
 

@@ -46,9 +46,9 @@ class Generator:
 
     @classmethod
     def open(cls, given: Settings, which: str, device: torch.device) -> Self:
-        opened = open_model(given, which)
-        generator = cls(opened.model, device)
-        generator.load(opened.checkpoint)
+        model, checkpoint = open_model(given, which)
+        generator = cls(model, device)
+        generator.load(checkpoint)
         return generator
 
     def load(self, checkpoint: Checkpoint | None) -> None:
@@ -100,10 +100,8 @@ class Generator:
         on_tokens: Callable[[torch.Tensor], None] | None = None,
     ) -> Iterator[str]:
         """Yield the answers in order. Of a prompt that fills the context, the start is lost."""
-        start, size = (
-            1 - (self.context or LONGEST_PROMPT),
-            ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE,
-        )
+        start = 1 - (self.context or LONGEST_PROMPT)
+        size = ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE
         sampling = Sampling(
             count=1, temperature=temperature, max_new_tokens=max_new_tokens, ends=self._ends
         )

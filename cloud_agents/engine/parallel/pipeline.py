@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
 
 from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch
-from cloud_agents.engine.devices import PrecisionPolicy
-from cloud_agents.engine.loading import BaseReader, frozen_tensors, move_buffers
+from cloud_agents.engine.devices import autocast, choose_precision
+from cloud_agents.engine.loading import BaseReader
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
@@ -53,7 +53,7 @@ class Pipelined(Strategy):
         self._load(spec, network, {key for key, ranks in holders.items() if self._rank in ranks})
 
         tokens = torch.zeros(1, 2, dtype=torch.long, device=device)
-        with torch.no_grad(), PrecisionPolicy.for_device(spec.recipe, device).autocast(device):
+        with torch.no_grad(), autocast(choose_precision(spec.recipe, device), device):
             tuples = self._rank == 0 and self._stage.first_block_returns_a_tuple(tokens)
             self._stage.blocks_return_tuples = bool(all_sum(tuples))
             if self._rank > 0:
@@ -64,17 +64,20 @@ class Pipelined(Strategy):
         parts = self._micro_batches(examples, runner.max_size or len(batches[0]))
         spent = 0.0
 
-        def forward(hidden: Tensor | None, number: int) -> Tensor:
+        def forward(received: Tensor, number: Tensor) -> Tensor:
+            """torch calls this with a micro-batch's number, since every rank has the tokens."""
             nonlocal spent
-            began = time.monotonic()
-            output = self._forward(runner, parts[number], hidden, own)
+            batch, began = parts[int(number)], time.monotonic()
+            output = self._forward(runner, batch, received if self._rank else None, own)
             output.flatten()[0].item()  # A GPU has finished only when it is asked for a value.
             spent += time.monotonic() - began
             runner.progress()
             return output
 
+        module = nn.Module()
+        module.forward = forward
         with self.parameters.accumulating(runner.train):
-            self._flow(_StageModule(forward), parts, runner.train)
+            self._flow(module, parts, runner.train)
         if runner.train:
             tokens = sum(part.tokens.numel() for part in parts)
             self._note_time(spent / tokens, len(examples), len(parts))
@@ -86,7 +89,7 @@ class Pipelined(Strategy):
     def _load(self, spec: ReplicaSpec, network: Network, held: set[int]) -> None:
         """Give memory to the parameters whose ids are in `held`, and drop the other blocks."""
         trained = {name: p for name, p in network.trained().items() if id(p) in held}
-        layout, frozen = layout_of(trained), frozen_tensors(network)
+        layout, frozen = layout_of(trained), network.frozen()
         for parameter in (*network.model.parameters(), *network.heads.parameters()):
             if id(parameter) in held:
                 # A trained one gets its memory from the flat buffer.
@@ -100,7 +103,9 @@ class Pipelined(Strategy):
         self.parameters = FlatParameters(trained, layout, self._device)
         self.parameters.owned = {name for name in trained if self._holders[name][0] == self._rank}
         self._stage.replace_the_others()
-        move_buffers(network.model, self._device)
+        for module in network.model.modules():
+            for name, buffer in module.named_buffers(recurse=False):
+                setattr(module, name, buffer.to(self._device))
 
     def _hidden(self, shape: Sequence[int], device: torch.device | str) -> Tensor:
         """Return ones in the form of the hidden states that pass between stages."""
@@ -135,7 +140,8 @@ class Pipelined(Strategy):
         loss_fn = (lambda objective, _: objective.sum()) if train else None
         schedule = kind(stage, count, loss_fn, scale_grads=False)
         target = numbers if last and train else None
-        schedule.step(*[numbers] * first, target=target, return_outputs=False, number=numbers)
+        inputs = [numbers] if first else []
+        schedule.step(*inputs, target=target, return_outputs=False, number=numbers)
 
     def _forward(
         self, runner: PassRunner, batch: Batch, hidden: Tensor | None, own: Counter[str]
@@ -161,14 +167,3 @@ class Pipelined(Strategy):
             f"The stages take {shares} of the time. Try --micro-batches {best} in place of {used}."
         )
         self.advice = None if best == used else text
-
-
-class _StageModule(nn.Module):
-    """torch's schedule calls this with a micro-batch's number, since every rank has the tokens."""
-
-    def __init__(self, forward: Callable[[Tensor | None, int], Tensor]) -> None:
-        super().__init__()
-        self._forward = forward
-
-    def forward(self, received: Tensor, number: Tensor) -> Tensor:
-        return self._forward(received if received.is_floating_point() else None, int(number))
