@@ -86,6 +86,7 @@ class Mapping:
             self._map.madvise(mmap.MADV_DONTNEED, start, span.stop - start)
 
     def confirm(self) -> None:
+        """Raise `MissingError` if what was read may have been written over meanwhile."""
         self.stored.confirm()
 
     def release(self) -> None:

@@ -4,7 +4,6 @@ import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
@@ -20,22 +19,6 @@ from cloud_agents.transport.mapped import SHARE_OF_MEMORY, MappedStore, Mapping
 STREAMS = 4
 
 OnProgress = Callable[[], None]
-
-
-class HostBuffer(Protocol):
-    """This is a whole blob in the host's memory. Only the thread that computes touches a device."""
-
-    @property
-    def data(self) -> memoryview: ...
-
-    def done_with(self, span: slice) -> None:
-        """Say that these bytes are not needed for a while."""
-
-    def confirm(self) -> None:
-        """Raise `MissingError` if what was read may have been written over meanwhile."""
-
-    def release(self) -> None:
-        """Let the next blob have the memory."""
 
 
 class Staged:
@@ -56,13 +39,18 @@ class Staged:
                 self.data = np.memmap(file, np.uint8).data
 
     def done_with(self, span: slice) -> None:
-        pass
+        """Keep the pages, since they are the only copy."""
 
     def confirm(self) -> None:
-        pass
+        """Nobody else writes here, so what was read holds."""
 
     def release(self) -> None:
+        """Let the next blob have the memory."""
         self._idle[len(self.data)] = self
+
+
+# A whole blob in the host's memory. Only the thread that computes touches a device.
+HostBuffer = Mapping | Staged
 
 
 class Tensors:
