@@ -125,22 +125,23 @@ class Tensors:
             return mapping
         buffer = mapping or self._stage(blob.size)
 
-        def check(index: int) -> bytes:
-            chunk = buffer.data[span := blob.span(index)]
+        def receive(index: int) -> memoryview:
+            chunk = buffer.data[blob.span(index)]
             if not mapping:
                 self._retry(self._chunks.get, blob, index, chunk)
-            found = blake3(chunk).digest()
+            return chunk
+
+        def hashed(index: int) -> None:
             if inspect:
-                inspect(index, chunk)
-            buffer.done_with(span)
-            return found
+                inspect(index, buffer.data[blob.span(index)])
+            buffer.done_with(blob.span(index))
 
         try:
-            digests = _on_streams(blob.chunks, check, progress)
+            found = hash_chunks(blob.chunks, receive, progress, after=hashed)
             buffer.confirm()
             # A program may download a local agent's gradient, which has no hash.
             if digest or mapping:
-                _require_hash(blob, blake3(b"".join(digests)).hexdigest(), digest)
+                _require_hash(blob, found, digest)
         except Exception:
             buffer.release()
             raise
@@ -231,32 +232,27 @@ def hash_chunks(
     source: Callable[[int], memoryview],
     progress: OnProgress | None = None,
     streams: int = STREAMS,
+    after: Callable[[int], None] = lambda _: None,
 ) -> str:
-    """Draw every chunk, and return the hash of the chunks' hashes.
+    """Draw every chunk, and return the hash of the chunks' hashes. `after` follows each of those.
 
     It is BLAKE3, since SHA-256 takes most of a small step's overhead on a processor that has no
     instructions for it.
     """
-    digests = _on_streams(count, lambda index: blake3(source(index)).digest(), progress, streams)
-    return blake3(b"".join(digests)).hexdigest()
 
-
-def _on_streams(
-    count: int,
-    function: Callable[[int], bytes],
-    progress: OnProgress | None,
-    streams: int = STREAMS,
-) -> list[bytes]:
-    def one(index: int) -> bytes:
-        answer = function(index)
+    def hash_one(index: int) -> bytes:
+        digest = blake3(source(index)).digest()
+        after(index)
         if progress:
             progress()
-        return answer
+        return digest
 
     if min(count, streams) <= 1:
-        return list(map(one, range(count)))
-    with ThreadPoolExecutor(streams, "transfer") as pool:
-        return list(pool.map(one, range(count)))
+        digests = list(map(hash_one, range(count)))
+    else:
+        with ThreadPoolExecutor(streams, "transfer") as pool:
+            digests = list(pool.map(hash_one, range(count)))
+    return blake3(b"".join(digests)).hexdigest()
 
 
 def _require_hash(blob: Blob, found: str, expected: str | None) -> None:
