@@ -33,15 +33,9 @@ class ObjectChunks:
 
     def __init__(self, objects: Objects) -> None:
         self._objects = objects
-
-    def create_area(self, area: str) -> None:
-        self._objects.create_area(area)
-
-    def drop_area(self, area: str) -> None:
-        self._objects.drop_area(area)
-
-    def areas(self, prefix: str) -> list[str]:
-        return self._objects.areas(prefix)
+        self.create_area = objects.create_area
+        self.drop_area = objects.drop_area
+        self.areas = objects.areas
 
     def put(self, blob: Blob, index: int, data: memoryview) -> None:
         content = safetensors.numpy.save({"values": np.frombuffer(data, blob.dtype)})

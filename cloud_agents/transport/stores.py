@@ -4,7 +4,7 @@ from pathlib import Path
 
 from cloud_agents.errors import ConfigError, StoreError, UnavailableError
 from cloud_agents.jobs import Leader, TensorStoreKind
-from cloud_agents.pool.answers import BYTES
+from cloud_agents.pool.answers import BYTES, Answer
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server
 from cloud_agents.pool.pool import Pool
@@ -30,11 +30,16 @@ class GatewayChunks:
         return self._server.rows("GET", GATEWAY_PATH, "_areas", params={"prefix": prefix})
 
     def put(self, blob: Blob, index: int, data: memoryview) -> None:
-        path, query = _path(blob, index), _query(blob)
-        self._server.json("PUT", *path, has="ok", params=query, content=data, kind=BYTES)
+        self._request("PUT", blob, index, content=data).json("ok")
 
     def get(self, blob: Blob, index: int, into: memoryview) -> None:
-        self._server.request("GET", *_path(blob, index), params=_query(blob), into=into, kind=BYTES)
+        self._request("GET", blob, index, into=into)
+
+    def _request(self, method: str, blob: Blob, index: int, **body: memoryview) -> Answer:
+        path = GATEWAY_PATH, blob.area, blob.name, str(index)
+        shape = {"size": blob.size, "chunk_bytes": blob.chunk_bytes}
+        query = shape | {"recurring": int(blob.recurring)}
+        return self._server.request(method, *path, params=query, kind=BYTES, **body)
 
 
 def reachable_stores(pool: Pool) -> dict[TensorStoreKind, Chunks]:
@@ -87,14 +92,6 @@ def _is_gateway(server: Server) -> bool:
         raise
     except StoreError:
         return False
-
-
-def _path(blob: Blob, index: int) -> tuple[str, ...]:
-    return GATEWAY_PATH, blob.area, blob.name, str(index)
-
-
-def _query(blob: Blob) -> dict[str, int]:
-    return {"size": blob.size, "chunk_bytes": blob.chunk_bytes, "recurring": int(blob.recurring)}
 
 
 def _bucket(url: str) -> Chunks:
