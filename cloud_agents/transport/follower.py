@@ -45,29 +45,23 @@ class Follower:
         held, self.holds = self.holds, None
         moved = 0
 
-        def take(manifest: Manifest, *, add: bool) -> None:
+        def follow(deltas: list[Manifest], full_state: Manifest | None = None) -> None:
             nonlocal moved
-            coded = (at_hand or {}).pop(manifest.hash, None) or self.download(tensors, manifest)
-            coded.decode_into(self._weights, add=add)
-            coded.buffer.release()
-            moved += manifest.size
-
-        def follow(deltas: list[Manifest]) -> None:
-            for delta in reversed(deltas):
-                take(delta, add=True)
+            for manifest in filter(None, [full_state, *reversed(deltas)]):
+                coded = (at_hand or {}).pop(manifest.hash, None) or self.download(tensors, manifest)
+                coded.decode_into(self._weights, add=manifest is not full_state)
+                coded.buffer.release()
+                moved += manifest.size
             if deltas and hash_of(self._weights) != wanted.weights_hash:
                 raise BadResultError(f"the updates do not lead to version {wanted.version}")
+            self.holds = wanted
 
         # The older deltas may have been dropped. The full state of an open job never is.
         with suppress(MissingError, BadResultError):
             if held and (deltas := _shortcut(held, wanted, lookup)) is not None:
                 follow(deltas)
-                self.holds = wanted
         if self.holds is None:
-            deltas = _since_full_state(wanted, lookup)
-            take(wanted.weights, add=False)
-            follow(deltas)
-            self.holds = wanted
+            follow(_since_full_state(wanted, lookup), wanted.weights)
         return moved
 
 
