@@ -1,7 +1,5 @@
 """Codes for flat fp32 buckets. Each block of values shares a scale, and no code has any state."""
 
-from dataclasses import dataclass
-
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -12,7 +10,6 @@ from cloud_agents.jobs import CODE_BLOCKS, Coding, code_size
 SMALLEST_SCALE = 2.0**-100
 
 
-@dataclass(frozen=True)
 class Codec:
     """This code changes nothing. `error` is a code's budget, as a share of a gradient's norm."""
 
@@ -31,16 +28,16 @@ class Codec:
         return code.view(torch.float32)
 
 
-@dataclass(frozen=True)
 class BlockCodec(Codec):
     """A block code has the scales as bfloat16, then the values as multiples of them.
 
     A scale times a multiple is exact in fp32, so every device decodes the same bits.
     """
 
-    block: int = 256
-    width: int = 8
-    largest: int = 127
+    def __init__(self, name: Coding, largest: int, error: float) -> None:
+        self.name, self.largest, self.error = name, largest, error
+        self.block, self.width = CODE_BLOCKS[name]
+        self.bits = self.width + 16 / self.block
 
     def encode(self, values: Tensor) -> Tensor:
         if spare := -len(values) % self.block:
@@ -73,16 +70,11 @@ class BlockCodec(Codec):
         return code.view(torch.float16 if self.width == 16 else torch.int8).float()
 
 
-def _blocks(name: Coding, largest: int, error: float) -> BlockCodec:
-    block, width = CODE_BLOCKS[name]
-    return BlockCodec(name, width + 16 / block, error, block, width, largest)
-
-
 CODECS: dict[Coding, Codec] = {
     "none": Codec(),
-    "fp16": _blocks("fp16", largest=2**14, error=3e-4),
-    "int8": _blocks("int8", largest=127, error=0.02),
-    "int4": _blocks("int4", largest=7, error=0.2),
+    "fp16": BlockCodec("fp16", largest=2**14, error=3e-4),
+    "int8": BlockCodec("int8", largest=127, error=0.02),
+    "int4": BlockCodec("int4", largest=7, error=0.2),
 }
 
 
