@@ -26,16 +26,12 @@ PEM = serialization.Encoding.PEM
 def authority(folder: Path) -> str:
     """Return the authority's certificate. It is made once, and never replaced."""
     if not (folder / AUTHORITY_WITH_KEY).exists():
-        key, name = _new_key(), _name(f"{AUTHORITY_NAME} {secrets.token_hex(4)}")
         uses = dict.fromkeys(["digital_signature", "content_commitment", "key_encipherment"], False)
         uses |= dict.fromkeys(["data_encipherment", "key_agreement", "encipher_only"], False)
         signs = x509.KeyUsage(key_cert_sign=True, crl_sign=True, decipher_only=False, **uses)
-        made = (
-            _builder(name, name, key, AUTHORITY_LIFE)
-            .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-            .add_extension(signs, critical=True)
-        )
-        _save(folder / AUTHORITY_WITH_KEY, key, made.sign(key, hashes.SHA256()))
+        name = f"{AUTHORITY_NAME} {secrets.token_hex(4)}"
+        extensions = [x509.BasicConstraints(ca=True, path_length=0), signs]
+        _make(folder / AUTHORITY_WITH_KEY, name, AUTHORITY_LIFE, extensions)
     text = _load(folder)[1].public_bytes(PEM).decode()
     (folder / AUTHORITY).write_text(text, "ascii")
     return text
@@ -43,16 +39,14 @@ def authority(folder: Path) -> str:
 
 def issue(folder: Path, hosts: Sequence[str]) -> Path:
     """Write a new certificate. Agents ask for the pool's fixed name, and other tools for a host."""
-    (signer, issuer), key = _load(folder), _new_key()
+    signer, issuer = _load(folder)
     names = [_alternative(host) for host in dict.fromkeys([POOL_NAME, *hosts]) if host.isascii()]
-    signed_by = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())
-    made = (
-        _builder(_name(POOL_NAME), issuer.subject, key, SERVER_LIFE)
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]), critical=False)
-        .add_extension(signed_by, critical=False)
-    )
-    _save(folder / SERVER, key, made.sign(signer, hashes.SHA256()))
+    extensions = [
+        x509.SubjectAlternativeName(names),
+        x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
+        x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
+    ]
+    _make(folder / SERVER, POOL_NAME, SERVER_LIFE, extensions, (signer, issuer.subject))
     return folder / SERVER
 
 
@@ -68,14 +62,6 @@ def server_context(certificate: Path, key: Path | None = None) -> ssl.SSLContext
     return context
 
 
-def _new_key() -> ec.EllipticCurvePrivateKey:
-    return ec.generate_private_key(ec.SECP256R1())
-
-
-def _name(text: str) -> x509.Name:
-    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
-
-
 def _alternative(host: str) -> x509.GeneralName:
     try:
         return x509.IPAddress(ipaddress.ip_address(host))
@@ -83,18 +69,25 @@ def _alternative(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _builder(
-    subject: x509.Name, issuer: x509.Name, key: ec.EllipticCurvePrivateKey, life: timedelta
-) -> x509.CertificateBuilder:
+def _make(
+    path: Path,
+    name: str,
+    life: timedelta,
+    extensions: Sequence[x509.ExtensionType],
+    signed_by: tuple[ec.EllipticCurvePrivateKey, x509.Name] | None = None,
+) -> None:
+    """Write a new key and its certificate. An authority signs its own, with critical extensions."""
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    signer, issuer = signed_by or (key, subject)
     now, public = datetime.now(UTC), key.public_key()
-    return x509.CertificateBuilder(
+    made = x509.CertificateBuilder(
         issuer, subject, public, x509.random_serial_number(), now - SLOW_CLOCK, now + life
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
-
-
-def _save(path: Path, key: ec.EllipticCurvePrivateKey, certificate: x509.Certificate) -> None:
+    for extension in extensions:
+        made = made.add_extension(extension, critical=signed_by is None)
     secret = key.private_bytes(PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    write_secret(path, (secret + certificate.public_bytes(PEM)).decode())
+    write_secret(path, (secret + made.sign(signer, hashes.SHA256()).public_bytes(PEM)).decode())
 
 
 def _load(folder: Path) -> tuple[ec.EllipticCurvePrivateKey, x509.Certificate]:
