@@ -3,7 +3,7 @@
 import itertools
 import time
 from collections.abc import AsyncIterator, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import suppress
 from typing import NamedTuple
 
 import aiohttp
@@ -42,8 +42,8 @@ class CouchDB:
         self._logins: dict[tuple[str | None, ...], tuple[Login, float]] = {}
         self._deleted: dict[str, float] = {}
 
-    @asynccontextmanager
-    async def connected(self) -> AsyncIterator[None]:
+    async def connected(self, _: web.Application) -> AsyncIterator[None]:
+        """Keep a session for as long as the application runs."""
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0),
             cookie_jar=aiohttp.DummyCookieJar(),  # A jar would lend one caller's login to the next.

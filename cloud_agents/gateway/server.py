@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
 from pathlib import Path
 from typing import NoReturn
 from urllib.parse import unquote
@@ -45,33 +44,32 @@ def serve(
     couchdb_url: str, folder: Path, address: str, port: int, login_bytes: int | None = None
 ) -> NoReturn:
     """Serve until the process ends. All state is in the folder, so a kill is an ordinary stop."""
+
+    async def listen() -> NoReturn:
+        runner = await started(web.Application(), CouchDB(couchdb_url), folder, login_bytes)
+        await web.TCPSite(runner, address, port, backlog=BACKLOG).start()
+        while True:
+            await asyncio.Event().wait()
+
     machine.keep_freed_memory()
     create_store(folder)
     try:
         with FileLock(folder / ".gateway.lock", timeout=0):
-            app = application(CouchDB(couchdb_url), MappedStore(folder), login_bytes)
-            asyncio.run(_listen(app, address, port))
+            asyncio.run(listen())
     except Timeout:
         raise ConfigError(f"another gateway is using {folder}. Give each pool its own.") from None
     except OSError as error:
         raise ConfigError(f"cannot listen on {address}:{port}: {error.strerror}") from None
 
 
-def application(
-    couchdb: CouchDB, store: MappedStore, login_bytes: int | None, more: Sequence[web.RouteDef] = ()
-) -> web.Application:
-    async def connected(_: web.Application) -> AsyncIterator[None]:
-        async with couchdb.connected():
-            yield
-
-    app = web.Application(middlewares=[_refusals])
-    app.cleanup_ctx.append(connected)
-    app.add_routes([*ChunkRoutes(store, couchdb, login_bytes).routes(), *more])
+async def started(
+    app: web.Application, couchdb: CouchDB, store: Path, login_bytes: int | None = None
+) -> web.AppRunner:
+    """Add the gateway to the routes and the checks that `app` has already, and start it."""
+    app.middlewares.insert(0, _refusals)
+    app.cleanup_ctx.append(couchdb.connected)
+    app.add_routes(ChunkRoutes(MappedStore(store), couchdb, login_bytes).routes())
     app.router.add_route("*", "/{path:(?s:.*)}", couchdb.forward)
-    return app
-
-
-async def started(app: web.Application) -> web.AppRunner:
     # A long poll ends with its caller, and a body is passed on as it came.
     runner = web.AppRunner(
         app,
@@ -82,12 +80,6 @@ async def started(app: web.Application) -> web.AppRunner:
     )
     await runner.setup()
     return runner
-
-
-async def _listen(app: web.Application, address: str, port: int) -> NoReturn:
-    await web.TCPSite(await started(app), address, port, backlog=BACKLOG).start()
-    while True:
-        await asyncio.Event().wait()
 
 
 @web.middleware

@@ -13,19 +13,18 @@ from pathlib import Path
 from typing import NoReturn
 
 from aiohttp import web
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from cloud_agents.errors import ConfigError, ForbiddenError, LoginError
 from cloud_agents.gateway import allowlist, certificates
 from cloud_agents.gateway.address import Address
 from cloud_agents.gateway.anonymous import AnonymousConnections
 from cloud_agents.gateway.couchdb import CouchDB
-from cloud_agents.gateway.server import application, started
+from cloud_agents.gateway.server import started
 from cloud_agents.pool.connection import STORE
 from cloud_agents.pool.http import POOL_NAME
 from cloud_agents.pool.standing import SEEN_PATH
 from cloud_agents.system import machine
-from cloud_agents.transport.mapped import MappedStore
 
 SEEN = "seen.json"
 SAVE_SECONDS, RENEW_SECONDS = 30, 3600
@@ -93,35 +92,29 @@ class Sightings:
             self._path.write_text(json.dumps(self._last), "utf-8")
 
 
-class Gate:
-    """A gate lets a request through only if its caller's role may make it."""
-
-    def __init__(
-        self, couchdb: CouchDB, anonymous: AnonymousConnections, sightings: Sightings
-    ) -> None:
-        self._couchdb, self._anonymous, self._sightings = couchdb, anonymous, sightings
+def gate(couchdb: CouchDB, anonymous: AnonymousConnections, sightings: Sightings) -> Middleware:
+    """Return the check that lets a request through only if its caller's role may make it."""
 
     @web.middleware
-    async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+    async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
         if allowlist.is_allowed(request, allowlist.ANYONE):
-            await self._delay_a_wrong_password(request)
+            if request.method == "POST" and not await couchdb.accepts(request):
+                await asyncio.sleep(REFUSAL_SECONDS)
+                raise LoginError("Name or password is incorrect.")
             return await handler(request)
         try:
-            login = await self._couchdb.login_of(request)
+            login = await couchdb.login_of(request)
         except LoginError:
             await asyncio.sleep(REFUSAL_SECONDS if "Authorization" in request.headers else 0)
             raise
-        self._anonymous.welcome(request)
+        anonymous.welcome(request)
         rules = allowlist.ADMIN if login.is_admin else allowlist.AGENT
         if not (allowlist.is_allowed(request, rules) or (login.is_admin and _is_local(request))):
             raise ForbiddenError("the pool does not pass this request on")
-        with self._sightings.during(login.name):
+        with sightings.during(login.name):
             return await handler(request)
 
-    async def _delay_a_wrong_password(self, request: web.Request) -> None:
-        if request.method == "POST" and not await self._couchdb.accepts(request):
-            await asyncio.sleep(REFUSAL_SECONDS)
-            raise LoginError("Name or password is incorrect.")
+    return check
 
 
 def _is_local(request: web.Request) -> bool:
@@ -132,10 +125,9 @@ def _is_local(request: web.Request) -> bool:
 async def serve(folder: Path, couchdb_url: str) -> None:
     address, couchdb, anonymous = Address.read(folder), CouchDB(couchdb_url), AnonymousConnections()
     tls, sightings = Tls(folder, address), Sightings(folder / SEEN)
-    routes = [web.get(f"/{SEEN_PATH}", sightings.answer)]
-    app = application(couchdb, MappedStore(folder / STORE.name), None, routes)
-    app.middlewares.append(Gate(couchdb, anonymous, sightings).check)
-    server = (await started(app)).server
+    app = web.Application(middlewares=[gate(couchdb, anonymous, sightings)])
+    app.add_routes([web.get(f"/{SEEN_PATH}", sightings.answer)])
+    server = (await started(app, couchdb, folder / STORE.name)).server
     assert server
     doors = (anonymous.accept(listener, server, tls.context) for listener in address.bind())
     await asyncio.gather(sightings.keep(), *doors)
