@@ -20,7 +20,6 @@ from cloud_agents.errors import CloudAgentsError, ConfigError, MissingError
 from cloud_agents.jobs import Leader
 from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.leadership.retention import job_databases
-from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.units import size
@@ -103,7 +102,7 @@ def _finished_shards(folder: Path) -> Removals:
 
 @contextmanager
 def _client(config: Settings, *, of_run: bool = True) -> Iterator[CouchDBClient]:
-    with administered_pool(config, of_run=of_run) as admin, closing(Pool.open(admin)) as pool:
+    with administered_pool(config, of_run=of_run) as pool:
         pool.require_admin()
         yield CouchDBClient(pool, RetryPolicy(seconds=5))
 

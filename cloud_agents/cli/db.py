@@ -2,20 +2,19 @@
 
 import time
 from argparse import Namespace
-from contextlib import closing
 
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError
 from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.pool.connection import FILE, SQLITE
-from cloud_agents.pool.pool import Pool
 from cloud_agents.system import machine
 
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    with administered_pool(config) as connection, closing(Pool.open(connection)) as pool:
+    with administered_pool(config) as pool:
+        connection = pool.connection
         if connection.url.startswith(SQLITE):
             path = connection.url.removeprefix(SQLITE)
             raise ConfigError(f"this run used SQLite, which has no Fauxton. Its file is {path}")

@@ -25,7 +25,8 @@ def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
     ca = arguments.ca_file and read_certificate(Path(arguments.ca_file))
     target = Path(arguments.to) if arguments.to else None
-    with display(), administered_pool(config) as admin:
+    with display(), administered_pool(config) as pool:
+        admin = pool.connection
         url = arguments.url and admin.at(arguments.url).url
         login = accounts.login_of(admin.pool, arguments.name)
         if target and _holds_a_good_token(target, admin, login):
@@ -36,7 +37,7 @@ def run(arguments: Namespace) -> None:
             "other_urls": None if url else admin.other_urls,
             "ca": ca or (authority_for_tokens(admin) if admin.is_standing else admin.ca),
         }
-        invited = accounts.invite(admin, arguments.name).model_copy(update=place)
+        invited = accounts.invite(pool, arguments.name).model_copy(update=place)
         if is_loopback(invited.url):
             how = "start the pool with --listen 0.0.0.0"
             how = how if admin.is_standing else "train and invite with open_to_lan=true"
@@ -59,7 +60,7 @@ def run(arguments: Namespace) -> None:
         try:
             write_secret(target, invited.token() + "\n")
         except OSError as error:
-            accounts.revoke(admin, arguments.name)
+            accounts.revoke(pool, arguments.name)
             raise ConfigError(f"--to: cannot write {target}: {error.strerror}") from None
 
 

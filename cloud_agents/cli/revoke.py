@@ -1,19 +1,16 @@
 """`cloud-agents revoke`"""
 
 from argparse import Namespace
-from contextlib import closing
 
 from cloud_agents.cli.arguments import settings_of
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.pool import accounts
-from cloud_agents.pool.pool import Pool
 
 
 def run(arguments: Namespace) -> None:
-    config = settings_of(arguments)
-    with administered_pool(config) as admin, closing(Pool.open(admin)) as pool:
-        accounts.revoke(admin, arguments.name)
+    with administered_pool(settings_of(arguments)) as pool:
+        accounts.revoke(pool, arguments.name)
         login, client = accounts.login_of(pool.name, arguments.name), CouchDBClient(pool)
         for agent in client.get_agents()[0]:
             if agent.id.startswith(f"{login}."):

@@ -5,7 +5,7 @@ import secrets
 import socket
 import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ from cloud_agents.launch.guard import LOOPBACK
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, mapped_store, pool_servers
 from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
+from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import standing_pool_for
 from cloud_agents.system.clock import Halt
 from cloud_agents.transport.buffers import reserve_space
@@ -62,22 +63,21 @@ def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connec
 
 
 @contextmanager
-def administered_pool(config: Settings, *, of_run: bool = False) -> Iterator[Connection]:
-    """Yield the admin's login. An embedded pool that no run has open is opened as it was."""
+def administered_pool(config: Settings, *, of_run: bool = False) -> Iterator[Pool]:
+    """Open the pool as its admin. An embedded pool that no run has open is opened as it was."""
     is_run = claim_identity(config.output_dir) is not None
-    if config.couchdb_url:
-        yield Connection.external(config)
-        return
-    if standing := standing_pool_for(config, of_run=of_run):
-        yield standing
-        return
-    config = _as_it_was(config, is_run=is_run)
     with ExitStack() as stack:
-        try:
-            connection = stack.enter_context(embedded_pool(config))
-        except InUseError:
-            connection = Connection.find(config)
-        yield connection
+        if config.couchdb_url:
+            admin = Connection.external(config)
+        elif standing := standing_pool_for(config, of_run=of_run):
+            admin = standing
+        else:
+            config = _as_it_was(config, is_run=is_run)
+            try:
+                admin = stack.enter_context(embedded_pool(config))
+            except InUseError:
+                admin = Connection.find(config)
+        yield stack.enter_context(closing(Pool.open(admin)))
 
 
 def _as_it_was(config: Settings, *, is_run: bool) -> Settings:

@@ -7,8 +7,7 @@ import shutil
 import site
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 
 from cloud_agents.agent.options import AgentOptions
@@ -40,23 +39,6 @@ def loopback_environment(home: Path) -> dict[str, str]:
     }
 
 
-@contextmanager
-def _login_for_a_cluster(connection: Connection) -> Iterator[Connection]:
-    """Other people may use the cluster, so an admin's login stays on this machine."""
-    with closing(Pool.open(connection)) as pool:
-        is_admin = "_admin" in pool.roles()
-    if not is_admin:
-        yield connection
-        return
-    name = f"ray-{secrets.token_hex(4)}"
-    invited = accounts.invite(connection, name)
-    try:
-        yield invited.model_copy(update={"url": connection.lan_url or connection.url})
-    finally:
-        with suppress(CloudAgentsError):
-            accounts.revoke(connection, name)
-
-
 class RayAgents:
     """Starts Ray and has the agents import torch, which can overlap the coordinator's start.
 
@@ -86,7 +68,7 @@ class RayAgents:
 
     def serve(self, connection: Connection, options: AgentOptions) -> None:
         if self._address:
-            connection = self._cleanup.enter_context(_login_for_a_cluster(connection))
+            connection = self._login_for_a_cluster(connection)
         self._driver.send({"connection": connection.model_dump(), "options": options.as_json()})
 
     def close(self) -> None:
@@ -94,6 +76,16 @@ class RayAgents:
         self._driver.stop()
         self._cleanup.close()
         shutil.rmtree(self._home, ignore_errors=True)
+
+    def _login_for_a_cluster(self, connection: Connection) -> Connection:
+        """Other people may use the cluster, so an admin's login stays on this machine."""
+        pool = self._cleanup.enter_context(closing(Pool.open(connection)))
+        if "_admin" not in pool.roles():
+            return connection
+        invited = accounts.invite(pool, name := f"ray-{secrets.token_hex(4)}")
+        self._cleanup.enter_context(suppress(CloudAgentsError))  # The pool may be gone by then.
+        self._cleanup.callback(accounts.revoke, pool, name)
+        return invited.model_copy(update={"url": connection.lan_url or connection.url})
 
     def _listen(self) -> None:
         for message in self._driver.messages():

@@ -133,4 +133,4 @@ def _create_databases(admin: Connection) -> None:
     """Make the pool's database, and that of its logins."""
     with closing(Pool.open(admin)) as pool:
         CouchDBClient(pool, RetryPolicy(seconds=30)).create_database(pool.name, "pool")
-    accounts.prepare(admin)
+        accounts.with_logins(pool)

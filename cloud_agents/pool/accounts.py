@@ -2,8 +2,7 @@
 
 import re
 import secrets
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 
 from cloud_agents.errors import ConfigError, ConflictError, MissingError
 from cloud_agents.pool.connection import Connection
@@ -28,59 +27,49 @@ def login_of(pool: str, name: str) -> str:
     return f"{pool}-{name}"
 
 
-def invite(admin: Connection, name: str) -> Connection:
+def invite(pool: Pool, name: str) -> Connection:
     """Return a new login that may serve the pool and do nothing else.
 
     The server keeps only its hash.
     """
-    login, password = login_of(admin.pool, name), secrets.token_urlsafe(24)
-    with _with_logins(admin) as documents:
-        if documents.get(USERS, USER_ID + login):
-            raise ConfigError(
-                f"{name} is invited already, and any number of agents may use its token. "
-                f"If that is lost, run `cloud-agents revoke {name}` and invite it again."
-            )
-        RetryPolicy(seconds=RETRY_SECONDS).call(_open_to_agents, admin, documents)
-        user = {"type": "user", "name": login, "password": password}
-        documents.put(USERS, {"_id": USER_ID + login, **user, "roles": [agent_role(admin.pool)]})
-    return admin.model_copy(
+    login, password = login_of(pool.name, name), secrets.token_urlsafe(24)
+    documents = with_logins(pool)
+    if documents.get(USERS, USER_ID + login):
+        raise ConfigError(
+            f"{name} is invited already, and any number of agents may use its token. "
+            f"If that is lost, run `cloud-agents revoke {name}` and invite it again."
+        )
+    RetryPolicy(seconds=RETRY_SECONDS).call(_open_to_agents, pool, documents)
+    user = {"type": "user", "name": login, "password": password}
+    documents.put(USERS, {"_id": USER_ID + login, **user, "roles": [agent_role(pool.name)]})
+    return pool.connection.model_copy(
         update={"user": login, "password": password, "lan_url": None, "private": False}
     )
 
 
-def revoke(admin: Connection, name: str) -> None:
-    login = login_of(admin.pool, name)
-    with _with_logins(admin) as documents:
-        if not (user := documents.get(USERS, USER_ID + login)):
-            known = ", ".join(invited_names(documents.server, admin.pool)) or "none"
-            raise ConfigError(f"{name} is not invited. These are: {known}.")
-        documents.server.json("DELETE", USERS, user["_id"], has="ok", params={"rev": user["_rev"]})
+def revoke(pool: Pool, name: str) -> None:
+    login, documents = login_of(pool.name, name), with_logins(pool)
+    if not (user := documents.get(USERS, USER_ID + login)):
+        known = ", ".join(invited_names(documents.server, pool.name)) or "none"
+        raise ConfigError(f"{name} is not invited. These are: {known}.")
+    documents.server.json("DELETE", USERS, user["_id"], has="ok", params={"rev": user["_rev"]})
 
 
-def prepare(admin: Connection) -> None:
-    """Make sure that the server has its database of logins."""
-    with _with_logins(admin):
-        pass
+def with_logins(pool: Pool) -> CouchDocuments:
+    """Return the server's documents, once it has its database of logins."""
+    if not isinstance(documents := pool.documents, CouchDocuments):
+        raise ConfigError("this pool is an SQLite file, which has no logins. Set COUCHDB_URL.")
+    pool.require_admin()
+    with suppress(ConflictError):
+        RetryPolicy(seconds=RETRY_SECONDS).call(documents.server.json, "PUT", USERS, has="ok")
+    return documents
 
 
-def _open_to_agents(admin: Connection, documents: CouchDocuments) -> None:
+def _open_to_agents(pool: Pool, documents: CouchDocuments) -> None:
     """Admit them to the pool's own database first: once it has its rules, so has each later one."""
-    pool = Pool(admin, documents)
     documents.create_database(pool.name, "pool")
     documents.admit_agents(pool.name, "pool")
     for name in documents.databases(f"{pool.name}-"):
         rules: Rules = "jobs" if pool.term_of_area(name) is None else "tensors"
         with suppress(MissingError):  # A run has dropped it meanwhile.
             documents.admit_agents(name, rules)
-
-
-@contextmanager
-def _with_logins(admin: Connection) -> Iterator[CouchDocuments]:
-    """Yield the server's documents, once it has its database of logins."""
-    with closing(Pool.open(admin)) as pool:
-        if not isinstance(documents := pool.documents, CouchDocuments):
-            raise ConfigError("this pool is an SQLite file, which has no logins. Set COUCHDB_URL.")
-        pool.require_admin()
-        with suppress(ConflictError):
-            RetryPolicy(seconds=RETRY_SECONDS).call(documents.server.json, "PUT", USERS, has="ok")
-        yield documents
