@@ -2,10 +2,10 @@
 
 import logging
 import secrets
-from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+import threading
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import NoReturn
 from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
@@ -15,8 +15,10 @@ from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, StoreError
 from cloud_agents.gateway import certificates
 from cloud_agents.gateway.address import ADDRESS, LOOPBACK, Address
+from cloud_agents.launch.housekeeping import Housekeeper
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, free_port, standing_servers, vacant
+from cloud_agents.launch.services import program
 from cloud_agents.pool import accounts
 from cloud_agents.pool.connection import (
     FILE,
@@ -26,27 +28,20 @@ from cloud_agents.pool.connection import (
     Connection,
     read_certificate,
 )
+from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import RUNNING
 from cloud_agents.system import machine
-from cloud_agents.system.child import Child
 from cloud_agents.system.files import write_secret
 from cloud_agents.system.processes import ProcessRecord
 
 log = logging.getLogger(__name__)
 
 
-class Standing(NamedTuple):
-    admin: Connection
-    address: Address
-    guard: Child
-
-
-@contextmanager
-def run_standing_pool(flags: Address | None) -> Iterator[Standing]:
-    """Yield the pool once it answers. Without `flags` it is where it was the last time."""
-    home, program = machine.home_folder().resolve(), _couchdb()
+def run_standing_pool(flags: Address | None) -> NoReturn:
+    """Keep the pool up until we are stopped. Without `flags` it is where it was the last time."""
+    home, couchdb = machine.home_folder().resolve(), _couchdb()
     (folder := (home / FILE).parent).mkdir(mode=0o700, parents=True, exist_ok=True)
     with ExitStack() as stack:
         try:
@@ -59,11 +54,16 @@ def run_standing_pool(flags: Address | None) -> Iterator[Standing]:
         admin = _admin(home, address)
         (folder / ADDRESS).write_text(address.model_dump_json(indent=2), "utf-8")
         admin.write(home)
-        guard = stack.enter_context(standing_servers(program, folder, admin))
-        _create_databases(admin)
+        guard = stack.enter_context(standing_servers(couchdb, folder, admin))
+        pool = stack.enter_context(closing(Pool.open(admin)))
+        CouchDBClient(pool, RetryPolicy(seconds=30)).create_database(pool.name, "pool")
+        accounts.with_logins(pool)
         write_secret(home / RUNNING, ProcessRecord.of_this_process().model_dump_json())
         stack.callback((home / RUNNING).unlink, missing_ok=True)
-        yield Standing(admin, address, guard)
+        _announce(address.urls(), admin)
+        threading.Thread(target=Housekeeper(pool).keep, name="housekeeping", daemon=True).start()
+        guard.process.wait()
+    raise StoreError("the pool's servers were ended. Start it again.")
 
 
 def authority_for_tokens(admin: Connection) -> str | None:
@@ -129,8 +129,11 @@ def _admin(home: Path, address: Address) -> Connection:
     )
 
 
-def _create_databases(admin: Connection) -> None:
-    """Make the pool's database, and that of its logins."""
-    with closing(Pool.open(admin)) as pool:
-        CouchDBClient(pool, RetryPolicy(seconds=30)).create_database(pool.name, "pool")
-        accounts.with_logins(pool)
+def _announce(urls: list[str], admin: Connection) -> None:
+    login = machine.home_folder() / FILE
+    log.info("The pool is up at %s, until you stop it.", " and ".join(urls))
+    log.info("Fauxton is at %s on this machine, and its login is in %s.", admin.fauxton_url, login)
+    if is_loopback(urls[0]):
+        log.info("Only this machine can reach it. For others, give --listen 0.0.0.0.")
+    else:
+        log.info("Add a machine with: %s invite NAME", program())
