@@ -18,7 +18,7 @@ from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError, StoreError
 from cloud_agents.launch.guard import LOOPBACK
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.launch.servers import ADMIN, mapped_store, pool_servers
+from cloud_agents.launch.servers import ADMIN, guarded, pool_servers, vacant
 from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import standing_pool_for
@@ -127,7 +127,7 @@ def _start(config: Settings, stack: ExitStack) -> Connection:
             log.warning("Using SQLite, without Fauxton, since CouchDB is not to be had: %s.", error)
     elif needs_couchdb:
         raise ConfigError("tensor_store: couchdb and open_to_lan need embedded_database: couchdb")
-    stack.enter_context(mapped_store((config.output_dir / FILE).parent))
+    stack.enter_context(guarded(vacant((config.output_dir / FILE).parent)))  # Only the store.
     path = (config.output_dir / SQLITE_FILE).resolve()
     return Connection(url=f"{SQLITE}{path}", pool=config.couchdb_database)
 

@@ -98,7 +98,10 @@ def main() -> None:
 
 def _start(name: str, order: dict[str, Any], scratch: Path) -> "subprocess.Popen[bytes]":
     folder = Path(order["folder"])
-    command = _couchdb(order["couchdb"], folder, scratch) if name == "couchdb" else _gateway(order)
+    if name == "couchdb":
+        command = _couchdb(order["couchdb"], folder, scratch)
+    else:
+        command = [sys.executable, "-P", "-m", *order["gateway"]]
     env = {key: value for key, value in os.environ.items() if not key.startswith("COUCHDB_")}
     env |= {"COUCHDB_ARGS_FILE": str(scratch / "vm.args"), "ERL_CRASH_DUMP_SECONDS": "0"}
     with _log(folder / LOGS[name]) as log:
@@ -126,15 +129,6 @@ def _couchdb(settings: dict[str, Any], folder: Path, scratch: Path) -> list[obje
     (scratch / "vm.args").write_text(ERLANG.format(threads=machine.agent_threads()), "utf-8")
     home = Path(settings["home"])
     return [home / "bin/couchdb", "-couch_ini", home / "etc/default.ini", scratch / "local.ini"]
-
-
-def _gateway(order: dict[str, Any]) -> list[object]:
-    python, url = [sys.executable, "-P", "-m"], f"http://{LOOPBACK}:{order['couchdb']['port']}"
-    if order["gateway"].get("standing"):
-        return [*python, "cloud_agents.gateway.standing", order["folder"], url]
-    command, behind = [*python, "cloud_agents.cli", "gateway"], ["--couchdb", url]
-    place = ["--listen", order["gateway"]["address"], "--port", order["gateway"]["port"]]
-    return [*command, *behind, *place, "--folder", order["store"]]
 
 
 if __name__ == "__main__":

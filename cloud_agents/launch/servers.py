@@ -2,10 +2,9 @@
 
 import socket
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
 from urllib.parse import urlsplit
 
 from filelock import FileLock, Timeout
@@ -13,12 +12,14 @@ from filelock import FileLock, Timeout
 from cloud_agents.errors import DiskError, StoreError
 from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
 from cloud_agents.pool.connection import STORE, Connection
+from cloud_agents.pool.documents import Json
 from cloud_agents.pool.http import Server
 from cloud_agents.system.child import Child
 from cloud_agents.transport.chunks import GATEWAY_PATH
 from cloud_agents.transport.store_folder import store_id
 
 ADMIN = "admin"
+LOCAL = f"http://{LOOPBACK}"
 START_SECONDS = 60
 
 
@@ -42,15 +43,16 @@ def pool_servers(
     `port` is only a wish.
     """
     folder = vacant(folder)
-    store, logs = folder / STORE.name, [folder / log for log in LOGS.values()]
+    store = folder / STORE.name
     for is_last_try in (False, True):
-        gateway = {"address": address, "port": (port := free_port(port))}
+        port = free_port(port)
         while (behind := free_port()) == port:
             continue
-        couchdb = _couchdb(home, password, LOOPBACK, behind)
-        with _guard(folder, store=str(store), couchdb=couchdb, gateway=gateway) as guard:
+        gateway = ["cloud_agents.cli", "gateway", "--couchdb", f"{LOCAL}:{behind}"]
+        gateway += ["--listen", address, "--port", str(port), "--folder", str(store)]
+        with guarded(folder, _couchdb(home, password, behind), gateway) as guard:
             try:
-                url = _await(f"http://{LOOPBACK}:{port}", guard, logs, store_id(store))
+                url = _await(f"{LOCAL}:{port}", guard, folder, store_id(store))
             except StoreError:  # Another pool may have taken the port since we looked.
                 if is_last_try:
                     raise
@@ -63,9 +65,9 @@ def pool_servers(
 def standing_servers(home: Path, folder: Path, admin: Connection) -> Iterator[Child]:
     """Run a standing pool's gateway and CouchDB, and yield their guard once they answer."""
     folder, port = vacant(folder), urlsplit(admin.fauxton_url or "").port or 0
-    couchdb, store = _couchdb(home, admin.password or "", LOOPBACK, port), folder / STORE.name
-    with _guard(folder, store=str(store), couchdb=couchdb, gateway={"standing": True}) as guard:
-        _await(admin.url, guard, [folder / log for log in LOGS.values()], ca=admin.ca)
+    gateway = ["cloud_agents.gateway.standing", str(folder), f"{LOCAL}:{port}"]
+    with guarded(folder, _couchdb(home, admin.password or "", port), gateway) as guard:
+        _await(admin.url, guard, folder, ca=admin.ca)
         yield guard
 
 
@@ -74,18 +76,9 @@ def couchdb_server(
     home: Path, folder: Path, password: str, *, port: int = 0, address: str = LOOPBACK
 ) -> Iterator[str]:
     """Run a CouchDB that has nothing in front of it, and yield its address once it answers."""
-    folder = vacant(folder)
-    couchdb = _couchdb(home, password, address, port := free_port(port))
-    with _guard(folder, couchdb=couchdb) as guard:
-        yield _await(f"http://{LOOPBACK}:{port}", guard, [folder / LOGS["couchdb"]])
-
-
-@contextmanager
-def mapped_store(folder: Path) -> Iterator[None]:
-    """Keep only the store, whose memory is then given back even if this process is killed."""
-    folder = vacant(folder)
-    with _guard(folder, store=str(folder / STORE.name)):
-        yield
+    folder, port = vacant(folder), free_port(port)
+    with guarded(folder, _couchdb(home, password, port, address), has_store=False) as guard:
+        yield _await(f"{LOCAL}:{port}", guard, folder)
 
 
 def vacant(folder: Path) -> Path:
@@ -99,16 +92,19 @@ def vacant(folder: Path) -> Path:
         raise StoreError(f"another CouchDB is using {folder}") from None
 
 
-def _couchdb(home: Path, password: str, address: str, port: int) -> dict[str, Any]:
+def _couchdb(home: Path, password: str, port: int, address: str = LOOPBACK) -> Json:
     login = {"user": ADMIN, "password": password}
     return {"home": str(home), "address": address, "port": port, **login}
 
 
 @contextmanager
-def _guard(folder: Path, **wanted: object) -> Iterator[Child]:
-    guard = Child("cloud_agents.launch.guard")
+def guarded(
+    folder: Path, couchdb: Json | None = None, gateway: Sequence[str] = (), has_store: bool = True
+) -> Iterator[Child]:
+    """Keep these up. The store's memory is given back even if this process is killed."""
+    guard, store = Child("cloud_agents.launch.guard"), has_store and str(folder / STORE.name)
     try:
-        guard.send({"folder": str(folder), **dict.fromkeys(["store", *LOGS]), **wanted})
+        guard.send({"folder": str(folder), "store": store, "couchdb": couchdb, "gateway": gateway})
         with closing(guard.messages()) as messages:
             if not next(messages, None):
                 raise DiskError(f"cannot prepare {folder}. Check that it can be written.")
@@ -118,7 +114,7 @@ def _guard(folder: Path, **wanted: object) -> Iterator[Child]:
 
 
 def _await(
-    url: str, guard: Child, logs: list[Path], store: str | None = None, ca: str | None = None
+    url: str, guard: Child, folder: Path, store: str | None = None, ca: str | None = None
 ) -> str:
     """Return the address once our own server answers there. A gateway names its `store`."""
     deadline = time.monotonic() + START_SECONDS
@@ -130,4 +126,5 @@ def _await(
                     guard.send({"answers": True})
                     return url
             time.sleep(0.05)
-    raise StoreError(f"it did not start; see {' and '.join(map(str, logs))}")
+    logs = " and ".join(str(folder / log) for log in LOGS.values())
+    raise StoreError(f"it did not start; see {logs}")
