@@ -8,7 +8,7 @@ import sys
 import traceback
 from collections.abc import Callable
 from functools import cache, partial
-from typing import Any, NoReturn
+from typing import Any
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.errors import CloudAgentsError, DeviceLostError, StoppedError
@@ -73,20 +73,16 @@ def _can_fork() -> bool:
 def _in_fork(function: Callable[[], Ending]) -> Ending:
     reading, writing = os.pipe()
     if not (pid := os.fork()):
-        _be_the_fork(function, writing)
+        try:
+            die_with_parent()
+            rename_process(AGENT_NAME)
+            if ending := function():
+                os.write(writing, json.dumps([ending[0][:MAX_TEXT], ending[1]]).encode())
+        finally:
+            os._exit(0)  # Ray's threads are not here, and its exit handlers would wait for them.
     os.close(writing)
     os.waitpid(pid, 0)
     os.set_blocking(reading, False)
     with os.fdopen(reading, "rb") as pipe:
-        ending = json.loads(pipe.read() or "null")
-    return ending and (ending[0], ending[1])
-
-
-def _be_the_fork(function: Callable[[], Ending], pipe: int) -> NoReturn:
-    try:
-        die_with_parent()
-        rename_process(AGENT_NAME)
-        if ending := function():
-            os.write(pipe, json.dumps([ending[0][:MAX_TEXT], ending[1]]).encode())
-    finally:
-        os._exit(0)  # Ray's threads are not here, and its exit handlers would wait for them.
+        text = pipe.read()
+    return tuple(json.loads(text)) if text else None

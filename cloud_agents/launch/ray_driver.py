@@ -146,7 +146,7 @@ class Supervisor:
         except RayActorError as error:
             if getattr(error, "actor_init_failed", False):
                 raise CloudAgentsError(f"Ray cannot start an agent: {error}") from None
-            self._died(id)
+            ending = None
         except ray.exceptions.OutOfMemoryError:
             self._mark_left(id)
             self._out_of_memory += 1
@@ -156,14 +156,10 @@ class Supervisor:
                     "global_batch_size and a smaller batch_size."
                 ) from None
             self.say(note=f"Ray ended the agent {id} for lack of memory, and is starting another.")
-        else:
-            if ending:
-                self.say(error=f"the agent {id} cannot go on: {ending[0]}", exit_status=ending[1])
-            else:
-                self._died(id)
-
-    def _died(self, id: str) -> None:
-        if self._mark_left(id):
+            return
+        if ending:
+            self.say(error=f"the agent {id} cannot go on: {ending[0]}", exit_status=ending[1])
+        elif self._mark_left(id):
             self.say(note=f"Agent {id} died, and Ray is starting another.")
         else:  # A call fails at once while its actor is still being restarted.
             time.sleep(RESTART_PAUSE_SECONDS)
