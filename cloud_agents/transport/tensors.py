@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -62,11 +63,8 @@ class Tensors:
     def __init__(self, chunks: Chunks, retry: RetryPolicy) -> None:
         self._chunks, self._retry = chunks, retry.call
         self._mapped = chunks if isinstance(chunks, MappedStore) else None
+        self.is_mapped = self._mapped is not None
         self._idle: dict[int, Staged] = {}
-
-    @property
-    def is_mapped(self) -> bool:
-        return self._mapped is not None
 
     def create_area(self, area: str) -> None:
         self._retry(self._chunks.create_area, area)
@@ -98,13 +96,11 @@ class Tensors:
             return self._put(blob, lambda index: data[blob.span(index)])
         mapping = self._mapped.map_new(blob)
 
-        def copy(index: int) -> memoryview:
-            span = blob.span(index)
-            np.asarray(mapping.data[span])[:] = data[span]
-            mapping.done_with(span)
-            return data[span]
+        def copy(index: int, chunk: memoryview) -> None:
+            np.asarray(mapping.data[blob.span(index)])[:] = chunk
+            mapping.done_with(blob.span(index))
 
-        digest = hash_chunks(blob.chunks, copy)
+        digest = hash_chunks(blob.chunks, lambda index: data[blob.span(index)], use=copy)
         self._mapped.publish(mapping)
         mapping.release()
         return digest
@@ -131,13 +127,13 @@ class Tensors:
                 self._retry(self._chunks.get, blob, index, chunk)
             return chunk
 
-        def hashed(index: int) -> None:
+        def finish(index: int, chunk: memoryview) -> None:
             if inspect:
-                inspect(index, buffer.data[blob.span(index)])
+                inspect(index, chunk)
             buffer.done_with(blob.span(index))
 
         try:
-            found = hash_chunks(blob.chunks, receive, progress, after=hashed)
+            found = hash_chunks(blob.chunks, receive, progress, use=finish)
             buffer.confirm()
             # A program may download a local agent's gradient, which has no hash.
             if digest or mapping:
@@ -149,11 +145,9 @@ class Tensors:
 
     # Tokens and files
 
-    def put(
-        self, area: str, name: str, array: np.ndarray, progress: OnProgress | None = None
-    ) -> Manifest:
+    def put(self, area: str, name: str, array: np.ndarray) -> Manifest:
         blob, data = Blob(area, name, array.nbytes, dtype=array.dtype.name), bytes_in(array)
-        digest = self._put(blob, lambda index: data[blob.span(index)], progress)
+        digest = self._put(blob, lambda index: data[blob.span(index)])
         shape = {"dtype": blob.dtype, "length": len(array)}
         return Manifest.model_validate({"area": area, "name": name, "hash": digest, **shape})
 
@@ -204,11 +198,8 @@ class Tensors:
     def _put(
         self, blob: Blob, make: Callable[[int], memoryview], progress: OnProgress | None = None
     ) -> str:
-        def send(index: int) -> memoryview:
-            self._retry(self._chunks.put, blob, index, chunk := make(index))
-            return chunk
-
-        return hash_chunks(blob.chunks, send, progress)
+        send = partial(self._retry, self._chunks.put, blob)
+        return hash_chunks(blob.chunks, make, progress, use=send)
 
     def _stage(self, size: int) -> Staged:
         """Return the last buffer of that size, if it is idle, since fresh pages are slow."""
@@ -232,17 +223,17 @@ def hash_chunks(
     source: Callable[[int], memoryview],
     progress: OnProgress | None = None,
     streams: int = STREAMS,
-    after: Callable[[int], None] = lambda _: None,
+    use: Callable[[int, memoryview], None] = lambda index, chunk: None,
 ) -> str:
-    """Draw every chunk, and return the hash of the chunks' hashes. `after` follows each of those.
+    """Draw, hash and `use` every chunk, and return the hash of the chunks' hashes.
 
     It is BLAKE3, since SHA-256 takes most of a small step's overhead on a processor that has no
     instructions for it.
     """
 
     def hash_one(index: int) -> bytes:
-        digest = blake3(source(index)).digest()
-        after(index)
+        digest = blake3(chunk := source(index)).digest()
+        use(index, chunk)
         if progress:
             progress()
         return digest
