@@ -28,13 +28,6 @@ def settings_of(arguments: Namespace) -> Settings:
     return load_settings(arguments.config, arguments.overrides)
 
 
-def take_words(arguments: Namespace) -> list[str]:
-    """Take out the arguments that are no key=value. A file's name may have an = in it too."""
-    words = [each for each in arguments.overrides if "=" not in each or os.path.lexists(each)]
-    arguments.overrides = [each for each in arguments.overrides if each not in words]
-    return words
-
-
 def answer_limit(arguments: Namespace, config: Settings) -> int:
     """Return `--max-new-tokens`, or the setting if it was typed. That of a config is for scores."""
     is_typed = any(each.startswith("max_new_tokens=") for each in arguments.overrides)

@@ -2,9 +2,10 @@
 
 import json
 import logging
+import os
 from argparse import Namespace
 
-from cloud_agents.cli.arguments import device_of, settings_of, take_words
+from cloud_agents.cli.arguments import device_of, settings_of
 from cloud_agents.errors import ConfigError
 from cloud_agents.inference.evaluation import measure
 from cloud_agents.reporting.console import display, plain
@@ -14,7 +15,9 @@ log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    files = take_words(arguments)
+    # A file's name may have an = in it too.
+    files = [each for each in arguments.overrides if "=" not in each or os.path.lexists(each)]
+    arguments.overrides = [each for each in arguments.overrides if each not in files]
     if files[1:]:
         raise ConfigError("evaluate takes one file, or a pattern in quotes, and then key=value")
     config = settings_of(arguments)

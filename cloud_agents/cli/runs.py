@@ -38,20 +38,17 @@ def show(roots: Sequence[Path], place: Path, *, as_json: bool = False) -> None:
     going = running()
     runs = [read_run(root, is_running=any(each.has(root) for each in going)) for root in roots]
     comparison = Comparison(runs, place)
-    outcome = _write(comparison, place / PAGE)  # First, since the table's reader may leave early.
+    path = place / PAGE
+    try:  # First, since the table's reader may leave early.
+        path.write_text(page(comparison), "utf-8", errors="replace")
+        outcome = f"Their curves are in {path}"
+    except OSError as error:
+        outcome = f"Cannot write {path}: {error.strerror}."
     print(_json(comparison) if as_json else _table(comparison), flush=True)
     with display():
         if comparison.warning:
             log.warning("%s", comparison.warning)
         log.info("%s", outcome)
-
-
-def _write(comparison: Comparison, path: Path) -> str:
-    try:
-        path.write_text(page(comparison), "utf-8", errors="replace")
-    except OSError as error:
-        return f"Cannot write {path}: {error.strerror}."
-    return f"Their curves are in {path}"
 
 
 def _json(comparison: Comparison) -> str:

@@ -5,6 +5,7 @@ import time
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
+from pathlib import Path
 
 from rich.console import Console
 from rich.live import Live
@@ -74,17 +75,15 @@ def _statuses(arguments: Namespace) -> Iterator[Status]:
                 yield status | {"machines": machines(pool)}
             except UnavailableError as error:
                 observer = Observer(client, Clock())
-                cause = Cause("unreachable", f"The database is unreachable: {error}.")
-                if (own := Connection.read(root)) and own.url == connection.url:
-                    cause = _embedded_is_down(cause, finished=(root / SUMMARY).exists())
-                yield status_without_pool(cause)
+                yield status_without_pool(_cause_of_outage(error, connection, root))
             time.sleep(WATCH_SECONDS)
 
 
-def _embedded_is_down(cause: Cause, *, finished: bool) -> Cause:
-    if finished:
-        return Cause(
-            "finished", "Nothing: the run is finished. `cloud-agents db` opens its database."
-        )
-    advice = "It runs only while the run does. Run the command again to resume."
-    return cause._replace(sentence=f"{cause.sentence} {advice}")
+def _cause_of_outage(error: UnavailableError, connection: Connection, root: Path) -> Cause:
+    sentence = f"The database is unreachable: {error}."
+    if (embedded := Connection.read(root)) and embedded.url == connection.url:
+        if (root / SUMMARY).exists():
+            sentence = "Nothing: the run is finished. `cloud-agents db` opens its database."
+            return Cause("finished", sentence)
+        sentence += " It runs only while the run does. Run the command again to resume."
+    return Cause("unreachable", sentence)

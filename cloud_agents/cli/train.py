@@ -19,14 +19,9 @@ def run(arguments: Namespace) -> int:
     config = settings_of(arguments)
     if arguments.dry_run:
         _dry_run(config)
-    elif arguments.detach:
+        return 0
+    if arguments.detach:
         return detach(arguments, config.output_dir)
-    else:
-        _train(config)
-    return 0
-
-
-def _train(config: Settings) -> None:
     machine.keep_freed_memory()
     with announced(config.output_dir) as begin:
         coordinator = Coordinator(config, on_begun=partial(begin, config.output_dir))
@@ -45,6 +40,7 @@ def _train(config: Settings) -> None:
         plan, fingerprint, tokenizer = coordinator.loaded
         for line in compare_answers(config, plan.corpus.held_out, fingerprint.source, tokenizer):
             print(plain(line))
+    return 0
 
 
 def _dry_run(config: Settings) -> None:
