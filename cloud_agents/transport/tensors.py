@@ -3,8 +3,8 @@
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
 import numpy as np
 from blake3 import blake3
@@ -20,22 +20,6 @@ from cloud_agents.transport.mapped import SHARE_OF_MEMORY, MappedStore, Mapping
 STREAMS = 4
 
 OnProgress = Callable[[], None]
-
-
-class HostBuffer(Protocol):
-    """This is a whole blob in the host's memory. Only the thread that computes touches a device."""
-
-    @property
-    def data(self) -> memoryview: ...
-
-    def done_with(self, span: slice) -> None:
-        """Say that these bytes are not needed for a while."""
-
-    def confirm(self) -> None:
-        """Raise `MissingError` if what was read may have been written over meanwhile."""
-
-    def release(self) -> None:
-        """Let the next blob have the memory."""
 
 
 class Staged:
@@ -56,13 +40,18 @@ class Staged:
                 self.data = np.memmap(file, np.uint8).data
 
     def done_with(self, span: slice) -> None:
-        pass
+        """Keep the pages, since they are the only copy."""
 
     def confirm(self) -> None:
-        pass
+        """Nobody else writes here, so what was read holds."""
 
     def release(self) -> None:
+        """Let the next blob have the memory."""
         self._idle[len(self.data)] = self
+
+
+# A whole blob in the host's memory. Only the thread that computes touches a device.
+HostBuffer = Mapping | Staged
 
 
 class Tensors:
@@ -74,11 +63,8 @@ class Tensors:
     def __init__(self, chunks: Chunks, retry: RetryPolicy) -> None:
         self._chunks, self._retry = chunks, retry.call
         self._mapped = chunks if isinstance(chunks, MappedStore) else None
+        self.is_mapped = self._mapped is not None
         self._idle: dict[int, Staged] = {}
-
-    @property
-    def is_mapped(self) -> bool:
-        return self._mapped is not None
 
     def create_area(self, area: str) -> None:
         self._retry(self._chunks.create_area, area)
@@ -110,13 +96,11 @@ class Tensors:
             return self._put(blob, lambda index: data[blob.span(index)])
         mapping = self._mapped.map_new(blob)
 
-        def copy(index: int) -> memoryview:
-            span = blob.span(index)
-            np.asarray(mapping.data[span])[:] = data[span]
-            mapping.done_with(span)
-            return data[span]
+        def copy(index: int, chunk: memoryview) -> None:
+            np.asarray(mapping.data[blob.span(index)])[:] = chunk
+            mapping.done_with(blob.span(index))
 
-        digest = hash_chunks(blob.chunks, copy)
+        digest = hash_chunks(blob.chunks, lambda index: data[blob.span(index)], use=copy)
         self._mapped.publish(mapping)
         mapping.release()
         return digest
@@ -137,22 +121,23 @@ class Tensors:
             return mapping
         buffer = mapping or self._stage(blob.size)
 
-        def check(index: int) -> bytes:
-            chunk = buffer.data[span := blob.span(index)]
+        def receive(index: int) -> memoryview:
+            chunk = buffer.data[blob.span(index)]
             if not mapping:
                 self._retry(self._chunks.get, blob, index, chunk)
-            found = blake3(chunk).digest()
+            return chunk
+
+        def finish(index: int, chunk: memoryview) -> None:
             if inspect:
                 inspect(index, chunk)
-            buffer.done_with(span)
-            return found
+            buffer.done_with(blob.span(index))
 
         try:
-            digests = _on_streams(blob.chunks, check, progress)
+            found = hash_chunks(blob.chunks, receive, progress, use=finish)
             buffer.confirm()
             # A program may download a local agent's gradient, which has no hash.
             if digest or mapping:
-                _require_hash(blob, blake3(b"".join(digests)).hexdigest(), digest)
+                _require_hash(blob, found, digest)
         except Exception:
             buffer.release()
             raise
@@ -160,11 +145,9 @@ class Tensors:
 
     # Tokens and files
 
-    def put(
-        self, area: str, name: str, array: np.ndarray, progress: OnProgress | None = None
-    ) -> Manifest:
+    def put(self, area: str, name: str, array: np.ndarray) -> Manifest:
         blob, data = Blob(area, name, array.nbytes, dtype=array.dtype.name), bytes_in(array)
-        digest = self._put(blob, lambda index: data[blob.span(index)], progress)
+        digest = self._put(blob, lambda index: data[blob.span(index)])
         shape = {"dtype": blob.dtype, "length": len(array)}
         return Manifest.model_validate({"area": area, "name": name, "hash": digest, **shape})
 
@@ -215,11 +198,8 @@ class Tensors:
     def _put(
         self, blob: Blob, make: Callable[[int], memoryview], progress: OnProgress | None = None
     ) -> str:
-        def send(index: int) -> memoryview:
-            self._retry(self._chunks.put, blob, index, chunk := make(index))
-            return chunk
-
-        return hash_chunks(blob.chunks, send, progress)
+        send = partial(self._retry, self._chunks.put, blob)
+        return hash_chunks(blob.chunks, make, progress, use=send)
 
     def _stage(self, size: int) -> Staged:
         """Return the last buffer of that size, if it is idle, since fresh pages are slow."""
@@ -243,32 +223,27 @@ def hash_chunks(
     source: Callable[[int], memoryview],
     progress: OnProgress | None = None,
     streams: int = STREAMS,
+    use: Callable[[int, memoryview], None] = lambda index, chunk: None,
 ) -> str:
-    """Draw every chunk, and return the hash of the chunks' hashes.
+    """Draw, hash and `use` every chunk, and return the hash of the chunks' hashes.
 
     It is BLAKE3, since SHA-256 takes most of a small step's overhead on a processor that has no
     instructions for it.
     """
-    digests = _on_streams(count, lambda index: blake3(source(index)).digest(), progress, streams)
-    return blake3(b"".join(digests)).hexdigest()
 
-
-def _on_streams(
-    count: int,
-    function: Callable[[int], bytes],
-    progress: OnProgress | None,
-    streams: int = STREAMS,
-) -> list[bytes]:
-    def one(index: int) -> bytes:
-        answer = function(index)
+    def hash_one(index: int) -> bytes:
+        digest = blake3(chunk := source(index)).digest()
+        use(index, chunk)
         if progress:
             progress()
-        return answer
+        return digest
 
     if min(count, streams) <= 1:
-        return list(map(one, range(count)))
-    with ThreadPoolExecutor(streams, "transfer") as pool:
-        return list(pool.map(one, range(count)))
+        digests = list(map(hash_one, range(count)))
+    else:
+        with ThreadPoolExecutor(streams, "transfer") as pool:
+            digests = list(pool.map(hash_one, range(count)))
+    return blake3(b"".join(digests)).hexdigest()
 
 
 def _require_hash(blob: Blob, found: str, expected: str | None) -> None:
