@@ -197,9 +197,8 @@ class CouchDBClient:
     def cancel_job(self, job_id: str) -> None:
         # A job moves on at most twice, so this ends.
         while (job := self.get_job(job_id)) and job.status in ("pending", "running"):
-            if self.swap(
-                self.database, job.replace(status="cancelled", finished_at=self._clock.date())
-            ):
+            cancelled = job.replace(status="cancelled", finished_at=self._clock.date())
+            if self.swap(self.database, cancelled):
                 return
 
     # Weights and gradients

@@ -187,7 +187,6 @@ class Seconds(Record):
     fetch: Duration = 0
     compute: Duration = 0
     send: Duration = 0
-    round_trip: Duration = 0
 
 
 class Result(Record):
@@ -269,9 +268,7 @@ class ShardSet(Record):
 
 
 class Holding(Record):
-    """This is what a holder announces.
-
-    `sent` answers requests: None is for a shard that proved bad.
+    """This is what a holder announces. `sent` answers requests, with None for a bad shard.
 
     While it is `checking` its files after a start, it may have more than `held` says.
     """

@@ -56,7 +56,6 @@ class Prefetched:
     weights: Downloads = field(default_factory=dict)
     bytes: int = 0
     seconds: float = 0.0
-    round_trip: float = 0.0
 
 
 class Computed(NamedTuple):
@@ -87,7 +86,6 @@ class Worker:
 
         def rows() -> None:
             fetched.leaves = self._leaves(job, fetched)
-            fetched.round_trip = self._clock.now() - began
 
         def weights(manifest: Manifest) -> None:
             fetched.weights[manifest.hash] = self.model.follower.download(self.tensors, manifest)
@@ -135,16 +133,12 @@ class Worker:
         outcome, rows, total = self._tree.compute(self.model.engine, request, params.node, on_pass)
         place = params.weights.area, job.gradient_id
         gradient = self._on_host(total, *place) if isinstance(total, Rounded) else None
-        seconds = Seconds(
-            fetch=round(fetched.seconds + ready - began, 4),
-            compute=round(now() - ready, 4),
-            round_trip=round(fetched.round_trip, 4),
-        )
+        fetch, compute = fetched.seconds + ready - began, now() - ready
         result = Result(
             outcome=outcome,
             weights_hash=params.weights_hash,
             bytes_down=fetched.bytes + moved,
-            seconds=seconds,
+            seconds=Seconds(fetch=round(fetch, 4), compute=round(compute, 4)),
         )
         send_output = partial(self.tensors.put, *place, pack([Leaf(rows)])) if rows else None
         return Computed(result, gradient, send_output)

@@ -155,7 +155,7 @@ class Encoder:
         for span in chat.answers(rendered):
             if span.start != span.content:
                 notes.newly_read(
-                    "answers that the template gives an opening, such as an empty thought"
+                    "answers that the template gives a prefix, such as an empty thought"
                 )
             counted |= (ends > span.start) & (starts < span.end)
             counted[-1:] |= span.end > len(text)

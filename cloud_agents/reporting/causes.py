@@ -92,4 +92,5 @@ def _is_late(wait: Wait, progress: RunProgress) -> bool:
 def _download(agent: Heartbeat) -> str:
     assert agent.download
     what, whole, done = agent.download.what, agent.download.size, agent.download.done
-    return f"{agent.name} to download {what}" + f" ({size(done)} of {size(whole)})" * bool(whole)
+    amount = f" ({size(done)} of {size(whole)})" if whole else ""
+    return f"{agent.name} to download {what}{amount}"

@@ -81,8 +81,8 @@ class Timeline:
             self._spend(lane, self.TRANSFER, computed, at)
         elif event == "failed":
             self.errors.append(line | {"name": lane.name if lane else line["agent"]})
-        for leaving in self.lanes if event == "resumed" else [lane] * (event in ("died", "left")):
-            if leaving:
+        if event in ("resumed", "died", "left"):
+            for leaving in self.lanes if event == "resumed" else filter(None, [lane]):
                 self._attend(leaving, until=at)
                 leaving.since = None
         if event in ("died", "reissued", "resumed"):

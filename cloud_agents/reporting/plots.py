@@ -21,7 +21,7 @@ def draw(history: History, path: Path) -> None:
         axes = figure.add_subplot(rows, 2, number)
         for colour, (key, label) in zip(COLOURS, labels.items(), strict=False):
             if points := history.curves[key].points():
-                marker = "." * (len(points) <= FEW_POINTS)
+                marker = "." if len(points) <= FEW_POINTS else ""
                 axes.plot(*zip(*points, strict=True), color=colour, marker=marker, label=label)
         axes.set_title(title[:60], parse_math=False)
         axes.set_xlabel("step")

@@ -100,7 +100,7 @@ class Comparison:
             "" if value is None else f"{value:.4f}" if abs(value) < 1e4 else f"{value:.3g}"
             for value in figures
         ]
-        name = self.name_of(run) + " (best)" * (run is self.best)
+        name = self.name_of(run) + (" (best)" if run is self.best else "")
         return [name, *settings, run.state, f"{run.step:,}", *numbers, duration(run.seconds)]
 
 

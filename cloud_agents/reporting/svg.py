@@ -54,7 +54,7 @@ def chart(lines: Sequence[Series], last_step: int, ceiling: float | None = None)
     for line in lines:
         points = [(x(step), y(min(value, most))) for step, value in line.points]
         path = " ".join(f"{a},{b}" for a, b in points)
-        title = f"<title>{escape(line.title)}</title>" * bool(line.title)
+        title = f"<title>{escape(line.title)}</title>" if line.title else ""
         parts.append(f'<polyline class="line {line.kind}" points="{path}">{title}</polyline>')
         dots = points if len(points) * len(lines) <= 2 * FEW_POINTS or not points[1:] else []
         parts += [f'<circle class="{line.kind}" cx="{a}" cy="{b}" r="2"/>' for a, b in dots]
@@ -65,7 +65,7 @@ def timeline(line: Timeline) -> str:
     """In each slice of time, a lane is filled by the shares of compute and of transfer."""
     if not line.lanes:
         return "<p class=quiet>No agent has joined yet.</p>"
-    lanes = [line.coordinator] * bool(line.coordinator.marks) + line.lanes[:MAX_LANES]
+    lanes = ([line.coordinator] if line.coordinator.marks else []) + line.lanes[:MAX_LANES]
     height, merged = (26, 1) if len(lanes) <= 20 else (12, 4)
     span = max(line.end, line.bin_seconds)
     scale, parts = LANES_WIDTH / span, []
@@ -100,9 +100,8 @@ def _lane(lane: Lane, seconds: float, merged: int, scale: float, height: int) ->
         yield f'<path class="{kind}" d="M0 {height}{"".join(steps)}V{height}z"/>'
     for (event, index), count in sorted(lane.marks.items(), reverse=True):
         title = f"{lane.name} {MARKS[event][1]} at {duration(index * seconds)}"
-        yield mark(
-            event, index * seconds * scale, height / 2, title + f" ({count} times)" * (count > 1)
-        )
+        title += f" ({count} times)" if count > 1 else ""
+        yield mark(event, index * seconds * scale, height / 2, title)
 
 
 def _ticks(low: float, high: float) -> list[float]:

@@ -4,11 +4,12 @@ import logging
 import statistics
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from cloud_agents.errors import JobFailedError
 from cloud_agents.jobs import Outcome, Profile
 from cloud_agents.system.clock import Clock
+from cloud_agents.training.checks import Checked
 
 # How far, as a share of the norm, honest agents of different profiles may be apart.
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.15
@@ -16,40 +17,16 @@ OUTLIER_FACTOR = 3.0
 NORMS_KEPT, NORMS_NEEDED = 32, 4
 MAX_OPINIONS = 5
 
+Another = Callable[[str], Checked | None]
+
 log = logging.getLogger(__name__)
 
 
-class Values(Protocol):
-    @property
-    def coding_error(self) -> float: ...
-
-    def norm(self) -> float: ...
-
-    def distance(self, other: Any, /) -> float: ...
-
-    def equals(self, other: Any, /) -> bool: ...
-
-
-class Opinion(Protocol):
-    """An opinion is one agent's result for a node."""
-
-    @property
-    def agent(self) -> str: ...
-
-    @property
-    def outcome(self) -> Outcome: ...
-
-    @property
-    def values(self) -> Values: ...
-
-
-T = TypeVar("T", bound=Opinion)
-
-
-def agree(one: Opinion, other: Opinion) -> bool:
+def agree(one: Checked, other: Checked) -> bool:
     a, b = one.outcome, other.outcome
+    theirs: Any = other.values  # Both are gradients, or both are rows.
     if a.profile == b.profile and not (a.inexact or b.inexact):
-        return a.loss == b.loss and one.values.equals(other.values)
+        return a.loss == b.loss and one.values.equals(theirs)
     smaller, larger = sorted(each.values.norm() for each in (one, other))
     if _dropped_other_units(a, b) or a.step_losses:
         # Rounding grows over local steps, so there too only the sizes can be compared.
@@ -58,7 +35,7 @@ def agree(one: Opinion, other: Opinion) -> bool:
     if abs(a.loss - b.loss) > tolerance * max(abs(a.loss), abs(b.loss), 1.0):
         return False
     allowed = (tolerance + 2 * one.values.coding_error) * larger
-    return one.values.distance(other.values) <= allowed
+    return one.values.distance(theirs) <= allowed
 
 
 def _dropped_other_units(a: Outcome, b: Outcome) -> bool:
@@ -77,7 +54,7 @@ def _tolerance(profile: Profile) -> float:
     return FP32_TOLERANCE if all_in_fp32 else HALF_TOLERANCE
 
 
-def _norm(opinion: Opinion) -> float:
+def _norm(opinion: Checked) -> float:
     return opinion.values.norm() / max(1, opinion.outcome.tokens)
 
 
@@ -104,7 +81,7 @@ class Auditor:
         self._unaudited: set[str] = set()
         self._has_skipped = False
 
-    def review(self, key: str, sort: Hashable, first: T, another: Callable[[str], T | None]) -> T:
+    def review(self, key: str, sort: Hashable, first: Checked, another: Another) -> Checked:
         """Return the result to count. Its size is compared with those of its own `sort`.
 
         `another` has the work done by anyone but the agent named, or finds nobody for an audit.
@@ -119,7 +96,7 @@ class Auditor:
         norms.append(_norm(counted or first))
         return counted or first
 
-    def _confirmed(self, key: str, first: T, another: Callable[[str], T | None]) -> T | None:
+    def _confirmed(self, key: str, first: Checked, another: Another) -> Checked | None:
         opinions = [first]
         while len(opinions) < MAX_OPINIONS:
             if (latest := another(opinions[-1].agent)) is None:
@@ -134,7 +111,7 @@ class Auditor:
             opinions.append(latest)
         raise JobFailedError(f"no two of {MAX_OPINIONS} computations of {key} agree")
 
-    def _judge(self, key: str, opinions: list[T], backed: list[T]) -> None:
+    def _judge(self, key: str, opinions: list[Checked], backed: list[Checked]) -> None:
         if len(backed) > 1:
             self._end_exactness("agents of one numeric profile differed in their last bits")
         for agent in sorted({o.agent for o in opinions} - {o.agent for o in backed}):

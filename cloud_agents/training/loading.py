@@ -92,10 +92,8 @@ def load_model(config: Settings) -> RunModel:
     if pretrained and pretrained.adapter:
         config = pretrained.adapter.applied_to(config)
     base, adapter = (pretrained.base, pretrained.adapter) if pretrained else (None, None)
-    tokenizer, template = (
-        _tokenizer(kept, base, adapter.folder if adapter else None),
-        template_of(config),
-    )
+    tokenizer = _tokenizer(kept, base, adapter.folder if adapter else None)
+    template = template_of(config)
     tokens = adapt(tokenizer, config, template)
     source = describe(config, tokenizer, pretrained, tokens)
     source.chat_template = template

@@ -1,7 +1,6 @@
 """When a round's requests go out, which version they start from, and which of them count."""
 
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.objectives import Objective
@@ -10,11 +9,6 @@ from cloud_agents.scheduler.future import Future
 from cloud_agents.training.plan import Plan, Round
 from cloud_agents.training.pool_model import PoolModel
 from cloud_agents.work.request import Request
-
-
-class Mode(Protocol):
-    def submit(self, steps: range, model: PoolModel) -> tuple[Round, list[Future]]:
-        """Have the agents compute a round, and return it. `model` is the newest version."""
 
 
 @dataclass
@@ -31,6 +25,7 @@ class SyncMode:
     _ahead: tuple[Round, list[Future]] | None = None
 
     def submit(self, steps: range, model: PoolModel) -> tuple[Round, list[Future]]:
+        """Have the agents compute a round, and return it. `model` is the newest version."""
         own = self._ahead or self._submit(steps, self.previous or model)
         if self.plan.config.overlaps_rounds and (later := self.plan.round_after(steps[-1])):
             self._ahead = self._submit(later, model)

@@ -87,9 +87,8 @@ def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
     best_and_newest = 2
     count = min(epochs, config.keep_epochs or math.inf) + in_mid_epoch + best_and_newest
     value = export_dtype(source.recipe, config.export_dtype).itemsize
-    export = (
-        value + 4 * bool(config.lora)
-    ) * source.trained_weights + value * source.frozen_weights
+    adapter = 4 * source.trained_weights if config.lora else 0
+    export = value * (source.trained_weights + source.frozen_weights) + adapter
     return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
 
 
@@ -97,9 +96,8 @@ def _warn_of_unused_factors(plan: Plan) -> None:
     """Tell of settings that would have made the batch larger, but for `global_batch_size`."""
     config = plan.config
     has_jobs = config.jobs_per_step and not plan.leaves.are_jobs
-    if (
-        has_jobs or config.gradient_accumulation_steps
-    ) and config.global_batch != config.batch_product:
+    has_factors = has_jobs or config.gradient_accumulation_steps
+    if has_factors and config.global_batch != config.batch_product:
         log.warning(
             "A step has %d examples, since global_batch_size is set. "
             "gradient_accumulation_steps and jobs_per_step do not change that.",

@@ -20,10 +20,7 @@ from cloud_agents.transport.codecs import CODECS
 
 
 class Replay(NamedTuple):
-    """This is how a replay ended.
-
-    `distance` is from the recorded weights, as a share of their move.
-    """
+    """This is how a replay ended. `distance` is a share of the recorded weights' move."""
 
     recorded_sha256: str
     replayed_sha256: str

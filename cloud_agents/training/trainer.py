@@ -10,7 +10,7 @@ from cloud_agents.objectives.objective import Cache
 from cloud_agents.objectives.scores import RepeatCheck
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.events import Events
-from cloud_agents.training.modes import AsyncMode, Mode, SyncMode
+from cloud_agents.training.modes import AsyncMode, SyncMode
 from cloud_agents.training.pool_model import PoolModel
 from cloud_agents.training.publisher import Publisher
 from cloud_agents.training.reducer import Mean, mean_gradient
@@ -48,7 +48,7 @@ class Trainer:
                     return
                 model = self.train_step(mode, model)
 
-    def train_step(self, mode: Mode, model: PoolModel) -> PoolModel:
+    def train_step(self, mode: SyncMode | AsyncMode, model: PoolModel) -> PoolModel:
         """Update the weights once. In `mode: local` that is a round of several steps."""
         self.events.begin("training")
         steps = self.plan.round_after(self.state.step)
@@ -77,7 +77,7 @@ class Trainer:
         applied = {(request.step, request.first) for request in requests}
         state.unapplied = [job for job in state.unapplied if job not in applied]
 
-    def _mode(self) -> Mode:
+    def _mode(self) -> SyncMode | AsyncMode:
         if self.plan.config.mode == "async":
             return AsyncMode(self.plan, self.objective, self.state)
         previous = self.publisher.publish_previous()

@@ -64,9 +64,8 @@ class MasterWeights:
             TensorOps.gradient_clipping(gradient, limit, norm=mean.norm, in_place=True)
             self.optimizer.step(gradient, self._schedule.rate_at(step))
         if self.current is not self.masters:
-            delta = self.delta or CodedVector.empty(
-                len(self.masters), for_updates(config.compression)
-            )
+            codec = for_updates(config.compression)
+            delta = self.delta or CodedVector.empty(len(self.masters), codec)
             self.delta = delta.encode_gap(self.masters, self.current)
 
     def published(self) -> dict[str, dict[str, Tensor]]:

@@ -3,7 +3,6 @@
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -198,7 +197,9 @@ class Tensors:
     def _put(
         self, blob: Blob, make: Callable[[int], memoryview], progress: OnProgress | None = None
     ) -> str:
-        send = partial(self._retry, self._chunks.put, blob)
+        def send(index: int, chunk: memoryview) -> None:
+            self._retry(self._chunks.put, blob, index, chunk)
+
         return hash_chunks(blob.chunks, make, progress, use=send)
 
     def _stage(self, size: int) -> Staged:
