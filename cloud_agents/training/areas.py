@@ -13,7 +13,7 @@ from cloud_agents.transport.codecs import for_updates
 # pages are used again and never reach the disk.
 AREA_BYTES = dict.fromkeys(["couchdb", "s3"], 256 * 2**20)
 AREA_BYTES |= dict.fromkeys(["mapped", "gateway", "folder"], 16 * 2**20)
-AREA_VERSIONS = 100
+LEAST_BYTES = 2**20  # Small blobs count as this, since the gateway lists an area at each upload.
 # So a joiner downloads at most three times the weights.
 DELTAS_IN_FULL_STATES = 2
 
@@ -28,8 +28,8 @@ class Areas:
         self._tensors, self._pool, self._term = client.tensors, client.pool, client.term
         self._impatient, self._in_use = client.impatient().tensors, in_use
         if config.compression == "none":
-            each = 4 * weights * (1 + config.jobs)
-            versions = min(AREA_VERSIONS, AREA_BYTES[self._term.tensor_store] // each)
+            each = max(LEAST_BYTES, 4 * weights) * (1 + config.jobs)
+            versions = AREA_BYTES[self._term.tensor_store] // each
         else:
             versions = int(DELTAS_IN_FULL_STATES * 32 / for_updates(config.compression).bits)
         self._versions_per_area = max(1, versions)
