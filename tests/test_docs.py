@@ -11,7 +11,7 @@ from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.schema import Columns, Dpo, Grpo, Local, Lora, MultiTokenPrediction
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 GROUPS = {
     "": Settings,
     "lora.": Lora,

@@ -17,6 +17,7 @@ from cloud_agents.engine.layers import even_cuts
 from cloud_agents.jobs import Holding
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.loading import load_run
+from cloud_agents.training.plan import Round
 from cloud_agents.training.reducer import Mean
 from cloud_agents.training.weights import MasterWeights
 from tests.support.families import FAMILIES, saved
@@ -31,7 +32,7 @@ def checkpoint_of(folder, rows, family, model=None, **more):
     fingerprint = load_run(config).fingerprint
     model = MasterWeights(config, fingerprint, None)
     (gradient := model.masters.clone()).values.normal_()
-    model.step(Mean(range(1, 2), gradient, 1.0, [], []))
+    model.step(Mean(Round(range(1, 2), []), gradient, 1.0, []))
     optimizer = model.optimizer.torch.state_dict()
     weights, state = model.masters.named, RunState(step=1)
     return Checkpoint(0, state, fingerprint, {}, weights, optimizer, model.published())

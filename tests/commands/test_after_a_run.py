@@ -32,7 +32,7 @@ def test_audit_replays_the_steps_and_names_who_did_each_job(lab, calm, command):
     ended = command("audit", f"output_dir={lab.output}")
     assert ended.status == 0
     assert f"replayed: {calm['weights_sha256']}\nThe hashes agree." in ended.out
-    assert ended.out.startswith(f"step 5: job 0 by {agent.id}, job 1 by {agent.id}")
+    assert ended.out.startswith(f"step 5: job 0 by {agent.id}\nstep 6: ")
 
 
 def test_audit_finds_the_stretch_in_which_an_agent_lied(lab, command):

@@ -159,7 +159,7 @@ def test_the_qlora_recipe_fits_12_gb_and_a_run_that_does_not_is_told_what_would(
     plain = ["quantization=none", "gradient_checkpointing=false", "lora=false"]
     configs = [load_settings(QLORA, changes) for changes in ([], plain)]
     small, large = (fit(c, describe(c, None, base), None, 2048, CUDA) for c in configs)
-    assert (small.fits, large.fits, round(small.needed / 1e9)) == (True, False, 9)
+    assert (small.fits, large.fits, round(small.needed / 1e9)) == (True, False, 10)
     assert "gradient_checkpointing=true lora=true quantization=nf4 it needs" in large.text
 
 

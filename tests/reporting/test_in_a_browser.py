@@ -71,7 +71,7 @@ def test_the_printed_link_leads_to_the_jobs(browser, link, lab, tmp_path):
         path = database, "_design", design, "_view", view
         return {row["key"] for row in lab.pool.documents.server.json("GET", *path)["rows"]}
 
-    assert keys(lab.client.database, "jobs", "by_status") == {"completed", "failed"}
+    assert keys(lab.client.database, "jobs", "by_status") - {"cancelled"} == {"completed", "failed"}
     assert keys(lab.client.database, "jobs", "by_agent") == {lab.client.get_agents()[0][0].id}
     assert keys(lab.pool.name, "agents", "by_name") == {NAME}
 

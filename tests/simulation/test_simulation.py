@@ -77,6 +77,7 @@ def without_the_fix_of_the_rejoin(patch):
 
 def without_the_locks_on_buffers(patch):
     patch.setattr("cloud_agents.transport.buffers.try_lock", lambda *_: True)
+    patch.setitem(RATES, "frozen writer", 1.0)
     return "fails"
 
 

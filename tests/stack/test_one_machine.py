@@ -58,7 +58,7 @@ def test_a_run_stays_on_loopback_and_leaves_a_model_and_no_process(spawn, config
     opened = spawn("db", *config)
     opened.wait_until(lambda: f"Jobs: {link}" in opened.log)
     with closing(Pool.open(Connection.read(output))) as pool:
-        assert CouchDBClient(pool).get_job("step-0000001-job-0000-attempt-1").params.step == 1
+        assert CouchDBClient(pool).get_job("version-000000001").params.version == 1
     assert opened.family(COUCHDB)
     opened.process.terminate()
     assert (opened.process.wait(60), opened.family()) == (143, [])

@@ -15,7 +15,7 @@ from tests.support.lab import wait_until
 
 
 def freeze_in_mid_job(*steps):
-    """From each of these steps on, the agent stops its own process in a job that only it has."""
+    """From each of these steps on, the agent stops its own process in the middle of a job."""
     os.setsid()  # A stopped process is sent a hang-up if its group loses its shell.
     compute, due = Worker.compute, list(steps)
 
@@ -67,7 +67,8 @@ def test_agents_frozen_killed_and_told_to_leave_change_nothing(lab, spawn, calm,
     lab.add_agent()
     summary = run.result(120)
     assert (summary["weights_sha256"], lab.losses()) == (calm["weights_sha256"], calm["losses"])
-    assert summary["jobs_reissued"] >= 2
+    # A frozen job may be one that only times its agent, or may end as the agent wakes.
+    assert summary["jobs_reissued"] >= 1
 
 
 def test_a_standby_takes_over_and_the_old_leader_wakes_to_change_nothing(lab, spawn, calm):

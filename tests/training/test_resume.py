@@ -219,7 +219,7 @@ def test_early_stopping_ends_a_run_that_no_longer_gains(lab, caplog):
 
 
 def test_the_tensors_of_a_long_run_level_off(lab, monkeypatch):
-    monkeypatch.setattr("cloud_agents.training.areas.LEAST_BYTES", 2**25)
+    monkeypatch.setattr("cloud_agents.training.areas.LEAST_BYTES", 2**26)
     chunks, seen = lab.chunks("couchdb"), []
 
     def count_areas(job, compute):
