@@ -44,9 +44,9 @@ def counters(server: Server, run: Run) -> dict[str, float]:
 
 def measure(data: Path, folder: Path, agents: int) -> None:
     with pool_servers(couchdb_home(), folder / "couchdb", password := "benchmark") as url:
-        invited = accounts.invite(
-            Connection(url=url, pool="pool", user=ADMIN, password=password), "a"
-        )
+        admin = Connection(url=url, pool="pool", user=ADMIN, password=password)
+        with closing(Pool.open(admin)) as pool:
+            invited = accounts.invite(pool, "a")
         spawn = multiprocessing.get_context("spawn")
         hosts = [
             spawn.Process(target=serve, args=(invited, agents // PROCESSES), daemon=True)

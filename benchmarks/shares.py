@@ -148,6 +148,17 @@ def thin_link(data: Path, folder: Path) -> None:
         print(f"{changes}: {alone / seconds:.2f} times; {pool.verdict()}")
 
 
+def shared_link(data: Path, folder: Path) -> None:
+    """Equal machines are all behind one link, as friends are behind the pool's."""
+    for count in (1, 2, 4):
+        config = scratchs_weights(data) | {"max_steps": 20}
+        with closing(Pool(config, folder, 4, "200mbit")) as pool:
+            pool.add(*[1] * count, far=True)
+            seconds = pool.finish()
+        steps = " ".join(f"{each:.1f}" for each in seconds)
+        print(f"{count}: {mean(seconds[-5:]):.2f} s a step after {steps}; {pool.verdict()}")
+
+
 def recovery(data: Path, folder: Path) -> None:
     """Of 1:2:6, the fastest changes in the middle of step 7."""
     for name, speed in {"4 times slower": 1 / 4, "killed": 0}.items():
@@ -175,4 +186,5 @@ def hashes(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, default, thirty_two, longer, eight, joiners, thin_link, recovery, hashes)
+    links = joiners, thin_link, shared_link
+    run_parts(__doc__, default, thirty_two, longer, eight, *links, recovery, hashes)

@@ -85,19 +85,11 @@ def evaluate(
 
 
 @overload
-def generate(
-    prompts: str, *, config: ConfigSource = None, checkpoint: str | int = "last", **settings: Any
-) -> str: ...
+def generate(prompts: str, **settings: Any) -> str: ...
 
 
 @overload
-def generate(
-    prompts: list[Prompt],
-    *,
-    config: ConfigSource = None,
-    checkpoint: str | int = "last",
-    **settings: Any,
-) -> list[str]: ...
+def generate(prompts: list[Prompt], **settings: Any) -> list[str]: ...
 
 
 def generate(

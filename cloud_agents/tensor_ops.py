@@ -117,13 +117,12 @@ class Flat:
             copy(values, self.values[span])
 
     def clone(self) -> "Flat":
-        twin = Flat(self.layout, self.device)
-        twin.values.copy_(self.values)
-        return twin
+        return Flat(self.layout, self.device).fill(self.named)
 
-    def fill(self, tensors: Named) -> None:
+    def fill(self, tensors: Named) -> "Flat":
         for name, view in self.named.items():
             view.copy_(tensors[name].detach())
+        return self
 
 
 def copy(values: Tensor, into: Tensor) -> None:

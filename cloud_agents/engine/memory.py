@@ -1,12 +1,12 @@
 """How much memory an agent needs. `benchmarks/fit.py` compares these estimates with real peaks."""
 
 import math
-from typing import NamedTuple
 
 import torch
 
 from cloud_agents.engine.devices import DTYPES, choose_precision, stored_dtype
 from cloud_agents.engine.logits import LOGITS_AT_ONCE
+from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import Run
 
 # On a CPU this is Python with its libraries, and on a GPU its context and workspaces.
@@ -15,15 +15,6 @@ NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # A value, its block's scale, and that 
 # A layer keeps so many values of the model's width and of the MLP's, for each token.
 KEPT_OF_WIDTH, KEPT_OF_MLP = 12, 4.5
 LOGIT_COPIES = 4
-
-
-class Sizes(NamedTuple):
-    """These are the sizes of a model that decide its activations."""
-
-    layers: int
-    width: int
-    mlp: int
-    vocabulary: int
 
 
 def for_weights(run: Run, device: torch.device) -> int:
@@ -35,16 +26,16 @@ def for_weights(run: Run, device: torch.device) -> int:
     return int((20 if run.inner else 8) * trained + frozen)
 
 
-def for_a_job(run: Run, sizes: Sizes, tokens: int, device: torch.device) -> int:
+def for_a_job(run: Run, source: ModelSource, tokens: int, device: torch.device) -> int:
     """Return an agent's peak, with `tokens` in a micro-batch."""
     value = DTYPES[choose_precision(run.recipe, device)].itemsize
-    layer = value * (KEPT_OF_WIDTH * sizes.width + KEPT_OF_MLP * sizes.mlp)
+    layer = value * (KEPT_OF_WIDTH * source.width + KEPT_OF_MLP * (source.mlp or 4 * source.width))
     if run.recipe.gradient_checkpointing:  # Of each layer only the input stays.
-        kept = sizes.layers * stored_dtype(run.recipe, device).itemsize * sizes.width + layer
+        kept = source.layers * stored_dtype(run.recipe, device).itemsize * source.width + layer
     else:
-        kept = sizes.layers * layer
+        kept = source.layers * layer
     predicted = tokens * (1 + run.recipe.mtp_heads)
-    logits = 4 * LOGIT_COPIES * min(predicted * sizes.vocabulary, LOGITS_AT_ONCE[device.type])
+    logits = 4 * LOGIT_COPIES * min(predicted * source.vocab_size, LOGITS_AT_ONCE[device.type])
     # On a CPU, the buffers in which weights arrive and gradients leave are in the same memory.
     buffers = 0 if device.type == "cuda" else 8 * sum(map(math.prod, run.layout.values()))
     backward = layer

@@ -18,7 +18,6 @@ from cloud_agents.engine.adapters import TOKENS
 from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
 from cloud_agents.engine.loss import Loss
-from cloud_agents.engine.memory import Sizes
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.pretrained import Pretrained, read_config, require_all_weights
 from cloud_agents.engine.replica import Replica
@@ -51,10 +50,6 @@ class ModelSource(BaseModel):
     @property
     def trained_weights(self) -> int:
         return sum(map(math.prod, self.layout.values()))
-
-    @property
-    def sizes(self) -> Sizes:
-        return Sizes(self.layers, self.width, self.mlp or 4 * self.width, self.vocab_size)
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)

@@ -120,8 +120,7 @@ def measure(
     replica = source.replica(device, machine.cores(), objective.loss, trains=False)
     tree, initial = TreeSum(source.layout, CODECS["none"]), cache(source.initial_weights)
     if checkpoint:
-        step, weights = checkpoint.state.step, Flat(source.layout)
-        weights.fill(checkpoint.weights)
+        step, weights = checkpoint.state.step, Flat(source.layout).fill(checkpoint.weights)
     else:
         step, weights = 0, source.initial_weights()
     model = LocalModel(replica, tree, weights, initial, on_leaf)

@@ -19,11 +19,15 @@ from cloud_agents.work.rows import Leaf, TokenRow, distinct_tokens, prefix_lengt
 
 
 class Split(NamedTuple):
-    """A split has rows in leaves, the most examples of one pass, and the examples' indices."""
+    """A split has rows in leaves, the most examples of one pass, and the examples' indices.
+
+    `skipped` rows count in their step, and have no gradient.
+    """
 
     leaves: Sequence[Leaf]
     batch_size: int
     examples: Sequence[int] = ()
+    skipped: Sequence[TokenRow] = ()
 
     @property
     def rows(self) -> list[TokenRow]:

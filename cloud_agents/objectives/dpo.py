@@ -17,7 +17,7 @@ from torch.nn import functional
 from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.objectives.batches import Split
-from cloud_agents.objectives.objective import TEST, Metrics, Model, Objective, StepRows
+from cloud_agents.objectives.objective import TEST, Metrics, Model, Objective
 from cloud_agents.objectives.scores import Answer
 from cloud_agents.work.request import Output
 from cloud_agents.work.rows import TokenRow
@@ -63,11 +63,11 @@ class DirectPreference(Objective):
     loss_type = Preference
     _held_out: Split | None = None
 
-    def batch(self, step: int, model: Model) -> StepRows:
+    def batch(self, step: int, model: Model) -> Split:
         while self._lacks(step):
             self._look_ahead(step if step <= self.batches.batches_per_pass else 1, model)
         split = self.batches.split(step)
-        return StepRows(split.with_arrays(reference=self._known[split.examples].ravel()))
+        return split.with_arrays(reference=self._known[split.examples].ravel())
 
     def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
         if self._held_out is None:

@@ -18,7 +18,7 @@ from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.jobs import Outcome
 from cloud_agents.objectives.batches import Split
-from cloud_agents.objectives.objective import Metrics, Model, Objective, StepRows
+from cloud_agents.objectives.objective import Metrics, Model, Objective
 from cloud_agents.objectives.scores import Answer
 from cloud_agents.work.rows import TokenRow
 
@@ -53,7 +53,7 @@ class GroupRelative(Objective):
     loss_type = PolicyGradient
     _flat_steps = 0
 
-    def batch(self, step: int, model: Model) -> StepRows:
+    def batch(self, step: int, model: Model) -> Split:
         settings, answers = self.batches.config.grpo, self._answers(step, model)
         scored = self.scoring.scored(self.scoring.rewards, answers, step - 1)
         rewards = np.array([self._reward(answer) for answer in scored])
@@ -64,11 +64,10 @@ class GroupRelative(Objective):
         if not settings.beta:
             needed = [row for row in rows if row.arrays["advantage"][0]]
             skipped = [row for row in rows if not row.arrays["advantage"][0]]
-            return StepRows(self._split(needed, step), skipped)
+            return self._split(needed, step)._replace(skipped=skipped)
         split = self._split(rows, step)
         (output,) = model.run(split.request("reference", step, "reference"))
-        reference = [row.arrays["log_probs"] for row in output.rows]
-        return StepRows(split.with_arrays(reference=reference))
+        return split.with_arrays(reference=[row.arrays["log_probs"] for row in output.rows])
 
     def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
         """Give minus the mean reward as the loss, so that lower is better here too."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Protocol
 
 from cloud_agents.engine.loss import Loss
 from cloud_agents.jobs import Outcome
@@ -31,13 +31,6 @@ class Cache(Protocol):
     def write(self, line: dict[str, Any], outcome: Outcome) -> None: ...
 
 
-class StepRows(NamedTuple):
-    """These are a step's rows. The `skipped` ones count, and have no gradient."""
-
-    split: Split
-    skipped: Sequence[TokenRow] = ()
-
-
 class Objective(ABC):
     """An objective makes a run's rows on the coordinator. The agents need only its loss."""
 
@@ -48,7 +41,7 @@ class Objective(ABC):
         self.loss = type(self).loss_type(**batches.config.objective_settings.loss_options)
 
     @abstractmethod
-    def batch(self, step: int, model: Model) -> StepRows:
+    def batch(self, step: int, model: Model) -> Split:
         """Return the step's rows. It may wait while the model generates or scores them."""
 
     @abstractmethod

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
-from cloud_agents.objectives.objective import Metrics, Model, Objective, StepRows
+from cloud_agents.objectives.batches import Split
+from cloud_agents.objectives.objective import Metrics, Model, Objective
 from cloud_agents.objectives.scores import Answer
 
 
@@ -22,8 +23,8 @@ class NextToken(Loss):
 class Supervised(Objective):
     loss_type = NextToken
 
-    def batch(self, step: int, model: Model) -> StepRows:
-        return StepRows(self.batches.split(step))
+    def batch(self, step: int, model: Model) -> Split:
+        return self.batches.split(step)
 
     def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
         return self.held_out_metrics(step, model, self.batches.held_out)

@@ -55,40 +55,45 @@ class Advice(Listener):
 
     def __init__(self, plan: Plan, roster: Roster) -> None:
         self._plan, self._roster, self._rounds = plan, roster, 0
-        self._said: set[str] = set()
+        self._said, self._left_out = set[str](), set[str]()
 
-    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
+    def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
         self._rounds += 1
         trained = [share for share in shares if share.job_type == "gradient_computation"]
         if self._rounds % ROUNDS or not trained or self._plan.config.mode == "async":
             return
         cost, leaves = sum(share.cost for share in trained), sum(share.leaves for share in trained)
+        on_trial, self._left_out = self._left_out, set(self._roster.left_out)
         machines = [
             Machine(member.id, pace * cost, speed.fetch.value, speed.send.value, speed.lag.value)
             for member in self._roster.available()
             if (pace := (speed := member.speed).pace("gradient_computation"))
+            and member.id not in self._left_out
         ]
-        for cause, text in advice(self._plan, machines, leaves) if machines else ():
+        left_out = sorted(on_trial & self._left_out)
+        for cause, text in advice(self._plan, machines, leaves, left_out) if machines else ():
             if cause not in self._said:
                 self._said.add(cause)
                 log.warning("%s", text)
 
 
-def advice(plan: Plan, machines: list[Machine], leaves: int) -> Iterator[tuple[str, str]]:
+def advice(
+    plan: Plan, machines: list[Machine], leaves: int, left_out: Sequence[str] = ()
+) -> Iterator[tuple[str, str]]:
     """Yield a cause and a text for each machine that idles, the one of most lost speed first."""
     config = plan.config
     ends = _ends(machines, leaves, config.overlaps_rounds)
     seconds, gains = ends[-1][0], dict[str, str]()
+    for name in left_out:
+        help = _gains(config, machines, leaves, _for_links(config), seconds)
+        why = "its transfers slow those of the others by more than it helps"
+        yield "contention", f"Agent {name} idles, since {why}. {help}".strip()
     busy = {each: sum(by is each for _, by in ends) * each.compute / leaves for each in machines}
     for machine in sorted(machines, key=lambda each: (busy[each] - seconds) / each.compute):
         leaf, idle = machine.compute / leaves, seconds - busy[machine]
         is_link = machine.transfers > max(leaf, LEAST_SECONDS) and machine.transfers > idle / 2
         if (cause := "link" if is_link else "batch") not in gains:
-            remedies = (
-                _for_links(config)
-                if is_link
-                else _for_batches(config, leaves, plan.leaves.are_jobs)
-            )
+            remedies = _for_links(config) if is_link else _for_batches(plan, leaves)
             gains[cause] = _gains(config, machines, leaves, remedies, seconds)
         if busy[machine] and not (gains[cause] and idle > LEAST_SECONDS):
             continue
@@ -140,12 +145,11 @@ def _for_links(config: Settings) -> list[Remedy]:
     return remedies[not hidden : -1 if config.rewards else None]
 
 
-def _for_batches(config: Settings, leaves: int, are_jobs: bool) -> list[Remedy]:
+def _for_batches(plan: Plan, leaves: int) -> list[Remedy]:
     """Return a finer cut of the same batch, if there is one, and a larger batch."""
-    batch, size = config.global_batch, config.batch_size
-    if are_jobs:
-        jobs = FACTOR * leaves
-        larger = config.batch_changes(FACTOR * batch, jobs_per_step=jobs)
+    config, batch, size = plan.config, plan.config.global_batch, plan.config.batch_size
+    if plan.leaves.are_jobs:
+        larger = config.batch_changes(FACTOR * batch, jobs_per_step=FACTOR * leaves)
         return [Remedy(larger, FACTOR, FACTOR)]
     remedies = [Remedy(config.batch_changes(FACTOR * batch), FACTOR, FACTOR)]
     if size and size > 1 and not config.rewards:

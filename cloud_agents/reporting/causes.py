@@ -51,10 +51,9 @@ def _of_agents(seen: Snapshot, progress: RunProgress, database: str | None) -> C
     usable = [a for a in ours.values() if not ((told := progress.agents.get(a.id)) and told.remark)]
     waits = sorted((w for w in progress.waits if w.agent in ours), key=lambda w: -w.seconds)
     if not waits and not any(agent.state == "ready" for agent in usable):
-        return _without_agents(what, usable)
-    for wait in waits:
-        if (agent := ours[wait.agent or ""]).download:
-            return Cause("download", f"{what} is waiting for {_download(agent)}.")
+        return _download(what, usable) or _without_agents(what, usable)
+    if cause := _download(what, [ours[wait.agent or ""] for wait in waits]):
+        return cause
     if waits and _is_late(late := waits[0], progress):
         usual = f", where the fastest agent needs {duration(late.usual)}" if late.usual else ""
         return Cause(
@@ -69,9 +68,6 @@ def _of_agents(seen: Snapshot, progress: RunProgress, database: str | None) -> C
 
 
 def _without_agents(what: str, agents: list[Heartbeat]) -> Cause:
-    for agent in agents:
-        if agent.download:
-            return Cause("download", f"{what} is waiting for {_download(agent)}.")
     for agent in agents:
         if agent.state == "loading":
             return Cause("loading", f"{what} is waiting for {agent.name} to load the model.")
@@ -89,8 +85,10 @@ def _is_late(wait: Wait, progress: RunProgress) -> bool:
     return wait.usual is not None and wait.seconds > LATE_FACTOR * wait.usual + LATE_SECONDS
 
 
-def _download(agent: Heartbeat) -> str:
-    assert agent.download
-    what, whole, done = agent.download.what, agent.download.size, agent.download.done
-    amount = f" ({size(done)} of {size(whole)})" if whole else ""
-    return f"{agent.name} to download {what}{amount}"
+def _download(what: str, agents: list[Heartbeat]) -> Cause | None:
+    for agent in agents:
+        if download := agent.download:
+            amount = f" ({size(download.done)} of {size(download.size)})" if download.size else ""
+            waits = f"{what} is waiting for {agent.name} to download {download.what}{amount}."
+            return Cause("download", waits)
+    return None

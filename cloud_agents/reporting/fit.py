@@ -56,7 +56,7 @@ def _needed(config: Settings, source: ModelSource, longest: int, device: torch.d
         leaves, examples = rule.count(config.global_batch), 1
     tokens = examples * config.objective_settings.rows_per_example * length
     sums = 4 * source.trained_weights * rule.levels(leaves)
-    return memory.for_a_job(run_document(config, source), source.sizes, tokens, device) + sums
+    return memory.for_a_job(run_document(config, source), source, tokens, device) + sums
 
 
 def _savings(config: Settings, longest: int) -> Iterator[dict[str, Any]]:

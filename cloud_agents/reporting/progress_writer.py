@@ -15,7 +15,7 @@ from cloud_agents.reporting.pace import Pace
 from cloud_agents.scheduler.future import Attempt
 from cloud_agents.scheduler.roster import Member
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.training.events import Listener
+from cloud_agents.training.events import Listener, speedup
 from cloud_agents.training.results import Share
 
 EVERY_SECONDS = 2.0
@@ -40,8 +40,8 @@ class ProgressWriter(Listener):
     def on_phase(self, phase: Phase) -> None:
         self._phase = phase
 
-    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
-        self._speedups.append(speedup)
+    def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
+        self._speedups.append(speedup(shares, seconds))
 
     def on_metrics(self, line: Line) -> None:
         self._pace.hear(line)
@@ -80,14 +80,14 @@ class ProgressWriter(Listener):
         )
 
     def _of_agent(self, member: Member) -> AgentProgress:
+        roster, pace = self._scheduler.roster, member.speed.pace("gradient_computation")
         remark = "stalled" if member.stalled else None
         return AgentProgress(
-            silent=round(self._scheduler.roster.liveness.silence(member.id), 1),
+            silent=round(roster.liveness.silence(member.id), 1),
             gone=member.state == "left",
             tokens=member.tokens,
-            tokens_per_second=(pace := member.speed.pace("gradient_computation"))
-            and round(1 / pace, 1),
-            remark=remark if self._scheduler.roster.trusts(member.id) else "set aside",
+            tokens_per_second=pace and round(1 / pace, 1),
+            remark=remark if roster.trusts(member.id) else "set aside",
         )
 
 

@@ -13,7 +13,6 @@ from cloud_agents.reporting.advice import Advice
 from cloud_agents.reporting.console import Display
 from cloud_agents.reporting.progress_writer import ProgressWriter
 from cloud_agents.reporting.report_writer import keeping_current
-from cloud_agents.scheduler.roster import Roster
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.system.clock import Halt
 from cloud_agents.training.events import Listener
@@ -21,20 +20,8 @@ from cloud_agents.training.plan import Plan
 
 
 @dataclass
-class Terminal(Listener):
-    """Shows each step on the terminal."""
-
-    display: Display
-    steps: int
-    roster: Roster
-
-    def on_metrics(self, line: Line) -> None:
-        self.display.training(line, steps=self.steps, agents=len(self.roster.available()))
-
-
-@dataclass
 class Callbacks(Listener):
-    """Calls a program's functions. An error in one stops the run, once its step can be saved."""
+    """Hands each line to functions. An error in one stops the run, once its step can be saved."""
 
     functions: Sequence[Callable[[Line], object]]
     halt: Halt
@@ -53,14 +40,12 @@ def reports(
     scheduler: Scheduler,
     state: RunState,
 ) -> Iterator[list[Listener]]:
-    config, steps = plan.config, plan.steps
+    config, steps, roster = plan.config, plan.steps, scheduler.roster
+
+    def show(line: Line) -> None:
+        display.training(line, steps=steps, agents=len(roster.available()))
+
     progress = ProgressWriter(term, scheduler, state, steps)
     with keeping_current(term.folder, name=config.name, steps=steps), closing(progress):
         progress.start()
-        terminal = Terminal(display, steps, scheduler.roster)
-        yield [
-            progress,
-            Advice(plan, scheduler.roster),
-            terminal,
-            Callbacks(callbacks, term.halt),
-        ]
+        yield [progress, Advice(plan, roster), Callbacks([show, *callbacks], term.halt)]

@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Sequence
-from typing import Protocol
 
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.jobs import Job, Result
@@ -17,20 +16,11 @@ STAGES = {"fetch", "compute", "send"}
 log = logging.getLogger(__name__)
 
 
-class Totals(Protocol):
-    jobs_reissued: int
-    bytes_down: int
-    bytes_up: int
-
-
 class Attempts:
     """Knows which agent has which job, and times each."""
 
-    def __init__(
-        self, client: CouchDBClient, roster: Roster, job_timeout: float, totals: Totals, note: Note
-    ) -> None:
-        self._client, self._roster, self._job_timeout = client, roster, job_timeout
-        self._totals, self._note = totals, note
+    def __init__(self, client: CouchDBClient, roster: Roster, timeout: float, note: Note) -> None:
+        self._client, self._roster, self._job_timeout, self._note = client, roster, timeout, note
         self._open: dict[str, Attempt] = {}
         self._sequence = itertools.count()
 
@@ -74,12 +64,11 @@ class Attempts:
             speed.fetch.add(seconds.fetch, result.bytes_down / size)
         if result.gradient:
             speed.send.add(seconds.send)
-            self._totals.bytes_up += result.gradient.size
         if attempt.found_idle:
             busy = seconds.fetch + seconds.compute + seconds.send
             speed.lag.add(max(0.0, at - attempt.offered_at - busy))
-        self._totals.bytes_down += result.bytes_down
-        self._note("job", agent=job.agent, **seconds.model_dump(include=STAGES))
+        moved = {"down": result.bytes_down, "up": result.gradient.size if result.gradient else 0}
+        self._note("job", agent=job.agent, **seconds.model_dump(include=STAGES), **moved)
         return attempt, result
 
     def patrol(self) -> None:
@@ -134,7 +123,6 @@ class Attempts:
             member.timings = member.timings + 1 if offer.is_timing else 0
         if agent and not (future.barred or offer.is_timing):
             if not future.offered_leaves.isdisjoint(node):
-                self._totals.jobs_reissued += 1
                 self._note("reissued", agent=agent, job=job.key)
             future.offered_leaves.update(node)
         self._open[job.id] = attempt

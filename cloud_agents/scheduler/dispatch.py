@@ -68,12 +68,12 @@ class Dispatch:
                 offered = [] if queue else [_least_job(future, nodes[0], member)]
             yield from (Offer(future, node, agent) for node in offered)
             for node in nodes:
-                self._book(member, future, node)
+                self.forecast.book(member, future, node)
 
     def _candidates(self, future: Future) -> list[Member]:
         allowed = [member for member in self._members if member.id not in future.barred]
         if not future.failed_by:
-            return allowed
+            return [each for each in allowed if each.id not in self._roster.left_out] or allowed
         # One broken agent must not use up the job's errors while another could try.
         fresh = [member for member in allowed if member.id not in future.failed_by]
         awaited = self._now - future.failed_at < AWAIT_LOADING and self._roster.in_state("loading")
@@ -98,7 +98,7 @@ class Dispatch:
         if shares.end + WORTH_A_COPY < part.end and shares.nodes.keys() != {owner.id}:
             for agent, nodes in shares.nodes.items():
                 for node in nodes:
-                    self._book(self.forecast.members[agent], future, node)
+                    self.forecast.book(self.forecast.members[agent], future, node)
                     yield Offer(future, node, agent, not waits, replaces=attempt if waits else None)
 
     def _timings(self, future: Future) -> Iterator[Offer]:
@@ -118,10 +118,8 @@ class Dispatch:
 
     def _idle(self, future: Future) -> list[Member]:
         idle = [member for member in self._members if not self.forecast.queues[member.id]]
-        return [member for member in idle if member.id not in future.barred | future.failed_by]
-
-    def _book(self, member: Member, future: Future, node: range) -> None:
-        self.forecast.book(member, future, node, member.delay(future.params))
+        unwanted = future.barred | future.failed_by | set(self._roster.left_out)
+        return [member for member in idle if member.id not in unwanted]
 
 
 def _shares(

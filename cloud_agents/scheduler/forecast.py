@@ -57,10 +57,13 @@ class Forecast:
             send=member.speed.send.value if future.has_gradient else 0.0,
         )
 
-    def book(self, member: Member, future: Future, node: range, ready: float) -> float:
+    def book(
+        self, member: Member, future: Future, node: range, ready: float | None = None
+    ) -> float:
         """Put a job at the end of the agent's queue, and return when it will be done."""
         lane, id = self.lane(member, future), member.id
-        computed = max(self._computed[id], ready) + lane.span(future.cost(node), jobs=0)
+        begins = lane.computes_from if ready is None else max(self._computed[id], ready)
+        computed = begins + lane.span(future.cost(node), jobs=0)
         sent = max(self._sent[id], computed) + lane.send
         late = (1 + LATENESS) * max(0.0, -sent)
         self._computed[id], self._sent[id] = computed + late, sent + late

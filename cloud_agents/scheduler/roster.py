@@ -1,9 +1,8 @@
 """The agents as the coordinator sees them: who is there, how fast, and who is trusted."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol
 
 from cloud_agents.jobs import DIED, PROTOCOL, Heartbeat, Job, Params
 from cloud_agents.pool.liveness import Liveness
@@ -13,12 +12,9 @@ LOOKS_PER_LEASE = 15
 STRIKES = 3
 FORGET_AFTER_LEASES = 100
 
+Note = Callable[..., None]  # It writes an event and its facts into `events.jsonl`.
+
 log = logging.getLogger(__name__)
-
-
-class Note(Protocol):
-    def __call__(self, event: str, **facts: object) -> None:
-        """Write a line of `events.jsonl`."""
 
 
 @dataclass(eq=False)
@@ -60,10 +56,14 @@ class Member:
 
 
 class Roster:
-    """The roster knows the agents. Any thread may ask it, or set an agent aside."""
+    """The roster knows the agents. Any thread may ask it, or set an agent aside.
+
+    `left_out` names those whose transfers slow the others, each with the run's pace with it.
+    """
 
     def __init__(self, database: str, lease: float, note: Note) -> None:
         self.members: dict[str, Member] = {}
+        self.left_out: dict[str, float] = {}
         self.liveness = Liveness()
         self._database, self._lease, self._note = database, lease, note
         self._set_aside: set[str] = set()

@@ -14,7 +14,7 @@ from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.errors import DivergedError, JobFailedError, MissingError
 from cloud_agents.jobs import Heartbeat, Job, Params
 from cloud_agents.pool.documents import BEGINNING, Where
-from cloud_agents.scheduler.attempts import Attempts, Totals
+from cloud_agents.scheduler.attempts import Attempts
 from cloud_agents.scheduler.dispatch import Dispatch
 from cloud_agents.scheduler.forecast import cover
 from cloud_agents.scheduler.future import Future
@@ -40,18 +40,12 @@ class Scheduler:
     """
 
     def __init__(
-        self,
-        client: CouchDBClient,
-        clock: Clock,
-        halt: Halt,
-        config: Settings,
-        totals: Totals,
-        note: Note,
+        self, client: CouchDBClient, clock: Clock, halt: Halt, config: Settings, note: Note
     ) -> None:
         self._client, self._clock, self._halt = client, clock, halt
         self._config, self._note = config, note
         self.roster = Roster(client.database, config.lease_seconds, note)
-        self.attempts = Attempts(client, self.roster, config.job_timeout, totals, note)
+        self.attempts = Attempts(client, self.roster, config.job_timeout, note)
         self._calls, self._wake_ups = clock.inbox(), clock.inbox()
         self._pending: list[Future] = []
         self._unclosed: list[Future] = []

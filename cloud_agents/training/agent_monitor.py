@@ -87,8 +87,8 @@ class AgentMonitor:
         source, (client, _, clock, halt) = self._source, self._term
         if source.folder is None:
             return
-        area, paths = self._areas.for_base(), model_files(source.folder, source.recipe.remote_code)
-        put = client.tensors.put_file
+        area, put = self._areas.create("base"), client.tensors.put_file
+        paths = model_files(source.folder, source.recipe.remote_code)
         files = {path.name: put(area, f"file-{n}", path) for n, path in enumerate(paths)}
         client.add(client.database, [BaseFiles(id=BASE_ID, files=files)])
         while not halt.reason:

@@ -49,7 +49,7 @@ class Areas:
         """Return the next version's area. Those not in use go first, to lend it their buffers."""
         if alone or not self._room:
             self._made += 1
-            self._live.append(self._create(str(self._made)))
+            self._live.append(self.create(str(self._made)))
             self._room = self._versions_per_area
         self._room -= 1
         if old := self._live[: -self._kept]:
@@ -57,8 +57,9 @@ class Areas:
                 self._drop(area)
         return self._live[-1]
 
-    def for_base(self) -> str:
-        return self._create("base")
+    def create(self, label: str) -> str:
+        self._tensors.create_area(area := self._name(label))
+        return area
 
     def close(self) -> None:
         """Keep the last version for whoever asks. If the store is away, the next term tidies."""
@@ -73,10 +74,6 @@ class Areas:
             self._tensors.drop_area(area)
         else:  # The step need not wait for a round trip.
             self._clock.spawn("drop", self._halt.guard(partial(self._tensors.drop_area, area)))
-
-    def _create(self, label: str) -> str:
-        self._tensors.create_area(area := self._name(label))
-        return area
 
     def _name(self, label: str) -> str:
         return self._pool.area(self._term.run_id, self._term.term, label)

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from functools import reduce
 from operator import add
 from statistics import fmean
+from typing import Any
 
 from cloud_agents.checkpoints.journal import EVENTS, Journal, Line
 from cloud_agents.checkpoints.term import Term
@@ -25,8 +26,8 @@ class Listener:
     def on_phase(self, phase: Phase) -> None:
         """The loop begins another kind of work."""
 
-    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
-        """These jobs have led to this step, so many times as fast as their fastest agent alone."""
+    def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
+        """These jobs have led to this step, in so many seconds."""
 
     def on_answers(self, step: int, answers: Sequence[Answer]) -> None:
         """An evaluation has scored these."""
@@ -50,8 +51,11 @@ class Events:
     def close(self) -> None:
         self._journal.close()
 
-    def note(self, event: str, **facts: object) -> None:
-        """Write a line of `events.jsonl`. Any thread may do so."""
+    def note(self, event: str, **facts: Any) -> None:
+        """Write a line of `events.jsonl`, and count it in the run's totals."""
+        self._state.jobs_reissued += event == "reissued"
+        self._state.bytes_down += facts.get("down", 0)
+        self._state.bytes_up += facts.get("up", 0)
         line = {"step": self._state.step, "at": self._elapsed(), "event": event}
         self._journal.append(line | facts)
 
@@ -70,7 +74,7 @@ class Events:
         """Tell of a round. Local steps are heard of together, so their times are spread over it."""
         steps, seconds = mean.round.steps, self._elapsed() - self._began
         for listener in self.listeners:
-            listener.on_round(steps[-1], shares, speedup(shares, seconds))
+            listener.on_round(steps[-1], shares, seconds)
         for done, line in enumerate(_lines(mean, objective), 1):
             elapsed = round(self._began + done * seconds / len(steps), 3)
             rate = self._schedule.rate_at(line["step"])

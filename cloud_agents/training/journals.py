@@ -18,7 +18,7 @@ from cloud_agents.jobs import Outcome, Profile
 from cloud_agents.objectives.scores import Answer
 from cloud_agents.scheduler.roster import Roster
 from cloud_agents.system.machine import resident
-from cloud_agents.training.events import Listener
+from cloud_agents.training.events import Listener, speedup
 from cloud_agents.training.results import Share
 
 ANSWERS_KEPT = 8
@@ -43,14 +43,14 @@ class Journals(Listener):
         if not state.step:
             folder.remove(folder.root / REFERENCE)
 
-    def on_round(self, step: int, shares: Sequence[Share], speedup: float) -> None:
+    def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
         memory = {"coordinator": resident()[0], "agent": self._roster.most_memory()}
         trained = [share for share in shares if share.job_type == "gradient_computation"]
         leaves: Counter[str] = Counter()
         for share in trained:
             leaves[share.agent] += share.leaves
         line = {"step": step, "agents": [share.agent for share in trained], "memory": memory}
-        self._open[LEDGER].append(line | {"shares": leaves, "speedup": speedup})
+        self._open[LEDGER].append(line | {"shares": leaves, "speedup": speedup(shares, seconds)})
 
     def on_answers(self, step: int, answers: Sequence[Answer]) -> None:
         for answer in answers[:ANSWERS_KEPT]:

@@ -19,6 +19,7 @@ from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.training.agent_monitor import AgentMonitor, Launch
+from cloud_agents.training.contention import Contention
 from cloud_agents.training.events import Events, Listener
 from cloud_agents.training.journals import Journals
 from cloud_agents.training.plan import Plan, run_document
@@ -104,13 +105,15 @@ def _train(run: TrainingRun, term: Term) -> Summary:
     saver = Saver(run.plan, run.fingerprint, term)
     with ExitStack() as stack:
         events = stack.enter_context(closing(Events(term, saver)))
-        scheduler = Scheduler(client, clock, halt, config, saver.state, events.note)
+        scheduler = Scheduler(client, clock, halt, config, events.note)
         journals = Journals(folder, saver.state, scheduler.roster, with_answers=config.generates)
         saver.before_saving = stack.enter_context(closing(journals)).sync
         if saver.state.step:
             events.note("resumed")
         reports = stack.enter_context(run.reports(term, scheduler, saver.state))
         events.listeners += [journals, *reports]
+        if config.mode != "async":  # There, no step waits for all of its agents.
+            events.listeners.append(Contention(scheduler.roster))
         trainer = Trainer(term, saver, scheduler, events, journals)
         areas = stack.enter_context(closing(trainer.publisher.areas))
         stack.enter_context(saver.weights.fitting_threads())

@@ -66,7 +66,7 @@ class Plan(Batches):
     def round_of(self, steps: range, objective: Objective, model: Model) -> Round:
         """Return the round of these steps, which start from the `model`."""
         batches = [objective.batch(step, model) for step in steps]
-        split = _joined(steps, [each.split for each in batches]) if self.inner else batches[0].split
+        split = _joined(steps, batches) if self.inner else batches[0]
         whole = split.request("gradient_computation", steps.start)._replace(inner=self.inner)
         requests = [whole] if whole.leaves else []
         if self.leaves.are_jobs:

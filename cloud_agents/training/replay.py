@@ -43,8 +43,7 @@ def replay(
     replica = source.replica(device, (recorded and recorded.threads) or 1, objective.loss)
     tree = TreeSum(source.layout, CODECS[config.compression], device)
     weights, total = MasterWeights(config, fingerprint, start), Flat(source.layout)
-    target = Flat(source.layout)
-    target.fill(end.weights)
+    target = Flat(source.layout).fill(end.weights)
     moved = float(torch.dist(weights.masters.values, target.values))
 
     step = start.state.step if start else 0

@@ -38,9 +38,7 @@ class MasterWeights:
         self.initial: Callable[[], Flat] = cache(source.initial_weights)
 
         def restored(tensors: dict[str, Tensor]) -> Flat:
-            flat = Flat(source.layout)
-            flat.fill(tensors)
-            return flat
+            return Flat(source.layout).fill(tensors)
 
         def version(name: str) -> Flat:
             return restored(checkpoint.published[name]) if checkpoint else self.masters.clone()

@@ -29,7 +29,8 @@ PAGES = [
 def commands_in(page):
     for script, rest in PROGRAM.findall(page.read_text()):
         words = shlex.split(script + rest, comments=True)
-        yield words + ["--config", "config/train.yaml"] * (bool(script) and "--config" not in words)
+        needs_config = script and "--config" not in words
+        yield [*words, "--config", "config/train.yaml"] if needs_config else words
 
 
 def write_sheet(path, header):

@@ -35,6 +35,20 @@ def test_a_batch_too_small_for_the_pool_is_named_once(caplog):
     assert "about 1.3 times as fast with global_batch_size=8 batch_size=1" in message
 
 
+def test_an_agent_that_is_left_out_is_named_once_its_trial_is_over(caplog):
+    roster, kind = Roster("jobs", 15, None), "gradient_computation"
+    for name in ("first", "second"):
+        (member := roster.member(name, 0)).ready = True
+        member.speed.paces[kind].add(0.1)
+        member.speed.fetch.add(0.2)
+    watcher, roster.left_out = Advice(plan(), roster), {"second": 1}
+    for step in range(20):
+        watcher.on_round(step, [Share("first", kind, leaves=2, cost=2, seconds=0.2)], 1)
+        assert len(caplog.messages) == (step >= 7)
+    assert "Agent second idles, since its transfers slow those of the others" in caplog.text
+    assert "times as fast with compression=int8" in caplog.text
+
+
 @pytest.mark.parametrize("more", [{}, {"compression": "int4"}])
 def test_the_advised_settings_are_accepted(more):
     given = {"batch_size": 4, "gradient_accumulation_steps": 1, "jobs_per_step": 2, **more}

@@ -64,8 +64,7 @@ class Pool:
         self.now, self.seconds, self.jobs, self.ends = 0.0, seconds, {}, {}
         self.roster, self.steps = Roster("jobs", 15, Mock()), itertools.count(1)
         client = SimpleNamespace(create_job=self._create, cancel_job=self._cancel)
-        totals = SimpleNamespace(bytes_up=0, bytes_down=0, jobs_reissued=0)
-        self.attempts = Attempts(client, self.roster, 1e9, totals, Mock())
+        self.attempts = Attempts(client, self.roster, 1e9, Mock())
 
     def step(self, leaves, job_type="gradient_computation", groups=()):
         """Return the step's seconds, and the nodes that counted with their agents."""
@@ -113,6 +112,14 @@ def test_timing_a_far_slower_newcomer_costs_less_than_half_a_step(leaves):
     pool.step(leaves)
     pool.seconds["slow"] = 90 / leaves
     assert sum(pool.step(leaves)[0] for _ in range(100)) < 3 * 100.5
+
+
+def test_an_agent_that_is_left_out_works_only_if_no_other_is_there():
+    pool = Pool(first=1, second=1)
+    pool.roster.left_out = {"second": 1}
+    assert {agent for _ in range(3) for agent in pool.step(8)[1].values()} == {"first"}
+    pool.roster.set_aside("first", "it is broken")
+    assert set(pool.step(8)[1].values()) == {"second"}
 
 
 def test_an_equal_newcomer_takes_half_of_its_first_step():
