@@ -25,7 +25,7 @@ from cloud_agents.transport.store_folder import BUFFERS, tiers_of
 SIZES = struct.Struct("<QQ")
 ABSENT, COPIED, MAPPED = b"\0", b"\1", b"\2"
 SHARE_OF_MEMORY = 1 / 8
-RESIDENT_BUFFERS = 2  # A writer's further buffers leave its address space after each use.
+RESIDENT_BYTES = 2**28  # Beyond this and its first, a writer's buffers leave it after each use.
 
 
 class StoredFile:
@@ -202,8 +202,8 @@ class MappedStore:
             self._own = [each for each in self._own if each not in idle]
             mapping = Mapping(self._new_file(blob), writable=True)
             in_memory = mapping.stored.path.parent.name == BUFFERS
-            resident = sum(each.stays_resident for each in self._own)
-            mapping.stays_resident = in_memory and resident < RESIDENT_BUFFERS
+            held = sum(len(each.data) for each in self._own if each.stays_resident)
+            mapping.stays_resident = in_memory and (not held or held + blob.size < RESIDENT_BYTES)
             if in_memory:
                 self._own.append(mapping)
             return mapping
