@@ -30,10 +30,15 @@ def wait_in_layers(file: Path) -> None:
 
     def with_waits(replica, network, *arguments, **options):
         build(replica, network, *arguments, **options)
-        layers = blocks_of(network.model)
+        layers, overslept = blocks_of(network.model), 0.0
 
         def wait(_, inputs):
-            time.sleep(inputs[0].shape[:2].numel() * float(file.read_text()) / len(layers))
+            """A sleep lasts a little longer than it is asked to, so the next one is shorter."""
+            nonlocal overslept
+            began, tokens = time.monotonic(), inputs[0].shape[:2].numel()
+            end = began + tokens * float(file.read_text()) / len(layers) - overslept
+            time.sleep(max(0.0, end - time.monotonic()))
+            overslept = min(0.001, time.monotonic() - end)
 
         for layer in layers:
             layer.register_forward_pre_hook(wait)
