@@ -68,13 +68,14 @@ def measure(data: Path, folder: Path, agents: int) -> None:
         run.stop()
         for host in hosts:
             host.kill()
-    jobs = (after["steps"] - before["steps"]) * agents
+    ledger = list(read_journal(run.output / LEDGER))[before["steps"] : after["steps"]]
+    jobs = sum(len(line["agents"]) for line in ledger)
     each = {name: (after[name] - before[name]) / jobs for name in after}
     step = statistics.mean(step_seconds(run.steps()[before["steps"] - 1 : after["steps"]]))
-    ledger = list(read_journal(run.output / LEDGER))[before["steps"] : after["steps"]]
     working = {agent for line in ledger for agent in line["agents"]}
     print(
-        f"{agents} agents, {len(working)} at work, for each job: {1e3 * step / agents:.0f} ms, "
+        f"{agents} agents, {len(working)} at work, {jobs / len(ledger):.0f} jobs a step. "
+        f"For each job: {1e3 * step * len(ledger) / jobs:.0f} ms, "
         f"{each['requests']:.1f} requests, {each['conflicts']:.2%} conflicts, "
         f"{1e3 * each['couchdb']:.0f} ms of CouchDB's CPU and "
         f"{1e3 * each['coordinator']:.0f} ms of the coordinator's; the gateway had {gateway:.0f} MB"
