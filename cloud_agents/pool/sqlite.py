@@ -4,7 +4,6 @@ A reader that must wait leaves a loopback port in the file, and each write rings
 """
 
 import json
-import select
 import socket
 import sqlite3
 import threading
@@ -80,10 +79,9 @@ class SqliteDocuments:
         if found.documents or timeout <= 0:
             return found
         deadline = time.monotonic() + timeout
-        with self._bell(database, timeout) as bell:
+        with self._bell(database, timeout) as bell, suppress(TimeoutError, BlockingIOError):
             while not (found := self._changed(database, found.since, where)).documents:
-                if not select.select([bell], [], [], max(0, deadline - time.monotonic()))[0]:
-                    break
+                bell.settimeout(max(0, deadline - time.monotonic()))
                 bell.recv(1)
         return found
 

@@ -1,8 +1,9 @@
 """The contract of the document seam, on every back end."""
 
 import secrets
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -104,6 +105,16 @@ def test_a_wait_from_now_ends_at_the_next_write_that_fits(store, connect, db):
         other.put(db, {"_id": "blue", "colour": "blue"})
         other.put(db, {"_id": "new", "colour": "red"})
         assert ids(waiting.result()) == ["new"]
+
+
+def test_a_program_with_over_a_thousand_open_files_can_wait(connect, db):
+    with ExitStack() as stack:
+        try:
+            while stack.enter_context(socket.socket()).fileno() < 1100:
+                pass
+        except OSError:
+            pytest.skip("this system lets a process open too few files")
+        assert ids(stack.enter_context(connect()).changes(db, BEGINNING, 0.05, RED)) == []
 
 
 def test_a_dropped_database_is_missing_and_comes_back_empty(store, db):
