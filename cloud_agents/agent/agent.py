@@ -145,6 +145,7 @@ class Agent:
         finally:
             self._session = None
             halt.request(DeposedError("the term is over"))
+            tensors.release_buffers()
 
     def _stay_out(self, database: str, reason: str) -> NoReturn:
         log.warning("Staying out of this run: %s", reason)

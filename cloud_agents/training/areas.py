@@ -63,6 +63,7 @@ class Areas:
 
     def close(self) -> None:
         """Keep the last version for whoever asks. If the store is away, the next term tidies."""
+        self._tensors.release_buffers()
         with suppress(StoreError):
             for area in self._impatient.areas(self._name("")):
                 if area not in self._live[-1:]:

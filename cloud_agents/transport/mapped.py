@@ -26,6 +26,7 @@ SIZES = struct.Struct("<QQ")
 ABSENT, COPIED, MAPPED = b"\0", b"\1", b"\2"
 SHARE_OF_MEMORY = 1 / 8
 RESIDENT_BYTES = 2**28  # Beyond this and its first, a writer's buffers leave it after each use.
+OWN_BUFFERS = 32  # A writer keeps so many mapped for its next blobs, each with two open files.
 
 
 class StoredFile:
@@ -204,9 +205,14 @@ class MappedStore:
             in_memory = mapping.stored.path.parent.name == BUFFERS
             held = sum(len(each.data) for each in self._own if each.stays_resident)
             mapping.stays_resident = in_memory and (not held or held + blob.size < RESIDENT_BYTES)
-            if in_memory:
+            if in_memory and len(self._own) < OWN_BUFFERS:
                 self._own.append(mapping)
             return mapping
+
+    def release_buffers(self) -> None:
+        """Give up the buffers kept for the next blobs, so that others can use or remove them."""
+        with self._lock:
+            self._own = []
 
     def publish(self, mapping: Mapping) -> None:
         with disk_errors(self.folder), suppress(FileExistsError):

@@ -74,6 +74,12 @@ class Tensors:
     def areas(self, prefix: str) -> list[str]:
         return self._retry(self._chunks.areas, prefix)
 
+    def release_buffers(self) -> None:
+        """Free the memory kept for the next blobs. An idle process may never collect garbage."""
+        self._idle.clear()
+        if self._mapped:
+            self._mapped.release_buffers()
+
     # Weights and gradients
 
     def reserve(self, blob: Blob) -> HostBuffer:

@@ -98,7 +98,7 @@ class Lab:
         self.pool = Pool.open(self.connection)
         self.pool.documents.create_database(self.pool.name, "pool")
         self.client = CouchDBClient(self.pool)
-        self._agents, self._runs = [], []
+        self._agents, self._runs, self._pools = [], [], [self.pool]
 
     def add_agent(
         self, name="agent", *, meddle=None, before_chunk=None, connection=None, options=None, **more
@@ -108,7 +108,8 @@ class Lab:
             more["worker"] = meddled(meddle)
         if before_chunk:
             more["open_store"] = partial(Intercepted, before_chunk)
-        agent = Agent(Pool.open(connection or self.connection), options, **more)
+        self._pools.append(pool := Pool.open(connection or self.connection))
+        agent = Agent(pool, options, **more)
         agent.start()
         self._agents.append(agent)
         return agent
@@ -195,7 +196,8 @@ class Lab:
             run.exception(60)
         for database in self.pool.documents.databases(self.pool.name):
             self.pool.documents.drop_database(database)
-        self.pool.close()
+        for pool in self._pools:
+            pool.close()
         remove_store(self.store)
 
 

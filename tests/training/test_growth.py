@@ -1,5 +1,6 @@
 """Everything that grows has a bound, or a `clean` that frees it."""
 
+import gc
 import json
 import re
 import shutil
@@ -10,6 +11,8 @@ import pytest
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import load_settings
 from cloud_agents.training.loading import load_run
+from cloud_agents.transport.mapped import MappedStore
+from cloud_agents.transport.store_folder import BUFFERS, tiers_of
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -59,6 +62,21 @@ def test_a_pool_keeps_its_recent_databases_and_all_that_a_release_made(lab, comm
     for number in range(10):
         lab.train(max_steps=1, eval_fraction=0, output_dir=f"run{number}")
     assert job_databases(lab) == list(range(5, 15))
+
+
+@pytest.mark.parametrize("compression", ["none", "int8"])
+def test_a_run_that_is_over_gives_its_shared_memory_back(lab, request, compression):
+    def only_the_last_weights_are_left():
+        MappedStore(lab.store).trim()
+        return len(list((memory / BUFFERS).iterdir())) == 1
+
+    if (memory := tiers_of(lab.store)[0]) == lab.store:
+        pytest.skip("this system has no shared memory")
+    gc.disable()  # It may not run for hours in an idle agent, or in a notebook.
+    request.addfinalizer(gc.enable)
+    lab.add_agent()
+    lab.train(compression=compression)
+    wait_until(only_the_last_weights_are_left)
 
 
 def test_clean_frees_the_token_cache_but_not_what_a_run_has_open(

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from cloud_agents.errors import ConfigError, DiskError, MissingError, UnavailableError
@@ -68,6 +69,14 @@ def test_a_buffer_is_used_again_only_once_its_area_is_dropped(folder):
     write(store, "new", "c", b"c")
     assert len(buffers(folder)) == 2
     assert bytes(store.map(blob("new", "b")).data) == b"b" * SIZE
+
+
+def test_a_writers_open_files_do_not_grow_with_its_blobs(folder):
+    store, before = MappedStore(folder), psutil.Process().num_fds()
+    for number in range(300):
+        write(store, "new", str(number), b"a")
+    assert psutil.Process().num_fds() - before < 100
+    assert bytes(store.map(blob("new", "299")).data) == b"a" * SIZE
 
 
 def test_a_reader_learns_that_its_version_was_replaced_while_it_read(folder):
