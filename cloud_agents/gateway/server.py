@@ -8,7 +8,6 @@ from urllib.parse import unquote
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from filelock import FileLock, Timeout
 
 from cloud_agents.errors import (
     BadResultError,
@@ -23,6 +22,7 @@ from cloud_agents.errors import (
 from cloud_agents.gateway.chunks import ChunkRoutes, TooLargeError
 from cloud_agents.gateway.couchdb import CouchDB
 from cloud_agents.system import machine
+from cloud_agents.system.locks import take_lock
 from cloud_agents.transport.mapped import MappedStore
 from cloud_agents.transport.store_folder import create_store
 
@@ -53,11 +53,10 @@ def serve(
 
     machine.keep_freed_memory()
     create_store(folder)
+    in_use = ConfigError(f"another gateway is using {folder}. Give each pool its own.")
     try:
-        with FileLock(folder / ".gateway.lock", timeout=0):
+        with take_lock(folder / ".gateway.lock", in_use):
             asyncio.run(listen())
-    except Timeout:
-        raise ConfigError(f"another gateway is using {folder}. Give each pool its own.") from None
     except OSError as error:
         raise ConfigError(f"cannot listen on {address}:{port}: {error.strerror}") from None
 

@@ -10,8 +10,6 @@ from functools import partial
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from filelock import FileLock, Timeout
-
 from cloud_agents.checkpoints.folder import moved_away
 from cloud_agents.checkpoints.identity import claim_identity
 from cloud_agents.config import Settings
@@ -23,6 +21,7 @@ from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import standing_pool_for
 from cloud_agents.system.clock import Halt
+from cloud_agents.system.locks import take_lock
 from cloud_agents.transport.buffers import reserve_space
 
 SQLITE_FILE = FILE.with_name("pool.sqlite")
@@ -39,16 +38,12 @@ class InUseError(CloudAgentsError):
 def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connection]:
     """Run the pool. Its port and password stay the same between runs, so its agents come back."""
     folder = (config.output_dir / FILE).parent.resolve()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / "coordinator.lock", timeout=0))
-        except Timeout:
-            raise InUseError(
-                f"another coordinator is using {config.output_dir}, or `cloud-agents db` is. "
-                "Wait for it, or choose another output_dir. "
-                "A standby needs a database of its own: set COUCHDB_URL."
-            ) from None
+    in_use = InUseError(
+        f"another coordinator is using {config.output_dir}, or `cloud-agents db` is. "
+        "Wait for it, or choose another output_dir. "
+        "A standby needs a database of its own: set COUCHDB_URL."
+    )
+    with take_lock(folder / "coordinator.lock", in_use), ExitStack() as stack:
         connection = _start(config, stack)
         tensors = tensor_location(config.tensor_store)
         if config.tensor_store == "auto":

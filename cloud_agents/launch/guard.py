@@ -74,12 +74,11 @@ def main() -> None:
     threading.Thread(target=watch_parent, daemon=True).start()
     on_stop_signals(lambda _: None)  # It ends with its parent, and must then still tidy up.
     adopt_orphans()
-    folder = Path(order["folder"])
+    folder, store = Path(order["folder"]), Path(order["store"])
     with FileLock(folder / LOCK), tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        if store := order["store"] and Path(order["store"]):
-            remove_store(store)
-            create_store(store)
-            stack.callback(remove_store, store)
+        remove_store(store)
+        create_store(store)
+        stack.callback(remove_store, store)
         stack.callback(end_descendants)  # Neither has more to save, so a kill is their usual stop.
         print(json.dumps({"ready": True}), flush=True)
         names = [name for name in LOGS if order[name]]

@@ -7,14 +7,13 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from filelock import FileLock, Timeout
-
 from cloud_agents.errors import DiskError, StoreError
 from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
 from cloud_agents.pool.connection import STORE, Connection
 from cloud_agents.pool.documents import Json
 from cloud_agents.pool.http import Server
 from cloud_agents.system.child import Child
+from cloud_agents.system.locks import take_lock
 from cloud_agents.transport.chunks import GATEWAY_PATH
 from cloud_agents.transport.store_folder import store_id
 
@@ -77,19 +76,15 @@ def couchdb_server(
 ) -> Iterator[str]:
     """Run a CouchDB that has nothing in front of it, and yield its address once it answers."""
     folder, port = vacant(folder), free_port(port)
-    with guarded(folder, _couchdb(home, password, port, address), has_store=False) as guard:
+    with guarded(folder, _couchdb(home, password, port, address)) as guard:
         yield _await(f"{LOCAL}:{port}", guard, folder)
 
 
 def vacant(folder: Path) -> Path:
     """Return the folder once the servers of a run that was killed have left it."""
     folder = folder.resolve()
-    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    try:
-        with FileLock(folder / LOCK, timeout=START_SECONDS):
-            return folder
-    except Timeout:
-        raise StoreError(f"another CouchDB is using {folder}") from None
+    with take_lock(folder / LOCK, StoreError(f"another CouchDB is using {folder}"), START_SECONDS):
+        return folder
 
 
 def _couchdb(home: Path, password: str, port: int, address: str = LOOPBACK) -> Json:
@@ -99,10 +94,10 @@ def _couchdb(home: Path, password: str, port: int, address: str = LOOPBACK) -> J
 
 @contextmanager
 def guarded(
-    folder: Path, couchdb: Json | None = None, gateway: Sequence[str] = (), has_store: bool = True
+    folder: Path, couchdb: Json | None = None, gateway: Sequence[str] = ()
 ) -> Iterator[Child]:
     """Keep these up. The store's memory is given back even if this process is killed."""
-    guard, store = Child("cloud_agents.launch.guard"), has_store and str(folder / STORE.name)
+    guard, store = Child("cloud_agents.launch.guard"), str(folder / STORE.name)
     try:
         guard.send({"folder": str(folder), "store": store, "couchdb": couchdb, "gateway": gateway})
         with closing(guard.messages()) as messages:

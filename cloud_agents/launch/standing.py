@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import NoReturn
 from urllib.parse import urlsplit
 
-from filelock import FileLock, Timeout
-
 from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, StoreError
@@ -34,6 +32,7 @@ from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import RUNNING
 from cloud_agents.system import machine
 from cloud_agents.system.files import write_secret
+from cloud_agents.system.locks import take_lock
 from cloud_agents.system.processes import ProcessRecord
 
 log = logging.getLogger(__name__)
@@ -42,12 +41,9 @@ log = logging.getLogger(__name__)
 def run_standing_pool(flags: Address | None) -> NoReturn:
     """Keep the pool up until we are stopped. Without `flags` it is where it was the last time."""
     home, couchdb = machine.home_folder().resolve(), _couchdb()
-    (folder := (home / FILE).parent).mkdir(mode=0o700, parents=True, exist_ok=True)
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / "pool.lock", timeout=0))
-        except Timeout:
-            raise ConfigError(f"the pool in {home} is up already. Stop that one first.") from None
+    folder = (home / FILE).parent
+    is_up = ConfigError(f"the pool in {home} is up already. Stop that one first.")
+    with take_lock(folder / "pool.lock", is_up), ExitStack() as stack:
         address = _address(flags, folder)
         vacant(folder)  # The servers of a pool that was killed may still have the port.
         _check(address)

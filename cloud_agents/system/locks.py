@@ -1,11 +1,11 @@
-"""Waiting for another process of this machine, with a word to the user."""
+"""Lock files, which keep this machine's processes apart: one waits, or is refused."""
 
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 QUIET_SECONDS = 2
 
@@ -25,3 +25,12 @@ def waiting_for(path: Path, work: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def take_lock(path: Path, refusal: Exception, seconds: float = 0) -> "AcquireReturnProxy[FileLock]":
+    """Take the lock file of a private folder, or raise `refusal`. A `with` on it frees the lock."""
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        return FileLock(path, thread_local=False).acquire(seconds)
+    except Timeout:
+        raise refusal from None

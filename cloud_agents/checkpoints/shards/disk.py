@@ -7,12 +7,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Manifest, Shard, ShardSet
 from cloud_agents.system.files import atomic_write
+from cloud_agents.system.locks import take_lock
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import OnProgress, Tensors, require_shape
 
@@ -47,12 +47,9 @@ class ShardDisk:
 
     def __init__(self, root: Path, limit: int | None) -> None:
         self._root, self._limit = root, limit
-        self._lock = FileLock(root / ".lock", timeout=0, thread_local=False)
+        in_use = ConfigError(f"--shard-dir: another agent is using {root}")
         try:
-            root.mkdir(mode=0o700, parents=True, exist_ok=True)
-            self._lock.acquire()
-        except Timeout:
-            raise ConfigError(f"--shard-dir: another agent is using {root}") from None
+            self._lock = take_lock(root / ".lock", in_use).lock
         except OSError as error:
             raise ConfigError(f"--shard-dir: cannot write in {root} ({error.strerror})") from None
         self.sets: dict[str, ShardSet] = {}
