@@ -122,6 +122,6 @@ def measure(
     if checkpoint:
         step, weights = checkpoint.state.step, Flat(source.layout).fill(checkpoint.weights)
     else:
-        step, weights = 0, source.initial_weights()
+        step, weights = 0, initial()
     model = LocalModel(replica, tree, weights, initial, on_leaf)
     return Measured(step, corpus, config, evaluate(objective, model, step))

@@ -48,8 +48,7 @@ class Dispatch:
         for part in latest:
             if part.attempt and part.end > WORTH_A_COPY:
                 yield from self._relieve(part, part.attempt)
-        if futures:
-            yield from self._timings(futures[-1])
+        yield from self._timings(futures[-1])
 
     def _place(self, future: Future, missing: list[range]) -> Iterator[Offer]:
         """Share the nodes among whoever ends them soonest, even if that means waiting for them."""
@@ -103,16 +102,15 @@ class Dispatch:
 
     def _timings(self, future: Future) -> Iterator[Offer]:
         """Give a copy that nobody waits for to each idle agent that is untimed or seems slow."""
-
-        def seconds(member: Member) -> float:
-            lane = self.forecast.lane(member, future)
-            return member.delay(None) + lane.span(future.cost(future.node[:1]))
-
-        for member in self._idle(future):
-            rest = min(MAX_REST, 2**member.timings) * seconds(member)
-            is_rested = self._now - member.answered_at > rest
-            is_due = is_rested and seconds(member) > SLOW * min(map(seconds, self._members))
-            if not future.barred and (is_due or not member.speed.pace(future.request.job_type)):
+        if future.barred or not (idle := self._idle(future)):
+            return
+        leaf, lane = future.cost(future.node[:1]), self.forecast.lane
+        seconds = {each: each.delay(None) + lane(each, future).span(leaf) for each in self._members}
+        slow = SLOW * min(seconds.values())
+        for member in idle:
+            rest = min(MAX_REST, 2**member.timings) * seconds[member]
+            is_due = self._now - member.answered_at > rest and seconds[member] > slow
+            if is_due or not member.speed.pace(future.request.job_type):
                 node = _least_job(future, future.node, member)
                 yield Offer(future, node, member.id, is_timing=True)
 

@@ -11,7 +11,7 @@ from functools import partial
 
 from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
-from cloud_agents.errors import DivergedError, JobFailedError, MissingError
+from cloud_agents.errors import DivergedError, JobFailedError
 from cloud_agents.jobs import Heartbeat, Job, Params
 from cloud_agents.pool.documents import BEGINNING, Where
 from cloud_agents.scheduler.attempts import Attempts
@@ -161,8 +161,7 @@ class Scheduler:
         agent, node, area = str(job.agent), job.params.node, future.params.weights.area
         if not self.roster.trusts(agent):
             return
-        if area not in self._client.tensors.areas(area):
-            raise MissingError(f"the tensor store has lost {area}")
+        self._client.tensors.require_area(area)
         self._note("failed", agent=agent, job=job.key, text=text)
         if future.barred:  # It has a good result already, and this was only an audit.
             log.warning("%s cannot be audited on %s: %s", job.key, agent, text)

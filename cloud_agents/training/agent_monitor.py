@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.engine.files import model_files
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.errors import JobFailedError, MissingError
+from cloud_agents.errors import JobFailedError
 from cloud_agents.jobs import BASE_ID, BaseFiles
 from cloud_agents.scheduler.roster import Member, Roster
 from cloud_agents.training.areas import Areas
@@ -92,6 +92,5 @@ class AgentMonitor:
         files = {path.name: put(area, f"file-{n}", path) for n, path in enumerate(paths)}
         client.add(client.database, [BaseFiles(id=BASE_ID, files=files)])
         while not halt.reason:
-            if area not in client.tensors.areas(area):
-                raise MissingError(f"the tensor store has lost {area}")
+            client.tensors.require_area(area)
             clock.sleep(client.term.lease_seconds)

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from blake3 import blake3
 
-from cloud_agents.errors import BadResultError
+from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Manifest
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.system import machine
@@ -73,6 +73,10 @@ class Tensors:
 
     def areas(self, prefix: str) -> list[str]:
         return self._retry(self._chunks.areas, prefix)
+
+    def require_area(self, area: str) -> None:
+        if area not in self.areas(area):
+            raise MissingError(f"the tensor store has lost {area}")
 
     def release_buffers(self) -> None:
         """Free the memory kept for the next blobs. An idle process may never collect garbage."""
