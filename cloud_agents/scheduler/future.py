@@ -69,7 +69,7 @@ class Future:
             key=key,
             attempt=attempt,
             sequence=sequence,
-            offered_to=agent,
+            offered_to=agent or "nobody",  # Any agent could claim None, though it is replaced.
             params=self.params.replace(**part),
         )
 

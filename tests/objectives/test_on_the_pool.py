@@ -85,9 +85,7 @@ def test_a_lost_reference_is_computed_again_to_the_same_bits(
     calm = calm_runs(json.dumps(run_settings | longer))
     assert lab.train(**longer)["weights_sha256"] == calm["weights_sha256"]
     again = [job["params"] for job in done(lab, "reference") if "test" not in job["key"]]
-    # An agent that joins as the jobs are written may do a leaf twice.
-    leaves = {(p["step"], p["first_leaf"] + at) for p in again for at in range(p["leaves"])}
-    assert len(leaves) == 12
+    assert sum(each["leaves"] for each in again) == 12
 
 
 @pytest.mark.parametrize(

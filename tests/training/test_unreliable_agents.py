@@ -9,17 +9,44 @@ from types import SimpleNamespace
 
 import pytest
 
+from cloud_agents.agent.heartbeat import Heartbeater
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ForbiddenError, JobFailedError, MissingError, ProtocolError
 from cloud_agents.jobs import PROTOCOL, Heartbeat, Leader, Result
+from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.system.clock import Clock
 from tests.support.lab import begins, wait_until
 
 
 def at(version, job):
     return job.job_type == "gradient_computation" and job.params.version == version
+
+
+def test_an_agent_that_joins_as_the_first_jobs_are_written_does_none_twice(lab, monkeypatch):
+    listening, computed = threading.Event(), []
+
+    def before(owner, name, wait):
+        real = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a, **k: (wait(**k), real(*a, **k))[1])
+
+    def until_jobs_wait(state=None, **_):
+        if state == "ready":
+            listening.set()
+            wait_until(lambda: any(job["status"] == "pending" for job in lab.jobs()))
+
+    def note(job, compute):
+        computed.append(job)
+        return compute()
+
+    before(Heartbeater, "announce", until_jobs_wait)
+    before(Scheduler, "submit", lambda: wait_until(listening.is_set))
+    before(CouchDBClient, "cancel_job", lambda: wait_until(lambda: computed))
+    agent = lab.add_agent(meddle=note)
+    lab.train(max_steps=1)
+    assert {job.offered_to for job in computed} == {agent.id}
+    assert len({job.key for job in computed}) == len(computed)
 
 
 def test_an_agent_preempted_again_and_again_uses_up_no_retries(lab, calm):
