@@ -1,23 +1,26 @@
 """The package's functions. Each takes any setting as a keyword, and a YAML file as `config`."""
 
+import filecmp
 import hashlib
 import json
+import signal
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
-from concurrent.futures import wait as wait_for
+import threading
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from threading import Thread
+from types import FrameType
 from typing import Any, Literal, overload
 
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.loader import ConfigSource
 from cloud_agents.coordinator import Coordinator
-from cloud_agents.errors import DataError, explaining_the_system
+from cloud_agents.errors import DataError, StoppedError, explaining_the_system
 from cloud_agents.launch.running import announced
 from cloud_agents.reporting.console import display
 from cloud_agents.system.files import ROWS, partial_in, temporary
 from cloud_agents.system.libraries import quieten
+from cloud_agents.system.ownership import numbered
 
 Metrics = dict[str, Any]
 Data = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
@@ -53,8 +56,8 @@ def train(
     for key, given in {"data": data, "eval_data": eval_data}.items():
         settings |= {} if given is None else {key: _as_files(given, root)}
     coordinator = Coordinator(_settings(config, settings), functions=functions, callbacks=[tell])
-    with announced(root, is_command=False):
-        return _interruptibly(coordinator)
+    with announced(root, is_command=False), _saving_on_interrupt(coordinator):
+        return coordinator.train()
 
 
 def evaluate(
@@ -73,14 +76,14 @@ def evaluate(
     functions: dict[str, Function] = {}
     given = _settings(config, settings | _named(functions, rewards=rewards, scores=scores))
 
-    from cloud_agents.engine.devices import choose_device
+    from cloud_agents.engine.devices import choose_device, keeping_torch_state
     from cloud_agents.inference.evaluation import measure
     from cloud_agents.reporting.evaluations import figures_of
 
     with explaining_the_system(), display() as shown, tempfile.TemporaryDirectory() as scratch:
         files = None if data is None else _as_files(data, Path(scratch))
-        device = choose_device(given.agent_device)
-        found = measure(given, files, str(checkpoint), device, shown.computing, functions)
+        with keeping_torch_state(device := choose_device(given.agent_device)):
+            found = measure(given, files, str(checkpoint), device, shown.computing, functions)
     return figures_of(found) | {"answers": [each.as_record() for each in found.evaluation.answers]}
 
 
@@ -102,11 +105,11 @@ def generate(
     """Return the greedy answer to a text, or to each of a list of texts or of conversations."""
     given = _settings(config, settings)
 
-    from cloud_agents.engine.devices import choose_device
+    from cloud_agents.engine.devices import choose_device, keeping_torch_state
     from cloud_agents.inference.generation import Generator
 
-    with explaining_the_system():
-        generator = Generator.open(given, str(checkpoint), choose_device(given.agent_device))
+    with explaining_the_system(), keeping_torch_state(device := choose_device(given.agent_device)):
+        generator = Generator.open(given, str(checkpoint), device)
         each: list[Prompt] = [prompts] if isinstance(prompts, str) else prompts
         questions = [generator.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
         answers = list(
@@ -173,7 +176,9 @@ def _as_files(data: Data, root: Path) -> list[str]:
                 for number, row in enumerate(data, 1):
                     digest.update(line := _line(row, number))
                     file.write(line)
-            return [str(partial.replace(folder / f"rows-{digest.hexdigest()[:12]}.jsonl"))]
+            names = numbered(folder / f"rows-{digest.hexdigest()[:12]}.jsonl")
+            free = (p for p in names if not p.exists() or filecmp.cmp(p, partial, shallow=False))
+            return [str(partial.replace(next(free)))]
 
 
 def _line(row: object, number: int) -> bytes:
@@ -183,21 +188,30 @@ def _line(row: object, number: int) -> bytes:
     return f"{text}\n".encode()
 
 
-def _interruptibly(coordinator: Coordinator) -> dict[str, Any]:
-    """Train in a thread, since an interrupt in the middle of a step would leave nothing to save."""
-    ending: Future[dict[str, Any]] = Future()
+@contextmanager
+def _saving_on_interrupt(coordinator: Coordinator) -> Iterator[None]:
+    """Put off a first KeyboardInterrupt, which in the middle of a step would leave nothing to save."""
+    before, heard = signal.getsignal(signal.SIGINT), list[KeyboardInterrupt]()
+    if threading.current_thread() is not threading.main_thread() or not callable(before):
+        yield
+        return
 
-    def work() -> None:
+    def hear(number: int, frame: FrameType | None) -> None:
         try:
-            ending.set_result(coordinator.train())
-        except BaseException as error:
-            ending.set_exception(error)
+            before(number, frame)
+        except KeyboardInterrupt as interrupt:
+            if heard or coordinator.loaded is None:
+                raise
+            heard.append(interrupt)
+            coordinator.stop()
 
-    Thread(target=work, name="coordinator", daemon=True).start()
+    signal.signal(signal.SIGINT, hear)
     try:
-        wait_for([ending])
-    except KeyboardInterrupt:
-        coordinator.stop()
-        wait_for([ending])
-        raise
-    return ending.result()
+        yield
+    except StoppedError:
+        if not heard:
+            raise
+    finally:
+        signal.signal(signal.SIGINT, before)
+    if heard:
+        raise heard[0]

@@ -30,6 +30,7 @@ from cloud_agents.reporting.console import Display, display
 from cloud_agents.system import machine
 from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.system.signals import BROKEN_PIPE
+from cloud_agents.system.user_code import offering_this_thread
 from cloud_agents.transport.stores import choose_store
 
 if TYPE_CHECKING:
@@ -63,7 +64,8 @@ class Coordinator:
 
     async def coordinate_training(self, overrides: Overrides = ()) -> dict[str, Any]:
         """Run `train` in a thread. Cancelling it saves a checkpoint and stops the run."""
-        run = asyncio.ensure_future(asyncio.to_thread(self.train, overrides))
+        with offering_this_thread():
+            run = asyncio.ensure_future(asyncio.to_thread(self.train, overrides))
         try:
             return await asyncio.shield(run)
         except asyncio.CancelledError:

@@ -24,8 +24,16 @@ class NoPoolError(ConfigError):
     """Nothing names a pool, and no run has started one."""
 
 
+class OtherRunError(ConfigError):
+    """The folder, or the holders, have a run with other data or settings."""
+
+
 class DataError(InputError):
     """A data file cannot be read, or holds nothing to train on."""
+
+
+class ColumnsError(DataError, ConfigError):
+    """A file's columns are not those that the objective or the settings need."""
 
 
 class ScoreError(InputError):

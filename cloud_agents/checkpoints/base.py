@@ -11,13 +11,14 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.system.files import IDENTITY, atomic_folder
+from cloud_agents.system.files import IDENTITY
+from cloud_agents.system.ownership import OwnFiles
 
 FOLDER, ORIGIN = "base", ".origin"
 
 
 def kept_base(root: Path) -> Path | None:
-    return root / FOLDER if (root / FOLDER / ORIGIN).exists() else None
+    return root / FOLDER if OwnFiles(root).has(root / FOLDER / ORIGIN) else None
 
 
 def with_kept_base(config: Settings) -> Settings:
@@ -42,12 +43,12 @@ def keep_base(config: Settings, source: ModelSource) -> None:
     folder, kept = source.folder, config.output_dir.resolve() / FOLDER
     if not (folder and source.base and folder != kept and (folder.parent / IDENTITY).exists()):
         return
-    if kept.exists() and not (kept / ORIGIN).exists():
-        raise ConfigError(f"{kept} is in the way of the run's copy of its base model. Move it.")
+    own = OwnFiles(kept.parent)
+    if not own.has(kept / ORIGIN):
+        own.require_free([kept])
     try:
-        shutil.rmtree(kept, ignore_errors=True)
-        with atomic_folder(kept) as partial:
-            shutil.copytree(folder, partial, copy_function=_link, dirs_exist_ok=True)
+        with own.writing(kept) as partial:
+            shutil.copytree(folder, partial, copy_function=_link)
             (partial / ORIGIN).unlink(missing_ok=True)
             (partial / ORIGIN).write_text(json.dumps([str(folder), config.model_id]), "utf-8")
             if files.folder_sha256(partial, source.recipe.remote_code) != source.base.sha256:

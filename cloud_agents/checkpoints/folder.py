@@ -1,14 +1,24 @@
 """The output folder, and the fence that keeps a deposed coordinator from changing it."""
 
+import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from cloud_agents.errors import DeposedError, DiskError
-from cloud_agents.system.files import TERMS, atomic_write, delete, partial_in, sync, temporary
+from cloud_agents.errors import ConfigError, DeposedError, DiskError, OtherRunError
+from cloud_agents.system.files import (
+    TERMS,
+    atomic_write,
+    delete,
+    listing,
+    partial_in,
+    temporary,
+)
+from cloud_agents.system.ownership import OwnFiles, numbered
 
 SUMMARY, FAILURE = "summary.json", "failure.txt"
+REPORT, PICTURE = "report.html", "metrics.png"
 SPARE_BYTES = 32 * 2**20
 
 
@@ -26,28 +36,21 @@ def moved_away(root: Path) -> DiskError:
     )
 
 
-def listing(folder: Path) -> list[Path]:
-    """Return what a folder holds. Unlike `glob`, this never takes an unreadable one for empty."""
-    try:
-        return list(folder.iterdir())
-    except (FileNotFoundError, NotADirectoryError):
-        return []
+def note_failure(root: Path, error: Exception | None) -> None:
+    """Keep the reason why the folder's run failed, or with None forget it."""
+    with suppress(OSError, ConfigError):
+        if error is None:
+            OwnFiles(root).remove(root / FAILURE)
+        elif not isinstance(error, OtherRunError):  # That says nothing of the folder's own run.
+            OwnFiles(root).write(root / FAILURE, f"{error}\n".encode(errors="replace"))
 
 
-def replace_file(root: Path, name: str | Path, content: bytes) -> None:
-    """Write a file of the output folder whole or not at all, where no term holds the folder."""
+def write_state(root: Path, name: str | Path, content: bytes) -> None:
+    """Write one of the files that only we read, whole or not at all."""
+    OwnFiles(root).claim(root / TERMS)
     (root / TERMS).mkdir(exist_ok=True)
     with atomic_write(root / name, partial_in(root / TERMS), fsync=True) as partial:
         partial.write_bytes(content)
-
-
-def note_failure(root: Path, error: Exception | None) -> None:
-    """Keep the reason why the folder's run failed, or with None forget it."""
-    with suppress(OSError):
-        if error is None:
-            (root / FAILURE).unlink()
-        else:
-            (root / FAILURE).write_text(f"{error}\n", "utf-8", errors="replace")
 
 
 def last_term(root: Path) -> int:
@@ -64,7 +67,10 @@ class TermFolder:
         self.root = root
         self._term = term
         self._own = root / TERMS / str(term)
+        # A library may have made our folder again after it was moved, so each write checks.
+        self.files = OwnFiles(root, scratch=self._own, check=self.check)
         with self._translated():
+            self.files.claim(root / TERMS)
             try:
                 self._own.mkdir(parents=True)
             except FileExistsError:
@@ -73,7 +79,7 @@ class TermFolder:
             for earlier in _terms(root):
                 if earlier < term:
                     with suppress(FileNotFoundError):
-                        self._remove(root / TERMS / str(earlier))
+                        delete((root / TERMS / str(earlier)).rename(partial_in(self._own)))
             self.check()
 
     def check(self) -> None:
@@ -94,10 +100,9 @@ class TermFolder:
             )
 
     @contextmanager
-    def writing(self, name: str) -> Iterator[Path]:
+    def writing(self, name: str, *, grows: bool = False) -> Iterator[Path]:
         """Yield a path for a file or a folder, which becomes `name` if the block ends well."""
-        partial, final = self._own / Path(name).name, self.root / name
-        with self._translated(), atomic_write(final, partial, fsync=True, rename=self._publish):
+        with self._translated(), self.files.writing(self.root / name, grows=grows) as partial:
             yield partial
 
     @contextmanager
@@ -109,25 +114,15 @@ class TermFolder:
 
     def remove(self, path: Path) -> None:
         with self._translated():
-            if path.exists():
-                self.check()
-                self._remove(path)
+            self.files.remove(path)
 
-    def rename(self, path: Path, name: str) -> None:
+    def set_aside(self, path: Path, suffix: str) -> None:
+        """Give the file a name that ends so, and that no other has."""
+        names = numbered(path.with_name(path.name + suffix))
         with self._translated():
             self.check()
-            path.replace(self._own / name).replace(path.with_name(name))
-
-    def _publish(self, partial: Path, final: Path) -> None:
-        self.check()  # A library may have made our folder again after it was moved.
-        final.parent.mkdir(exist_ok=True)
-        if final.is_dir():
-            self._remove(final)
-        partial.replace(final)
-        sync(final.parent)
-
-    def _remove(self, path: Path) -> None:
-        delete(path.rename(partial_in(self._own)))
+            free = next(each for each in names if not os.path.lexists(each))
+            path.replace(self._own / free.name).replace(free)
 
     @contextmanager
     def _translated(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from cloud_agents.checkpoints.folder import SUMMARY, replace_file
+from cloud_agents.checkpoints.folder import write_state
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Name
 from cloud_agents.pool.connection import FILE, Connection
@@ -20,6 +20,7 @@ from cloud_agents.system.files import (
     partial_in,
     read_versioned,
 )
+from cloud_agents.system.ownership import OwnFiles
 
 FORMAT = 1
 HOME = Path(TERMS, "home")  # It holds the path at which the folder was last used.
@@ -48,13 +49,8 @@ def establish(root: Path, new: Identity) -> Identity:
     """
     if found := claim_identity(root):
         return found
-    for name in ("model", "adapter", "checkpoints", "metrics.jsonl", SUMMARY):
-        if (root / name).exists() and not (root / TERMS).exists():
-            raise ConfigError(
-                f"output_dir: {root} holds a {name} that no run made, and a run would replace it. "
-                "Choose an empty folder."
-            )
     try:
+        OwnFiles(root).claim(root / TERMS)
         (root / TERMS).mkdir(parents=True, exist_ok=True)
         partial = partial_in(root / TERMS)
         with atomic_write(root / IDENTITY, partial, fsync=True, rename=_rename_unless_present):
@@ -72,11 +68,12 @@ def claim_identity(root: Path) -> Identity | None:
         home, here = _home_of(root), root.resolve()
         if home and home != here and _is_copy(root, home, identity):
             log.info("%s is a copy of %s, and is now a run of its own.", root, home)
-            (root / FILE).unlink(missing_ok=True)  # Its address and password are the original's.
+            if OwnFiles(root).has(root / FILE.parent):  # It has the original's address and login.
+                (root / FILE).unlink(missing_ok=True)
             identity = identity.model_copy(update={"run_id": secrets.token_hex(4)})
-            replace_file(root, IDENTITY, identity.model_dump_json().encode())
+            write_state(root, IDENTITY, identity.model_dump_json().encode())
         if home != here or not (root / HOME).exists():
-            replace_file(root, HOME, os.fsencode(here))
+            write_state(root, HOME, os.fsencode(here))
     except OSError as error:
         raise _cannot_write(root, error) from None
     return identity

@@ -1,5 +1,6 @@
 """A JSON Lines file that grows with the run and is cut back to the checkpoint on a resume."""
 
+import io
 import json
 import os
 import shutil
@@ -59,21 +60,26 @@ class Journal:
 
     def __init__(self, folder: TermFolder, name: str, keep: Callable[[Line], bool]) -> None:
         self._folder, self._name, self._path = folder, name, folder.root / name
+        self._file: BinaryIO = io.BytesIO()
         self._kept: list[bool] | None = [keep(line) for line in read_journal(self._path)]
         with self._replacing() as file, suppress(FileNotFoundError), self._path.open("rb") as old:
             shutil.copyfileobj(old, file)
 
     def cut_back(self) -> None:
         if self._kept is not None:
-            self._file.close()
             with self._replacing() as file:
                 lines = compress(read_journal(self._path), self._kept)
                 file.writelines(json.dumps(line).encode() + b"\n" for line in lines)
             self._kept = None
 
     def append(self, line: Line) -> None:
+        text = json.dumps(line).encode() + b"\n"
         with self._appending():
-            self._file.write(json.dumps(line).encode() + b"\n")
+            if self._file.tell():
+                self._file.write(text)
+                return
+            with self._replacing() as file:  # It is known as ours by its first line.
+                file.write(text)
 
     def sync(self) -> None:
         with self._appending():
@@ -84,7 +90,8 @@ class Journal:
 
     @contextmanager
     def _replacing(self) -> Iterator[BinaryIO]:
-        with self._folder.writing(self._name) as partial:
+        self._file.close()
+        with self._folder.writing(self._name, grows=True) as partial:
             with partial.open("wb") as file:
                 yield file
             # Windows cannot rename a file that is open, so there the file is opened afterwards.

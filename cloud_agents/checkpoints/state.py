@@ -1,6 +1,7 @@
 """How far a run has come, and which settings it may be resumed with."""
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -8,7 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from cloud_agents.config import Settings
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.errors import ConfigError
+from cloud_agents.errors import ConfigError, OtherRunError
 from cloud_agents.jobs import MIXED_PROFILES, Profile
 
 # Every other setting decides the result, so a run resumes only with the value that it had.
@@ -26,7 +27,7 @@ NOT_DECISIVE = {
     # These are of the output, the agents and the pool.
     *("output_dir", "run_name", "scores", "eval_steps", "show_answers", "export_dtype"),
     *("save_steps", "save_minutes", "save_total_limit", "keep_epochs", "report_to"),
-    *("lease_seconds", "job_timeout", "audit_fraction", "checkpoint_replicas"),
+    *("lease_seconds", "job_timeout", "reward_timeout", "audit_fraction", "checkpoint_replicas"),
     *("pool", "tensor_store", "embedded_database", "open_to_lan", "ray_address"),
     *(name for name in Settings.model_fields if name.startswith(("agent", "couchdb_"))),
 }
@@ -39,14 +40,14 @@ ALWAYS_STATED = {
     *("adam_epsilon", "max_grad_norm", "seed", "precision", "mode", "compression"),
 }
 DEFAULTS = Settings().model_dump(mode="json", exclude=NOT_DECISIVE) | {"the adapter": None}
-READING = 2
+READING = 3
 
 
 class RunFingerprint(BaseModel):
     """A fingerprint holds all that decides where a run's steps lead.
 
     `reading` is the version of how rows become tokens. `newly_read` names what this run's rows
-    have that the first read in another way, and `rereads` lets such a run go on.
+    have that an earlier one read in another way, and `rereads` lets such a run go on.
     `split` has the settings that decide the leaves. `rewards` has a hash of each one's source.
     """
 
@@ -60,7 +61,7 @@ class RunFingerprint(BaseModel):
     rewards: dict[str, str] = {}
     held_out_sha256: str | None = None
     reading: int = 1
-    newly_read: tuple[str, ...] = Field(default=(), exclude=True)
+    newly_read: Mapping[str, int] = Field(default_factory=dict, exclude=True)
     has_fixed_jobs: bool = Field(default=False, exclude=True)
     rereads: bool = Field(default=False, exclude=True)
 
@@ -110,29 +111,31 @@ class RunFingerprint(BaseModel):
             found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
         return found
 
-    def corrects(self, earlier: "RunFingerprint") -> bool:
-        """Say whether the tokens differ where an earlier release misread such rows."""
+    def corrects(self, earlier: "RunFingerprint") -> list[str]:
+        """Return what an earlier release misread in these rows, if the tokens differ."""
         differs = self.settings["data_sha256"] != earlier.settings["data_sha256"]
-        return differs and earlier.reading < self.reading and bool(self.newly_read)
+        return [
+            what for what, since in self.newly_read.items() if differs and earlier.reading < since
+        ]
 
     def require_continues(
         self, earlier: "RunFingerprint", where: object, setting: str = "output_dir"
     ) -> None:
         """Refuse to resume `earlier`. Another value of `setting` would start a new run."""
         differences = self.differences(earlier)
-        if self.corrects(earlier):
+        if misread := self.corrects(earlier):
             differences = [
                 text for text in differences if not text.startswith(("data_", "the run had"))
             ]
             if not (differences or self.rereads):
                 raise ConfigError(
-                    f"{where} holds a run of version 0.1.0, which misread what these rows have: "
-                    f"{'; '.join(self.newly_read)}.\nChoose another {setting} to start anew. "
+                    f"{where} holds a run of an earlier release, which misread what these rows have: "
+                    f"{'; '.join(misread)}.\nChoose another {setting} to start anew. "
                     "Or set reread_data=true to go on from its weights with the right reading, "
                     "which is not bit-exact. Its checkpoints still export."
                 )
         if differences:
-            raise ConfigError(
+            raise OtherRunError(
                 f"{where} holds a run with other data or settings:\n  "
                 + "\n  ".join(differences)
                 + f"\nPut them back to resume it, or choose another {setting} to start anew."
@@ -205,6 +208,8 @@ class RunState(BaseModel):
             self.submitted, self.unapplied, self.evaluations_without_gain = self.step, [], 0
         if fingerprint.rewards != earlier.rewards:
             self.end_exactness(f"the rewards changed {at}")
+            self.best_step = self.best_eval_loss = None
+        if earlier.held_out_sha256 not in (None, fingerprint.held_out_sha256):
             self.best_step = self.best_eval_loss = None
         fixed = fingerprint.has_fixed_jobs or (self.profile and self.profile.parallel)
         names = ("batch_size", "jobs_per_step") if fixed else ("batch_size",)

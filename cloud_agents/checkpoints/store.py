@@ -6,9 +6,10 @@ from contextlib import suppress
 from pathlib import Path
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.checkpoints.folder import TermFolder, listing
+from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, DamagedError, DiskError
+from cloud_agents.system.files import listing
 
 FOLDER = "checkpoints"
 NAME = re.compile(r"checkpoint_(epoch|step)_(\d+)\.pt")
@@ -38,7 +39,7 @@ class CheckpointStore:
             while self._damaged:  # Rotation would take them for newer than this one.
                 path, stamp = self._damaged.popitem()
                 if stamp and _stamp(path) == stamp:  # The user may have fixed or removed it.
-                    folder.rename(path, f"{path.name}.damaged")
+                    folder.set_aside(path, ".damaged")
         for step, path in self._numbered("step")[: -config.save_total_limit]:
             if step != best:
                 folder.remove(path)
@@ -49,6 +50,10 @@ class CheckpointStore:
 
     def paths(self) -> list[Path]:
         return [path for kind in ("epoch", "step") for _, path in self._numbered(kind)]
+
+    def unreadable(self) -> list[Path]:
+        """Return the files that have a checkpoint's name, and do not open as one."""
+        return [path for path in self.paths() if not _opened(path)]
 
     def by_step(self) -> dict[int, Path]:
         """Return the checkpoints whose step can be told, oldest first."""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.checkpoints.identity import claim_identity
+from cloud_agents.cli.parser import JOIN
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
@@ -38,7 +39,8 @@ def connection_of(arguments: Namespace) -> Connection:
     named_a_run = arguments.config or any(
         override.startswith(("output_dir=", "couchdb_url=")) for override in arguments.overrides
     )
-    token = arguments.join or (None if named_a_run else os.environ.get("CLOUD_AGENTS_JOIN"))
+    is_in_environment = arguments.join == f"${JOIN}" or not (arguments.join or named_a_run)
+    token = os.environ.get(JOIN) if is_in_environment else arguments.join
     connection = _joined(token) if token else _of_run(settings_of(arguments))
     if arguments.url:
         connection = connection.at(arguments.url)

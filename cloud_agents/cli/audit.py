@@ -20,7 +20,7 @@ def run(arguments: Namespace) -> int:
     start = _start(root, arguments.start, end.state.step)
     # The files may have moved since. All else is as the checkpoint has it.
     moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer", "rewards"}
-    kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code"})
+    kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code", "reward_timeout"})
     config = end.settings(**kept, scores=None)
     require_named_code(config, given)
     plan, fingerprint, _ = load_run(config)

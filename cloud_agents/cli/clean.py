@@ -9,7 +9,6 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
-from cloud_agents.checkpoints.folder import replace_file
 from cloud_agents.checkpoints.identity import Identity, claim_identity
 from cloud_agents.checkpoints.journal import EVENTS, read_journal
 from cloud_agents.checkpoints.shards.disk import ShardDisk
@@ -24,6 +23,7 @@ from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.units import size
 from cloud_agents.system.files import IDENTITY
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.transport.stores import reachable_stores
 
 # Each thing that could go, with the call that removes it.
@@ -75,11 +75,11 @@ def _old_databases(config: Settings) -> Removals:
 def _events(config: Settings) -> Removals:
     def rewrite() -> None:
         kept = (json.dumps(line) + "\n" for line in read_journal(path) if line["event"] != "job")
-        replace_file(config.output_dir, EVENTS, "".join(kept).encode())
+        own.write(path, "".join(kept).encode())
 
     with _stopped_run(config):
-        path = config.output_dir / EVENTS
-        if jobs := sum(line["event"] == "job" for line in read_journal(path)):
+        own, path = OwnFiles(config.output_dir), config.output_dir / EVENTS
+        if own.has(path) and (jobs := sum(line["event"] == "job" for line in read_journal(path))):
             yield f"the times of {jobs:,} jobs from {path}", rewrite
 
 

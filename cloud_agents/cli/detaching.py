@@ -14,6 +14,7 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import ConfigError
 from cloud_agents.launch.running import running
 from cloud_agents.launch.services import program
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.system.signals import HANG_UP, on_stop_signals
 
 LOG = "train.log"
@@ -44,7 +45,7 @@ def detach(arguments: Namespace, root: Path) -> int:
     config = ["--config", arguments.config] if arguments.config else []
     words = [sys.executable, "-P", "-u", "-m", "cloud_agents.cli", arguments.command]
     root.mkdir(parents=True, exist_ok=True)
-    with (root / LOG).open("ab") as log, (root / LOG).open("rb") as written:
+    with OwnFiles(root).open_log(root / LOG) as log, Path(log.name).open("rb") as written:
         written.seek(0, 2)
         child = subprocess.Popen(
             [*words, *config, *arguments.overrides],
@@ -62,7 +63,7 @@ def detach(arguments: Namespace, root: Path) -> int:
             raise
     if status is None:
         stop = shlex.join([program(), "stop", f"output_dir={root}"])
-        print(f"It goes on as process {child.pid}, and its log is {root / LOG}. To stop it: {stop}")
+        print(f"It goes on as process {child.pid}, and its log is {log.name}. To stop it: {stop}")
     return status or 0
 
 

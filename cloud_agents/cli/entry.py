@@ -9,8 +9,9 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NoReturn
 
-from cloud_agents.cli.parser import build_parser
-from cloud_agents.errors import CloudAgentsError, StoppedError, explaining_the_system
+from cloud_agents.cli.parser import JOIN, build_parser
+from cloud_agents.errors import CloudAgentsError, InputError, StoppedError, explaining_the_system
+from cloud_agents.system import user_code
 from cloud_agents.system.libraries import quieten
 from cloud_agents.system.signals import on_stop_signals
 
@@ -27,7 +28,10 @@ def interrupt(number: int) -> NoReturn:
 
 
 def main(argv: Sequence[str] | None = None) -> NoReturn:
+    if argv is None:
+        _hide_token()
     quieten()
+    user_code.abandon = _exit_with
     on_stop_signals(interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):  # Its encoding may lack a letter of the user's.
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -56,6 +60,25 @@ def execute(argv: Sequence[str]) -> int:
     except CloudAgentsError as error:
         _say(f"error: {error}")
         return error.exit_status
+
+
+def _exit_with(error: Exception) -> None:
+    _say(f"error: {error}")
+    os._exit(InputError.exit_status)
+
+
+def _hide_token() -> None:
+    """Start again with the token in the environment, since every user can see the arguments."""
+    for index, word in enumerate(sys.orig_argv):
+        token = word.removeprefix("--join=")
+        is_given = token != word or sys.orig_argv[index - 1] == "--join"
+        if is_given and token.lstrip().startswith(("ca1.", "ca2.")) and os.name == "posix":
+            words = [
+                *sys.orig_argv[1:index],
+                word.replace(token, f"${JOIN}"),
+                *sys.orig_argv[index + 1 :],
+            ]
+            os.execve(sys.executable, [sys.executable, *words], os.environ | {JOIN: token})
 
 
 def _parse(argv: Sequence[str]) -> Namespace:

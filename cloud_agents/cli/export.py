@@ -19,7 +19,7 @@ def run(arguments: Namespace) -> None:
     if arguments.dtype:
         arguments.overrides.append(f"export_dtype={arguments.dtype}")
     config, gguf = settings_of(arguments), arguments.gguf and arguments.gguf.lower()
-    step, target = export_checkpoint(
+    step, target, files = export_checkpoint(
         config, arguments.checkpoint, arguments.to, adapter=arguments.adapter, gguf=gguf
     )
     print(f"Exported step {step} to {target}")
@@ -29,14 +29,15 @@ def run(arguments: Namespace) -> None:
             f"For Ollama: {shlex.join(['ollama', 'create', name, '-f', str(target / 'Modelfile')])}"
         )
     if arguments.push:
-        _push(target, arguments.push, private=not arguments.public)
+        _push(target, files, arguments.push, private=not arguments.public)
 
 
-def _push(folder: Path, repository: str, *, private: bool) -> None:
-    api = HfApi()
+def _push(folder: Path, files: list[Path], repository: str, *, private: bool) -> None:
+    """Upload the export's own files, and none of the user's beside them."""
+    api, names = HfApi(), [path.relative_to(folder).as_posix() for path in files]
     try:
         url = api.create_repo(repository, private=private, exist_ok=True)
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder)
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, allow_patterns=names)
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
         raise CloudAgentsError(
             f"the Hub did not take {repository}: {' '.join(str(error).split())}\n"

@@ -3,6 +3,8 @@
 from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 
+JOIN = "CLOUD_AGENTS_JOIN"
+
 
 def _count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 2**31:

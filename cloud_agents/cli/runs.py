@@ -13,6 +13,7 @@ from cloud_agents.launch.running import running
 from cloud_agents.reporting.comparison import page
 from cloud_agents.reporting.console import display, plain
 from cloud_agents.reporting.runs import Comparison, find_runs, read_run
+from cloud_agents.system.ownership import OwnFiles
 
 FORMAT = 1
 PAGE = "comparison.html"
@@ -38,9 +39,9 @@ def show(roots: Sequence[Path], place: Path, *, as_json: bool = False) -> None:
     going = running()
     runs = [read_run(root, is_running=any(each.has(root) for each in going)) for root in roots]
     comparison = Comparison(runs, place)
-    path = place / PAGE
+    own, path = OwnFiles(place), place / PAGE
     try:  # First, since the table's reader may leave early.
-        path.write_text(page(comparison), "utf-8", errors="replace")
+        own.write(path := own.free_path(path), page(comparison).encode(errors="replace"))
         outcome = f"Their curves are in {path}"
     except OSError as error:
         outcome = f"Cannot write {path}: {error.strerror}."

@@ -101,6 +101,7 @@ class Settings(Group):
     grpo: Grpo = Grpo()
     rewards: str | list[str] | None = None
     scores: str | list[str] | None = None
+    reward_timeout: Positive = 600
     max_new_tokens: Annotated[int, Field(ge=1, le=2**20)] = 256
 
     # The batch and the length of the run

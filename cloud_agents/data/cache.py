@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -17,17 +18,19 @@ from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_write
 from cloud_agents.system.locks import waiting_for
 
-VERSION = 3
+VERSION = 4
 """Raised whenever the same input would give other tokens, masks or notes, or another layout."""
 
 _MANIFEST = "manifest.json"
+_ENTRY = re.compile(r"[0-9a-f]{64}(\.partial)?")
 
 
 class SourceReport(BaseModel):
     is_stream: bool
     highest_token: int
     notes: list[str]
-    newly_read: list[str]
+    newly_read: dict[str, int]
+    has_named_columns: bool | None  # A source without rows has no say.
 
 
 class Manifest(BaseModel):
@@ -67,7 +70,7 @@ def idle_entries() -> Iterator[Path]:
     """
     mapped = machine.mapped_files()
     for folder in sorted(machine.cache_folder().resolve().glob("tokens-v*/*/")):
-        if folder.is_dir() and not mapped & set(folder.iterdir()):
+        if _ENTRY.fullmatch(folder.name) and folder.is_dir() and not mapped & set(folder.iterdir()):
             with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
                 yield folder
 

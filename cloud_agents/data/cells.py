@@ -3,6 +3,8 @@
 import json
 import math
 import re
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 from cloud_agents.data.readers.json_rows import DECODER, Number
@@ -13,6 +15,7 @@ class MalformedError(Exception):
     """The row must be fixed."""
 
 
+@lru_cache(maxsize=4096)
 def fold(name: str) -> str:
     """Return a column's name without the case and spacing that people vary."""
     return re.sub(r"[\s_\ufeff-]+", " ", normalise(name)).strip().casefold()
@@ -59,6 +62,20 @@ def parsed(value: object) -> Any:
         return DECODER.decode(value)
     except (ValueError, RecursionError):
         return value
+
+
+def cell_at(cells: Mapping[str, object], name: str) -> object:
+    """Return a column's cell, or what a dotted name leads to in its objects and lists, or None."""
+    if name in cells:
+        return cells[name]
+    found: object = cells
+    for key in name.split("."):
+        if isinstance(found := parsed(found), list):
+            found = dict(zip(map(str, range(len(found))), found, strict=True))
+        if not isinstance(found, Mapping):
+            return None
+        found = next((each for own, each in found.items() if fold(str(own)) == fold(key)), None)
+    return found
 
 
 def typed(value: object) -> Any:

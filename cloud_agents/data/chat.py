@@ -86,6 +86,32 @@ class Chat:
         answered = conversation._replace(turns=[*conversation.turns, _MARKED])
         return self._template.accepted(answered)[1].rpartition(MARKER)[0]
 
+    def is_rendered(self, conversation: Conversation) -> bool:
+        """Say whether it is one prompt that has been through the template, with any answer."""
+        first, *rest = conversation.turns
+        is_answered = [(t.role, t.reasoning, t.calls) for t in rest] in ([], [(ASSISTANT, "", ())])
+        text = first.content.lstrip()
+        if first.role != USER or conversation.tools or not is_answered:
+            return False
+        marks = (text.count(token) for token in self.control_tokens)
+        return text.startswith(tuple(self.control_tokens)) and sum(marks) > 1
+
+    def completed(self, prompt: str) -> str:
+        """Return such a prompt with the request for an answer, which may have lost its spaces."""
+        before, asks, after = prompt.lstrip().rpartition(self.request.strip() or "\0")
+        if not asks:
+            return after + self.request
+        if any(token in after for token in self.control_tokens):  # That was an earlier answer's.
+            return prompt.lstrip() + self.request
+        return before + (asks + after if after.strip() else self.request.lstrip())
+
+    def closed(self, answer: str) -> str:
+        """Return an answer with the token that ends its turn, once."""
+        end = "".join(self.end_tokens()[:1])
+        return (answer.rstrip() if answer.rstrip().endswith(end) else answer).removesuffix(
+            end
+        ) + end
+
     def render(self, conversation: Conversation) -> Rendered:
         accepted, text = self._template.accepted(conversation)
         return Rendered(accepted, text + self._suffix)

@@ -13,10 +13,12 @@ from cloud_agents.config import Settings
 from cloud_agents.data.cache import Entry, Manifest, cached
 from cloud_agents.data.encoder import SPARE_TOKENS, Encoder
 from cloud_agents.data.example import Corpus, Example
+from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.sources import DataSource, find_sources
-from cloud_agents.data.split import split
+from cloud_agents.data.split import Selection, rows_of, split
 from cloud_agents.data.tokenising import Tokenising
-from cloud_agents.errors import ConfigError, DataError
+from cloud_agents.errors import ColumnsError, ConfigError, DataError
+from cloud_agents.work.rows import in_parts
 
 OnBytesRead = Callable[[int, int], None]
 
@@ -39,11 +41,19 @@ def prepare(
         groups.append(find_sources("eval_data", config.eval_data, notes))
 
     encoder = Encoder(tokenizer, config)
-    tokenising = Tokenising(encoder, config)
+    has_several = sum(map(len, groups)) > 1
+    tokenising = Tokenising(encoder, config, Shapes(config, has_several=has_several))
     decisive = config.model_dump(include={"columns", "max_length", "encoding", "objective"})
     # A question names its file, so it does not outlast a renaming as the tokens do.
     names = config.generates and [source.name for group in groups for source in group]
-    recipe = [encoder.fingerprint(), decisive, names, config.rewards_read_columns]
+    recipe = [
+        encoder.fingerprint(),
+        decisive,
+        names,
+        config.rewards_read_columns,
+        has_several,
+        tokenising.judges,
+    ]
     meter = _Meter(sum(source.size for group in groups for source in group), progress)
     entries = []
     for sources in groups:
@@ -54,6 +64,10 @@ def prepare(
             notes += [f"{source.name}: {note}" for note in report.notes]
         entries.append(entry)
 
+    reports = [report for entry in entries for report in entry.manifest.sources]
+    if {report.has_named_columns for report in reports} - {None} == {False}:
+        named = ", ".join(config.columns.model_dump(exclude_none=True).values())
+        raise ColumnsError(f"columns names {named}, and none of the files has that. Check it.")
     train, held_out = split(config, *entries)
     held_rows, together = [held_out[index] for index in range(len(held_out))], config.rows_together
     if unused := sum(len(entry.examples) for entry in entries) - len(train) - len(held_out):
@@ -61,29 +75,32 @@ def prepare(
             f"{unused // together:,} of the held-out examples not used, "
             f"being beyond max_eval_examples ({config.max_eval_examples})"
         )
-    if seen := _seen_in_training(entries, held_rows, together):
-        notes.append(
-            f"{seen:,} of the {len(held_out) // together:,} held-out examples also in the "
-            "training data, so the evaluation flatters the model (name other rows in eval_data)"
-        )
-    reports = [report for entry in entries for report in entry.manifest.sources]
+    sha256 = _sha256(f"{entries[0].manifest.sha256} {len(train)}", held_rows)
+    unseen = _unseen_in_training(entries, held_rows, together)
+    if seen := len(held_rows) // together - len(unseen):
+        fate = ", so the evaluation flatters the model (name other rows in eval_data)"
+        if unseen and not config.eval_data:
+            fate, held_out = " are not evaluated on", Selection(held_out, rows_of(unseen, together))
+        count = f"{seen:,} of the {len(held_rows) // together:,} held-out examples"
+        notes.append(f"{count} also in the training data{fate}")
     return Corpus(
         train,
         held_out,
-        sha256=_sha256(f"{entries[0].manifest.sha256} {len(train)}", held_rows),
-        held_out_sha256=_sha256(config.objective, held_rows),
+        sha256=sha256,
+        held_out_sha256=_sha256(config.objective, [held_out[n] for n in range(len(held_out))]),
         notes=tuple(notes),
         lengths=_lengths(entries, config.max_length),
-        newly_read=tuple(sorted({what for report in reports for what in report.newly_read})),
+        newly_read=dict(sorted(each for report in reports for each in report.newly_read.items())),
     )
 
 
-def _seen_in_training(entries: Sequence[Entry], held_out: list[Example], together: int) -> int:
-    keys = [(row.tokens.tobytes(), row.counted.tobytes()) for row in held_out]
+def _unseen_in_training(entries: Sequence[Entry], rows: list[Example], together: int) -> list[int]:
+    """Return which of the held-out examples have no copy among those that are trained on."""
+    keys = [(row.tokens.tobytes(), row.counted.tobytes()) for row in rows]
     own = Counter(keys if len(entries) == 1 else ())
-    copies = entries[0].examples.copies_of(held_out)
+    copies = entries[0].examples.copies_of(rows)
     seen = [count > own[key] for count, key in zip(copies, keys, strict=True)]
-    return sum(all(seen[start : start + together]) for start in range(0, len(seen), together))
+    return [n for n, example in enumerate(in_parts(seen, together)) if not all(example)]
 
 
 def _lengths(entries: Sequence[Entry], max_length: int) -> str | None:

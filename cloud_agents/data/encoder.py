@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -70,6 +71,21 @@ class Encoder:
         ends = [*turn_ends, self._tokenizer.eos_token_id]
         return list(dict.fromkeys(end for end in ends if end is not None))
 
+    def decode(self, tokens: Sequence[int], ends: Sequence[int] = ()) -> str:
+        """Return an answer's text without its end. Of special tokens, it keeps all that are text.
+
+        Those are the tags that a model is taught, such as <answer>, and not the marks of turns.
+        """
+        body = tokens[:-1] if tokens and tokens[-1] in ends else tokens
+        return str(self._tokenizer.decode([token for token in body if token not in self._marks]))
+
+    @cached_property
+    def _marks(self) -> set[int]:
+        named = self._tokenizer.special_tokens_map.values()
+        marks = {*map(str, named), *(self._chat.control_tokens if self._chat else ())}
+        added = self._tokenizer.added_tokens_decoder
+        return {id for id, token in added.items() if token.special and token.content in marks}
+
     @property
     def has_template(self) -> bool:
         return self._chat is not None
@@ -77,6 +93,8 @@ class Encoder:
     def request(self, conversation: Conversation) -> str:
         """Return the template's text before the conversation's next answer."""
         assert self._chat
+        if self._chat.is_rendered(conversation):
+            return self._chat.completed(conversation.turns[0].content)
         return self._chat.prompt(conversation.with_system(self.system))
 
     def prompt(self, conversation: Conversation) -> list[int]:
@@ -107,6 +125,8 @@ class Encoder:
         elif isinstance(content, str):
             ids = self._ended(self._started(self._ids(self._enough(self._trimmed(content, notes)))))
             counted = np.ones(len(ids), dtype=np.bool_)
+        elif self._chat and self._chat.is_rendered(content):
+            ids, counted = self._as_rendered(self._chat, content, notes)
         elif self._chat:
             ids, counted = self._templated(self._chat, content.with_system(self.system), notes)
         else:
@@ -139,6 +159,21 @@ class Encoder:
             counted += [turn.is_answer] * len(part)
             context = "" if turn.role == ASSISTANT else turn.content[-_CONTEXT_CHARACTERS:]
         return ids, np.array(counted, dtype=np.bool_)
+
+    def _as_rendered(self, chat: Chat, conversation: Conversation, notes: RowNotes) -> Marked:
+        """Join a prompt that has the template's form already to its answer."""
+        self.report_if_rendered(conversation, notes)
+        prompt, answer = self.request(conversation), conversation.turns[-1].content
+        text = self._enough(prompt + chat.closed(answer))
+        encoding = self._encode(text, return_offsets_mapping=True)
+        ends = np.array([end for _, end in encoding["offset_mapping"]], dtype=np.int64)
+        return encoding["input_ids"], ends > len(prompt)
+
+    def report_if_rendered(self, conversation: Conversation, notes: RowNotes) -> None:
+        if self._chat and self._chat.is_rendered(conversation):
+            notes.newly_read("prompts that have the template's tokens already", since=3)
+            if self.system:
+                notes.add("kept without system_prompt, having the template's tokens already")
 
     def _templated(self, chat: Chat, conversation: Conversation, notes: RowNotes) -> Marked:
         try:

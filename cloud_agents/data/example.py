@@ -1,6 +1,7 @@
 """What the data becomes: sequences of tokens, each marked as counted in the loss or not."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -40,7 +41,7 @@ class Question(NamedTuple):
 class Corpus:
     """This is a run's data. `sha256` covers the tokens and masks of `train` and of `held_out`.
 
-    `newly_read` names what the rows have that version 0.1.0 read in another way.
+    `newly_read` names what the rows have that an earlier release read in another way.
     """
 
     train: Examples
@@ -48,5 +49,5 @@ class Corpus:
     sha256: str
     notes: tuple[str, ...] = ()
     lengths: str | None = None
-    newly_read: tuple[str, ...] = ()
+    newly_read: Mapping[str, int] = field(default_factory=dict)
     held_out_sha256: str | None = None

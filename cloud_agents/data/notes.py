@@ -24,17 +24,20 @@ class Place(NamedTuple):
 class Notes:
     """These are one source's notes. They leave out its name, so that they outlast a renaming.
 
-    `newly_read` names what its rows have that version 0.1.0 read in another way.
+    `newly_read` names what its rows have that an earlier release read in another way, each with
+    the version of the reading that changed that.
     """
 
     def __init__(self) -> None:
-        self.newly_read: set[str] = set()
+        self.newly_read: dict[str, int] = {}
+        self.has_semicolons = False
         self._remarks: list[str] = []
         self._counts: Counter[tuple[str, str]] = Counter()
         self._ranges: dict[tuple[str, str], array[int]] = {}
 
     def remark(self, text: str) -> None:
-        self._remarks.append(text)
+        if text not in self._remarks:
+            self._remarks.append(text)
 
     def row(self, place: Place, fate: str, remedy: str = "") -> None:
         """`fate` completes "3 rows ...", as in "dropped, having no answer"."""
@@ -67,5 +70,5 @@ class RowNotes:
             self._taken.add(fate)
             self._notes.row(self._place, fate, remedy)
 
-    def newly_read(self, what: str) -> None:
-        self._notes.newly_read.add(what)
+    def newly_read(self, what: str, since: int = 2) -> None:
+        self._notes.newly_read[what] = since

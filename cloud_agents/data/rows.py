@@ -8,14 +8,23 @@ import numpy as np
 
 from cloud_agents.config import Settings
 from cloud_agents.config.objectives import ExampleKind
-from cloud_agents.data.cells import MalformedError, is_empty, parsed, text_of, truth_of, typed
+from cloud_agents.data.cells import (
+    MalformedError,
+    cell_at,
+    is_empty,
+    parsed,
+    text_of,
+    truth_of,
+    typed,
+)
 from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn, as_context
 from cloud_agents.data.example import Example
+from cloud_agents.data.implicit_prompt import shared_prompt
 from cloud_agents.data.messages import content_of, conversation_in, tools_in, turns_in
 from cloud_agents.data.notes import RowNotes
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
 from cloud_agents.data.shapes import Shape, Shapes
-from cloud_agents.system.text import shared_start
+from cloud_agents.errors import ColumnsError
 
 IGNORED_LABEL = -100
 _SAMPLE_ROWS = 8
@@ -30,14 +39,37 @@ class UnusableError(Exception):
 def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> Iterator["Row"]:
     head = list(islice(records, _SAMPLE_ROWS))
     usual = tuple(dict.fromkeys(name for record in head for name in record.cells))
+    unseen: dict[
+        str, object
+    ] = {}  # The named columns that no row has filled, with where they lead.
+    seen: set[str] = set()
 
     @lru_cache(maxsize=256)
-    def shape_of(names: tuple[str, ...]) -> Shape:
+    def shape_of(names: tuple[str, ...]) -> tuple[Shape, bool]:
         # JSON leaves out the keys of empty cells, so such a row takes the shape of the first rows.
-        return shapes.recognise(names if shapes.is_header(names) else usual, reading.name)
+        own = shapes.for_columns(usual)
+        is_whole = own.is_header(names) and not own.lacks_what_others_have(names, usual)
+        shape = own.recognise(names if is_whole else usual, reading.name)
+        if own is not shapes:
+            reading.notes.remark(f"read by its own columns, {', '.join(shape.values())}")
+        return shape, own is shapes
 
     for record in chain(head, records):
-        yield Row(record, shape_of(tuple(record.cells)), reading)
+        row = Row(record, *shape_of(tuple(record.cells)), reading)
+        for part in (part for part in shapes.given if row.is_named and part not in seen):
+            column, dot, _ = row.shape[part].partition(".")
+            if dot and row.shape[part] not in row.cells and row.cell(part) is None:
+                unseen[part] = unseen.get(part) or parsed(row.cells.get(column))
+            else:
+                seen.add(part)
+        yield row
+    for part in unseen.keys() - seen:
+        keys = f" It has {', '.join(found)}." if isinstance(found := unseen[part], dict) else ""
+        column, _, inside = shapes.given[part].partition(".")
+        raise ColumnsError(
+            f'{reading.name} has no "{inside}" in its column "{column}", '
+            f"which columns.{part} names.{keys}"
+        )
 
 
 def _characters(content: Content) -> int:
@@ -49,18 +81,19 @@ def _characters(content: Content) -> int:
 class Row:
     """This is a record with its shape.
 
-    Once it is read, `is_chat` says that the file gives its prompt as messages.
+    It `is_named` unless `columns` is for other files. Once it is read, `is_chat` says that the
+    file gives its prompt as messages.
     """
 
-    def __init__(self, record: Record, shape: Shape, reading: Reading) -> None:
+    def __init__(self, record: Record, shape: Shape, is_named: bool, reading: Reading) -> None:
         self.place, self.cells = record
-        self.shape, self._reading = shape, reading
+        self.shape, self.is_named, self._reading = shape, is_named, reading
         self.notes = RowNotes(reading.notes, self.place)
         self._label = truth_of(self.cell("label"))
         self.is_chat = "messages" in shape
 
     def cell(self, part: str) -> object:
-        return self.cells.get(self.shape[part]) if part in self.shape else None
+        return cell_at(self.cells, self.shape[part]) if part in self.shape else None
 
     def read(self, config: Settings) -> list[Content]:
         """Return one content, or a chosen and a rejected one. A document counts whole."""
@@ -99,9 +132,14 @@ class Row:
     def _report_unused(self, *, is_scored: bool) -> None:
         is_idle = {"label": self._label is None, "reference": not is_scored}
         idle = {column for part, column in self.shape.items() if is_idle.get(part)}
-        used = set(self.shape.values()) - idle
-        has_prompt = "prompt" in self.shape
-        remedy = "to put it in the prompt, name it in columns.context" if has_prompt else ""
+        used = {
+            name for each in {*self.shape.values()} - idle for name in (each, each.split(".")[0])
+        }
+        remedies = {
+            "prompt": "to put it in the prompt, name it in columns.context",
+            "text": "to teach it as the answer, name columns.prompt and columns.completion",
+        }
+        remedy = next((remedies[part] for part in remedies if part in self.shape), "")
         for name, value in self.cells.items():
             if name not in used and not is_empty(value):
                 is_text = isinstance(value, str) and "image" not in name.lower()
@@ -133,7 +171,7 @@ class Row:
         if not all(turn.is_empty for turn in prompt):
             chosen, rejected = _after(prompt, chosen), _after(prompt, rejected)
         elif len(chosen) == len(rejected) == 1:
-            return _split_texts(chosen[0], rejected[0])
+            return self._split_texts(chosen[0], rejected[0])
         elif _is_only_an_answer(rejected):
             rejected = [*chosen[:-1], *rejected]
         elif _is_only_an_answer(chosen):
@@ -143,6 +181,22 @@ class Row:
         if same is None:
             raise UnusableError("the same answer twice")
         return [as_context(turns[:same]) + turns[same:] for turns in (chosen, rejected)]
+
+    def _split_texts(self, chosen: Turn, rejected: Turn) -> list[list[Turn]]:
+        """Take the prompt out of two whole texts."""
+        if chosen == rejected:
+            raise UnusableError("the same answer twice")
+        prompt, is_marked = shared_prompt(chosen.content, rejected.content)
+        self.notes.newly_read("pairs without a prompt of their own", since=3)
+        if "prompt" in self.shape and not is_marked:
+            raise UnusableError("no prompt")
+        if prompt and not is_marked:
+            guess = "kept, with its prompt guessed from what both texts begin with"
+            self.notes.add(guess, "put the prompt in a column of its own")
+        return [
+            [Turn(USER, prompt), turn._replace(content=turn.content[len(prompt) :])]
+            for turn in (chosen, rejected)
+        ]
 
     def _answered(self, turns: Sequence[Turn]) -> list[Turn]:
         """Return the turns that are not empty, up to the last answer."""
@@ -222,15 +276,3 @@ def _after(prompt: list[Turn], answer: list[Turn]) -> list[Turn]:
 
 def _is_only_an_answer(turns: list[Turn]) -> bool:
     return all(turn.role not in (SYSTEM, USER) for turn in turns)
-
-
-def _split_texts(chosen: Turn, rejected: Turn) -> list[list[Turn]]:
-    """Take the common start of two texts as their prompt. A space goes with the word after it."""
-    if chosen == rejected:
-        raise UnusableError("the same answer twice")
-    start = chosen.content[: shared_start(chosen.content, rejected.content)]
-    prompt = Turn(USER, start[: max(0, start.rfind(" "))])
-    return [
-        [prompt, turn._replace(content=turn.content[len(prompt.content) :])]
-        for turn in (chosen, rejected)
-    ]

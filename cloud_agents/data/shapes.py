@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 import yaml
 
-from cloud_agents.config import Settings
+from cloud_agents.config import Columns, Settings
 from cloud_agents.config.objectives import ExampleKind
 from cloud_agents.data.cells import fold
-from cloud_agents.errors import ConfigError, DataError
+from cloud_agents.errors import ColumnsError, DataError
 
 Shape = dict[str, str]
 """The column for each part of an example. The tables below name all the parts."""
@@ -62,14 +62,23 @@ _TO_NAME = {
     "pair": "prompt, chosen and rejected",
     "prompt": "prompt or messages, and reference",
 }
+_VERL = "reward_model.ground_truth"
+# Beside `text`, one of these is most likely what the model should answer.
+_OUTPUTS = (*_ANSWERS, "label", "labels", "label text", "category", "class", "intent")
+_OUTPUTS += ("sentiment", "target", "summary", "translation")
 _OPTIONAL = {"context", "reference"}
 
 
 class Shapes:
-    """A run accepts these shapes: the one that `columns` names, or else the known ones."""
+    """A run accepts these shapes: the one that `columns` names, or else the known ones.
 
-    def __init__(self, config: Settings) -> None:
-        given: Shape = config.columns.model_dump(exclude_none=True)
+    If it `has_several` files, one that lacks the named columns may have a known shape: `usual`.
+    """
+
+    def __init__(self, config: Settings, *, has_several: bool = False) -> None:
+        self.given = given = config.columns.model_dump(exclude_none=True)
+        unnamed = config.model_copy(update={"columns": Columns()})
+        self.usual = Shapes(unnamed) if has_several and given else None
         self._example = example = config.objective_settings.example
         self._optional = {part: name for part, name in given.items() if part in _OPTIONAL}
         self._named = named = {part: name for part, name in given.items() if part not in _OPTIONAL}
@@ -81,13 +90,27 @@ class Shapes:
         self._ranks = list(filter(None, ranks))
         if not self._ranks:
             usual = _TO_NAME[example]
-            raise ConfigError(
+            raise ColumnsError(
                 f"columns names {' and '.join(named)}, which do not go together with "
                 f"objective: {config.objective}. Name {usual}."
             )
 
     def is_header(self, names: Sequence[str]) -> bool:
-        return bool(self._matches(names)) or self._holds_pairs(names)
+        is_usual = self.usual and self.usual.is_header(names)
+        return bool(self._matches(names) or self._holds_pairs(names) or is_usual)
+
+    def for_columns(self, names: Sequence[str]) -> "Shapes":
+        """Return the shapes by which a row with these columns is read."""
+        has_named = all(_find(name, names) for name in self._optional.values())
+        if self.usual and not (has_named and self._matches(names)) and self.usual._matches(names):
+            return self.usual
+        return self
+
+    def lacks_what_others_have(self, names: Sequence[str], others: Sequence[str]) -> bool:
+        """Say whether a row has only left out an empty prompt, or an empty column that is named."""
+        theirs = next(iter(self._matches(others)), {})
+        needed = [*self._optional.values(), *([theirs.get("prompt")] if "chosen" in theirs else [])]
+        return any(name and _find(name, others) and not _find(name, names) for name in needed)
 
     def recognise(self, names: Sequence[str], source: str) -> Shape:
         """Return the shape of a row with these columns, spelt as the file spells them."""
@@ -105,6 +128,8 @@ class Shapes:
                 f"{source} can be read in more than one way. Its columns are {_listed(names)}.\n"
                 f"Choose in the config:  {choices}"
             )
+        if "text" in matches[0] and not self._named:
+            _refuse_an_unused_answer(names, source)
         wanted = dict(self._beside(matches[0], names)) | matches[0] | self._optional
         if "context" in wanted and "prompt" not in wanted:
             raise DataError(
@@ -112,8 +137,8 @@ class Shapes:
                 "Remove the setting, or put the text in the rows' own."
             )
         for part, name in self._optional.items():
-            if not _find(name, names, source):
-                raise DataError(
+            if not _find(name, names):
+                raise ColumnsError(
                     f'{source} has no column "{name}", which columns.{part} names. '
                     f"Its columns are {_listed(names)}."
                 )
@@ -125,12 +150,13 @@ class Shapes:
         if not shape.keys() & {"text", "tokens"}:
             known |= _BESIDE_TURNS | (_BESIDE_A_PROMPT if "prompt" in shape else {})
             answers = _ANSWERS if self._example == "prompt" else ()
-            known["reference"] = ("reference", "ground_truth", *answers)
+            known["reference"] = ("reference", "ground_truth", *answers, _VERL)
         if fold(shape.get("prompt", "")) == "instruction":
             known["input"] = ("input",)
-        free = set(map(fold, names)) - set(map(fold, (shape | self._optional).values()))
+        taken = set(map(fold, (shape | self._optional).values()))
+        free = [name for name in names if fold(name) not in taken]
         for part, spellings in known.items():
-            if name := next((name for name in spellings if fold(name) in free), None):
+            if name := next((name for name in spellings if _find(name, free)), None):
                 yield part, name
 
     def _holds_pairs(self, names: Sequence[str]) -> bool:
@@ -138,12 +164,12 @@ class Shapes:
         return is_unasked and set(_PAIR) <= set(map(fold, names))
 
     def _matches(self, names: Sequence[str]) -> list[Shape]:
-        present = set(map(fold, names))
         for rank in self._ranks:
             matches = []
             for shape in rank:
-                wanted = set(map(fold, shape.values()))
-                if shape not in matches and wanted <= present and len(wanted) == len(shape):
+                is_distinct = len(set(map(fold, shape.values()))) == len(shape)
+                has_all = all(_find(name, names) for name in shape.values())
+                if shape not in matches and is_distinct and has_all:
                     matches.append(shape)
             if matches:
                 return matches
@@ -167,24 +193,45 @@ class Shapes:
             part: name if fold(name) in present else next(spare, "NAME")
             for part, name in nearest.items()
         }
-        return DataError(
-            f'{source} has no column "{missing}". Its columns are {_listed(names)}.\n'
-            f"Name them in the config:  {_setting(example)}"
+        advice = f"Name them in the config:  {_setting(example)}"
+        if self.usual:
+            renamed = ", ".join(
+                f'"{example[part]}" to "{name}"'
+                for part, name in nearest.items()
+                if name != example[part]
+            )
+            advice += (
+                f"\nIf another of the files needs columns as it is, rename {renamed} in this one."
+            )
+        return ColumnsError(
+            f'{source} has no column "{missing}". Its columns are {_listed(names)}.\n{advice}'
+        )
+
+
+def _refuse_an_unused_answer(names: Sequence[str], source: str) -> None:
+    for name in (name for name in names if fold(name) in _OUTPUTS):
+        raise DataError(
+            f'{source} has "{name.strip()}" beside its text. To teach that as the answer, set  '
+            f"{_setting({'prompt': 'text', 'completion': name.strip()})}\n"
+            f"To learn only the text, set  {_setting({'text': 'text'})}"
         )
 
 
 def _as_spelt(shape: Shape, names: Sequence[str], source: str) -> Shape:
-    return {part: _find(name, names, source) or name for part, name in shape.items()}
-
-
-def _find(wanted: str, names: Sequence[str], source: str) -> str | None:
-    found = [name for name in names if fold(name) == fold(wanted)]
-    if len(found) > 1:
+    found = {part: _find(name, names) for part, name in shape.items()}
+    for part in (part for part in shape if found[part][1:]):
         raise DataError(
-            f'{source} has more than one column "{wanted}". Its columns are {_listed(names)}. '
+            f'{source} has more than one column "{shape[part]}". Its columns are {_listed(names)}. '
             "Rename or remove one."
         )
-    return found[0] if found else None
+    return {part: spellings[0] for part, spellings in found.items()}
+
+
+def _find(wanted: str, names: Sequence[str]) -> list[str]:
+    """Return the file's spellings of a column. A dotted name may lead into a column's objects."""
+    column, dot, inside = wanted.partition(".")
+    found = [name for name in names if fold(name) == fold(wanted)]
+    return found or [f"{name}.{inside}" for name in names if dot and fold(name) == fold(column)]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from cloud_agents.config import Settings
+from cloud_agents.config.schema import listed
 from cloud_agents.data.cache import Manifest, SourceReport
 from cloud_agents.data.cells import MalformedError, is_empty, text_of, typed
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation
@@ -19,21 +20,25 @@ from cloud_agents.data.notes import Notes, RowNotes
 from cloud_agents.data.packed import Block, PackedWriter
 from cloud_agents.data.readers.record import Reading
 from cloud_agents.data.readers.streams import read_text, read_tokens
+from cloud_agents.data.references import ReferenceCheck
 from cloud_agents.data.rows import Content, Row, UnusableError, read_rows
 from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.sources import DataSource
 from cloud_agents.data.template import TemplateRefusedError, as_messages
 from cloud_agents.errors import DataError
+from cloud_agents.scores.readings import READINGS
 
 
 class Tokenising:
     """In a run that generates, each row also keeps what a model is asked for it."""
 
-    def __init__(self, encoder: Encoder, config: Settings) -> None:
+    def __init__(self, encoder: Encoder, config: Settings, shapes: Shapes) -> None:
         self._encoder, self._config = encoder, config
-        self._shapes, self._example = Shapes(config), config.objective_settings.example
+        self._shapes, self._example = shapes, config.objective_settings.example
         self._limit = f"max_length ({config.max_length} tokens)"
         self._lengths: Counter[int] = Counter()
+        self._has_named_columns: bool | None = None
+        self.judges = sorted(READINGS.keys() & {*listed(config.rewards), *listed(config.scores)})
 
     def write(
         self, sources: Sequence[DataSource], folder: Path, on_bytes: Callable[[int], None]
@@ -43,7 +48,7 @@ class Tokenising:
         self._lengths.clear()
         with PackedWriter(folder) as writer:
             for source in sources:
-                notes = Notes()
+                notes, self._has_named_columns = Notes(), None
                 reading = Reading(source.name, notes, self._shapes.is_header, self._config.encoding)
                 is_stream, blocks = self._blocks(source, reading)
                 highest = -1
@@ -56,7 +61,8 @@ class Tokenising:
                         is_stream=is_stream,
                         highest_token=highest,
                         notes=list(notes) or (["empty"] if highest < 0 else []),
-                        newly_read=sorted(notes.newly_read),
+                        newly_read=notes.newly_read,
+                        has_named_columns=self._has_named_columns,
                     )
                 )
                 done += source.size
@@ -87,9 +93,13 @@ class Tokenising:
                 yield from self._encoder.stream(read_text(stream, self._config.encoding))
 
     def _rows(self, source: DataSource, reading: Reading) -> Iterator[Block]:
+        references = ReferenceCheck(self.judges, reading)
         for row in read_rows(source.records(reading), self._shapes, reading):
+            self._has_named_columns = row.is_named
             try:
-                yield self._block(row, source.name)
+                yield (block := self._block(row, source.name))
+                if block.question:
+                    references.see(block.question.reference, row)
             except UnusableError as reason:
                 row.notes.add(f"dropped, having {reason.args[0]}", *reason.args[1:])
             except MalformedError as problem:
@@ -97,6 +107,7 @@ class Tokenising:
             except TemplateRefusedError as error:
                 problem_text = f"the chat template refuses the row: {error}. Fix or remove the row."
                 raise reading.error(row.place, problem_text) from None
+        references.finish()
 
     def _block(self, row: Row, source: str) -> Block:
         config = self._config
@@ -126,6 +137,7 @@ class Tokenising:
             reference = json.dumps(typed(given)) if is_json else text_of(given)
         text = next((turn.content for turn in reversed(turns) if turn.role == USER), "")
         prompt = row.shape.get("prompt")
+        self._encoder.report_if_rendered(conversation, row.notes)
         return Question(
             place=f"{source}, {row.place}",
             tokens=self._encoder.prompt(conversation._replace(turns=turns)),
@@ -141,6 +153,11 @@ class Tokenising:
         if not all(example.counted.any() for example in examples):
             raise UnusableError(
                 f"no answer within {self._limit}" if was_cut else "no token to learn"
+            )
+        if examples[1:] and np.array_equal(examples[0].tokens, examples[1].tokens):
+            notes.newly_read("pairs whose answers have the same tokens", since=3)
+            raise UnusableError(
+                "the same answer twice" + (f" within {self._limit}" if was_cut else "")
             )
         if was_cut:
             notes.add(f"cut to {self._limit}")

@@ -3,9 +3,11 @@
 import gc
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import cache
 from importlib.metadata import PackageNotFoundError, version
+from typing import Any
 
 import torch
 
@@ -146,3 +148,24 @@ def random_state(device: torch.device) -> torch.Tensor:
         return torch.get_rng_state()
     state: torch.Tensor = torch.get_device_module(device).get_rng_state(device)
     return state
+
+
+@contextmanager
+def keeping_torch_state(device: torch.device) -> Iterator[None]:
+    """Put back what a replica sets for the whole process, which is a user's program."""
+    deterministic: Any = torch.utils.deterministic
+    threads, mode = torch.get_num_threads(), torch.get_deterministic_debug_mode()
+    fills = deterministic.fill_uninitialized_memory
+    try:
+        with keeping_random_state(device):
+            yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.set_deterministic_debug_mode(mode)
+        deterministic.fill_uninitialized_memory = fills
+
+
+def keeping_random_state(device: torch.device) -> AbstractContextManager[None]:
+    others = range(0 if device.type == "cpu" else torch.get_device_module(device).device_count())
+    kept: AbstractContextManager[None] = torch.random.fork_rng(others, device_type=device.type)
+    return kept

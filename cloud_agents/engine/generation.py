@@ -1,4 +1,4 @@
-"""Where a model's answers end, and how they become text."""
+"""Where a model's answers end."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -35,9 +35,3 @@ def end_tokens(source: ModelSource, taught: Sequence[int]) -> list[int]:
 def ends_of(generation: Any) -> list[int]:
     ends = generation.eos_token_id
     return ends if isinstance(ends, list) else [] if ends is None else [ends]
-
-
-def decoded(tokenizer: Any, tokens: Sequence[int], ends: Sequence[int]) -> str:
-    """Return an answer's text, without its end."""
-    body = tokens[:-1] if tokens and tokens[-1] in ends else tokens
-    return str(tokenizer.decode(body, skip_special_tokens=True))

@@ -10,7 +10,7 @@ from typing import Any, Literal, Self
 import torch
 from torch import Tensor, nn
 
-from cloud_agents.engine import files, nf4
+from cloud_agents.engine import devices, files, nf4
 from cloud_agents.engine.adapters import with_lora
 from cloud_agents.engine.logits import OutputLayer
 from cloud_agents.errors import ConfigError
@@ -44,10 +44,10 @@ class Network:
         device: torch.device = CPU,
     ) -> Self:
         """Build the network. Only a quantised base goes to `device` at once."""
-        with GENERATOR:
+        with GENERATOR, devices.keeping_random_state(device):
             if recipe.lora:
                 nf4.import_library()
-            torch.manual_seed(recipe.seed)
+            torch.default_generator.manual_seed(recipe.seed)
             model = _language_model(recipe, folder, pretrained, dtype, device)
             if recipe.base_vocabulary:
                 _grow(model, recipe)

@@ -3,6 +3,7 @@
 import logging
 import os
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -12,11 +13,11 @@ import torch
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint, storable
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.config import Settings
+from cloud_agents.config import Columns, Settings, load_settings
 from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
 from cloud_agents.data import Corpus, prepare
 from cloud_agents.engine.tree_sum import TreeSum
-from cloud_agents.errors import ConfigError
+from cloud_agents.errors import ColumnsError, ConfigError
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.score_functions import Function
 from cloud_agents.system import machine
@@ -37,7 +38,7 @@ UNTRAINED = "0"
 # Where the user gives these, they beat the checkpoint's. None of them is part of the model.
 OPEN_TO_CHANGE = {
     *("data", "eval_data", "eval_fraction", "max_eval_examples", "columns", "encoding"),
-    *("objective", *OBJECTIVE_GROUPS, "rewards", "scores", "max_new_tokens"),
+    *("objective", *OBJECTIVE_GROUPS, "rewards", "scores", "max_new_tokens", "reward_timeout"),
     *("max_length", "batch_size"),
 }
 OF_THE_MODEL = ("model_id", "architecture", "tokenizer", "chat_template", "system_prompt")
@@ -59,8 +60,15 @@ def open_model(given: Settings, which: str) -> tuple[RunModel, Checkpoint | None
     others = _unlike(given, checkpoint) if checkpoint else []
     if checkpoint is None or (which == UNTRAINED and {"model_id", "architecture"} & set(others)):
         return load_model(given), None
-    for name in others:
-        log.warning("The run in %s has another %s, and its own is used.", given.output_dir, name)
+    ambient = load_settings().model_dump(exclude_unset=True)
+    if given.model_id == ambient.get("model_id"):  # MODEL_ID is for new runs, and names none.
+        others = [name for name in others if name != "model_id"]
+    if others:
+        instead = " For that model itself, add --checkpoint 0." if "model_id" in others else ""
+        raise ConfigError(
+            f"the run in {given.output_dir} has another {' and '.join(others)}. "
+            f"Leave that out, or name another run with output_dir=.{instead}"
+        )
     stored, source, tokenizer = open_checkpoint(checkpoint, given)
     names = given.model_fields_set & OPEN_TO_CHANGE | {"output_dir"}
     if "objective" in names and given.objective != stored.objective:
@@ -93,6 +101,28 @@ def _unlike(given: Settings, checkpoint: Checkpoint) -> list[str]:
     return [name for name in OF_THE_MODEL if name in given.model_fields_set and not is_same(name)]
 
 
+def _all_rows(model: RunModel, files: list[str]) -> tuple[Settings, Corpus]:
+    """Hold out every row of the files. Those of a run on pairs may have just one answer each."""
+
+    def read(config: Settings) -> tuple[Settings, Corpus]:
+        whole = config.model_copy(update={"data": files, "eval_data": None, "eval_fraction": 0})
+        corpus = prepare(whole, model.tokenizer, vocab_size=model.source.vocab_size)
+        return config, replace(corpus, held_out=corpus.train)
+
+    try:
+        return read(model.config)
+    except ColumnsError:
+        named = model.config.columns.model_copy(update={"chosen": None, "rejected": None})
+        for columns in (named, Columns()) if model.config.rows_together > 1 else ():
+            with suppress(ColumnsError):
+                found = read(
+                    model.config.model_copy(update={"objective": "sft", "columns": columns})
+                )
+                log.info("These rows are no pairs, so eval_loss is their answers' cross-entropy.")
+                return found
+        raise
+
+
 def measure(
     given: Settings,
     files: list[str] | None,
@@ -111,9 +141,8 @@ def measure(
     if files is None:
         corpus = prepare(config, tokenizer, vocab_size=source.vocab_size)
     else:
-        whole = config.model_copy(update={"data": files, "eval_data": None, "eval_fraction": 0})
-        corpus = prepare(whole, tokenizer, vocab_size=source.vocab_size)
-        corpus = replace(corpus, held_out=corpus.train)
+        config, corpus = _all_rows(opened, files)
+        opened = opened._replace(config=config)
     if not len(corpus.held_out):
         raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
     objective = plan_of(opened, corpus, scoring).objective()

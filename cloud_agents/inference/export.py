@@ -1,53 +1,70 @@
 """From a run's checkpoint to a model, an adapter or a GGUF file in a folder of the user's."""
 
+import hashlib
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
 from cloud_agents.checkpoints.export import Export, export_dtype
+from cloud_agents.checkpoints.shards.files import run_key
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
+from cloud_agents.engine.devices import DTYPES
 from cloud_agents.errors import ConfigError, DiskError
-from cloud_agents.system.files import atomic_folder
+from cloud_agents.system import machine
+from cloud_agents.system.files import EXPORTED, listing, visible
+from cloud_agents.system.ownership import OwnFiles, numbered
 from cloud_agents.training.loading import open_checkpoint
 
 GGUF_TYPES = ("f16", "q8_0", "q4_0")
+GGUF_FILES = ("model.gguf", "Modelfile")
 
 
 class Exported(NamedTuple):
     step: int
     folder: Path
+    files: list[Path]
 
 
 def export_checkpoint(
     config: Settings, which: str, to: str | Path | None, *, adapter: bool, gguf: str | None
 ) -> Exported:
-    _check(to, adapter=adapter, gguf=gguf)
+    _check(adapter=adapter, gguf=gguf)
     checkpoint = Checkpoint.read(CheckpointStore(config.output_dir).find(which), frugal=True)
     if adapter and checkpoint.fingerprint.source.recipe.lora is None:
         raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
     stored, source, tokenizer = open_checkpoint(checkpoint, config)
     state, weights = checkpoint.state, PagedTensors(checkpoint.weights)
     export = Export(stored, checkpoint.fingerprint, state, weights, tokenizer)
+    dtype = export_dtype(source.recipe, config.export_dtype or stored.export_dtype)
     kind = f"gguf-{gguf}" if gguf else "adapter" if adapter else "model"
+    if kind == "model" and dtype != torch.float32:
+        kind += "-" + next(name for name, each in DTYPES.items() if each == dtype)
     name = f"{kind}-step-{state.step}-{export.sha256[:8]}"
-    target = Path(to or config.output_dir / "exports" / name).expanduser()
+    # A GGUF file gives way to any later one of its run, and a model only to itself.
+    owner = run_key("", checkpoint.fingerprint) if gguf else name
+    own = _target(to, config.output_dir / "exports" / name, owner, is_gguf=bool(gguf))
     try:
-        if gguf:
-            from cloud_agents.checkpoints.gguf.writer import write_gguf
+        with _created(own.root):
+            if gguf:
+                from cloud_agents.checkpoints.gguf.writer import write_gguf
 
-            write_gguf(export, gguf, config.name, target)
-        else:
-            with atomic_folder(target.resolve()) as partial:
-                if adapter:
-                    export.write_adapter(partial)
-                else:
-                    precision = config.export_dtype or stored.export_dtype
-                    export.write_model(partial, export_dtype(source.recipe, precision))
+                write_gguf(export, gguf, config.name, own)
+            else:
+                with own.writing(own.root) as partial:  # It may be a mount point, or `.`.
+                    if adapter:
+                        export.write_adapter(partial)
+                    else:
+                        export.write_model(partial, dtype)
     except OSError as error:
-        raise DiskError(f"cannot write {target}: {error.strerror or error}") from None
-    return Exported(state.step, target)
+        raise DiskError(f"cannot write {own.root}: {error.strerror or error}") from None
+    return Exported(state.step, own.root, own.under(own.root))
 
 
 def refuse_dtype(dtype: str | None, *, adapter: bool, gguf: str | None) -> None:
@@ -58,14 +75,46 @@ def refuse_dtype(dtype: str | None, *, adapter: bool, gguf: str | None) -> None:
         )
 
 
-def _check(to: str | Path | None, *, adapter: bool, gguf: str | None) -> None:
+def _check(*, adapter: bool, gguf: str | None) -> None:
     if gguf and gguf not in GGUF_TYPES:
         raise ConfigError(f"--gguf takes {', '.join(GGUF_TYPES)}, not {gguf}")
     if gguf and adapter:
         raise ConfigError("a GGUF file has the adapter merged in. Drop --adapter, or --gguf.")
     if gguf and not find_spec("gguf"):
         raise ConfigError("--gguf needs the gguf package. Run: pip install 'cloud-agents[gguf]'")
-    if to and (target := Path(to).expanduser()).exists():
-        earlier = gguf and (target / "model.gguf").exists()
-        if target.is_file() or (any(target.iterdir()) and not earlier):
-            raise ConfigError(f"--to: {target} is not an empty folder. Name a new one.")
+
+
+def _target(to: str | Path | None, default: Path, owner: str, *, is_gguf: bool) -> OwnFiles:
+    """Return the folder, which is empty or holds the owner's earlier export."""
+
+    def checked(folder: Path) -> OwnFiles:
+        key = hashlib.sha256(owner.encode() + os.fsencode(folder.resolve())).hexdigest()
+        own = OwnFiles(folder, record=machine.cache_folder() / "exports" / key, scratch=folder)
+        paths = [folder / name for name in (GGUF_FILES if is_gguf else EXPORTED)]
+        if folder.is_file():
+            raise ConfigError(f"--to: {folder} is a file. Name a new folder.")
+        own.require_free(paths)
+        if (others := visible(folder)) and not any(map(own.has, paths)):
+            raise ConfigError(
+                f"--to: {folder} is not an empty folder: it holds {own.named(others)}. "
+                "Name a new one."
+            )
+        return own
+
+    if not to:
+        for folder in numbered(default):
+            with suppress(ConfigError):
+                return checked(folder)
+    return checked(Path(to or default).expanduser())
+
+
+@contextmanager
+def _created(folder: Path) -> Iterator[None]:
+    """Make the folder, and take it back if nothing comes of the block."""
+    is_new = not folder.exists()
+    folder.mkdir(parents=True, exist_ok=True)
+    try:
+        yield
+    finally:
+        if is_new and not listing(folder):
+            folder.rmdir()

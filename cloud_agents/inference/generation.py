@@ -15,7 +15,7 @@ from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.template import TemplateRefusedError
-from cloud_agents.engine.generation import decoded, end_tokens
+from cloud_agents.engine.generation import end_tokens
 from cloud_agents.engine.sampling import context_of
 from cloud_agents.errors import DataError
 from cloud_agents.inference.evaluation import open_model
@@ -72,6 +72,11 @@ class Generator:
             raise DataError(f"{place}: {error}") from None
         if not tokens:
             raise DataError(f"{place} is empty")
+        if self.context and len(tokens) >= self.context:
+            raise DataError(
+                f"{place} has {len(tokens):,} tokens, and the model reads at most "
+                f"{self.context:,} with its answer. Shorten it."
+            )
         return Question(place, tokens, prompt, None, {})
 
     def questions_in(self, file: Path) -> tuple[list[Question], Sequence[str]]:
@@ -99,20 +104,19 @@ class Generator:
         temperature: float = 0.0,
         on_tokens: Callable[[torch.Tensor], None] | None = None,
     ) -> Iterator[str]:
-        """Yield the answers in order. Of a prompt that fills the context, the start is lost."""
-        start = 1 - (self.context or LONGEST_PROMPT)
+        """Yield the answers in order."""
         size = ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE
         sampling = Sampling(
             count=1, temperature=temperature, max_new_tokens=max_new_tokens, ends=self._ends
         )
-        for rows in in_parts([TokenRow.uncounted(prompt[start:]) for prompt in prompts], size):
+        for rows in in_parts([TokenRow.uncounted(prompt) for prompt in prompts], size):
             leaf = Leaf(rows, secrets.randbits(32))
             request = Request("generation", [leaf], size, sampling=sampling)
             for answer in self._replica.generate(request, lambda: None, on_tokens).rows:
                 yield self.text(answer.tokens.tolist())
 
     def text(self, tokens: Sequence[int]) -> str:
-        return decoded(self._tokenizer, tokens, self._ends)
+        return self.encoder.decode(tokens, self._ends)
 
     def _rows_in(self, file: Path, columns: Columns) -> tuple[list[Question], Sequence[str]]:
         whole = {"data": str(file), "eval_data": None, "eval_fraction": 0, "columns": columns}

@@ -22,6 +22,7 @@ from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import standing_pool_for
 from cloud_agents.system.clock import Halt
 from cloud_agents.system.locks import take_lock
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.transport.buffers import reserve_space
 
 SQLITE_FILE = FILE.with_name("pool.sqlite")
@@ -43,6 +44,7 @@ def embedded_pool(config: Settings, halt: Halt | None = None) -> Iterator[Connec
         "Wait for it, or choose another output_dir. "
         "A standby needs a database of its own: set COUCHDB_URL."
     )
+    OwnFiles(config.output_dir).claim(config.output_dir / FILE.parent)
     with take_lock(folder / "coordinator.lock", in_use), ExitStack() as stack:
         connection = _start(config, stack)
         tensors = tensor_location(config.tensor_store)

@@ -33,6 +33,7 @@ from cloud_agents.pool.standing import RUNNING
 from cloud_agents.system import machine
 from cloud_agents.system.files import write_secret
 from cloud_agents.system.locks import take_lock
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.system.processes import ProcessRecord
 
 log = logging.getLogger(__name__)
@@ -43,6 +44,7 @@ def run_standing_pool(flags: Address | None) -> NoReturn:
     home, couchdb = machine.home_folder().resolve(), _couchdb()
     folder = (home / FILE).parent
     is_up = ConfigError(f"the pool in {home} is up already. Stop that one first.")
+    OwnFiles(home).claim(folder)
     with take_lock(folder / "pool.lock", is_up), ExitStack() as stack:
         address = _address(flags, folder)
         vacant(folder)  # The servers of a pool that was killed may still have the port.

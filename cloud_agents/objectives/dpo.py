@@ -18,7 +18,7 @@ from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.objectives.batches import Split
 from cloud_agents.objectives.objective import TEST, Metrics, Model, Objective
-from cloud_agents.objectives.scores import Answer
+from cloud_agents.objectives.scoring import Answer
 from cloud_agents.work.request import Output
 from cloud_agents.work.rows import TokenRow
 

@@ -1,19 +1,18 @@
 """A model's loss and scores on the held-out rows, whatever the objective."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cloud_agents.data import Examples, Question
 from cloud_agents.errors import ConfigError
 from cloud_agents.objectives.batches import Batches
 from cloud_agents.objectives.objective import TEST, Model, Objective
-from cloud_agents.objectives.scores import Answer, Scoring, means
+from cloud_agents.objectives.scoring import Answer, Scoring, means
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow, in_parts
 
 ANSWERS_FOR_A_ROW = 8  # Generating this many answers takes about the memory of training on one row.
-ROWS_CHECKED = 64
 
 
 class Evaluation(NamedTuple):
@@ -32,7 +31,8 @@ def evaluate(objective: Objective, model: Model, step: int) -> Evaluation:
 
 def _greedy_answers(objective: Objective, model: Model, step: int) -> list[Answer]:
     """Answer the held-out questions, in batches of like length."""
-    config, questions = objective.batches.config, _questions(objective.batches.corpus.held_out)
+    config = objective.batches.config
+    questions = list(_questions(objective.batches.corpus.held_out))
     order = sorted(range(len(questions)), key=lambda index: len(questions[index].tokens))
     size = min(ANSWERS_FOR_A_ROW * config.BATCH_SIZE, math.ceil(len(order) / config.jobs))
     prompts = [TokenRow.uncounted(questions[index].tokens) for index in order]
@@ -46,25 +46,22 @@ def _greedy_answers(objective: Objective, model: Model, step: int) -> list[Answe
 def require_questions(batches: Batches, scoring: Scoring) -> None:
     """Refuse scores that would have nothing to judge."""
     corpus = batches.corpus
-    held_out = _questions(corpus.held_out)
-    if scoring.scores and not held_out:
+    if scoring.scores and not any(_questions(corpus.held_out)):
         raise ConfigError(
             "scores needs held-out rows that have prompts, and there are none. "
             "Name such rows in eval_data, or remove scores."
         )
-    asked = [(scoring.scores, held_out), (scoring.rewards, _questions(corpus.train, ROWS_CHECKED))]
-    for scores, questions in asked:
-        for score in (score for score in scores if score.needs_reference):
-            references = [question.reference for question in questions]
-            if all(value is None for value in score.function([""] * len(questions), references)):
+    for scores, rows in [(scoring.scores, corpus.held_out), (scoring.rewards, corpus.train)]:
+        for name, _, _, reading in scores:
+            if reading and all(reading.wanted(q.reference) is None for q in _questions(rows)):
+                first = next(_questions(rows))
+                has = f'has "{first.reference:.60}"' if first.reference else "has none"
                 raise ConfigError(
-                    f"{score.name} compares an answer with its row's reference, and "
-                    f"{questions[0].place} has none that it can read. "
-                    "Name the column in columns.reference."
+                    f"{name} compares an answer with its row's reference, and can read that of no "
+                    f"row: {first.place} {has}. Name the right column in columns.reference."
                 )
 
 
-def _questions(rows: Examples, most: int | None = None) -> list[Question]:
-    """Return the rows' questions. With `most`, take so many from all over."""
-    questions = map(rows.question, range(0, len(rows), len(rows) // most + 1 if most else 1))
-    return [question for question in questions if question and question.tokens]
+def _questions(rows: Examples) -> Iterator[Question]:
+    questions = map(rows.question, range(len(rows)))
+    return (question for question in questions if question and question.tokens)

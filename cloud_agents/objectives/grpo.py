@@ -19,7 +19,7 @@ from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.jobs import Outcome
 from cloud_agents.objectives.batches import Split
 from cloud_agents.objectives.objective import Metrics, Model, Objective
-from cloud_agents.objectives.scores import Answer
+from cloud_agents.objectives.scoring import Answer
 from cloud_agents.work.rows import TokenRow
 
 FLAT_STEPS = 10  # After so many steps with no difference in any group, the user hears of it.

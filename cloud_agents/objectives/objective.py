@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Protocol
 from cloud_agents.engine.loss import Loss
 from cloud_agents.jobs import Outcome
 from cloud_agents.objectives.batches import Batches, Split
-from cloud_agents.objectives.scores import Answer, Scoring
+from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import TokenRow
 

@@ -1,39 +1,34 @@
-"""The functions that judge answers: the built-in ones, and those in a user's file."""
+"""Loading the functions that judge answers: built in, in a user's file, or given by a program."""
 
 import ast
 import hashlib
 import importlib.util
 import inspect
-import json
 import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from decimal import Decimal
 from functools import partial
 from itertools import product
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from cloud_agents import scores as built_in
 from cloud_agents.errors import ScoreError
-from cloud_agents.system.text import normalise
+from cloud_agents.scores.readings import READINGS, Completion, Reading, text_of
 
 Function = Callable[..., Any]
 
+BUILT_IN_VERSION = 2  # Raise it when one of them would judge an answer in another way.
 KINDS = "exact, number, json, regex:PATTERN or FILE.py:FUNCTION"
 LIBRARIES = (str(Path(__file__).parents[1]), sys.prefix, sys.base_prefix, "<frozen")
 IN_A_FILE = re.compile(r"(?!regex:)(?P<file>.+\.py):(?P<name>\w+)")
-_NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
-)
-_FENCED = re.compile(r"(?s)```\w*(.*)```")
-_CALL = re.compile(r"(?s)<tool_call>(.*?)</tool_call>")
 
 
 class Score(NamedTuple):
-    """A user's function has TRL's form, and a built-in one takes texts and references.
+    """A score's function has TRL's form. One that compares with a reference has its `reading`.
 
     `source` changes whenever the function does, or a module of the user's that it imports.
     """
@@ -41,11 +36,7 @@ class Score(NamedTuple):
     name: str
     function: Function
     source: str
-    is_built_in: bool = False
-
-    @property
-    def needs_reference(self) -> bool:
-        return self.is_built_in and self.name in _READINGS
+    reading: Reading | None = None
 
 
 def load_scores(setting: str, texts: Sequence[str], given: Mapping[str, Function]) -> list[Score]:
@@ -67,49 +58,8 @@ def explained(error: BaseException) -> str:
     return f"{type(error).__name__}: {error}{place}"
 
 
-def _last_number(text: str) -> Decimal | None:
-    found = _NUMBER.findall(text.replace("\N{MINUS SIGN}", "-"))
-    return Decimal(found[-1].replace(",", "")) if found else None
-
-
-def _parsed_json(text: str) -> list[object] | None:
-    """Return the value in a list, or None. It may be in a code fence, or be tool calls in tags."""
-    if fenced := _FENCED.fullmatch(text.strip()):
-        text = fenced[1]
-    elif (calls := _CALL.findall(text)) and not _CALL.sub("", text).strip():
-        text = f"[{','.join(calls)}]" if calls[1:] else calls[0]
-
-    def number(spelt: str) -> tuple[Decimal]:  # In Python, a plain 1 would equal true.
-        return (Decimal(spelt),)
-
-    try:
-        return [json.loads(text, parse_int=number, parse_float=number)]
-    except (ValueError, RecursionError, ArithmeticError):
-        return None
-
-
-_READINGS: dict[str, Callable[[str], object]] = {
-    "exact": str.strip,
-    "number": _last_number,
-    "json": _parsed_json,
-}
-
-
-def _equal(
-    read: Callable[[str], object], texts: list[str], references: list[str | None]
-) -> list[float | None]:
-    """Pass over the rows whose reference is missing, or is nothing of the kind."""
-
-    def after_reasoning(text: str) -> object:
-        return read(normalise(text).rpartition("</think>")[2])
-
-    wanted = [None if each is None else after_reasoning(each) for each in references]
-    pairs = zip(texts, wanted, strict=True)
-    return [None if each is None else float(after_reasoning(text) == each) for text, each in pairs]
-
-
-def _matches(pattern: re.Pattern[str], texts: list[str], _: object) -> list[float]:
-    return [float(bool(pattern.search(text))) for text in texts]
+def _matches(pattern: re.Pattern[str], completions: Sequence[Completion]) -> list[float]:
+    return [float(bool(pattern.search(text_of(each)))) for each in completions]
 
 
 def _load(
@@ -117,14 +67,14 @@ def _load(
 ) -> Score:
     if text in given:
         return Score(text, given[text], _hash(_source_of(given[text])))
-    if text in _READINGS:
-        return Score(text, partial(_equal, _READINGS[text]), text, is_built_in=True)
+    if text in READINGS:
+        return Score(text, getattr(built_in, text), f"{text} {BUILT_IN_VERSION}", READINGS[text])
     if text.startswith("regex:"):
         try:
             pattern = re.compile(text.removeprefix("regex:"))
         except re.error as error:
             raise ScoreError(f"{setting}: {text} is no regular expression: {error}") from None
-        return Score(text, partial(_matches, pattern), text, is_built_in=True)
+        return Score(text, partial(_matches, pattern), text)
     if not (found := IN_A_FILE.fullmatch(text)):
         raise ScoreError(
             f'{setting}: "{text}" is not {KINDS}. Write several as [a, b]. '

@@ -8,7 +8,7 @@ from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.objectives.batches import Split
 from cloud_agents.objectives.objective import Metrics, Model, Objective
-from cloud_agents.objectives.scores import Answer
+from cloud_agents.objectives.scoring import Answer
 
 
 class NextToken(Loss):

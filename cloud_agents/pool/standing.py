@@ -13,6 +13,7 @@ from cloud_agents.pool.http import Server
 from cloud_agents.pool.pool import Pool
 from cloud_agents.system import machine
 from cloud_agents.system.files import IDENTITY, TERMS, read_versioned
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.system.processes import ProcessRecord
 
 RUNNING = FILE.with_name("running.json")
@@ -48,7 +49,8 @@ def find_pool(config: Settings) -> Connection:
 
 def admit(root: Path) -> None:
     """Note that the folder's run is on the standing pool, to which it then comes back."""
-    (root / TERMS).mkdir(parents=True, exist_ok=True)
+    OwnFiles(root).claim(root / TERMS)
+    (root / TERMS).mkdir(exist_ok=True)
     (root / ON_THE_POOL).touch()
 
 

@@ -4,6 +4,7 @@ from torch.utils.tensorboard import SummaryWriter
 
 from cloud_agents.checkpoints.folder import TermFolder
 from cloud_agents.checkpoints.journal import METRICS, Tail, figures
+from cloud_agents.system.files import listing
 
 FOLDER = "tensorboard"
 
@@ -12,9 +13,14 @@ class Board:
     """Writes the event files anew in each term, so that a resumed run shows no step twice."""
 
     def __init__(self, folder: TermFolder) -> None:
-        for earlier in (folder.root / FOLDER).glob("events.out.tfevents.*"):
+        place = folder.root / FOLDER
+        for earlier in listing(place):
             folder.remove(earlier)
-        self._writer, self._tail = SummaryWriter(folder.root / FOLDER), Tail(folder.root / METRICS)
+        others = set(listing(place))
+        self._writer, self._tail = SummaryWriter(place), Tail(folder.root / METRICS)
+        self._writer.flush()
+        for path in set(listing(place)) - others:
+            folder.files.adopt(path)
 
     def catch_up(self) -> None:
         for line in self._tail.new_lines():

@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from cloud_agents.inference.evaluation import Measured
+from cloud_agents.system.ownership import OwnFiles
 
 FORMAT = 1
 FOLDER = "evaluations"
@@ -22,11 +23,12 @@ def save_answers(measured: Measured, file: str | Path | None) -> Path | None:
     if not (answers := measured.evaluation.answers):
         return None
     rows = Path(file).stem[:100] if file else "held-out"
-    path = measured.config.output_dir / FOLDER / f"step-{measured.step}-{rows}.yaml"
-    path.parent.mkdir(parents=True, exist_ok=True)
+    own = OwnFiles(measured.config.output_dir)
+    path = own.free_path(own.root / FOLDER / f"step-{measured.step}-{rows}.yaml")
+    own.root.mkdir(parents=True, exist_ok=True)
     records = [answer.as_record() for answer in answers]
     text = yaml.dump(records, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=2**30)
-    path.write_text(text, "utf-8")
+    own.write(path, text.encode())
     return path
 
 

@@ -1,5 +1,6 @@
 """A run's journals, folded as they grow into curves and a timeline of a bounded size."""
 
+import os
 from collections import Counter, defaultdict, deque
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from cloud_agents.checkpoints.journal import ANSWERS, EVENTS, LEDGER, METRICS, Line, Tail, figures
+from cloud_agents.system.ownership import OwnFiles
 
 POINTS, BINS = 500, 1024
 FIRST_BIN_SECONDS = 2**-8
@@ -132,6 +134,8 @@ class History:
         self.speedups: deque[float] = deque(maxlen=RECENT_ROUNDS)
         self.answers: dict[int, list[Line]] = {}
         self._tails = {name: Tail(root / name) for name in (METRICS, LEDGER, EVENTS, ANSWERS)}
+        if OwnFiles(root).is_foreign(root / ANSWERS):  # A run without scores needs no such file.
+            self._tails[ANSWERS] = Tail(Path(os.devnull))
 
     def charts(self) -> dict[str, dict[str, str]]:
         """Return each chart's title, and its curves' keys and labels."""

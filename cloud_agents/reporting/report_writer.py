@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
 
-from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.folder import PICTURE, REPORT, TermFolder
 from cloud_agents.checkpoints.journal import METRICS
 from cloud_agents.errors import DeposedError
 from cloud_agents.reporting.history import History
@@ -17,7 +17,6 @@ from cloud_agents.reporting.report import RELOAD_SECONDS, page
 if TYPE_CHECKING:
     from cloud_agents.reporting.board import Board
 
-REPORT, PICTURE = "report.html", "metrics.png"
 SHARE_OF_TIME = 0.01
 PICTURE_SECONDS = 300
 

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.checkpoints.folder import FAILURE, SUMMARY, listing
+from cloud_agents.checkpoints.folder import FAILURE, SUMMARY
 from cloud_agents.checkpoints.journal import METRICS, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import CloudAgentsError
 from cloud_agents.reporting.units import duration
-from cloud_agents.system.files import IDENTITY
+from cloud_agents.system.files import IDENTITY, listing
+from cloud_agents.system.ownership import OwnFiles
 
 DEPTH, LONGEST = 3, 40
 NO_SETTINGS = ("output_dir", "run_name")
@@ -37,7 +38,7 @@ class RunRecord:
 
 
 def find_runs(folder: Path, depth: int = DEPTH) -> Iterator[Path]:
-    if (folder / IDENTITY).exists() or (folder / FAILURE).exists():
+    if (folder / IDENTITY).exists() or _has_failed(folder):
         yield folder
         depth = min(depth, 1)  # A sweep's folder may have been given a run of its own.
     if depth:
@@ -47,9 +48,7 @@ def find_runs(folder: Path, depth: int = DEPTH) -> Iterator[Path]:
 
 
 def read_run(root: Path, *, is_running: bool) -> RunRecord:
-    run = RunRecord(
-        root, "running" if is_running else "failed" if (root / FAILURE).exists() else "stopped"
-    )
+    run = RunRecord(root, "running" if is_running else "failed" if _has_failed(root) else "stopped")
     for line in read_journal(root / METRICS):
         run.step, run.seconds = line["step"], line["elapsed"]
         run.loss, run.eval_loss = line.get("loss", run.loss), line.get("eval_loss", run.eval_loss)
@@ -102,6 +101,10 @@ class Comparison:
         ]
         name = self.name_of(run) + (" (best)" if run is self.best else "")
         return [name, *settings, run.state, f"{run.step:,}", *numbers, duration(run.seconds)]
+
+
+def _has_failed(root: Path) -> bool:
+    return OwnFiles(root).has(root / FAILURE)
 
 
 def _settings(checkpoint: Checkpoint) -> Iterator[tuple[str, Any]]:

@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cloud_agents.checkpoints.folder import SUMMARY, replace_file
+from cloud_agents.checkpoints.folder import SUMMARY, write_state
 from cloud_agents.checkpoints.journal import METRICS, Line, Tail, figures
 from cloud_agents.system.files import TERMS, Versioned, read_versioned
 
@@ -116,7 +116,7 @@ class Sender:
 
     def _note(self, **changes: object) -> None:
         self._sent = self._sent.model_copy(update=changes)
-        replace_file(self._root, self._file, self._sent.model_dump_json().encode())
+        write_state(self._root, self._file, self._sent.model_dump_json().encode())
 
 
 def _place(line: Line) -> tuple[int, bool]:

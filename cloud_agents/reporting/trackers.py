@@ -12,6 +12,7 @@ from cloud_agents.config import Settings
 from cloud_agents.config.schema import listed
 from cloud_agents.errors import ConfigError
 from cloud_agents.system.child import Child
+from cloud_agents.system.ownership import OwnFiles
 
 LAST_SECONDS = 20  # So long a run's end waits for a tracker to take the rest.
 QUIET = {"WANDB_ERROR_REPORTING": "false", "MLFLOW_DISABLE_TELEMETRY": "true"}
@@ -36,8 +37,8 @@ def tracking(config: Settings, run_id: str) -> Iterator[None]:
 
 @contextmanager
 def _tracker(name: str, config: Settings, run_id: str) -> Iterator[None]:
-    path = config.output_dir / f"{name}.log"
-    with path.open("wb") as errors:
+    own = OwnFiles(config.output_dir)
+    with own.open_log(own.root / f"{name}.log", anew=True) as errors:
         child = Child("cloud_agents.reporting.tracker_process", env=QUIET | os.environ, log=errors)
     run = {"id": run_id, "name": config.name, "root": str(config.output_dir.absolute())}
     child.send({"tracker": name, **run, "settings": storable(config), "grace": LAST_SECONDS})
@@ -56,5 +57,5 @@ def _tracker(name: str, config: Settings, run_id: str) -> Iterator[None]:
                 "%s has not taken all metrics in time. Any error of its own is in %s. "
                 "The same command sends the rest.",
                 name,
-                path,
+                errors.name,
             )

@@ -14,6 +14,13 @@ from cloud_agents.errors import ConfigError
 
 IDENTITY, TERMS = "run.json", ".terms"  # Every run's folder has these two.
 ROWS = "data"  # It holds the rows that a program gave.
+# An exported model or adapter has some of these.
+EXPORTED = (
+    *("README.md", "config.json", "generation_config.json", "model.safetensors"),
+    *("adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+)
 
 
 class Versioned(BaseModel):
@@ -75,8 +82,7 @@ def atomic_folder(folder: Path) -> Iterator[Path]:
 @contextmanager
 def atomic_large_file(path: Path) -> Iterator[Path]:
     """Yield where to write. On Linux a kill leaves nothing, as the file has no name till done."""
-    with atomic_write(path, path.with_name(f".{path.name}.partial"), fsync=False) as partial:
-        partial.unlink(missing_ok=True)
+    with atomic_write(path, fsync=False) as partial:
         try:
             descriptor = os.open(path.parent, os.O_TMPFILE | os.O_RDWR, 0o666)
             unnamed = Path(f"/proc/self/fd/{descriptor}")
@@ -91,10 +97,23 @@ def atomic_large_file(path: Path) -> Iterator[Path]:
 
 def write_secret(path: Path, text: str) -> None:
     """Write a file that only this user may read, whole or not at all."""
-    with atomic_write(path, path.with_name(f".{path.name}.partial"), fsync=True) as partial:
-        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+    with atomic_write(path, fsync=True) as partial:
+        descriptor = os.open(partial, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
         with os.fdopen(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
+
+
+def listing(folder: Path) -> list[Path]:
+    """Return what a folder holds. Unlike `glob`, this never takes an unreadable one for empty."""
+    try:
+        return list(folder.iterdir())
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def visible(folder: Path) -> list[Path]:
+    """Return what a folder holds, less the hidden files that systems leave in an empty one."""
+    return sorted(p for p in listing(folder) if p.name != "lost+found" and p.name[0] != ".")
 
 
 def partial_in(folder: Path) -> Path:
@@ -121,7 +140,7 @@ def sync(path: Path) -> None:
     """Wait until the file or folder is on the disk."""
     if os.name == "nt" and path.is_dir():
         return
-    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    descriptor = os.open(path, os.O_RDWR if os.name == "nt" else os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:

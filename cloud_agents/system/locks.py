@@ -7,6 +7,8 @@ from pathlib import Path
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
+from cloud_agents.errors import ConfigError
+
 QUIET_SECONDS = 2
 
 log = logging.getLogger(__name__)
@@ -30,6 +32,8 @@ def waiting_for(path: Path, work: str) -> Iterator[None]:
 def take_lock(path: Path, refusal: Exception, seconds: float = 0) -> "AcquireReturnProxy[FileLock]":
     """Take the lock file of a private folder, or raise `refusal`. A `with` on it frees the lock."""
     path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    if path.is_symlink() or (path.is_file() and path.stat().st_size):  # Locking would empty it.
+        raise ConfigError(f"{path} is in the way of a lock file. Move it.")
     try:
         return FileLock(path, thread_local=False).acquire(seconds)
     except Timeout:

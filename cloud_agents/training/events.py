@@ -12,7 +12,7 @@ from cloud_agents.checkpoints.journal import EVENTS, Journal, Line
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.objectives import Objective
 from cloud_agents.objectives.evaluation import Evaluation
-from cloud_agents.objectives.scores import Answer
+from cloud_agents.objectives.scoring import Answer
 from cloud_agents.pool.progress import Phase
 from cloud_agents.training.reducer import Mean
 from cloud_agents.training.results import Share

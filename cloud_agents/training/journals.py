@@ -15,7 +15,7 @@ from cloud_agents.checkpoints.journal import (
 )
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.jobs import Outcome, Profile
-from cloud_agents.objectives.scores import Answer
+from cloud_agents.objectives.scoring import Answer
 from cloud_agents.scheduler.roster import Roster
 from cloud_agents.system.machine import resident
 from cloud_agents.training.events import Listener, speedup

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base
 from cloud_agents.objectives.evaluation import require_questions
 from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, load_scores
-from cloud_agents.objectives.scores import Scoring
+from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.training.plan import Plan
 
 
@@ -72,14 +73,23 @@ def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> 
         load_scores(setting, listed(getattr(config, setting)), functions or {})
         for setting in ("rewards", "scores")
     )
-    return Scoring(rewards, scores, max_new_tokens=config.max_new_tokens)
+    return Scoring(
+        rewards, scores, max_new_tokens=config.max_new_tokens, timeout=config.reward_timeout
+    )
 
 
 def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
     plan = Plan(model.config, corpus, model.source.trained_weights)
     if scoring.all:
-        ends = end_tokens(model.source, Encoder(model.tokenizer, model.config).end_tokens())
-        plan.scoring = replace(scoring, tokenizer=model.tokenizer, ends=ends, steps=plan.steps)
+        encoder = Encoder(model.tokenizer, model.config)
+        ends = end_tokens(model.source, encoder.end_tokens())
+        plan.scoring = replace(
+            scoring,
+            decode=partial(encoder.decode, ends=ends),
+            ends=ends,
+            steps=plan.steps,
+            steps_per_epoch=plan.steps_per_epoch,
+        )
         require_questions(plan, scoring)
     return plan
 

@@ -14,7 +14,7 @@ from cloud_agents.jobs import PROTOCOL, RUN_ID, Inner, Run
 from cloud_agents.objectives import OBJECTIVES, Objective
 from cloud_agents.objectives.batches import Batches, Split
 from cloud_agents.objectives.objective import Cache, Model
-from cloud_agents.objectives.scores import Scoring
+from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
 

@@ -8,13 +8,18 @@ import psutil
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.export import export_dtype
+from cloud_agents.checkpoints.folder import PICTURE, REPORT, SUMMARY
+from cloud_agents.checkpoints.journal import ANSWERS, EVENTS, LEDGER, METRICS, REFERENCE
 from cloud_agents.checkpoints.state import RunFingerprint
+from cloud_agents.checkpoints.store import FOLDER as CHECKPOINTS
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.engine import devices, memory
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
+from cloud_agents.system.files import EXPORTED, TERMS
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.training.plan import Plan, run_document
 from cloud_agents.training.saver import Summary, finished_summary
 
@@ -34,6 +39,7 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
         how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
         log.info("The run in %s is already finished. To go on, %s.", root, how)
         return summary
+    require_free_names(config)
     _warn_of_unused_factors(plan)
     if earlier:
         _warn_of_a_jump(earlier, fingerprint)
@@ -55,6 +61,21 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
             free / 1e9,
         )
     return None
+
+
+def require_free_names(config: Settings) -> None:
+    """Refuse a folder in which the run would have to replace a file of the user's."""
+    root, own = config.output_dir, OwnFiles(config.output_dir)
+    optional = {ANSWERS: config.generates, REFERENCE: config.objective_settings.has_reference}
+    names = [TERMS, METRICS, LEDGER, EVENTS, SUMMARY, REPORT, PICTURE]
+    paths = [root / name for name in (*names, *filter(optional.get, optional))]
+    exports = [root / "model", *([root / "adapter"] if config.lora else [])]
+    paths += [path for path in (*exports, root / CHECKPOINTS) if not path.is_dir()]
+    for folder in exports:
+        paths += sorted({*own.under(folder), *(folder / name for name in EXPORTED)})
+    # One that we wrote is damaged, and is set aside. One that opens may be resumed, and stays.
+    paths += [path for path in CheckpointStore(root).unreadable() if not own.knows(path)]
+    own.require_free(paths)
 
 
 def require_room_for_an_agent(config: Settings, source: ModelSource) -> None:

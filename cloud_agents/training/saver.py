@@ -137,14 +137,18 @@ class Saver:
         try:
             yield
         except Exception:
-            try:
-                if not self._half_applied and (path := self.save()):
-                    log.info("Saved step %d in %s.", self.state.step, path)
-            except DeposedError:
-                pass  # The successor has the run.
-            except (CloudAgentsError, OSError) as error:
-                log.warning("The steps since the last checkpoint are not saved: %s", error)
+            self.save_if_possible()
             raise
+
+    def save_if_possible(self) -> None:
+        """Save on the way out. A failure to do so must not hide why the run ends."""
+        try:
+            if not self._half_applied and self._position != self._saved and (path := self.save()):
+                log.info("Saved step %d in %s.", self.state.step, path)
+        except DeposedError:
+            pass  # The successor has the run.
+        except (CloudAgentsError, OSError) as error:
+            log.warning("The steps since the last checkpoint are not saved: %s", error)
 
     def finish(self, export: Exporter) -> Summary:
         """Export the model. The summary comes last, since it is what says that the run is over."""
@@ -169,6 +173,8 @@ class Saver:
         state.note_resume(earlier, self.fingerprint, coordinator)
         if not self.plan.is_between_rounds(state.step):
             state.end_exactness(f"a round was cut short at step {state.step}")
+        if self.config.rewards and checkpoint.settings().columns != self.config.columns:
+            state.end_exactness(f"the rewards' columns changed after step {state.step}")
         if self.fingerprint.rewards != earlier.rewards:
             log.warning("The rewards have changed since step %d. The new ones count.", state.step)
         log.info("Resuming after step %d.", state.step)

@@ -7,7 +7,7 @@ from cloud_agents.checkpoints.term import Term
 from cloud_agents.jobs import Params
 from cloud_agents.objectives.evaluation import evaluate
 from cloud_agents.objectives.objective import Cache
-from cloud_agents.objectives.scores import RepeatCheck
+from cloud_agents.objectives.scoring import RepeatCheck
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.events import Events
 from cloud_agents.training.modes import AsyncMode, SyncMode
@@ -31,7 +31,11 @@ class Trainer:
         self.publisher = Publisher(self.plan, self.state, self.weights, term, scheduler)
         repeats = RepeatCheck(self.state.end_exactness) if self.state.step else None
         scoring = replace(
-            self.plan.scoring, watch=partial(events.during, "scoring"), repeats=repeats
+            self.plan.scoring,
+            watch=partial(events.during, "scoring"),
+            halt=term.halt,
+            save=saver.save_if_possible,
+            repeats=repeats,
         )
         self.objective = self.plan.objective(cache, scoring)
 

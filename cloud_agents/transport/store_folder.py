@@ -2,14 +2,17 @@
 
 import hashlib
 import os
+import re
 import shutil
 from contextlib import suppress
 from pathlib import Path
 
 from cloud_agents.errors import ConfigError
+from cloud_agents.system.files import listing
 from cloud_agents.transport.chunks import disk_errors
 
 MARKER = ".mapped"  # It holds the twin's path, or nothing where there is no twin.
+AREA = re.compile(r".+-term\d+-tensors-\w+|\.dropped-[0-9a-f]{8}")
 BUFFERS = ".buffers"
 SHARED_MEMORY = Path("/dev/shm")
 
@@ -23,8 +26,7 @@ def create_store(folder: Path, shared_memory: Path = SHARED_MEMORY) -> None:
         folder.chmod(0o700)
         if tiers_of(folder):
             return
-        for area in folder.glob("*/"):
-            shutil.rmtree(area, ignore_errors=True)
+        _drop_areas(folder)
         twin = _twin(folder, shared_memory)
         shutil.rmtree(twin, ignore_errors=True)
         marker = b""
@@ -37,8 +39,13 @@ def create_store(folder: Path, shared_memory: Path = SHARED_MEMORY) -> None:
 
 def remove_store(folder: Path, shared_memory: Path = SHARED_MEMORY) -> None:
     """Remove both. The twin is found by its name, since a copied marker names another's twin."""
-    for each in (_twin(folder, shared_memory), folder):
-        shutil.rmtree(each, ignore_errors=True)
+    shutil.rmtree(_twin(folder, shared_memory), ignore_errors=True)
+    if (folder / MARKER).exists():
+        _drop_areas(folder)
+        with suppress(OSError):
+            if listing(folder) == [folder / MARKER]:
+                (folder / MARKER).unlink()
+                folder.rmdir()
 
 
 def tiers_of(folder: Path) -> list[Path]:
@@ -55,6 +62,11 @@ def tiers_of(folder: Path) -> list[Path]:
 def store_id(folder: Path) -> str:
     """Return a name that tells this machine's stores apart, and gives away no path."""
     return hashlib.sha256(os.fsencode(folder.resolve())).hexdigest()[:16]
+
+
+def _drop_areas(folder: Path) -> None:
+    for area in (path for path in listing(folder) if AREA.fullmatch(path.name)):
+        shutil.rmtree(area, ignore_errors=True)
 
 
 def _twin(folder: Path, shared_memory: Path) -> Path:

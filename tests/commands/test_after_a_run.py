@@ -62,7 +62,7 @@ def test_export_gives_the_model_or_the_adapter_of_any_checkpoint(lab, adapted, b
     merged = model.merge_and_unload().state_dict()
     assert all(torch.allclose(merged[name], final[name]) for name in final)
 
-    for flags, named in {("--to", "last"): "not an empty", ("--checkpoint", 3): "It has"}.items():
+    for flags, named in {("--to", "adapter"): "README.md", ("--checkpoint", 3): "It has"}.items():
         ended = command("export", adapted, *flags)
         assert (ended.status, named in ended.err) == (2, True)
 

@@ -42,12 +42,6 @@ def test_bad_input_gets_one_message_and_damages_no_earlier_run(lab, command, mon
     assert files(lab.output) == before
 
 
-def test_a_folder_of_somebodys_own_is_not_written_over(lab, command):
-    (lab.output / "model").mkdir(parents=True)
-    ended = command("train", *lab.command_line())
-    assert (ended.status, "Choose an empty folder" in ended.err) == (2, True)
-
-
 def test_a_dry_run_starts_nothing_and_foretells_the_run(lab, calm, command):
     ended = command("train", *lab.command_line(), "--dry-run")
     assert ended.status == 0

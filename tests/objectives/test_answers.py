@@ -14,7 +14,7 @@ from cloud_agents.data import Question
 from cloud_agents.errors import InputError
 from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.score_functions import load_scores
-from cloud_agents.objectives.scores import Answer, Scoring
+from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.training.loading import load_model, load_run
 from tests.support.families import saved
 from tests.support.lab import metrics

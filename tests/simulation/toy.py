@@ -15,7 +15,7 @@ from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import Recipe
 from cloud_agents.objectives.score_functions import load_scores
-from cloud_agents.objectives.scores import Scoring
+from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.tensor_ops import Flat, layout_of
 from cloud_agents.training.agent_monitor import Launch
 from cloud_agents.training.leader import TrainingRun

@@ -15,7 +15,7 @@ def modelfile(encoder: Encoder, start: str, context: int) -> str:
     template = _template(encoder, start) if encoder.has_template else system + "{{ .Prompt }}"
     return (
         f'FROM ./model.gguf\nTEMPLATE """{template}"""\nPARAMETER repeat_penalty 1\n'
-        f"PARAMETER num_ctx {context}\n"
+        f"PARAMETER num_ctx {context}\n# Written by cloud-agents.\n"
     )
 
 

@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator
 from contextlib import closing
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import gguf
@@ -21,6 +20,7 @@ from cloud_agents.engine.loading import Lazy
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
+from cloud_agents.system.ownership import OwnFiles
 
 MODEL, MODELFILE = "model.gguf", "Modelfile"
 VALUES_AT_ONCE = 2**21
@@ -31,22 +31,25 @@ SUFFIXES = (".weight", ".bias")
 TABLES = ("token_embd.weight", "output.weight")
 
 
-def write_gguf(export: Export, kind: str, name: str, folder: Path) -> None:
+def write_gguf(export: Export, kind: str, name: str, own: OwnFiles) -> None:
     """Write it and a Modelfile. What llama.cpp could not run is refused before any file is made."""
     config, wanted = export.config.get_text_config(), Type[kind.upper()]
     family, vocabulary = Family(config), Vocabulary(export, config.vocab_size)
-    folder.mkdir(parents=True, exist_ok=True)
     tensors = dict(_tensors(export, family, config))
     context = min(OLLAMA_CONTEXT, config.max_position_embeddings)
-    with atomic_large_file(folder / MODELFILE) as text, atomic_large_file(folder / MODEL) as path:
-        text.write_text(modelfile(export.encoder, vocabulary.start_token(), context), "utf-8")
-        with closing(gguf.GGUFWriter(path, family.name)) as writer:
-            writer.add_name(name)
-            writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.name}"])
-            writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-            family.describe(writer)
-            vocabulary.describe(writer)
-            _write(writer, tensors, wanted)
+    text = modelfile(export.encoder, vocabulary.start_token(), context)
+    with (
+        own.writing(own.root / MODEL) as written,
+        atomic_large_file(written) as path,
+        closing(gguf.GGUFWriter(path, family.name)) as writer,
+    ):
+        writer.add_name(name)
+        writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.name}"])
+        writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
+        family.describe(writer)
+        vocabulary.describe(writer)
+        _write(writer, tensors, wanted)
+    own.write(own.root / MODELFILE, text.encode())
 
 
 def _tensors(export: Export, family: Family, config: Any) -> Iterator[tuple[str, Lazy]]:

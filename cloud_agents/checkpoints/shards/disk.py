@@ -11,13 +11,13 @@ from pydantic import ValidationError
 
 from cloud_agents.errors import BadResultError, ConfigError
 from cloud_agents.jobs import Manifest, Shard, ShardSet
-from cloud_agents.system.files import atomic_write
+from cloud_agents.system.files import delete
 from cloud_agents.system.locks import take_lock
+from cloud_agents.system.ownership import RECORD, OwnFiles
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import OnProgress, Tensors, require_shape
 
-SHARD, MANIFEST, PARTIAL = ".safetensors", ".manifest.json", ".partial-shard"
-FINISHED = ".finished"
+SHARD, MANIFEST, FINISHED = ".safetensors", ".manifest.json", ".finished"
 
 log = logging.getLogger(__name__)
 
@@ -34,16 +34,15 @@ def has_hash(path: Path, sha256: str, progress: OnProgress) -> bool:
 def download(
     tensors: Tensors, source: Manifest, shard: Shard, to: Path, progress: OnProgress
 ) -> None:
-    """Download a shard. Its file appears whole and checked, or not at all."""
+    """Download a shard, and raise unless it is whole."""
     require_shape(source, "uint8", shard.size)
-    with atomic_write(to, to.with_name(PARTIAL), fsync=True) as partial:
-        tensors.get_file(source, partial, progress)
-        if not has_hash(partial, shard.sha256, progress):
-            raise BadResultError("the shard has the wrong hash")
+    tensors.get_file(source, to, progress)
+    if not has_hash(to, shard.sha256, progress):
+        raise BadResultError("the shard has the wrong hash")
 
 
 class ShardDisk:
-    """Keeps a holder's shards, and touches no file but those that its manifests name."""
+    """Keeps a holder's shards, and touches no file but those that it wrote."""
 
     def __init__(self, root: Path, limit: int | None) -> None:
         self._root, self._limit = root, limit
@@ -52,6 +51,9 @@ class ShardDisk:
             self._lock = take_lock(root / ".lock", in_use).lock
         except OSError as error:
             raise ConfigError(f"--shard-dir: cannot write in {root} ({error.strerror})") from None
+        self._own = OwnFiles(root)
+        for unfinished in (root / RECORD).glob(".partial-*"):  # A killed holder left it.
+            delete(unfinished)
         self.sets: dict[str, ShardSet] = {}
         self._checked: dict[str, tuple[int, int]] = {}
         for path in sorted(root.glob(f"*{MANIFEST}"), key=os.path.getmtime):
@@ -73,27 +75,27 @@ class ShardDisk:
 
     def add(self, manifest: ShardSet, *, finished: bool) -> None:
         """Keep a manifest. One that is `finished` is its run's last, which `clean` may free."""
-        if finished:
-            (self._root / f"{manifest.id}{FINISHED}").touch()
+        if finished and not (mark := self._root / f"{manifest.id}{FINISHED}").exists():
+            self._own.write(mark, b"")
         if manifest.id not in self.sets:
             path = self._root / f"{manifest.id}{MANIFEST}"
-            with atomic_write(path, self._root / PARTIAL, fsync=True) as partial:
-                partial.write_text(manifest.model_dump_json(indent=2), "utf-8")
+            self._own.write(path, manifest.model_dump_json(indent=2).encode())
             self.sets[manifest.id] = manifest
 
     def receive(
         self, tensors: Tensors, source: Manifest, shard: Shard, progress: OnProgress
     ) -> None:
-        download(tensors, source, shard, path := self.path(shard.sha256), progress)
+        with self._own.writing(path := self.path(shard.sha256)) as partial:
+            download(tensors, source, shard, partial, progress)
         self._checked[shard.sha256] = _stamp(path)
 
     def drop(self, id: str) -> None:
         if dropped := self.sets.pop(id, None):
             for sha256 in {shard.sha256 for shard in dropped.shards} - self._named():
                 self._checked.pop(sha256, None)
-                self.path(sha256).unlink(missing_ok=True)
+                self._own.remove(self.path(sha256))
             for suffix in (MANIFEST, FINISHED):
-                (self._root / f"{id}{suffix}").unlink(missing_ok=True)
+                self._own.remove(self._root / f"{id}{suffix}")
 
     def of_finished_runs(self) -> list[ShardSet]:
         """Return all versions of each run whose newest is its last."""
@@ -115,8 +117,9 @@ class ShardDisk:
             if (is_known and not thorough) or has_hash(path, sha256, progress):
                 self._checked[sha256] = stamp
                 return
-            log.warning("The shard %s is corrupt, and is removed.", path)
-            path.unlink()
+            if self._own.knows(path):
+                log.warning("The shard %s is corrupt, and is removed.", path)
+                self._own.remove(path, if_damaged=True)
         self._checked.pop(sha256, None)
 
     def close(self) -> None:

@@ -27,7 +27,9 @@ class _Dialect:
 
 def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
     text = open_text(stream, reading.encoding)
-    if table := find_table(_rows(text, _detect(text, reading), reading), reading):
+    dialect = _detect(text, reading)
+    reading.notes.has_semicolons = dialect.separator == ";"
+    if table := find_table(_rows(text, dialect, reading), reading):
         body = _no_wider_than(len(table.header[1]), table.body, reading)
         yield from records(table._replace(body=body), reading)
 

@@ -5,7 +5,9 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import IO, Any
+from xml.parsers import expat
 
 from cloud_agents.data.notes import Place
 from cloud_agents.data.readers.record import Reading, Record
@@ -13,6 +15,9 @@ from cloud_agents.data.readers.table import Cells, filled, find_table, records
 from cloud_agents.errors import DataError
 
 MAX_UNPACKED_BYTES = 1 << 30
+# openpyxl holds a whole row, all shared texts, and the other parts that it reads, in memory.
+MAX_ELEMENTS, MAX_UNUSED_TEXTS = 500_000, 100_000
+_READ = {"worksheet", "sst", "styleSheet", "workbook", "Types", "Relationships"}
 
 
 def read_workbook(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
@@ -34,9 +39,46 @@ def _open(stream: IO[bytes], reading: Reading) -> Any:
     with zipfile.ZipFile(stream) as archive:
         if sum(member.file_size for member in archive.infolist()) > MAX_UNPACKED_BYTES:
             raise DataError(f"{reading.name} unpacks to more than 1 GiB. Save it as CSV.")
+        if excess := _excess(archive):
+            raise DataError(f"{reading.name} has {excess}. Save it again, or as CSV.")
     # Its warnings are about styles and extensions that would be lost on saving.
     with warnings.catch_warnings(action="ignore"):
-        return openpyxl.load_workbook(stream, read_only=True, data_only=True)
+        return openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
+
+
+class _Census:
+    """Counts the elements of a workbook's parts, in flat memory, until one has too many."""
+
+    def __init__(self) -> None:
+        self.texts = self.uses = self.held = 0
+        self._is_first = True
+
+    def count(self, part: IO[bytes]) -> None:
+        self.held, self._is_first = 0, True
+        parser = expat.ParserCreate()
+        parser.StartElementHandler = self._see
+        with suppress(expat.ExpatError, StopIteration):  # A picture is no XML.
+            parser.ParseFile(part)
+
+    def _see(self, name: str, attributes: dict[str, str]) -> None:
+        tag = name.rpartition(":")[2]
+        if (self._is_first and tag not in _READ) or self.held > MAX_ELEMENTS:
+            raise StopIteration
+        self._is_first, self.held = False, 0 if tag in ("row", "si") else self.held + 1
+        self.texts += tag == "si"
+        self.uses += tag == "c" and attributes.get("t") == "s"
+
+
+def _excess(archive: zipfile.ZipFile) -> str | None:
+    """Name what would take memory out of all proportion to the rows."""
+    census = _Census()
+    for member in archive.infolist():
+        with archive.open(member) as part:
+            census.count(part)
+        if census.held > MAX_ELEMENTS:
+            return f"over {MAX_ELEMENTS:,} cells or styles in one piece, in {member.filename}"
+    unused = census.texts - census.uses
+    return f"{unused:,} texts that no cell uses" if unused > MAX_UNUSED_TEXTS else None
 
 
 def _sheets(workbook: Any, reading: Reading) -> Iterator[Record]:

@@ -1,31 +1,36 @@
 """From the tokens that agents generated to texts, and from those to scores, on the coordinator."""
 
-import asyncio
 import copy
 import inspect
+import logging
+import math
 import pickle
 import random
-from collections.abc import Awaitable, Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from statistics import fmean
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from cloud_agents.data import Question
-from cloud_agents.engine.generation import decoded
 from cloud_agents.errors import ScoreError
 from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.score_functions import Score, explained
+from cloud_agents.scores.readings import BEGINS_REASONING, ends_in_reasoning
+from cloud_agents.system import user_code
+from cloud_agents.system.clock import Halt
 from cloud_agents.work.rows import TokenRow
 
 LARGEST = 1e30  # A reward travels in fp32.
+ROWS_NAMED = 8
 
 Values = list[float | None]
+
+log = logging.getLogger(__name__)
 
 
 class Answer(NamedTuple):
@@ -48,6 +53,10 @@ class Answer(NamedTuple):
 
 class _UnusableError(Exception):
     """A function failed, or returned something else than a score for each answer."""
+
+
+class _OverdueError(_UnusableError):
+    """A function did not return in time."""
 
 
 class RepeatCheck:
@@ -79,16 +88,21 @@ def _generators() -> bytes:
 class Scoring:
     """This is how a run's answers end, are decoded and are judged. `steps` is the run's length.
 
-    The user's functions run inside of `watch`.
+    The functions run inside of `watch`, each for at most `timeout` seconds or until `halt`.
+    `save` is called before any wait that follows a function's failure to return.
     """
 
     rewards: Sequence[Score] = ()
     scores: Sequence[Score] = ()
-    tokenizer: Any = None
+    decode: Callable[[Sequence[int]], str] = str
     ends: Sequence[int] = ()
     max_new_tokens: int = 1
     steps: int = 1
+    steps_per_epoch: int = 1
+    timeout: float = math.inf
     watch: Callable[[], AbstractContextManager[None]] = nullcontext
+    halt: Halt = field(default_factory=Halt)
+    save: Callable[[], object] = lambda: None
     repeats: RepeatCheck | None = None
 
     @property
@@ -103,9 +117,7 @@ class Scoring:
         generated = [row.tokens.tolist() for row in rows]
         count = len(generated) // len(questions)
         return [
-            Answer(
-                questions[index // count], tokens, decoded(self.tokenizer, tokens, self.ends), {}
-            )
+            Answer(questions[index // count], tokens, self.decode(tokens), {})
             for index, tokens in enumerate(generated)
         ]
 
@@ -118,34 +130,53 @@ class Scoring:
         ]
 
     def _values(self, score: Score, answers: Sequence[Answer], step: int) -> Values:
-        call = partial(self._call, score, answers, step)
+        call = partial(self._call, score, answers, step, self.timeout)
         try:
             repeats = self.repeats if score in self.rewards else None
             values = repeats.call(score.name, call) if repeats else call()
         except _UnusableError as failure:
-            raise _failed(score, str(failure), self._place(score, answers, step)) from None
+            self.save()
+            raise _failed(score, failure, self._place(score, answers, step)) from None
         for value, answer in zip(values, answers, strict=True):
             if value is not None and not abs(value) < LARGEST:
-                raise _failed(score, f"returned {value}", answer.question.place)
+                raise _failed(score, _UnusableError(f"returned {value}"), answer.question.place)
         return values
 
     def _place(self, score: Score, answers: Sequence[Answer], step: int) -> str:
-        """Find the row, by asking for one answer at a time."""
+        """Find the row, by asking for one answer at a time, for as long as one call may take."""
+        deadline = time.monotonic() + self.timeout
         for answer in answers:
+            if (left := deadline - time.monotonic()) < self.timeout / 2:
+                break  # They are all slow.
             try:
-                self._call(score, [answer], step)
+                self._call(score, [answer], step, left)
             except _UnusableError:
                 return answer.question.place
-        return f"the batch that begins with {answers[0].question.place}"
+        return _rows_of(answers)
 
-    def _call(self, score: Score, answers: Sequence[Answer], step: int) -> Values:
-        if score.is_built_in:
-            texts, references = [a.text for a in answers], [a.question.reference for a in answers]
-            return list(score.function(texts, references))
-        state = SimpleNamespace(global_step=step, max_steps=self.steps)
+    def _call(self, score: Score, answers: Sequence[Answer], step: int, seconds: float) -> Values:
+        arguments = _accepted(score, self._arguments(score, answers, step))
+        overdue = _OverdueError(f"did not return within {self.timeout:g} s")
+        deadline = time.monotonic() + seconds
+
+        def should_end() -> bool:
+            return bool(self.halt.reason) or time.monotonic() > deadline
+
+        def if_stuck() -> Exception:
+            self.save()
+            return _failed(score, _OverdueError("did not return"), _rows_of(answers))
+
         try:
-            found = score.function(**_accepted(score, _arguments(answers, state)))
-            found = _awaited(found) if inspect.isawaitable(found) else found
+            found = user_code.call(
+                lambda: _listed(score.function(**arguments)), should_end, if_stuck
+            )
+        except user_code.Interrupted:
+            if reason := self.halt.reason:
+                log.warning(
+                    "The function %s had not returned for %s.", score.name, _rows_of(answers)
+                )
+                raise reason from None
+            raise overdue from None
         except (Exception, SystemExit) as error:
             raise _UnusableError(f"raised {explained(error)}") from None
         try:
@@ -156,27 +187,36 @@ class Scoring:
             raise _UnusableError(f"returned {len(values)} values, in place of {len(answers)},")
         return values
 
+    def _arguments(self, score: Score, answers: Sequence[Answer], step: int) -> dict[str, Any]:
+        """Return what TRL gives a reward function, and what `cloud_agents.scores` takes."""
+        from transformers import TrainerState
+
+        questions = [answer.question for answer in answers]
+        # A column of the same name would take the place of the reference that the settings chose.
+        names = () if score.reading else dict.fromkeys(n for q in questions for n in q.columns)
+        lists = {
+            "reference": [question.reference for question in questions],
+            **{name: [question.columns.get(name) for question in questions] for name in names},
+            "prompts": [question.prompt for question in questions],
+            "completions": [answer.completion for answer in answers],
+            "completion_ids": [answer.tokens for answer in answers],
+            BEGINS_REASONING: [ends_in_reasoning(self.decode(q.tokens[-8:])) for q in questions],
+        }
+        state = TrainerState(
+            epoch=step / self.steps_per_epoch,
+            global_step=step,
+            max_steps=self.steps,
+            num_train_epochs=math.ceil(self.steps / self.steps_per_epoch),
+        )
+        ignored = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
+        return {**copy.deepcopy(lists), "trainer_state": state, **ignored}
+
 
 def means(answers: Sequence[Answer]) -> dict[str, float]:
     """Return each score's mean over the answers that it has judged."""
     names = answers[0].scores if answers else {}
     known = {n: [v for answer in answers if (v := answer.scores[n]) is not None] for n in names}
     return {name: fmean(values) for name, values in known.items() if values}
-
-
-def _arguments(answers: Sequence[Answer], state: object) -> dict[str, Any]:
-    """Return what TRL gives a reward function, and each row's `reference`."""
-    questions = [answer.question for answer in answers]
-    names = dict.fromkeys(name for question in questions for name in question.columns)
-    lists = {
-        "reference": [question.reference for question in questions],
-        **{name: [question.columns.get(name) for question in questions] for name in names},
-        "prompts": [question.prompt for question in questions],
-        "completions": [answer.completion for answer in answers],
-        "completion_ids": [answer.tokens for answer in answers],
-    }
-    ignored = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
-    return {**copy.deepcopy(lists), "trainer_state": state, **ignored}
 
 
 def _accepted(score: Score, arguments: dict[str, Any]) -> dict[str, Any]:
@@ -186,12 +226,9 @@ def _accepted(score: Score, arguments: dict[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name in parameters}
 
 
-def _awaited(pending: Awaitable[Any]) -> Any:
-    async def wait() -> Any:
-        return await pending
-
-    with ThreadPoolExecutor(1) as thread:  # In a notebook, this thread has a loop already.
-        return thread.submit(asyncio.run, wait()).result()
+def _listed(found: Any) -> Any:
+    """Run a generator now, while its errors and its time count as its function's."""
+    return list(found) if isinstance(found, Iterator) else found
 
 
 def _number(value: Any) -> float:
@@ -200,8 +237,17 @@ def _number(value: Any) -> float:
     return float(value)
 
 
-def _failed(score: Score, what: str, place: str) -> ScoreError:
+def _rows_of(answers: Sequence[Answer]) -> str:
+    places = list(dict.fromkeys(answer.question.place for answer in answers))
+    more = f", or one of {len(places) - ROWS_NAMED} more rows" if places[ROWS_NAMED:] else ""
+    return " or ".join(places[:ROWS_NAMED]) + more
+
+
+def _failed(score: Score, failure: _UnusableError, place: str) -> ScoreError:
+    remedy = "It must give a number, or None, for each answer. Fix it"
+    if isinstance(failure, _OverdueError):
+        remedy = "Fix it or raise reward_timeout"
     return ScoreError(
-        f"the function {score.name} {what} for {place}.\n"
-        "It must give a number, or None, for each answer. Fix it, and run the same command again."
+        f"the function {score.name} {failure} for {place}.\n"
+        f"{remedy}, and run the same command again."
     )
