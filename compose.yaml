@@ -62,6 +62,7 @@ services:
     command: [cloud-agents, agent]
     environment:
       CLOUD_AGENTS_JOIN: /join/token
+      HF_TOKEN: ${HF_TOKEN:-}
       XDG_CACHE_HOME: /cache
     volumes: [join:/join:ro, cache:/cache]
     deploy: {replicas: 2}
@@ -79,6 +80,7 @@ services:
     command: [cloud-agents, train, --config, config/train.yaml, output_dir=/runs/default]
     environment:
       <<: *admin
+      HF_TOKEN: ${HF_TOKEN:-}
       XDG_CACHE_HOME: /cache
     working_dir: /project
     volumes: [./config:/project/config:ro, runs:/runs, secrets:/secrets:ro, cache:/cache]

@@ -190,7 +190,7 @@ def _line(row: object, number: int) -> bytes:
 
 @contextmanager
 def _saving_on_interrupt(coordinator: Coordinator) -> Iterator[None]:
-    """Put off a first KeyboardInterrupt, which in the middle of a step would leave nothing to save."""
+    """Put off a first KeyboardInterrupt, which in mid-step would leave nothing to save."""
     before, heard = signal.getsignal(signal.SIGINT), list[KeyboardInterrupt]()
     if threading.current_thread() is not threading.main_thread() or not callable(before):
         yield

@@ -97,6 +97,7 @@ class Coordinator:
         if not (root / SUMMARY).exists():
             services.launch()
 
+        from cloud_agents.checkpoints.agreement import agreeing
         from cloud_agents.checkpoints.base import keep_base
         from cloud_agents.checkpoints.export import export_run
         from cloud_agents.reporting.reports import reports
@@ -123,6 +124,7 @@ class Coordinator:
         services.launch()
         new = Identity(run_id=clock.nonce(), agent_threads=config.agent_threads or 1)
         run_id = establish(root, new).run_id
+        stack.enter_context(agreeing(root, fingerprint))
         keep_base(config, fingerprint.source)
         pool, serve = services.pool, partial(services.serve, fingerprint.source.folder)
         if services.standing:  # Its agents wait for the run's turn, as another's have the device.
@@ -143,8 +145,10 @@ class Coordinator:
         self.loaded, claim = loaded, _claim(config, run_id, pool.connection, kind)
         self._on_begun()
         note_failure(root, None)
+        if not self._services:  # The next in the queue need not wait for our trackers.
+            stack.callback(services.release)
         try:
-            return lead(run, pool, claim, clock, halt, alone=services.external is None)
+            return lead(run, services.lease, claim, halt, alone=services.external is None)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
                 note_failure(root, error)

@@ -160,9 +160,16 @@ class CouchDBClient:
         return self.pool.jobs_database(term.run_id, term.term)
 
     def get_run(self) -> Run:
-        if run := self.read(Run, self.database, RUN_ID):
-            return run
-        raise MissingError(f"{self.database} does not describe its run")
+        if not (found := self._retry(self._documents.get, self.database, RUN_ID)):
+            raise MissingError(f"{self.database} does not describe its run")
+        try:
+            return Run.model_validate(found)
+        except ValidationError as error:
+            first = error.errors()[0]
+            what = f"{'.'.join(map(str, first['loc']))} {first['input']!r:.100}"
+            raise ProtocolError(
+                f"it does not know the run's {what}. Upgrade cloud-agents."
+            ) from None
 
     def get_version(self, version: int) -> Params:
         if job := self.get_job(version_id(version)):

@@ -24,6 +24,10 @@ class NoPoolError(ConfigError):
     """Nothing names a pool, and no run has started one."""
 
 
+class PoolDownError(NoPoolError):
+    """The standing pool is meant, and is not running."""
+
+
 class OtherRunError(ConfigError):
     """The folder, or the holders, have a run with other data or settings."""
 

@@ -130,9 +130,8 @@ class Agent:
         retry = RetryPolicy(self._clock, halt)
         client = CouchDBClient(self._pool, retry, leader)
         self._heartbeater.announce(state="loading", serves=client.database)
-        run = client.get_run()
         try:
-            tensors = self._tensors(leader, retry)
+            run, tensors = client.get_run(), self._tensors(leader, retry)
             model = self._load(run, client, tensors)
         except (*NOT_THE_JOBS_FAULT, MissingError):
             raise

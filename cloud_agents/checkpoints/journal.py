@@ -4,7 +4,7 @@ import io
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import compress, takewhile
 from pathlib import Path
@@ -18,6 +18,7 @@ EVENTS = "events.jsonl"
 ANSWERS = "answers.jsonl"
 REFERENCE = "reference.jsonl"
 JOURNALS = (METRICS, LEDGER)  # Those that travel with a checkpoint.
+ANSWERS_SHOWN = 8
 
 Line = dict[str, Any]
 
@@ -31,6 +32,17 @@ def figures(line: Line) -> dict[str, float]:
     """Return the numbers to draw of a line of `metrics.jsonl`. A score's name begins `eval_`."""
     scores = {f"eval_{name}": value for name, value in line.get("scores", {}).items()}
     return scores | {key: line[key] for key in line if key not in ("step", "elapsed", "scores")}
+
+
+def in_proportion(answers: Sequence[Line]) -> list[Line]:
+    """Return a few lines of `answers.jsonl`, in order, whose scores are spread as all are."""
+
+    def score(index: int) -> float:
+        return float(sum(filter(None, answers[index]["scores"].values())))
+
+    ranked, count = sorted(range(len(answers)), key=score), min(len(answers), ANSWERS_SHOWN)
+    chosen = (ranked[int((n + 0.5) * len(ranked) / count)] for n in range(count))
+    return [answers[index] for index in sorted(chosen)]
 
 
 class Tail:

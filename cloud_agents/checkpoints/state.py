@@ -113,10 +113,9 @@ class RunFingerprint(BaseModel):
 
     def corrects(self, earlier: "RunFingerprint") -> list[str]:
         """Return what an earlier release misread in these rows, if the tokens differ."""
-        differs = self.settings["data_sha256"] != earlier.settings["data_sha256"]
-        return [
-            what for what, since in self.newly_read.items() if differs and earlier.reading < since
-        ]
+        if self.settings["data_sha256"] == earlier.settings["data_sha256"]:
+            return []
+        return [what for what, since in self.newly_read.items() if earlier.reading < since]
 
     def require_continues(
         self, earlier: "RunFingerprint", where: object, setting: str = "output_dir"

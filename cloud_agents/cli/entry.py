@@ -11,9 +11,11 @@ from typing import NoReturn
 
 from cloud_agents.cli.parser import JOIN, build_parser
 from cloud_agents.errors import CloudAgentsError, InputError, StoppedError, explaining_the_system
-from cloud_agents.system import user_code
+from cloud_agents.system import machine, user_code
 from cloud_agents.system.libraries import quieten
 from cloud_agents.system.signals import on_stop_signals
+
+WITH_TORCH = {"train", "sweep", "agent", "evaluate", "generate", "chat", "export", "audit"}
 
 
 class Interrupt(KeyboardInterrupt):
@@ -47,8 +49,10 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
 def execute(argv: Sequence[str]) -> int:
     arguments = _parse(argv)
     try:
-        command = importlib.import_module(f"cloud_agents.cli.{arguments.command}")
         with explaining_the_system():
+            if arguments.command in WITH_TORCH:
+                machine.require_address_space()
+            command = importlib.import_module(f"cloud_agents.cli.{arguments.command}")
             return int(command.run(arguments) or 0)
     except Interrupt as signalled:
         _say("Stopped.")

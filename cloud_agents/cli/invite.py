@@ -1,6 +1,7 @@
 """`cloud-agents invite`"""
 
 import logging
+import os
 import sys
 from argparse import Namespace
 from contextlib import closing
@@ -24,19 +25,20 @@ log = logging.getLogger(__name__)
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
     ca = arguments.ca_file and read_certificate(Path(arguments.ca_file))
-    target = Path(arguments.to) if arguments.to else None
+    target = Path(arguments.to).expanduser() if arguments.to else None
     with display(), administered_pool(config) as pool:
         admin = pool.connection
         url = arguments.url and admin.at(arguments.url).url
         login = accounts.login_of(admin.pool, arguments.name)
-        if target and _holds_a_good_token(target, admin, login):
-            log.info("%s already holds a good token for %s.", target, arguments.name)
-            return
         place = {
             "url": url or admin.lan_url or admin.url,
             "other_urls": None if url else admin.other_urls,
             "ca": ca or (authority_for_tokens(admin) if admin.is_standing else admin.ca),
         }
+        ours = admin.model_copy(update=place | {"user": login})
+        if target and _holds_a_good_token(target, admin, ours):
+            log.info("%s already holds a good token for %s.", target, arguments.name)
+            return
         invited = accounts.invite(pool, arguments.name).model_copy(update=place)
         if is_loopback(invited.url):
             how = "start the pool with --listen 0.0.0.0"
@@ -64,18 +66,22 @@ def run(arguments: Namespace) -> None:
             raise ConfigError(f"--to: cannot write {target}: {error.strerror}") from None
 
 
-def _holds_a_good_token(path: Path, admin: Connection, login: str) -> bool:
-    if not path.exists():
+def _holds_a_good_token(path: Path, admin: Connection, ours: Connection) -> bool:
+    """Say whether it does. One that does not may be replaced only if this pool has revoked it."""
+    if not os.path.lexists(path):
         return False
     try:
         held = Connection.from_token(path.read_text("utf-8"))
     except (CloudAgentsError, OSError, ValueError):
         held = None
-    if held is None or held.user != login:
-        raise ConfigError(f"--to: {path} holds something else. Name a new file.")
+    refusal = ConfigError(f"--to: {path} holds something else. Name a new file.")
+    if held is None or held.user != ours.user:
+        raise refusal
     with closing(Pool.open(held.model_copy(update={"url": admin.url, "ca": admin.ca}))) as pool:
         try:
             pool.roles()
         except LoginError:
+            if held.ca != ours.ca or not (held.ca or held.url == ours.url):
+                raise refusal from None
             return False
     return True

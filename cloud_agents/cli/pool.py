@@ -3,8 +3,8 @@
 from argparse import Namespace
 from pathlib import Path
 
-from cloud_agents.gateway.address import Address
 from cloud_agents.launch.standing import run_standing_pool
+from cloud_agents.pool.address import Address
 from cloud_agents.pool.connection import split_login
 from cloud_agents.reporting.console import display
 

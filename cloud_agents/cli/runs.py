@@ -2,6 +2,8 @@
 
 import json
 import logging
+import shutil
+import textwrap
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -17,6 +19,7 @@ from cloud_agents.system.ownership import OwnFiles
 
 FORMAT = 1
 PAGE = "comparison.html"
+PIPED_SIZE = 120, 24
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +57,7 @@ def show(roots: Sequence[Path], place: Path, *, as_json: bool = False) -> None:
 
 def _json(comparison: Comparison) -> str:
     runs = [
-        {key: value for key, value in asdict(run).items() if key != "rows"}
+        {key: value for key, value in asdict(run).items() if key not in ("rows", "measure")}
         | {"output_dir": str(run.output_dir), "best": run is comparison.best}
         | {"settings": {key: run.settings.get(key) for key in comparison.differing}}
         for run in comparison.runs
@@ -63,7 +66,22 @@ def _json(comparison: Comparison) -> str:
 
 
 def _table(comparison: Comparison) -> str:
+    """Return a table that fits the terminal. What has no room in a run's line goes below it."""
+    width = shutil.get_terminal_size(PIPED_SIZE).columns
     rows = [comparison.heads(), *map(comparison.cells, comparison.runs)]
     rows = [[plain(cell).replace("\n", " ") for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    settings, last = len(comparison.differing), len(widths) - 1
+    shown, below = list(range(len(widths))), list[int]()
+    for moved in (range(1, settings + 1), *([index] for index in range(last, settings, -1))):
+        if sum(widths[index] + 2 for index in shown) - 2 > width:
+            shown, below = [index for index in shown if index not in moved], [*moved, *below]
+    lines = []
+    for row in rows:
+        line = "  ".join(row[index].ljust(widths[index]) for index in shown).rstrip()
+        facts = [f"{rows[0][n]}={row[n]}" for n in below if row[n] and row is not rows[0]]
+        lines += textwrap.wrap(line, width)
+        lines += textwrap.wrap(
+            "  ".join(facts), width, initial_indent="    ", subsequent_indent="    "
+        )
+    return "\n".join(lines)

@@ -14,6 +14,7 @@ from cloud_agents.config.yaml_tree import Bare, key_for_display
 from cloud_agents.errors import ConfigError
 
 DOTENV = Path(".env")
+HUB_TOKEN = "HF_TOKEN"
 
 
 class Environment(BaseSettings):
@@ -35,8 +36,10 @@ class Environment(BaseSettings):
 def from_environment() -> list[Assignment]:
     """Return the assignments of `.env`, then those of the environment, which beat them."""
     ambient = Environment().model_dump(exclude_none=True)
-    assignments = []
-    for origin, variables in {str(DOTENV): _read_dotenv(), "the environment": ambient}.items():
+    assignments, dotenv = [], _read_dotenv()
+    if (token := dotenv.get(HUB_TOKEN.lower())) and not os.environ.get(HUB_TOKEN):
+        os.environ[HUB_TOKEN] = token  # The Hub's client reads it there, here and in our agents.
+    for origin, variables in {str(DOTENV): dotenv, "the environment": ambient}.items():
         for key, text in variables.items():
             if key in Environment.model_fields and text.strip():
                 value = text if FIELDS[key].is_text else Bare(text.strip())
@@ -62,6 +65,6 @@ def _read_dotenv() -> dict[str, str]:
             known = {**variables, **os.environ}
             expanded = "".join(atom.resolve(known) for atom in parse_variables(binding.value))
             variables[binding.key] = binding.value if is_literal else expanded
-        elif name.lower() in Environment.model_fields:
+        elif name.lower() in (*Environment.model_fields, HUB_TOKEN.lower()):
             raise ConfigError(f"{DOTENV}: the line of {name} cannot be read. Write {name}='value'")
     return {name.lower(): text for name, text in variables.items()}

@@ -64,8 +64,8 @@ _TO_NAME = {
 }
 _VERL = "reward_model.ground_truth"
 # Beside `text`, one of these is most likely what the model should answer.
-_OUTPUTS = (*_ANSWERS, "label", "labels", "label text", "category", "class", "intent")
-_OUTPUTS += ("sentiment", "target", "summary", "translation")
+_CLASSES = ("label", "labels", "label text", "category", "class", "intent", "sentiment")
+_OUTPUTS = (*_ANSWERS, *_CLASSES, "target", "summary", "translation")
 _OPTIONAL = {"context", "reference"}
 
 

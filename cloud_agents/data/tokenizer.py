@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from importlib.resources import files
 from pathlib import Path
+from typing import Any
 
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
@@ -14,6 +15,7 @@ from cloud_agents.config.schema import listed
 from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
 from cloud_agents.data.template import MARKER, QUESTION, Template, TemplateRefusedError
 from cloud_agents.errors import ConfigError
+from cloud_agents.system import hub
 from cloud_agents.system.text import NotTextError, decode, normalise
 
 BYTES, CHATML = "bytes", "chatml"
@@ -41,9 +43,14 @@ def load_tokenizer(
     if name == BYTES:
         return _byte_tokenizer()
     _check_location(str(name))
+
+    def load(only_cached: bool) -> Any:
+        options = {"trust_remote_code": trust_remote_code, "local_files_only": only_cached}
+        return AutoTokenizer.from_pretrained(name, revision=revision, **options)
+
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            name, revision=revision, trust_remote_code=trust_remote_code
+        tokenizer: PreTrainedTokenizerBase = (
+            load(True) if Path(name).is_dir() else hub.fetch(str(name), revision, load)
         )
     # transformers passes on whatever the Hub client, json and tokenizers raise, even Exception.
     except Exception as error:
@@ -141,9 +148,8 @@ def _explain(name: str, error: Exception) -> ConfigError:
         )
     if isinstance(error, OSError) and not Path(name).is_dir():
         return ConfigError(
-            f"{name} is not a folder here, and the Hub does not give it. Check model_id, "
-            "model_revision, tokenizer and the network; for a private or gated model, "
-            f"run `hf auth login`. ({reason})"
+            f"{name} is not a folder here, and the Hub did not give its tokenizer.\n"
+            + hub.cause_of(error)
         )
     return ConfigError(
         f"The tokenizer files of {name} are missing or damaged ({reason}). {_REMEDY}"

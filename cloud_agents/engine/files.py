@@ -6,14 +6,13 @@ import logging
 import re
 from pathlib import Path
 
-from huggingface_hub import snapshot_download, try_to_load_from_cache
+from huggingface_hub import snapshot_download
 
 from cloud_agents.errors import ConfigError
-from cloud_agents.system import machine
+from cloud_agents.system import hub, machine
 
 WEIGHTS = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?|(generation_)?config\.json")
 CODE = re.compile(r"\w+\.py")
-CONFIGS = ("config.json", "adapter_config.json")
 INDEX = "model.safetensors.index.json"
 
 log = logging.getLogger(__name__)
@@ -63,18 +62,21 @@ def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> 
 
 
 def download_only(hub_id: str, revision: str | None, *patterns: str) -> Path:
+    def load(only_cached: bool) -> object:
+        return snapshot_download(
+            hub_id, revision=revision, allow_patterns=list(patterns), local_files_only=only_cached
+        )
+
     try:
-        if not any(try_to_load_from_cache(hub_id, name, revision=revision) for name in CONFIGS):
+        if not hub.is_cached(hub_id, revision):
             log.info("Downloading %s from the Hub.", hub_id)
-        folder = snapshot_download(hub_id, revision=revision, allow_patterns=list(patterns))
+        return Path(str(hub.fetch(hub_id, revision, load)))
     except Exception as error:  # The Hub's client raises those of its HTTP library too.
         at = f" at the revision {revision}" if revision else ""
         raise ConfigError(
-            f'model_id: "{hub_id}" is not a folder, and the Hub did not give it{at} '
-            f"({type(error).__name__}).\nCheck its spelling and the network. "
-            "For a private or gated model, run `hf auth login`."
+            f'model_id: "{hub_id}" is not a folder, and the Hub did not give it{at}.\n'
+            + hub.cause_of(error)
         ) from None
-    return Path(str(folder))
 
 
 def cached_folder(sha256: str) -> Path:

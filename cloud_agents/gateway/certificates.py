@@ -17,21 +17,22 @@ from cloud_agents.pool.http import AUTHORITY_NAME, POOL_NAME
 from cloud_agents.system.files import write_secret
 
 AUTHORITY, AUTHORITY_WITH_KEY, SERVER = "authority.crt", "authority.pem", "server.pem"
-# Tokens hold the authority, so it must outlast them. The gateway renews its own as it runs.
-AUTHORITY_LIFE, SERVER_LIFE = timedelta(days=30 * 365), timedelta(days=90)
-SLOW_CLOCK = timedelta(days=30)
+# Tokens hold the authority, so no clock decides its dates. The gateway renews its own as it runs.
+ALWAYS = datetime(1970, 1, 2, tzinfo=UTC), datetime(9999, 12, 31, tzinfo=UTC)
+SERVER_LIFE, SLOW_CLOCK = timedelta(days=90), timedelta(days=30)
 PEM = serialization.Encoding.PEM
 
 
 def authority(folder: Path) -> str:
-    """Return the authority's certificate. It is made once, and never replaced."""
-    if not (folder / AUTHORITY_WITH_KEY).exists():
+    """Return the authority's certificate. Its key and its name are made once."""
+    key, earlier = _load(folder) if (folder / AUTHORITY_WITH_KEY).exists() else (_new_key(), None)
+    if earlier is None or earlier.not_valid_before_utc > datetime.now(UTC):
         uses = dict.fromkeys(["digital_signature", "content_commitment", "key_encipherment"], False)
         uses |= dict.fromkeys(["data_encipherment", "key_agreement", "encipher_only"], False)
         signs = x509.KeyUsage(key_cert_sign=True, crl_sign=True, decipher_only=False, **uses)
-        name = f"{AUTHORITY_NAME} {secrets.token_hex(4)}"
+        name = earlier.subject if earlier else _name(f"{AUTHORITY_NAME} {secrets.token_hex(4)}")
         extensions = [x509.BasicConstraints(ca=True, path_length=0), signs]
-        _make(folder / AUTHORITY_WITH_KEY, name, AUTHORITY_LIFE, extensions)
+        _make(folder / AUTHORITY_WITH_KEY, key, name, ALWAYS, extensions)
     text = _load(folder)[1].public_bytes(PEM).decode()
     (folder / AUTHORITY).write_text(text, "ascii")
     return text
@@ -46,7 +47,10 @@ def issue(folder: Path, hosts: Sequence[str]) -> Path:
         x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH]),
         x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key()),
     ]
-    _make(folder / SERVER, POOL_NAME, SERVER_LIFE, extensions, (signer, issuer.subject))
+    dates = datetime.now(UTC) - SLOW_CLOCK, datetime.now(UTC) + SERVER_LIFE
+    _make(
+        folder / SERVER, _new_key(), _name(POOL_NAME), dates, extensions, (signer, issuer.subject)
+    )
     return folder / SERVER
 
 
@@ -69,20 +73,27 @@ def _alternative(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
+def _new_key() -> ec.EllipticCurvePrivateKey:
+    return ec.generate_private_key(ec.SECP256R1())
+
+
+def _name(text: str) -> x509.Name:
+    return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
+
+
 def _make(
     path: Path,
-    name: str,
-    life: timedelta,
+    key: ec.EllipticCurvePrivateKey,
+    subject: x509.Name,
+    dates: tuple[datetime, datetime],
     extensions: Sequence[x509.ExtensionType],
     signed_by: tuple[ec.EllipticCurvePrivateKey, x509.Name] | None = None,
 ) -> None:
-    """Write a new key and its certificate. An authority signs its own, with critical extensions."""
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, name)])
+    """Write a key and its certificate. An authority signs its own, with critical extensions."""
     signer, issuer = signed_by or (key, subject)
-    now, public = datetime.now(UTC), key.public_key()
+    public = key.public_key()
     made = x509.CertificateBuilder(
-        issuer, subject, public, x509.random_serial_number(), now - SLOW_CLOCK, now + life
+        issuer, subject, public, x509.random_serial_number(), *dates
     ).add_extension(x509.SubjectKeyIdentifier.from_public_key(public), critical=False)
     for extension in extensions:
         made = made.add_extension(extension, critical=signed_by is None)

@@ -17,10 +17,10 @@ from aiohttp.typedefs import Handler, Middleware
 
 from cloud_agents.errors import ConfigError, ForbiddenError, LoginError
 from cloud_agents.gateway import allowlist, certificates
-from cloud_agents.gateway.address import Address
 from cloud_agents.gateway.anonymous import AnonymousConnections
 from cloud_agents.gateway.couchdb import CouchDB
 from cloud_agents.gateway.server import started
+from cloud_agents.pool.address import Address
 from cloud_agents.pool.connection import STORE
 from cloud_agents.pool.http import POOL_NAME
 from cloud_agents.pool.standing import SEEN_PATH

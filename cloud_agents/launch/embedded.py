@@ -18,15 +18,16 @@ from cloud_agents.launch.guard import LOOPBACK
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, guarded, pool_servers, vacant
 from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
+from cloud_agents.pool.http import LEAST_ROOM
 from cloud_agents.pool.pool import Pool
-from cloud_agents.pool.standing import standing_pool_for
+from cloud_agents.pool.standing import own_pool, standing_pool_for
 from cloud_agents.system.clock import Halt
 from cloud_agents.system.locks import take_lock
 from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.transport.buffers import reserve_space
 
 SQLITE_FILE = FILE.with_name("pool.sqlite")
-WATCH_SECONDS, LEAST_ROOM = 2.0, 2**20
+WATCH_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _as_it_was(config: Settings, *, is_run: bool) -> Settings:
         return config.model_copy(update={"embedded_database": "sqlite"}) if used_sqlite else config
     if config.open_to_lan:
         return config
-    connection = Connection.find(config)
+    connection = own_pool(config)
     kind = "sqlite" if connection.url.startswith(SQLITE) else "couchdb"
     store = "auto" if connection.has_own_store else connection.tensors or "couchdb"
     same = {"embedded_database": kind, "tensor_store": store}

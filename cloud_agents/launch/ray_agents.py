@@ -48,6 +48,7 @@ class RayAgents:
     def __init__(
         self, count: int | None, options: AgentOptions, address: str | None, halt: Halt
     ) -> None:
+        machine.require_address_space()
         self._halt = halt
         self._stopping = False
         self._address = address

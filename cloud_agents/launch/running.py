@@ -21,6 +21,7 @@ class Running(ProcessRecord):
     folder: str
     run: str | None = None
     is_command: bool = True
+    home: str | None = None
 
     def has(self, root: Path) -> bool:
         return _name(root) in (self.folder, self.run)
@@ -28,13 +29,18 @@ class Running(ProcessRecord):
 
 def running() -> list[Running]:
     found = []
-    for path in _folder().glob("*.json"):
+    for path in _folder().glob("[0-9]*-[0-9]*.json"):
         with suppress(ConfigError, OSError):
             if (record := read_versioned(Running, path, "is damaged")) and record.process():
                 found.append(record)
             else:
                 path.unlink(missing_ok=True)
     return found
+
+
+def running_here() -> list[Running]:
+    """Return those of this CLOUD_AGENTS_HOME, which a command that names no run may mean."""
+    return [each for each in running() if each.home == _name(machine.home_folder())]
 
 
 @contextmanager
@@ -44,7 +50,10 @@ def announced(folder: Path, *, is_command: bool = True) -> Iterator[Callable[[Pa
 
     def write(run: Path | None) -> None:
         record = Running.of_this_process(
-            folder=_name(folder), run=run and _name(run), is_command=is_command
+            folder=_name(folder),
+            run=run and _name(run),
+            is_command=is_command,
+            home=_name(machine.home_folder()),
         )
         with suppress(OSError):  # The run does not depend on it.
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -12,6 +12,7 @@ from cloud_agents.launch.guard import LOCK, LOGS, LOOPBACK
 from cloud_agents.pool.connection import STORE, Connection
 from cloud_agents.pool.documents import Json
 from cloud_agents.pool.http import Server
+from cloud_agents.system import machine
 from cloud_agents.system.child import Child
 from cloud_agents.system.locks import take_lock
 from cloud_agents.transport.chunks import GATEWAY_PATH
@@ -97,6 +98,7 @@ def guarded(
     folder: Path, couchdb: Json | None = None, gateway: Sequence[str] = ()
 ) -> Iterator[Child]:
     """Keep these up. The store's memory is given back even if this process is killed."""
+    machine.require_address_space()
     guard, store = Child("cloud_agents.launch.guard"), str(folder / STORE.name)
     try:
         guard.send({"folder": str(folder), "store": store, "couchdb": couchdb, "gateway": gateway})

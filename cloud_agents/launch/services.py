@@ -13,6 +13,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
+from cloud_agents.leadership.lease import Lease
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.standing import admit, standing_pool_for, tell_who_sees
@@ -50,6 +51,15 @@ class Services:
         )
         return self._stack.enter_context(closing(Pool.open(connection)))
 
+    @cached_property
+    def lease(self) -> Lease:
+        """Return the hold on the pool, which the runs of a sweep hand on to each other."""
+        return Lease(self.pool, Clock())
+
+    def release(self) -> None:
+        if "lease" in vars(self):
+            self.lease.release()
+
     def serve(self, model_folder: Path | None) -> None:
         """Have this machine's agents serve the pool from now on."""
         self.launch()
@@ -64,6 +74,7 @@ class Services:
 
     def close(self) -> None:
         with self._stack:
+            self.release()
             if self._agents:  # They go before the database does.
                 self._agents.close()
 

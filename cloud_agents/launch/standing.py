@@ -12,12 +12,12 @@ from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import ConfigError, StoreError
 from cloud_agents.gateway import certificates
-from cloud_agents.gateway.address import ADDRESS, LOOPBACK, Address
 from cloud_agents.launch.housekeeping import Housekeeper
 from cloud_agents.launch.programs import couchdb_home
 from cloud_agents.launch.servers import ADMIN, free_port, standing_servers, vacant
 from cloud_agents.launch.services import program
 from cloud_agents.pool import accounts
+from cloud_agents.pool.address import ADDRESS, LOOPBACK, Address
 from cloud_agents.pool.connection import (
     FILE,
     ONLY_TLS,
@@ -29,12 +29,11 @@ from cloud_agents.pool.connection import (
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
-from cloud_agents.pool.standing import RUNNING
+from cloud_agents.pool.standing import RUNNING, PoolProcess
 from cloud_agents.system import machine
 from cloud_agents.system.files import write_secret
 from cloud_agents.system.locks import take_lock
 from cloud_agents.system.ownership import OwnFiles
-from cloud_agents.system.processes import ProcessRecord
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +45,11 @@ def run_standing_pool(flags: Address | None) -> NoReturn:
     is_up = ConfigError(f"the pool in {home} is up already. Stop that one first.")
     OwnFiles(home).claim(folder)
     with take_lock(folder / "pool.lock", is_up), ExitStack() as stack:
+        # From here on commands wait for us, so none finds the pool absent once it answers.
+        write_secret(
+            home / RUNNING, PoolProcess.of_this_process(is_starting=True).model_dump_json()
+        )
+        stack.callback((home / RUNNING).unlink, missing_ok=True)
         address = _address(flags, folder)
         vacant(folder)  # The servers of a pool that was killed may still have the port.
         _check(address)
@@ -56,8 +60,8 @@ def run_standing_pool(flags: Address | None) -> NoReturn:
         pool = stack.enter_context(closing(Pool.open(admin)))
         CouchDBClient(pool, RetryPolicy(seconds=30)).create_database(pool.name, "pool")
         accounts.with_logins(pool)
-        write_secret(home / RUNNING, ProcessRecord.of_this_process().model_dump_json())
-        stack.callback((home / RUNNING).unlink, missing_ok=True)
+        write_secret(home / RUNNING, PoolProcess.of_this_process().model_dump_json())
+        stack.callback((home / RUNNING).unlink, missing_ok=True)  # Before the servers end.
         _announce(address.urls(), admin)
         threading.Thread(target=Housekeeper(pool).keep, name="housekeeping", daemon=True).start()
         guard.process.wait()

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from http.client import HTTPException
 from json import dumps
+from pathlib import Path
 from typing import Any
 from urllib.parse import quote, unquote, urlencode, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -19,6 +20,7 @@ import urllib3
 
 from cloud_agents.errors import BadResultError, ConfigError, LoginError, UnavailableError
 from cloud_agents.pool.answers import JSON, Answer, is_from_server
+from cloud_agents.system import machine
 
 CONNECT_SECONDS = 5
 SILENCE_SECONDS = 30
@@ -30,6 +32,7 @@ REQUESTS_PER_CONNECTION = 100
 MAX_REPLY = 64 * 2**20
 PIECE_BYTES = 2**18  # A body is sent in pieces, each with a timeout of its own.
 SMALL_BYTES = 2**14  # A body of this size fits in the socket's buffer, so it never waits.
+LEAST_ROOM = 2**20  # With less on its disk, CouchDB only dies again and again.
 AUTHORITY_NAME, POOL_NAME = "Cloud Agents pool authority", "cloud-agents-pool.invalid"
 
 
@@ -78,7 +81,7 @@ class Server:
     """This is the pool's address.
 
     Threads may share it, since each request has a connection of its own. While the address cannot
-    be reached, the `other_urls` take its place in turn.
+    be reached, the `other_urls` take its place in turn. A pool of this machine has a `folder`.
     """
 
     def __init__(
@@ -88,7 +91,9 @@ class Server:
         password: str | None,
         ca: str | None,
         other_urls: Sequence[str] = (),
+        folder: Path | None = None,
     ) -> None:
+        self._folder = folder
         self._urls = [each.rstrip("/") for each in (url, *other_urls)]
         self.url = self._urls[0]
         self._login = {"name": user, "password": password or ""} if user else None
@@ -112,6 +117,16 @@ class Server:
 
     def request(self, method: str, *path: str, **options: Any) -> Answer:
         """Send a request in the session, and return its answer if that is a success."""
+        try:
+            return self._in_session(method, path, options)
+        except UnavailableError:
+            if self._folder and machine.free_disk(self._folder) < LEAST_ROOM:
+                raise UnavailableError(
+                    f"the pool's disk is full. Make room in {self._folder}"
+                ) from None
+            raise
+
+    def _in_session(self, method: str, path: tuple[str, ...], options: dict[str, Any]) -> Answer:
         expired = 0
         # A server that restarts forgets its sessions, and may do so again while we renew ours.
         for _ in range(MAX_SESSIONS if self._login else 1):
@@ -229,6 +244,11 @@ def _read_into(reply: Any, buffer: memoryview) -> bytes:
 
 def _unreachable(url: str, error: Exception) -> UnavailableError:
     cause = str(error.__cause__ or error) or type(error).__name__
-    if "CERTIFICATE_VERIFY_FAILED" in cause:
+    if "certificate has expired" in cause or "certificate is not yet valid" in cause:
+        cause = (
+            f"its certificate is not valid on {time.strftime('%Y-%m-%d')}, which is the date here. "
+            "Set the clock right, on this machine or the pool's. If both are, renew the certificate"
+        )
+    elif "CERTIFICATE_VERIFY_FAILED" in cause:
         cause = f"its certificate is not the pool's, so it got no password: {cause}"
     return UnavailableError(f"cannot reach CouchDB at {url} ({cause})")

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 from cloud_agents.errors import ForbiddenError, LoginError, MissingError, UnavailableError
@@ -22,7 +23,9 @@ class Pool:
         if connection.url.startswith(SQLITE):
             return cls(connection, SqliteDocuments(connection.url.removeprefix(SQLITE)))
         others = () if connection.lan_url else connection.other_urls or ()  # The admin is at home.
-        server = Server(connection.url, connection.user, connection.password, connection.ca, others)
+        folder = Path(connection.tensors or "").parent if connection.has_own_store else None
+        login = connection.user, connection.password
+        server = Server(connection.url, *login, connection.ca, others, folder)
         return cls(connection, CouchDocuments(server, connection.pool, private=connection.private))
 
     @property

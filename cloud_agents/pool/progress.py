@@ -13,13 +13,17 @@ Phase = Literal["starting", "training", "evaluating", "scoring", "saving", "fini
 
 
 class AgentProgress(Record):
-    """`silent` is the seconds since its last heartbeat, and `tokens` what it did in this term."""
+    """`silent` is the seconds since its last heartbeat, and `tokens` what it did in this term.
+
+    `tokens_per_second` is its part of the run's.
+    """
 
     silent: float
     gone: bool
     tokens: Count
     tokens_per_second: float | None
     remark: Text | None = None
+    is_working: bool = False
 
 
 class Wait(Record):
@@ -40,6 +44,7 @@ class RunProgress(Document):
     scores: dict[str, float] = Field(default_factory=dict)
     seconds_left: float | None = None
     speedup: float | None = None
+    tokens_per_second: float | None = None
     agents: dict[Name, AgentProgress] = Field(default_factory=dict)
     waits: list[Wait] = Field(default_factory=list)
     updated_at: str | None = None

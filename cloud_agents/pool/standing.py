@@ -1,12 +1,14 @@
 """This machine's standing pool as its clients see it: whether it is up, and which runs take it."""
 
 import logging
+import time
 from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 from cloud_agents.config import Settings
-from cloud_agents.errors import ConfigError
+from cloud_agents.errors import ConfigError, NoPoolError, PoolDownError
+from cloud_agents.pool.address import Address
 from cloud_agents.pool.connection import FILE, Connection
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server
@@ -18,17 +20,36 @@ from cloud_agents.system.processes import ProcessRecord
 
 RUNNING = FILE.with_name("running.json")
 ON_THE_POOL = Path(TERMS, "on-the-pool")
+LOOK_SECONDS = 0.1
+IS_DOWN = "The standing pool is down. Start it with: cloud-agents pool"
 SEEN_PATH = "_seen"
 USERS, USER_ID = "_users", "org.couchdb.user:"
 
 log = logging.getLogger(__name__)
 
 
+class PoolProcess(ProcessRecord):
+    is_starting: bool = False
+
+
 def standing_pool() -> Connection | None:
-    """Return the admin's login while the pool is up."""
+    """Return the admin's login while the pool is up, with today's addresses. A start is awaited."""
     home = machine.home_folder()
-    running = read_versioned(ProcessRecord, home / RUNNING, "is damaged. Delete it.")
-    return Connection.read(home) if running and running.process() else None
+    while running := read_versioned(PoolProcess, home / RUNNING, "is damaged. Delete it."):
+        if not running.process():
+            break
+        if not running.is_starting:
+            url, *others = Address.read((home / FILE).parent).urls()
+            today = {"lan_url": url, "other_urls": others or None}
+            return (admin := Connection.read(home)) and admin.model_copy(update=today)
+        time.sleep(LOOK_SECONDS)
+    return None
+
+
+def stopped_pool() -> Connection | None:
+    """Return the admin's login of a standing pool that this machine has, and that is down."""
+    found = None if standing_pool() else Connection.read(machine.home_folder())
+    return found if found and found.is_standing else None
 
 
 def standing_pool_for(config: Settings, *, of_run: bool) -> Connection | None:
@@ -44,7 +65,17 @@ def standing_pool_for(config: Settings, *, of_run: bool) -> Connection | None:
 
 
 def find_pool(config: Settings) -> Connection:
-    return standing_pool_for(config, of_run=False) or Connection.find(config)
+    return standing_pool_for(config, of_run=False) or own_pool(config)
+
+
+def own_pool(config: Settings) -> Connection:
+    """Return the pool that the settings or their folder name, or say why there is none."""
+    try:
+        return Connection.find(config)
+    except NoPoolError:
+        if config.pool is not False and stopped_pool() and not _was_begun_off(config.output_dir):
+            raise PoolDownError(IS_DOWN) from None
+        raise
 
 
 def admit(root: Path) -> None:

@@ -25,12 +25,13 @@ def page(comparison: Comparison) -> str:
         f"body:has(.r{n}:hover) svg .r{n} {{ opacity: 1; stroke-width: 3 }}"
         for n in range(len(runs))
     )
+    order = "" if warning else "The lowest evaluation loss comes first. "
     return f"""{head("Runs")}
 <style>{stress}</style>
 <h1>Runs: {len(runs)} <span class="quiet">in {escape(str(comparison.place))}</span></h1>
 {f'<p class="warning">{warning}</p>' if warning else ""}
 <div class="charts">{"".join(charts)}</div>
-<p class="quiet">The lowest evaluation loss comes first. Point at a row to find its curves.</p>
+<p class="quiet">{order}Point at a row to find its curves.</p>
 <div class="wide"><table class="runs"><tr>{heads}{rows}</table></div>
 </html>
 """

@@ -108,7 +108,7 @@ class Display(logging.Handler):
         facts += [f"{agents} agent{'s' * (agents != 1)}"]
         if seconds := self._pace.step_seconds:
             left = timedelta(seconds=round((steps - step) * seconds))
-            facts += [f"{self._pace.step_tokens / seconds:,.0f} tokens/s", f"{left} left"]
+            facts += [f"{self._pace.tokens_per_second:,.0f} tokens/s", f"{left} left"]
         self._show(f"step {step}/{steps}", step, steps, "  ".join(facts))
 
     def end_bar(self) -> None:

@@ -1,7 +1,8 @@
 """What a pool looks like from outside. Who is alive is told by who writes, never by a date."""
 
 import math
-from dataclasses import dataclass
+from collections import defaultdict
+from dataclasses import dataclass, field
 
 from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.errors import MissingError
@@ -20,7 +21,7 @@ LEAST_PATIENCE = 4.0  # An idle agent beats every 3 seconds.
 class Snapshot:
     """This is a pool at one moment.
 
-    `agents` are alive, and `heard` has the seconds since each beat.
+    `agents` are alive, and `heard` has the seconds since each beat. The `absent` served the run.
     """
 
     leader: Leader | None
@@ -30,6 +31,7 @@ class Snapshot:
     heard: dict[str, float]
     queued: list[Queued]
     orders: ShardOrders | None
+    absent: list[Heartbeat] = field(default_factory=list)
 
 
 class Observer:
@@ -73,8 +75,13 @@ class Observer:
                 heard[agent.id] = self._silence(agent)
         waiting = [each for each in self._queued.values() if each.queued == "waiting"]
         queued = [each for each in sorted(waiting, key=place_of) if lives(SILENT_SECONDS, each)]
-        agents = [self._agents[id] for id in sorted(heard)]
-        return Snapshot(leader, alive, progress, agents, heard, queued, orders), doubts
+        named = _by_invitation(self._agents, self._client.pool.name)
+        agents = [named[id] for id in sorted(heard)]
+        gone = (named[id] for id in sorted(known.keys() & named.keys() - heard.keys()))
+        serving = (each for each in gone if leader and each.serves == leader.database)
+        absent = {each.name: each for each in serving if each.name not in {a.name for a in agents}}
+        found = Snapshot(leader, alive, progress, agents, heard, queued, orders, [*absent.values()])
+        return found, doubts
 
     def _read(self) -> tuple[Leader | None, RunProgress | None, ShardOrders | None]:
         client, pool = self._client, self._client.pool.name
@@ -105,3 +112,20 @@ class Observer:
     def _silence(self, document: Document) -> float:
         has_written = self._liveness.has_written(document.id)
         return self._liveness.silence(document.id) if has_written else math.inf
+
+
+def _by_invitation(agents: dict[str, Heartbeat], pool: str) -> dict[str, Heartbeat]:
+    """Call each agent as its machine was invited, and by its own name too where that says more."""
+    machines = defaultdict(set)
+    for agent in agents.values():
+        machines[agent.id.partition(".")[0]].add(agent.machine)
+
+    def named(agent: Heartbeat) -> Heartbeat:
+        login = agent.id.partition(".")[0]
+        if not login.startswith(f"{pool}-"):
+            return agent
+        invited = login.removeprefix(f"{pool}-")
+        is_enough = agent.name == invited or {agent.name} == machines[login]
+        return agent.replace(name=invited if is_enough else f"{invited} ({agent.name})")
+
+    return {id: named(agent) for id, agent in agents.items()}

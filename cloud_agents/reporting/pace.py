@@ -26,5 +26,10 @@ class Pace:
         return median(times or [0.0])
 
     @property
+    def tokens_per_second(self) -> float:
+        """Return the rate of the tokens that count in the loss, or 0 until it is known."""
+        return self.step_tokens / seconds if (seconds := self.step_seconds) else 0.0
+
+    @property
     def step_tokens(self) -> float:
         return fmean([tokens for _, tokens in list(self._recent)[1:]] or [0])

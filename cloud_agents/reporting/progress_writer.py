@@ -1,8 +1,9 @@
 """A thread that writes the run's progress into the database, for `status` and for Fauxton."""
 
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Sequence
 from contextlib import suppress
+from itertools import chain
 from statistics import median
 
 from cloud_agents.checkpoints.journal import Line
@@ -31,6 +32,7 @@ class ProgressWriter(Listener):
         self._phase: Phase = "starting"
         self._pace = Pace()
         self._speedups: deque[float] = deque(maxlen=RECENT_ROUNDS)
+        self._rounds: deque[Sequence[Share]] = deque(maxlen=RECENT_ROUNDS)
         self._loss: float | None = None
         self._rev: str | None = None
 
@@ -42,6 +44,7 @@ class ProgressWriter(Listener):
 
     def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
         self._speedups.append(speedup(shares, seconds))
+        self._rounds.append(shares)
 
     def on_metrics(self, line: Line) -> None:
         self._pace.hear(line)
@@ -64,6 +67,11 @@ class ProgressWriter(Listener):
         each = self._pace.step_seconds
         attempts = self._scheduler.attempts.all()
         waits = [_wait(each, members, now) for each in attempts if not each.future.done()]
+        costs, rate = Counter[str](), self._pace.tokens_per_second
+        for share in chain.from_iterable(self._rounds.copy()):
+            costs.update({share.agent: share.cost})
+        rates = {agent: rate * cost / (costs.total() or 1) for agent, cost in costs.items()}
+        busy = {wait.agent for wait in waits}
         return RunProgress(
             id=PROGRESS_ID,
             phase=self._phase,
@@ -73,20 +81,24 @@ class ProgressWriter(Listener):
             eval_loss=state.eval_loss,
             scores=state.scores,
             seconds_left=round(each * (self._steps - state.step), 1) if each else None,
-            agents={id: self._of_agent(member) for id, member in members.items()},
+            agents={id: self._of_agent(m, rates.get(id), id in busy) for id, m in members.items()},
+            tokens_per_second=round(rate, 1) or None,
             waits=waits[:MAX_WAITS],
             speedup=median(self._speedups.copy() or [0]) or None,
             updated_at=self._clock.date(),
         )
 
-    def _of_agent(self, member: Member) -> AgentProgress:
-        roster, pace = self._scheduler.roster, member.speed.pace("gradient_computation")
+    def _of_agent(self, member: Member, rate: float | None, has_job: bool) -> AgentProgress:
+        roster = self._scheduler.roster
+        # Short jobs leave gaps in which no sample of a moment would find it at one.
+        has_just_answered = bool(rate) and self._clock.now() - member.answered_at < EVERY_SECONDS
         remark = "stalled" if member.stalled else None
         return AgentProgress(
             silent=round(roster.liveness.silence(member.id), 1),
             gone=member.state == "left",
             tokens=member.tokens,
-            tokens_per_second=pace and round(1 / pace, 1),
+            tokens_per_second=round(rate, 1) if rate else None,
+            is_working=has_job or (has_just_answered and self._phase == "training"),
             remark=remark if roster.trusts(member.id) else "set aside",
         )
 

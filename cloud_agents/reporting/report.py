@@ -3,8 +3,12 @@
 from collections import Counter
 from html import escape
 from importlib.resources import files
+from operator import itemgetter
 from statistics import median
 
+from cloud_agents.checkpoints.journal import in_proportion
+from cloud_agents.config import Settings
+from cloud_agents.config.schema import listed
 from cloud_agents.reporting import svg
 from cloud_agents.reporting.history import History
 from cloud_agents.reporting.units import duration
@@ -26,13 +30,14 @@ def head(title: str) -> str:
 <style>{(files(__package__) / "report.css").read_text("utf-8")}</style>"""
 
 
-def page(history: History, name: str, steps: int, state: str) -> str:
+def page(history: History, config: Settings, steps: int, state: str) -> str:
     """While the `state` is "running", the page reloads itself."""
     keys = [_key(kind, swatch(kind)) for kind in ("compute", "transfer", "idle")]
     keys += [_key(label, svg.mark(event, 6, 6)) for event, label in MARK_KEYS.items()]
     more = len(history.timeline.lanes) - svg.MAX_LANES
-    return f"""{head(name)}{RELOAD if state == "running" else ""}
-<h1>{escape(name)} <span class="quiet">{state}</span></h1>
+    return f"""{head(config.name)}{RELOAD if state == "running" else ""}
+<h1>{escape(config.name)} <span class="quiet">{state}</span></h1>
+<p>{_shortened(_subject(config))}</p>
 <dl>{_facts(history, steps)}</dl>
 <div class="charts">{"".join(_chart(history, *each) for each in history.charts().items())}</div>
 {_answers(history)}
@@ -43,6 +48,17 @@ def page(history: History, name: str, steps: int, state: str) -> str:
 {_errors(history)}
 </html>
 """
+
+
+def _subject(config: Settings) -> str:
+    model = config.model_id
+    if config.architecture:
+        model = f"A new {config.architecture['model_type']} model"
+    how = f"{config.objective.upper()}{' and LoRA' if config.lora else ''}"
+    evaluated = (
+        f", and evaluated on {', '.join(listed(config.eval_data))}" if config.eval_data else ""
+    )
+    return f"{model}, trained with {how} on {', '.join(listed(config.data))}{evaluated}"
 
 
 def _facts(history: History, steps: int) -> str:
@@ -74,11 +90,14 @@ def _answers(history: History) -> str:
         return ""
     heads = "".join(f"<th>at step {step:,}" for step in history.answers)
     rows = []
-    for lines in zip(*history.answers.values(), strict=False):
-        prompt = lines[0]["prompt"]
+    *earlier, last = history.answers.values()
+    for shown in in_proportion(last):
+        asked = itemgetter("prompt", "reference")
+        before = (next((e for e in each if asked(e) == asked(shown)), None) for each in earlier)
+        prompt = shown["prompt"]
         prompt = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        cells = [_shortened(prompt), _shortened(lines[0]["reference"])]
-        for line in lines:
+        cells = [_shortened(prompt), _shortened(shown["reference"])]
+        for line in (each or {"answer": "", "scores": {}} for each in (*before, shown)):
             scores = ", ".join(f"{n} {v:.3g}" for n, v in line["scores"].items() if v is not None)
             cells += [f'{_shortened(line["answer"])}<div class="quiet">{escape(scores)}</div>']
         rows.append("<tr>" + "".join(f"<td>{cell}" for cell in cells))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from cloud_agents.checkpoints.folder import PICTURE, REPORT, TermFolder
 from cloud_agents.checkpoints.journal import METRICS
+from cloud_agents.config import Settings
 from cloud_agents.errors import DeposedError
 from cloud_agents.reporting.history import History
 from cloud_agents.reporting.report import RELOAD_SECONDS, page
@@ -24,9 +25,9 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def keeping_current(folder: TermFolder, *, name: str, steps: int) -> Iterator[None]:
+def keeping_current(folder: TermFolder, config: Settings, steps: int) -> Iterator[None]:
     """Write the report for the length of the block, and once more at its end."""
-    writer, ended = ReportWriter(folder, name, steps), threading.Event()
+    writer, ended = ReportWriter(folder, config, steps), threading.Event()
 
     def keep() -> None:
         pause, drawn = float(RELOAD_SECONDS), time.monotonic()
@@ -55,8 +56,8 @@ def keeping_current(folder: TermFolder, *, name: str, steps: int) -> Iterator[No
 class ReportWriter:
     """Writes the report, the picture and TensorBoard's files from the run's journals."""
 
-    def __init__(self, folder: TermFolder, name: str, steps: int) -> None:
-        self._folder, self._name, self._steps = folder, name, steps
+    def __init__(self, folder: TermFolder, config: Settings, steps: int) -> None:
+        self._folder, self._config, self._steps = folder, config, steps
         self._history = History(folder.root)
         self._board: Board | None = None
         self._has_failed = False
@@ -68,7 +69,7 @@ class ReportWriter:
             self._start_over_if_cut_back()
             self._history.catch_up()
             with self._folder.writing(REPORT) as partial:
-                text = page(self._history, self._name, self._steps, state)
+                text = page(self._history, self._config, self._steps, state)
                 partial.write_text(text, "utf-8", errors="replace")
             if self._history.step:
                 self._write_board()

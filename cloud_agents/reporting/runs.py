@@ -18,12 +18,15 @@ from cloud_agents.system.ownership import OwnFiles
 
 DEPTH, LONGEST = 3, 40
 NO_SETTINGS = ("output_dir", "run_name")
-OTHER_ROWS = "These runs were not all evaluated on the same rows, so their figures do not compare."
+NOT_COMPARABLE = "These runs were not all evaluated {}, so none is marked as the best."
 
 
 @dataclass
 class RunRecord:
-    """A run has its `settings` from its first checkpoint on. `rows` names those held out."""
+    """A run has its `settings` from its first checkpoint on.
+
+    `rows` names those held out, and `measure` what its evaluation loss is of.
+    """
 
     output_dir: Path
     state: str
@@ -35,6 +38,7 @@ class RunRecord:
     weights_sha256: str | None = None
     settings: dict[str, Any] = field(default_factory=dict)
     rows: set[str] = field(default_factory=set)
+    measure: str = ""
 
 
 def find_runs(folder: Path, depth: int = DEPTH) -> Iterator[Path]:
@@ -61,16 +65,20 @@ def read_run(root: Path, *, is_running: bool) -> RunRecord:
         if checkpoint := CheckpointStore(root).peek():
             fingerprint, run.settings = checkpoint.fingerprint, dict(_settings(checkpoint))
             hashes = fingerprint.settings["data_sha256"], fingerprint.held_out_sha256
+            config = checkpoint.settings()
+            loss = fingerprint.rewards or config.objective_settings.loss_options
             run.rows = set(filter(None, hashes))
+            run.measure = json.dumps([config.objective, loss], sort_keys=True)
     return run
 
 
 class Comparison:
-    """The runs are in the order of their evaluation losses, so the best comes first."""
+    """Runs that can be compared are in the order of their evaluation losses, the best first."""
 
     def __init__(self, runs: Sequence[RunRecord], place: Path) -> None:
-        self.runs = sorted(runs, key=lambda run: (run.eval_loss is None, run.eval_loss))
-        self.place = place
+        self.place, self.warning = place, _why_not_comparable(runs)
+        by_loss = sorted(runs, key=lambda run: (run.eval_loss is None, run.eval_loss))
+        self.runs = list(runs) if self.warning else by_loss
         known = [run.settings for run in runs if run.settings]
         keys = dict.fromkeys(key for settings in known for key in settings)
         self.differing = [k for k in keys if any(each.get(k) != known[0].get(k) for each in known)]
@@ -78,12 +86,8 @@ class Comparison:
 
     @property
     def best(self) -> RunRecord | None:
-        return next((run for run in self.runs if run.eval_loss is not None), None)
-
-    @property
-    def warning(self) -> str | None:
-        rows = [run.rows for run in self.runs if run.rows and run.eval_loss is not None]
-        return OTHER_ROWS if any(not each & rows[0] for each in rows) else None
+        evaluated = (run for run in self.runs if run.eval_loss is not None and run.rows)
+        return None if self.warning else next(evaluated, None)
 
     def name_of(self, run: RunRecord) -> str:
         root, place = run.output_dir.resolve(), self.place.resolve()
@@ -101,6 +105,15 @@ class Comparison:
         ]
         name = self.name_of(run) + (" (best)" if run is self.best else "")
         return [name, *settings, run.state, f"{run.step:,}", *numbers, duration(run.seconds)]
+
+
+def _why_not_comparable(runs: Sequence[RunRecord]) -> str | None:
+    known = [run for run in runs if run.rows and run.eval_loss is not None]
+    if len({run.measure for run in known}) > 1:
+        return NOT_COMPARABLE.format("by the same objective, loss and rewards")
+    if any(not run.rows & known[0].rows for run in known):
+        return NOT_COMPARABLE.format("on the same rows")
+    return None
 
 
 def _has_failed(root: Path) -> bool:

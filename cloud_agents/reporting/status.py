@@ -7,20 +7,25 @@ from rich.table import Table
 from rich.text import Text
 
 from cloud_agents.checkpoints.shards.holders import HolderIndex
-from cloud_agents.jobs import Heartbeat, ShardSet
+from cloud_agents.jobs import DIED, Heartbeat, ShardSet
 from cloud_agents.reporting.causes import Cause, cause_of
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.observer import Snapshot
 from cloud_agents.reporting.units import duration, size
 
 FORMAT = 1
-PROGRESS = ("phase", "step", "steps", "loss", "eval_loss", "scores", "seconds_left", "speedup")
+PROGRESS = (
+    *("phase", "step", "steps", "loss", "eval_loss", "scores"),
+    *("seconds_left", "speedup", "tokens_per_second"),
+)
+PLAINLY = {"ready": "waiting", "unfit": "stays out"}
 
 Status = dict[str, Any]
 
 
 def status_without_pool(cause: Cause) -> Status:
-    empty: Status = {"run": None, "agents": [], "queued": [], "checkpoints": [], "machines": []}
+    lists = ("agents", "absent", "queued", "checkpoints", "machines", "elsewhere")
+    empty: Status = {"run": None, **{name: [] for name in lists}}
     return {"format": FORMAT, "cause": cause.word, "waiting_for": cause.sentence, **empty}
 
 
@@ -39,6 +44,7 @@ def status_of(seen: Snapshot, own_run: str | None) -> Status:
     ours = [each for each in sets.values() if leader is None or each.run_name == leader.run_name]
     return status | {
         "agents": [_agent(agent, seen) for agent in seen.agents],
+        "absent": [_absent(agent) for agent in seen.absent],
         "queued": [{"name": each.run_name, "machine": each.machine} for each in seen.queued],
         "checkpoints": [
             _checkpoint(each, holders, seen) for each in sorted(ours, key=lambda s: s.version)
@@ -49,15 +55,21 @@ def status_of(seen: Snapshot, own_run: str | None) -> Status:
 def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
     known = seen.progress.agents if seen.progress else {}
     told, tokens = known.get(agent.id), sum(each.tokens for each in known.values())
+    is_computing = agent.state == "ready" and (agent.has_jobs or (told and told.is_working))
     return {
         **agent.model_dump(
             include={"id", "name", "machine", "device", "memory", "advice", "reason"}
         ),
-        "state": (told and told.remark) or agent.state,
+        "state": (told and told.remark) or ("computing" if is_computing else agent.state),
         "tokens_per_second": told and told.tokens_per_second,
         "share": told.tokens / tokens if told and tokens else None,
         "last_heartbeat_seconds": round(seen.heard[agent.id], 1),
     }
+
+
+def _absent(agent: Heartbeat) -> Status:
+    state = "silent" if agent.state != "left" else "died" if agent.reason == DIED else "left"
+    return agent.model_dump(include={"id", "name", "machine", "device"}) | {"state": state}
 
 
 def _checkpoint(manifest: ShardSet, holders: HolderIndex, seen: Snapshot) -> Status:
@@ -87,9 +99,11 @@ def rendered(status: Status) -> RenderableType:
     parts += [
         _text(f"{e['name']} on {e['machine']} is queued behind it.") for e in status["queued"]
     ]
-    if agents := status["agents"]:
+    parts += [_text(f"{folder} is going too, on another pool.") for folder in status["elsewhere"]]
+    if (agents := status["agents"]) or status["absent"]:
         heads = ("agent", "state", "tokens/s", "share", "memory", "peak", "heard", "device")
-        parts.append(_table(heads, [_agent_row(agent) for agent in agents]))
+        absent = [[a["name"], a["state"], *[""] * 5, a["device"]] for a in status["absent"]]
+        parts.append(_table(heads, [*map(_agent_row, agents), *absent]))
         notes = [(agent["name"], agent[key]) for agent in agents for key in ("reason", "advice")]
         parts += [_text(f"{name}: {note}") for name, note in notes if note]
     if invited := status["machines"]:
@@ -111,6 +125,8 @@ def _headline(run: Status) -> str:
         f"{k.replace('_', ' ')} {run[k]:.4f}" for k in ("loss", "eval_loss") if run[k] is not None
     ]
     facts += [f"{name} {value:.4g}" for name, value in (run["scores"] or {}).items()]
+    if run["tokens_per_second"]:
+        facts.append(f"{run['tokens_per_second']:,.0f} tokens/s")
     if run["speedup"]:
         facts.append(f"{run['speedup']:.2f} times as fast as its fastest agent alone")
     if run["seconds_left"] and run["phase"] != "finished":
@@ -127,7 +143,7 @@ def _agent_row(agent: Status) -> list[str]:
     speed, share = agent["tokens_per_second"], agent["share"]
     return [
         agent["name"],
-        agent["state"],
+        PLAINLY.get(state := str(agent["state"]), state),
         f"{speed:,.0f}" if speed else "",
         "" if share is None else f"{share:.0%}",
         *(", ".join(size(each[kind]) for each in agent["memory"]) for kind in ("current", "peak")),

@@ -16,9 +16,12 @@ from pathlib import Path
 import psutil
 from platformdirs import user_data_dir
 
+from cloud_agents.errors import CloudAgentsError
+
 CGROUP = Path("/sys/fs/cgroup")
 STATUS = Path("/proc/self/status")
 LOCAL_CPU_AGENTS = 2
+LEAST_ADDRESS_SPACE = 3 * 10**9
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 KEPT_BLOCK, MADV_PAGEOUT = 2**30, 21
 _KEEPS_MEMORY = threading.Event()
@@ -41,6 +44,18 @@ def memory(cgroup: Path = CGROUP) -> int:
     """Return the bytes of memory that this process may use."""
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
+
+
+def require_address_space() -> None:
+    """Refuse a limit under which torch cannot load, and Ray and CouchDB hang without an error."""
+    if sys.platform == "linux":
+        limit = psutil.Process().rlimit(psutil.RLIMIT_AS)[0]
+        if 0 <= limit < LEAST_ADDRESS_SPACE:
+            raise CloudAgentsError(
+                f"there is not enough memory: `ulimit -v` allows a process {limit / 1e9:.2g} GB of "
+                f"addresses, and this needs at least {LEAST_ADDRESS_SPACE / 1e9:.0f} GB. "
+                "Raise it, or limit the memory with a cgroup instead."
+            )
 
 
 def free_disk(path: Path) -> int:

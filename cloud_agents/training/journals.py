@@ -11,6 +11,7 @@ from cloud_agents.checkpoints.journal import (
     REFERENCE,
     Journal,
     Line,
+    in_proportion,
     read_journal,
 )
 from cloud_agents.checkpoints.state import RunState
@@ -20,8 +21,6 @@ from cloud_agents.scheduler.roster import Roster
 from cloud_agents.system.machine import resident
 from cloud_agents.training.events import Listener, speedup
 from cloud_agents.training.results import Share
-
-ANSWERS_KEPT = 8
 
 
 class Journals(Listener):
@@ -53,8 +52,10 @@ class Journals(Listener):
         self._open[LEDGER].append(line | {"shares": leaves, "speedup": speedup(shares, seconds)})
 
     def on_answers(self, step: int, answers: Sequence[Answer]) -> None:
-        for answer in answers[:ANSWERS_KEPT]:
-            self._open[ANSWERS].append({"step": step, **answer.as_record()})
+        """Keep all of the first evaluation, since any of those rows may be shown with the last."""
+        lines = [{"step": step, **answer.as_record()} for answer in answers]
+        for line in lines if self._state.evaluated_at is None else in_proportion(lines):
+            self._open[ANSWERS].append(line)
 
     def on_metrics(self, line: Line) -> None:
         self._open[LEDGER].cut_back()

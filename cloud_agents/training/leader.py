@@ -14,10 +14,9 @@ from cloud_agents.errors import ConfigError, DeposedError, MissingError
 from cloud_agents.jobs import Leader
 from cloud_agents.leadership.lease import Lease
 from cloud_agents.leadership.retention import drop_old_databases
-from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.system.clock import Clock, Halt
+from cloud_agents.system.clock import Halt
 from cloud_agents.training.agent_monitor import AgentMonitor, Launch
 from cloud_agents.training.contention import Contention
 from cloud_agents.training.events import Events, Listener
@@ -43,50 +42,51 @@ class TrainingRun(NamedTuple):
     reports: Callable[[Term, Scheduler, RunState], AbstractContextManager[Sequence[Listener]]]
 
 
-def lead(
-    run: TrainingRun, pool: Pool, claim: Leader, clock: Clock, halt: Halt, *, alone: bool
-) -> Summary:
-    """Lead the pool until the run is over. `alone` says that a lock keeps out any other leader."""
-    root, disputes = run.plan.config.output_dir, 0
+class _FinishedError(Exception):
+    """Another coordinator has finished the run. The argument is its summary."""
+
+
+def lead(run: TrainingRun, lease: Lease, claim: Leader, halt: Halt, *, alone: bool) -> Summary:
+    """Lead the pool until the run is over, and leave the lease for the caller to release.
+
+    `alone` says that a lock keeps out any other leader.
+    """
+    root, clock, disputes = run.plan.config.output_dir, lease.clock, 0
+
+    def last_unfinished_term() -> int:
+        if done := finished_summary(root, CheckpointStore(root).peek(), run.plan, run.fingerprint):
+            raise _FinishedError(done)
+        return last_term(root)
+
     while True:
-        term_halt = Halt(halt)
-        retry = RetryPolicy(clock, term_halt)
-        lease = Lease(
-            CouchDBClient(pool, retry), clock, term_halt, claim.replace(holder=clock.nonce())
-        )
-        deposed, folder = False, None
+        term_halt, folder = Halt(halt), None
         try:
-            lease.acquire(lambda: last_term(root), alone=alone)
-            if summary := finished_summary(
-                root, CheckpointStore(root).peek(), run.plan, run.fingerprint
-            ):
-                log.info("Another coordinator has finished the run.")
-                return summary
-            client = CouchDBClient(pool, retry, lease.leader, run.store)
-            folder = TermFolder(root, lease.leader.term)
+            leader = lease.acquire(claim, term_halt, last_unfinished_term, alone=alone)
+            client = CouchDBClient(lease.pool, RetryPolicy(clock, term_halt), leader, run.store)
+            folder = TermFolder(root, leader.term)
             _describe(run, client)
-            lease.open(client.database)
+            lease.open(leader, client.database, term_halt)
             run.launch.serve()
             return _train(run, Term(client, folder, clock, term_halt))
+        except _FinishedError as finished:
+            log.info("Another coordinator has finished the run.")
+            return dict(finished.args[0])
         except DeposedError as error:
             log.warning("This coordinator no longer leads the run: %s.", error)
-            deposed = True
+            # If we lost the folder but not the pool, its taker is not one of this pool's.
+            disputes += lease.release()
         except MissingError as error:
             if folder:
                 folder.require_in_place()
             log.warning("The database has lost this run, and gets it anew (%s).", error)
+            clock.sleep(1)
         finally:
             term_halt.request(DeposedError("the term is over"))
-            was_ours = lease.release()
-        # If we lost the folder but not the pool, its taker is not one of this pool's.
-        disputes += deposed and was_ours
         if disputes >= MAX_FOLDER_DISPUTES:
             raise ConfigError(
                 f"a coordinator of another pool also writes to {root}. "
                 "Stop one of the two, or give each its own output_dir."
             )
-        if not deposed:
-            clock.sleep(1)
 
 
 def _describe(run: TrainingRun, client: CouchDBClient) -> None:

@@ -13,7 +13,7 @@ import pytest
 import cloud_agents
 from cloud_agents.cli.arguments import agent_options
 from cloud_agents.cli.parser import build_parser
-from cloud_agents.gateway.address import Address
+from cloud_agents.pool.address import Address
 from tests.support.lab import wait_until
 from tests.support.samples import save_model, save_tokenizer
 

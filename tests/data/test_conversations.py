@@ -151,7 +151,7 @@ def test_parquet_gives_a_call_none_of_the_other_calls_arguments(read):
     ("row", "source", "note"),
     [
         ({"messages": [Q, A], "label": False}, WHOLE, "dropped, having the label false"),
-        ({"text": "qq", "label": False}, WHOLE, 'kept without the column "label"'),
+        ({"text": "qq", "url": "u"}, WHOLE, '"url" (to teach it as the answer, name columns.'),
         ({"prompt": "q", "completion": "a", "hint": "h"}, WHOLE, '"hint" (to put it in the prompt'),
         ({"messages": [Q, A], "images": ["a.png"]}, WHOLE, 'the column "images"'),
         ({"messages": [Q | {"name": "Ann"}, A]}, WHOLE, 'the field "name" of a message'),

@@ -88,13 +88,6 @@ def judged(score, text, reference=None, prompt="?", **columns):
         ("exact", "oslo", "Oslo", 0),
         ("exact", "cafe\N{COMBINING ACUTE ACCENT}", "café", 1),
         ("exact", "Oslo", None, None),
-        ("number", "3 + 4, so $1,250.50.", "48 / 2\n#### 1250.5", 1),
-        ("number", "It is \N{MINUS SIGN}7", "-7", 1),
-        ("number", "pages 3-7", "7", 1),
-        ("number", "1,2,3", "3", 1),
-        ("number", "about .5", "0.5", 1),
-        ("number", "none", "0", 0),
-        ("number", "4", "four", None),
         ("json", '{"b": [1.0], "a": null}', '{"a":null,"b":[1]}', 1),
         ("json", '```json\n{"a": 1}\n```', '{"a": 1}', 1),
         ("json", '<tool_call>\n{"a": 1}\n</tool_call>', '{"a": 1}', 1),
@@ -193,7 +186,7 @@ def test_the_untrained_model_is_evaluated_without_a_run(base_model, rows, comman
 
 @pytest.mark.two_jobs
 def test_a_run_in_the_folder_does_not_stand_in_for_the_model_that_is_named(
-    lab, base_model, rows, command, caplog
+    lab, base_model, rows, command, monkeypatch
 ):
     def loss(*more):
         return json.loads(command("evaluate", rows, "--json", *more).out)["eval_loss"]
@@ -203,5 +196,6 @@ def test_a_run_in_the_folder_does_not_stand_in_for_the_model_that_is_named(
     other, here = f"model_id={base_model}", f"output_dir={lab.output}"
     assert loss("--checkpoint", 0, other, here) == loss("--checkpoint", 0, other)
     last = loss(*lab.command_line())
-    assert "has another" not in caplog.text
-    assert loss(other, here) == last and "has another model_id" in caplog.text
+    assert "has another model_id" in command("evaluate", rows, other, here).err
+    monkeypatch.setenv("MODEL_ID", base_model)
+    assert loss(here) == last

@@ -1,5 +1,6 @@
 import pytest
 
+from cloud_agents.config import Settings
 from cloud_agents.reporting.history import History, Timeline
 from cloud_agents.reporting.report import page
 from tests.support.journals import write_journals
@@ -10,7 +11,7 @@ def test_the_page_stays_small_and_loses_no_second_and_no_death(tmp_path, agents,
     write_journals(tmp_path, agents=agents, steps=steps)
     history = History(tmp_path)
     history.catch_up()
-    lanes, text = history.timeline.lanes, page(history, "run", steps, "finished")
+    lanes, text = history.timeline.lanes, page(history, Settings(), steps, "finished")
     assert len(lanes) == agents
     totals = sum(lane.seconds.sum(1) for lane in lanes)
     assert totals[Timeline.COMPUTE] == pytest.approx(0.6 * steps)

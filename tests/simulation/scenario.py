@@ -24,6 +24,7 @@ from cloud_agents.checkpoints import folder
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.jobs import Leader
+from cloud_agents.leadership.lease import Lease
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.system.clock import Halt
@@ -142,7 +143,10 @@ class Scenario:
     def _coordinator(self, process, pool, store):
         def train():
             run = training_run(self.config, store)
-            self.summaries.append(lead(run, pool, CLAIM, process, Halt(), alone=False))
+            lease = Lease(pool, process)
+            summary = lead(run, lease, CLAIM, Halt(), alone=False)
+            lease.release()
+            self.summaries.append(summary)
             process.dead = True
 
         self._coordinators.append(process)
