@@ -2,6 +2,9 @@ import itertools
 import json
 import logging
 import os
+import shutil
+import signal
+import subprocess
 from contextlib import ExitStack, closing, suppress
 from functools import cache
 from typing import NamedTuple
@@ -174,6 +177,23 @@ def calm(calm_runs, run_settings):
     return calm_runs(json.dumps(run_settings))
 
 
+@pytest.fixture
+def small_disk():
+    """Mounts 20 MB of memory on a folder."""
+    mounted = []
+
+    def mount(folder, options="size=20m"):
+        folder.mkdir(parents=True, exist_ok=True)
+        command = ["mount", "-t", "tmpfs", "-o", options, "none", folder]
+        if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
+            pytest.skip("this user may not mount a file system")
+        mounted.append(folder)
+
+    yield mount
+    for folder in mounted:
+        subprocess.run(["umount", "--lazy", folder], check=True)
+
+
 class Ended(NamedTuple):
     status: int
     out: str
@@ -183,7 +203,8 @@ class Ended(NamedTuple):
 @pytest.fixture
 def command(capsys, monkeypatch):
     """Runs a command in this process, which keeps its own signal handlers and allocator."""
-    monkeypatch.setattr("signal.signal", lambda *_: None)
+    own, install = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP), signal.signal
+    monkeypatch.setattr(signal, "signal", lambda n, handler: n in own or install(n, handler))
     monkeypatch.setattr("cloud_agents.system.machine.keep_freed_memory", lambda: None)
 
     def run(*arguments):

@@ -10,6 +10,7 @@ from pathlib import Path
 import datasets
 import nbformat
 import pytest
+import torch
 from nbclient import NotebookClient
 
 import cloud_agents
@@ -124,3 +125,18 @@ def test_a_notebook_trains_scores_and_exports(lab, base_model, tmp_path):
     assert "<progress" in shown[2]
     assert "{'short': 1.0}" in shown[3]
     assert (tmp_path / "exported/adapter_model.safetensors").exists()
+
+
+def test_evaluate_and_generate_leave_torch_as_the_program_had_it(base_model, rows):
+    def state():
+        modes = torch.get_num_threads(), torch.are_deterministic_algorithms_enabled()
+        return modes, torch.get_rng_state().tolist()
+
+    torch.use_deterministic_algorithms(False)
+    torch.set_num_threads(3)
+    torch.manual_seed(123)
+    before, model = state(), {"model_id": base_model, "checkpoint": 0, "max_new_tokens": 2}
+    cloud_agents.evaluate(rows, scores="exact", **model)
+    after = state()
+    cloud_agents.generate("a", **model)
+    assert before == after == state()

@@ -1,6 +1,10 @@
+import subprocess
+import sys
+
 import pytest
 
 from cloud_agents.system import machine
+from tests.support.stack import COMMAND
 
 LIMITS = {
     "v2": {"cpu.max": "50000 100000", "memory.max": "1000000"},
@@ -25,3 +29,12 @@ def test_a_container_without_limits_has_its_hosts(tmp_path):
     (tmp_path / "cpu.max").write_text("max 100000\n")
     (tmp_path / "memory.max").write_text("max\n")
     assert (machine.cores(tmp_path), machine.memory(tmp_path)) == host
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces this limit")
+@pytest.mark.parametrize("kilobytes", [800_000, 1_000_000])
+def test_too_little_address_space_is_one_message(kilobytes):
+    words = ["sh", "-c", f'ulimit -v {kilobytes}; exec "$@"', "sh", *COMMAND, "train"]
+    ended = subprocess.run(words, capture_output=True, text=True)
+    (message,) = ended.stderr.splitlines()
+    assert (ended.returncode, "`ulimit -v` allows" in message) == (1, True)

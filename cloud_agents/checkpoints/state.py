@@ -128,8 +128,8 @@ class RunFingerprint(BaseModel):
             ]
             if not (differences or self.rereads):
                 raise ConfigError(
-                    f"{where} holds a run of an earlier release, which misread what these rows have: "
-                    f"{'; '.join(misread)}.\nChoose another {setting} to start anew. "
+                    f"{where} holds a run of an earlier release, which misread what these rows "
+                    f"have: {'; '.join(misread)}.\nChoose another {setting} to start anew. "
                     "Or set reread_data=true to go on from its weights with the right reading, "
                     "which is not bit-exact. Its checkpoints still export."
                 )

@@ -108,9 +108,7 @@ class Chat:
     def closed(self, answer: str) -> str:
         """Return an answer with the token that ends its turn, once."""
         end = "".join(self.end_tokens()[:1])
-        return (answer.rstrip() if answer.rstrip().endswith(end) else answer).removesuffix(
-            end
-        ) + end
+        return answer.rstrip() if end and answer.rstrip().endswith(end) else answer + end
 
     def render(self, conversation: Conversation) -> Rendered:
         accepted, text = self._template.accepted(conversation)

@@ -39,9 +39,8 @@ class UnusableError(Exception):
 def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> Iterator["Row"]:
     head = list(islice(records, _SAMPLE_ROWS))
     usual = tuple(dict.fromkeys(name for record in head for name in record.cells))
-    unseen: dict[
-        str, object
-    ] = {}  # The named columns that no row has filled, with where they lead.
+    # These are the dotted columns that no row has filled, each with the cell that it leads into.
+    unseen: dict[str, object] = {}
     seen: set[str] = set()
 
     @lru_cache(maxsize=256)

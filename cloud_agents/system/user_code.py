@@ -158,9 +158,7 @@ def _awaited(pending: Awaitable[Any], should_end: Callable[[], bool]) -> Any:
     except Interrupted:
         future.cancel()
         probe = asyncio.run_coroutine_threadsafe(asyncio.sleep(0), loop)
-        if not wait(
-            [probe], CHECK_SECONDS
-        ).done:  # It blocks the loop, so later calls need another.
+        if not wait([probe], CHECK_SECONDS).done:  # It blocks the loop, so we need another.
             _event_loop.cache_clear()
         raise
 

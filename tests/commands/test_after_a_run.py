@@ -98,7 +98,9 @@ class Hub(BaseHTTPRequestHandler):
         self.wfile.write(content)
 
 
-def test_export_pushes_every_file_to_a_private_model_on_the_hub(adapted, command, monkeypatch):
+def test_export_pushes_its_own_files_to_a_private_model_on_the_hub(adapted, command, monkeypatch):
+    Path("out").mkdir()
+    Path("out/.env").write_text("not for the Hub")
     with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
         hub.files = {}
         threading.Thread(target=hub.serve_forever, daemon=True).start()
@@ -109,7 +111,7 @@ def test_export_pushes_every_file_to_a_private_model_on_the_hub(adapted, command
         hub.shutdown()
     assert ended.status == 0, ended.err
     assert hub.created["visibility"] == "private"
-    assert hub.files == {path.name: path.read_bytes() for path in Path("out").iterdir()}
+    assert hub.files == {path.name: path.read_bytes() for path in Path("out").glob("[!.]*")}
 
 
 def test_clean_empties_the_database_of_the_run_and_leaves_its_folder(lab, command):

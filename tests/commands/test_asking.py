@@ -59,3 +59,9 @@ def test_generate_answers_each_prompt_of_a_file_as_it_would_alone(answer, lab, c
     assert "not UTF-8" in command("generate", "caf\udce9", f"output_dir={lab.output}").err
     ended = command("generate", "--file", "absent.txt", f"output_dir={lab.output}")
     assert (ended.status, "absent.txt" in ended.err) == (2, True)
+
+
+def test_a_prompt_that_fills_the_context_is_refused_and_not_cut(command, tmp_path):
+    base = save_model(tmp_path / "base", max_position_embeddings=16)
+    ended = command("generate", "a" * 16, "--checkpoint", 0, f"model_id={base}", "max_length=16")
+    assert (ended.status, "has 16 tokens, and the model reads at most 16" in ended.err) == (2, True)

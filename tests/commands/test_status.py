@@ -1,6 +1,8 @@
 """`status` names what a run is waiting for."""
 
 import json
+import re
+import socket
 import sys
 import threading
 
@@ -90,6 +92,30 @@ def test_a_straggler_and_each_agents_figures_with_its_name_as_text(lab, status, 
     assert r"[red]\x1b[2Jslow" in printed and "\x1b" not in printed
 
 
+def test_agents_have_their_invited_names_plain_states_and_their_part_of_one_rate(
+    lab, invite, status, command, release
+):
+    def hold_step_4(job, compute):
+        return (job.params.step < 4 or release.wait()) and compute()
+
+    _, bob = (
+        lab.add_agent(name=socket.gethostname(), connection=invite(name), meddle=hold_step_4)
+        for name in ("ann", "bob")
+    )
+    lab.start(**QUICK)
+    found = status("straggler")
+    assert {agent["name"] for agent in found["agents"]} == {"ann", "bob"}
+    assert "computing" in {agent["state"] for agent in found["agents"]}
+    rates = [agent["tokens_per_second"] or 0 for agent in found["agents"]]
+    assert sum(rates) == pytest.approx(found["run"]["tokens_per_second"], abs=0.2)
+
+    bob.leave()
+    absent = wait_until(lambda: status("straggler")["absent"])
+    assert [(agent["name"], agent["state"]) for agent in absent] == [("bob", "left")]
+    printed = command("status", *lab.command_line()).out
+    assert re.search(r"ann +computing", printed) and re.search(r"bob +left", printed)
+
+
 def test_a_download_in_progress(lab, status, release):
     lab.add_agent("far", before_chunk=lambda _, blob: blob.recurring and release.wait())
     lab.start(**QUICK)
@@ -119,11 +145,12 @@ def test_an_unreachable_database(command):
     assert (ended.status, "The database is unreachable" in ended.out) == (1, True)
 
 
-def test_it_watches_from_a_join_token_and_never_imports_torch(lab, command, spawn):
+def test_it_watches_from_a_join_token_which_it_hides_and_never_imports_torch(lab, command, spawn):
     token = command("invite", "ann", *lab.command_line()).out.strip()
     lab.start(**QUICK)
     python = [sys.executable, "-X", "importtime", "-m", "cloud_agents.cli"]
     watcher = spawn("status", "--watch", "--json", "--join", token, command=python)
     watcher.wait_until(lambda: watcher.log.count('"cause": "no_agents"') >= 2)
+    assert not any(token in word for word in watcher.process.cmdline())
     imported = {line.rpartition("|")[2].strip() for line in watcher.log.splitlines()}
     assert "urllib3" in imported and "torch" not in imported

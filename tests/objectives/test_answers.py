@@ -106,6 +106,17 @@ def test_the_built_in_scores(score, text, reference, expected):
     assert judged(score, text, reference) == expected
 
 
+@pytest.mark.parametrize(
+    ("prompt", "text", "expected"),
+    [("Sum? <think>\n", "So 4", 0), ("Sum? <think>\n", "3?</think>4", 1), ("Sum?", "So 4", 1)],
+)
+def test_reasoning_that_the_template_opened_must_be_finished_too(prompt, text, expected):
+    answer = Answer(Question("a row", list(prompt.encode()), "Sum?", "4", {}), [2], text, {})
+    scoring = Scoring(decode=lambda tokens: bytes(tokens).decode())
+    (scored,) = scoring.scored(load_scores("scores", ["number"], {}), [answer], 0)
+    assert scored.scores == {"number": expected}
+
+
 def test_trls_own_rewards_and_one_that_waits_work_unchanged():
     Path("theirs.py").write_text(
         "from trl.rewards import think_format_reward\n"
@@ -128,6 +139,7 @@ def test_trls_own_rewards_and_one_that_waits_work_unchanged():
         ({"scores": "broken.py:f"}, "NameError.*broken.py, line 2"),
         ({"scores": "exact", "eval_fraction": 0}, "needs held-out rows"),
         ({"scores": "number"}, "columns.reference"),
+        ({"objective": "grpo", "rewards": "number"}, "can read that of no row: .*line"),
         ({"objective": "grpo"}, "needs rewards"),
     ],
 )
@@ -199,3 +211,21 @@ def test_a_run_in_the_folder_does_not_stand_in_for_the_model_that_is_named(
     assert "has another model_id" in command("evaluate", rows, other, here).err
     monkeypatch.setenv("MODEL_ID", base_model)
     assert loss(here) == last
+
+
+def test_a_run_on_pairs_is_evaluated_on_plain_answers_and_is_not_ranked_among_others(
+    lab, dpo, rows, command, monkeypatch
+):
+    def evaluated(*more):
+        words = ("evaluate", rows, "output_dir=all/dpo", "scores=exact", "max_new_tokens=2")
+        return json.loads(command(*words, "--json", *more).out)
+
+    lab.add_agent()
+    lab.train(**dpo | {"max_steps": 1, "output_dir": "all/dpo"})
+    assert evaluated() == evaluated("objective=sft") and "exact" in evaluated()["scores"]
+
+    lab.train(max_steps=1, output_dir="all/sft")
+    monkeypatch.setenv("COLUMNS", "80")
+    ended = command("runs", "all")
+    assert "(best)" not in ended.out and "none is marked as the best" in ended.err
+    assert max(map(len, ended.out.splitlines())) <= 80 and "objective=dpo" in ended.out

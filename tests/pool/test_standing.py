@@ -5,6 +5,7 @@ import pty
 import subprocess
 import weakref
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ from cloud_agents.config import load_settings
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import STANDING_FORMAT, Connection
-from cloud_agents.pool.standing import RUNNING, admit, standing_pool_for
+from cloud_agents.pool.standing import RUNNING, PoolProcess, admit, standing_pool_for
 from cloud_agents.system.processes import ProcessRecord
 from tests.support.lab import wait_until
 from tests.support.stack import COMMAND
@@ -91,3 +92,18 @@ def test_an_idle_agent_keeps_its_model_for_a_while_and_then_frees_it(lab, keep_s
     wait_until(lambda: keep_seconds or built[0]() is None)
     lab.train(max_steps=1, learning_rate=0.1, output_dir="second")
     assert len(built) == builds
+
+
+def test_a_pool_that_is_starting_is_waited_for(record, monkeypatch):
+    def finish_starting(_):
+        record.write_text(PoolProcess.of_this_process().model_dump_json())
+
+    record.write_text(PoolProcess.of_this_process(is_starting=True).model_dump_json())
+    monkeypatch.setattr("cloud_agents.pool.standing.time", SimpleNamespace(sleep=finish_starting))
+    assert takes_it() and '"is_starting":false' in record.read_text()
+
+
+def test_a_pool_that_is_down_is_not_called_absent(record, command):
+    record.unlink()
+    status, invite = command("status"), command("invite", "ann")
+    assert "The standing pool is down" in status.out and "The standing pool is down" in invite.err

@@ -1,8 +1,11 @@
+import json
+
 import pytest
 
 from cloud_agents.config import Settings
 from cloud_agents.reporting.history import History, Timeline
 from cloud_agents.reporting.report import page
+from cloud_agents.system.ownership import OwnFiles
 from tests.support.journals import write_journals
 
 
@@ -29,3 +32,18 @@ def test_half_a_line_waits_for_its_other_half(tmp_path):
             file.write(text)
         history.catch_up()
     assert history.curves["loss"].points() == [(1, 3), (2, 2)]
+
+
+def test_the_page_names_model_and_data_and_shows_right_and_wrong_answers_in_proportion(tmp_path):
+    def line(step, row):
+        is_right = step > 0 and row < 30
+        asked = {"step": step, "row": str(row), "prompt": f"{row}?", "reference": "yes"}
+        return asked | {"answer": "yes" if is_right else "no", "scores": {"exact": is_right}}
+
+    lines = [json.dumps(line(step, row)) + "\n" for step in (0, 5) for row in range(40)]
+    OwnFiles(tmp_path).write(tmp_path / "answers.jsonl", "".join(lines).encode())
+    history = History(tmp_path)
+    history.catch_up()
+    text = page(history, Settings(model_id="me/tiny", data="<a>.csv"), 5, "finished")
+    assert "me/tiny, trained with SFT on &lt;a&gt;.csv" in text
+    assert (text.count("exact 1"), text.count("exact 0")) == (6, 8 + 2)

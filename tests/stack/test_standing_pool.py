@@ -97,6 +97,13 @@ def test_one_invitation_serves_a_run_and_after_a_kill_a_sweep(
         sweep = spawn("sweep", *config, "seed=0,1", "output_dir=seeds", command=home)
         assert sweep.process.wait(240) == 0, sweep.log
         assert agent.log.count("Joining the run") == 3
+
+        for change, address in (("delete", host), ("add", "192.0.2.99")):
+            ip_words = ["ip", "address", change, f"{address}/24", "dev", "eth0"]
+            subprocess.run([*network.on("home"), *ip_words], check=True)
+        token = subprocess.check_output([*home, "invite", "later"], text=True)
+        assert Connection.from_token(token).url == "https://192.0.2.99:6984"
+        subprocess.run([*far, "status", "--join", token], env=elsewhere, check=True)
     for seed in (0, 1):
         summary = json.loads(Path(f"seeds/seed-{seed}/summary.json").read_text())
         alone = calm_runs(json.dumps(run_settings | ({"seed": 1} if seed else {})))
@@ -104,8 +111,12 @@ def test_one_invitation_serves_a_run_and_after_a_kill_a_sweep(
         assert (summary["weights_sha256"] == first["weights_sha256"]) == (seed == 0)
 
 
-def test_the_pool_answers_each_role_only_what_it_needs(start, command, lab):
-    start("--port", free_port())
+def test_the_pool_answers_each_role_only_what_it_needs(spawn, command, lab):
+    def answers():
+        with suppress(httpx.TransportError):
+            return httpx.get(f"https://127.0.0.1:{port}/_up", verify=False).is_success
+
+    spawn("pool", "--port", port := free_port()).wait_until(answers)
     friend, other = invited(command, "friend"), invited(command, "other")
     trust = ssl.create_default_context(cadata=friend.ca)
     with httpx.Client(base_url=friend.url, verify=trust) as client:
@@ -140,7 +151,7 @@ def test_the_pool_answers_each_role_only_what_it_needs(start, command, lab):
     def status():
         return json.loads(command("status", "--json").out)
 
-    wait_until(lambda: [each["name"] for each in status()["agents"]] == ["idle"])
+    wait_until(lambda: [each["name"] for each in status()["agents"]] == ["friend (idle)"])
     assert {m["name"]: m["last_seen_seconds"] is None for m in status()["machines"]} == {
         "friend": False,
         "other": True,
@@ -154,14 +165,17 @@ def test_the_pool_answers_each_role_only_what_it_needs(start, command, lab):
     assert isinstance(wait_until(lambda: agent.halt.reason), LoginError)
 
 
-def test_a_run_goes_on_beside_anonymous_callers_and_through_the_pools_restart(
+def test_a_run_keeps_its_turn_beside_anonymous_callers_and_through_the_pools_restart(
     start, command, lab, calm
 ):
     def kill_the_pool_once(job, compute):
-        if begins(3, job) and not restarts:
+        if begins(3, job) and not queued:
+            queued.append(lab.start(**UNSET, output_dir="second", max_steps=1, lease_seconds=3))
+            wait_until(lambda: json.loads(command("status", "--json").out)["queued"])
             pool.process.kill()
             pool.process.wait(30)
-            restarts.append(start())
+            wait_until(lambda: "The standing pool is down" in command("status").out)
+            start()
         return compute()
 
     def guess():
@@ -172,7 +186,7 @@ def test_a_run_goes_on_beside_anonymous_callers_and_through_the_pools_restart(
                         f"{friend.url}/_session", json={"name": friend.user, "password": "?"}
                     )
 
-    pool, restarts = start("--port", port := free_port()), []
+    pool, queued = start("--port", port := free_port()), []
     friend = invited(command, "friend")
     del lab.settings["tensor_store"]
     with ExitStack() as stack:
@@ -187,13 +201,28 @@ def test_a_run_goes_on_beside_anonymous_callers_and_through_the_pools_restart(
         for _ in range(4):
             threading.Thread(target=guess, daemon=True).start()
         assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
-    assert restarts
+        assert not queued[0].done()
+    queued[0].result(120)
 
     with closing(Pool.open(standing_pool())) as admin:
         admin.documents.put(admin.name, {"_id": "gone", "state": "left"})
         Housekeeper(admin).tidy()
         assert not admin.documents.get(admin.name, "gone")
         assert admin.documents.get(admin.name, "leader")["released"]
+
+
+def test_a_full_disk_under_the_pool_is_named(start, command, lab, small_disk, monkeypatch, caplog):
+    small_disk(home := Path("small").absolute())
+    monkeypatch.setenv("CLOUD_AGENTS_HOME", str(home))
+    del lab.settings["tensor_store"]
+    start("--port", free_port())
+    lab.start(**UNSET, lease_seconds=3)
+    wait_until((lab.output / "report.html").exists)
+    with suppress(OSError), (home / "filler").open("wb", buffering=0) as filler:
+        while True:
+            filler.write(bytes(2**12))
+    wait_until(lambda: "the pool's disk is full" in command("status").out)
+    wait_until(lambda: "the pool's disk is full" in caplog.text)
 
 
 def test_a_token_finds_the_pool_at_another_address_and_trusts_no_other(start, command, tmp_path):

@@ -44,23 +44,6 @@ def copy_while_it_runs(folder, to):
     return shutil.copytree(folder, to, ignore=shutil.ignore_patterns("data"), copy_function=copy)
 
 
-@pytest.fixture
-def small_disk():
-    """Mounts 20 MB of memory on a folder."""
-    mounted = []
-
-    def mount(folder, options="size=20m"):
-        folder.mkdir(parents=True, exist_ok=True)
-        command = ["mount", "-t", "tmpfs", "-o", options, "none", folder]
-        if not shutil.which("mount") or subprocess.run(command, capture_output=True).returncode:
-            pytest.skip("this user may not mount a file system")
-        mounted.append(folder)
-
-    yield mount
-    for folder in mounted:
-        subprocess.run(["umount", "--lazy", folder], check=True)
-
-
 def test_a_copy_is_a_run_of_its_own_and_a_moved_folder_keeps_its_tokens(
     lab, calm, command, tmp_path
 ):

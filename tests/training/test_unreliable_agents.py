@@ -5,6 +5,7 @@ import logging
 import re
 import threading
 import time
+from collections import Counter
 from types import SimpleNamespace
 
 import pytest
@@ -107,6 +108,26 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
 
 
 @pytest.mark.parametrize("refusal", [ForbiddenError, MissingError])
+def test_spare_copies_that_fail_cost_no_try_while_the_first_attempt_lives(lab, calm):
+    def fail(job, compute):
+        failed.append(job.params.node)
+        return Result(error="no such kernel")
+
+    def outwait_three_failures(job, compute):
+        if begins(3, job):
+            for name in "abc":
+                broken, count = lab.add_agent(name, meddle=fail), len(failed)
+                wait_until(lambda count=count: failed[count:])
+                wait_until(lambda: sum(j["status"] == "failed" for j in lab.jobs()) >= len(failed))
+                broken.leave()
+        return compute()
+
+    failed = []
+    lab.add_agent("slow", meddle=outwait_three_failures)
+    assert lab.train()["weights_sha256"] == calm["weights_sha256"]
+    assert max(Counter(itertools.chain(*failed)).values()) >= 3
+
+
 def test_an_agent_that_is_refused_the_leader_rejoins_and_the_run_goes_on(
     lab, calm, monkeypatch, caplog, refusal
 ):
