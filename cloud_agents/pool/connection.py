@@ -93,7 +93,7 @@ class Connection(Versioned):
 
     @classmethod
     def read(cls, output_dir: Path) -> Self | None:
-        remedy = "is damaged. Delete it, and a run makes a new one."
+        remedy = "is damaged, or is not a run's. Move it away, and a run makes a new one."
         return read_versioned(cls, output_dir / FILE, remedy)
 
     def write(self, output_dir: Path) -> None:

@@ -19,6 +19,7 @@ from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.engine import devices
 from cloud_agents.errors import CloudAgentsError, ConfigError, DeposedError
+from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.tensor_ops import Flat, TensorOps
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.weights import MasterWeights
@@ -39,19 +40,18 @@ def finished_summary(
 
     `earlier` is the folder's newest checkpoint.
     """
+    has_summary = OwnFiles(root).has(root / SUMMARY)
     if earlier is None:
-        if (root / SUMMARY).exists() and not CheckpointStore(root).paths():
+        if has_summary and not CheckpointStore(root).paths():
             raise ConfigError(
                 f"{root} holds a finished model but no checkpoint, and a run would replace it. "
                 "Choose another output_dir, or empty this one."
             )
         return None
     fingerprint.require_continues(earlier.fingerprint, root)
-    try:
-        summary: Summary = json.loads((root / SUMMARY).read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
-    return summary if plan.is_over(earlier.state) and (root / "model").is_dir() else None
+    if has_summary and plan.is_over(earlier.state) and (root / "model").is_dir():
+        return dict(json.loads((root / SUMMARY).read_bytes()))
+    return None
 
 
 def perplexity(loss: float | None, config: Settings) -> float | None:

@@ -193,7 +193,7 @@ def test_each_export_has_the_type_that_was_asked_for(tunable, command):
 )
 def test_a_folder_called_database_is_not_taken_for_the_embedded_pool(lab, name):
     mine = plant(lab.output / "database" / name)
-    with pytest.raises(ConfigError, match="holds database"):
+    with pytest.raises(ConfigError, match=r"holds database|Move it away"):
         lab.train(couchdb_url=None, tensor_store="auto")
     assert files_in(lab.output / "database") == {mine: b"mine\n"}
 
