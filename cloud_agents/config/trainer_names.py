@@ -171,7 +171,7 @@ _ADVICE = {
         *("delta", "epsilon", "entropy_target", "min_p", "scale_rewards", "generation_kwargs"),
         *("log_completions", "num_completions_to_print", "num_generations_eval"),
         *("multi_objective_aggregation", "sapo_temperature_neg", "sapo_temperature_pos"),
-        *("ds3_gather_for_generation", "vllm_mode", "vllm_model_impl"),
+        *("ds3_gather_for_generation", "vllm_mode", "vllm_model_impl", "vllm_server_timeout"),
     ): "It has no counterpart here. Remove it.",
     ("max_prompt_length", "vllm_max_model_length"): "max_length limits a prompt too. Remove it.",
     ("activation_checkpointing",): "Write gradient_checkpointing.",

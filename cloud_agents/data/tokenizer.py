@@ -148,8 +148,8 @@ def _explain(name: str, error: Exception) -> ConfigError:
         )
     if isinstance(error, OSError) and not Path(name).is_dir():
         return ConfigError(
-            f"{name} is not a folder here, and the Hub did not give its tokenizer.\n"
-            + hub.cause_of(error)
+            f"{name} is not a folder here, and the Hub did not give its tokenizer. "
+            f"See model_id and tokenizer.\n{hub.cause_of(error)}"
         )
     return ConfigError(
         f"The tokenizer files of {name} are missing or damaged ({reason}). {_REMEDY}"

@@ -27,6 +27,12 @@ def login_of(pool: str, name: str) -> str:
     return f"{pool}-{name}"
 
 
+def invited_name(pool: str, login: str) -> str | None:
+    """Return the name that a person gave a login. That of a Ray cluster is made up."""
+    found = re.fullmatch(rf"{re.escape(pool)}-(?!ray-[0-9a-f]{{8}}$)(.+)", login)
+    return found[1] if found else None
+
+
 def invite(pool: Pool, name: str) -> Connection:
     """Return a new login that may serve the pool and do nothing else.
 

@@ -1,13 +1,14 @@
 """What a pool looks like from outside. Who is alive is told by who writes, never by a date."""
 
 import math
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from cloud_agents.couchdb_client import ANY_AGENT, CouchDBClient
 from cloud_agents.errors import MissingError
 from cloud_agents.jobs import BEATS_PER_LEASE, SHARDS_ID, Document, Heartbeat, Leader, ShardOrders
 from cloud_agents.leadership.queue import ANY_ENTRY, SILENT_SECONDS, place_of
+from cloud_agents.pool import accounts
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.liveness import Liveness
 from cloud_agents.pool.progress import PROGRESS_ID, Queued, RunProgress
@@ -75,7 +76,8 @@ class Observer:
                 heard[agent.id] = self._silence(agent)
         waiting = [each for each in self._queued.values() if each.queued == "waiting"]
         queued = [each for each in sorted(waiting, key=place_of) if lives(SILENT_SECONDS, each)]
-        named = _by_invitation(self._agents, self._client.pool.name)
+        living, pool = [self._agents[id] for id in heard], self._client.pool.name
+        named = {id: _by_invitation(agent, living, pool) for id, agent in self._agents.items()}
         agents = [named[id] for id in sorted(heard)]
         gone = (named[id] for id in sorted(known.keys() & named.keys() - heard.keys()))
         serving = (each for each in gone if leader and each.serves == leader.database)
@@ -114,18 +116,10 @@ class Observer:
         return self._liveness.silence(document.id) if has_written else math.inf
 
 
-def _by_invitation(agents: dict[str, Heartbeat], pool: str) -> dict[str, Heartbeat]:
-    """Call each agent as its machine was invited, and by its own name too where that says more."""
-    machines = defaultdict(set)
-    for agent in agents.values():
-        machines[agent.id.partition(".")[0]].add(agent.machine)
-
-    def named(agent: Heartbeat) -> Heartbeat:
-        login = agent.id.partition(".")[0]
-        if not login.startswith(f"{pool}-"):
-            return agent
-        invited = login.removeprefix(f"{pool}-")
-        is_enough = agent.name == invited or {agent.name} == machines[login]
-        return agent.replace(name=invited if is_enough else f"{invited} ({agent.name})")
-
-    return {id: named(agent) for id, agent in agents.items()}
+def _by_invitation(agent: Heartbeat, living: Iterable[Heartbeat], pool: str) -> Heartbeat:
+    """Put the invited name in place of the host's, unless machines that share a token need it."""
+    login = agent.id.partition(".")[0]
+    machines = {each.machine for each in living if each.id.startswith(f"{login}.")}
+    invited = accounts.invited_name(pool, login)
+    is_unnamed = agent.name == agent.machine and machines <= {agent.machine}
+    return agent.replace(name=invited) if invited and is_unnamed else agent

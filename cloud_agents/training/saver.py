@@ -137,18 +137,19 @@ class Saver:
         try:
             yield
         except Exception:
-            self.save_if_possible()
+            if path := self.save_if_possible():
+                log.info("Saved step %d in %s.", self.state.step, path)
             raise
 
-    def save_if_possible(self) -> None:
+    def save_if_possible(self) -> Path | None:
         """Save on the way out. A failure to do so must not hide why the run ends."""
         try:
-            if not self._half_applied and self._position != self._saved and (path := self.save()):
-                log.info("Saved step %d in %s.", self.state.step, path)
+            return None if self._half_applied else self.save()
         except DeposedError:
             pass  # The successor has the run.
         except (CloudAgentsError, OSError) as error:
             log.warning("The steps since the last checkpoint are not saved: %s", error)
+        return None
 
     def finish(self, export: Exporter) -> Summary:
         """Export the model. The summary comes last, since it is what says that the run is over."""

@@ -46,7 +46,8 @@ def test_all_runs_are_checked_before_the_first_starts(lab, command, rows):
     assert not lab.output.exists()
 
 
-def test_a_failed_run_does_not_end_the_others_and_the_command_resumes(lab, command):
+def test_a_failed_run_does_not_end_the_others_and_the_command_resumes(lab, command, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "100")
     lab.add_agent()
     line = lab.command_line(optimizer="sgd", max_grad_norm=0, max_steps=3)
     ended = command("sweep", *line, "learning_rate=1e30,0.001,0.1")

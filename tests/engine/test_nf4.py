@@ -72,7 +72,7 @@ def test_only_an_agent_loads_the_base_and_the_export_has_the_bases_type(lab, com
     lab.train(**pretrained(base, **QLORA, audit_fraction=1))
     assert len(loaded) == 1
     assert command("export", *lab.command_line(export_dtype="fp16"), "--to", "other").status == 0
-    assert command("generate", "7?", *lab.command_line()).status == 0
+    assert command("generate", "7?", f"output_dir={lab.output}").status == 0
     assert [model.is_loaded_in_4bit for model in loaded] == [True, True]
     for folder, dtype in [(lab.output / "model", torch.bfloat16), (Path("other"), torch.float16)]:
         assert {each.dtype for each in load_file(folder / "model.safetensors").values()} == {dtype}

@@ -214,7 +214,7 @@ def test_a_run_in_the_folder_does_not_stand_in_for_the_model_that_is_named(
 
 
 def test_a_run_on_pairs_is_evaluated_on_plain_answers_and_is_not_ranked_among_others(
-    lab, dpo, rows, command, monkeypatch
+    lab, dpo, rows, command, monkeypatch, caplog
 ):
     def evaluated(*more):
         words = ("evaluate", rows, "output_dir=all/dpo", "scores=exact", "max_new_tokens=2")
@@ -227,5 +227,5 @@ def test_a_run_on_pairs_is_evaluated_on_plain_answers_and_is_not_ranked_among_ot
     lab.train(max_steps=1, output_dir="all/sft")
     monkeypatch.setenv("COLUMNS", "80")
     ended = command("runs", "all")
-    assert "(best)" not in ended.out and "none is marked as the best" in ended.err
+    assert "(best)" not in ended.out and "none is marked as the best" in caplog.text
     assert max(map(len, ended.out.splitlines())) <= 80 and "objective=dpo" in ended.out

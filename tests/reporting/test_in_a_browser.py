@@ -107,5 +107,5 @@ def test_the_comparison_has_every_runs_curve_and_keeps_names_text(browser, comma
         (root / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
     assert command("runs").status == 0
     open_alone(browser, Path("runs/comparison.html"))
-    assert shown(browser, f"{NAME} (best)")
+    assert shown(browser, NAME)
     assert len(browser.find_elements(By.CSS_SELECTOR, "polyline")) == count

@@ -151,7 +151,7 @@ def test_the_pool_answers_each_role_only_what_it_needs(spawn, command, lab):
     def status():
         return json.loads(command("status", "--json").out)
 
-    wait_until(lambda: [each["name"] for each in status()["agents"]] == ["friend (idle)"])
+    wait_until(lambda: [each["name"] for each in status()["agents"]] == ["idle"])
     assert {m["name"]: m["last_seen_seconds"] is None for m in status()["machines"]} == {
         "friend": False,
         "other": True,

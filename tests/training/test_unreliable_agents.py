@@ -107,7 +107,6 @@ def test_an_idle_agent_gets_a_copy_of_a_stragglers_job(lab, calm):
     assert summary["jobs_reissued"]
 
 
-@pytest.mark.parametrize("refusal", [ForbiddenError, MissingError])
 def test_spare_copies_that_fail_cost_no_try_while_the_first_attempt_lives(lab, calm):
     def fail(job, compute):
         failed.append(job.params.node)
@@ -128,6 +127,7 @@ def test_spare_copies_that_fail_cost_no_try_while_the_first_attempt_lives(lab, c
     assert max(Counter(itertools.chain(*failed)).values()) >= 3
 
 
+@pytest.mark.parametrize("refusal", [ForbiddenError, MissingError])
 def test_an_agent_that_is_refused_the_leader_rejoins_and_the_run_goes_on(
     lab, calm, monkeypatch, caplog, refusal
 ):
