@@ -1,6 +1,7 @@
 """What a pool looks like from outside. Who is alive is told by who writes, never by a date."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
@@ -121,5 +122,7 @@ def _by_invitation(agent: Heartbeat, living: Iterable[Heartbeat], pool: str) -> 
     login = agent.id.partition(".")[0]
     machines = {each.machine for each in living if each.id.startswith(f"{login}.")}
     invited = accounts.invited_name(pool, login)
-    is_unnamed = agent.name == agent.machine and machines <= {agent.machine}
-    return agent.replace(name=invited) if invited and is_unnamed else agent
+    default = re.fullmatch(rf"{re.escape(agent.machine)}(-\d+)?", agent.name)
+    if invited and default and machines <= {agent.machine}:
+        return agent.replace(name=invited + (default[1] or ""))
+    return agent
