@@ -103,8 +103,12 @@ def training_run(config, store):
         ToySource(recipe=RECIPE, layout=layout, **sizes),
         Plan(config, Corpus(*rows, "0"), weights),
     )
-    digits = SimpleNamespace(decode=lambda tokens, **_: "".join(map(str, tokens)))
     rewards = load_scores("rewards", listed(config.rewards), {})
-    plan.scoring = Scoring(rewards, tokenizer=digits, ends=[0], max_new_tokens=3)
+    plan.scoring = Scoring(
+        rewards,
+        decode=lambda tokens: "".join(map(str, tokens)).removesuffix("0"),
+        ends=[0],
+        max_new_tokens=3,
+    )
     fingerprint = RunFingerprint.from_settings(config, source, plan.corpus.sha256, plan.steps)
     return TrainingRun(plan, fingerprint, store, export, Launch(), lambda *_: nullcontext([]))
