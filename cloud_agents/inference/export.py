@@ -20,6 +20,7 @@ from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.system import machine
 from cloud_agents.system.files import EXPORTED, listing, visible
 from cloud_agents.system.ownership import OwnFiles, numbered
+from cloud_agents.system.released import released_gguf
 from cloud_agents.training.loading import open_checkpoint
 
 GGUF_TYPES = ("f16", "q8_0", "q4_0")
@@ -49,7 +50,7 @@ def export_checkpoint(
     name = f"{kind}-step-{state.step}-{export.sha256[:8]}"
     # A GGUF file gives way to any later one of its run, and a model only to itself.
     owner = run_key("", checkpoint.fingerprint) if gguf else name
-    own = _target(to, config.output_dir / "exports" / name, owner, is_gguf=bool(gguf))
+    own = _target(to, config.output_dir / "exports" / name, owner, gguf and config.name)
     try:
         with _created(own.root):
             if gguf:
@@ -84,15 +85,17 @@ def _check(*, adapter: bool, gguf: str | None) -> None:
         raise ConfigError("--gguf needs the gguf package. Run: pip install 'cloud-agents[gguf]'")
 
 
-def _target(to: str | Path | None, default: Path, owner: str, *, is_gguf: bool) -> OwnFiles:
+def _target(to: str | Path | None, default: Path, owner: str, gguf_name: str | None) -> OwnFiles:
     """Return the folder, which is empty or holds the owner's earlier export."""
 
     def checked(folder: Path) -> OwnFiles:
         key = hashlib.sha256(owner.encode() + os.fsencode(folder.resolve())).hexdigest()
         own = OwnFiles(folder, record=machine.cache_folder() / "exports" / key, scratch=folder)
-        paths = [folder / name for name in (GGUF_FILES if is_gguf else EXPORTED)]
+        paths = [folder / name for name in (GGUF_FILES if gguf_name else EXPORTED)]
         if folder.is_file():
             raise ConfigError(f"--to: {folder} is a file. Name a new folder.")
+        for path in released_gguf(folder, gguf_name) if gguf_name else ():
+            own.adopt(path)
         own.require_free(paths)
         if (others := visible(folder)) and not any(map(own.has, paths)):
             raise ConfigError(

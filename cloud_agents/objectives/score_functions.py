@@ -10,6 +10,7 @@ import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
+from importlib.machinery import PathFinder
 from itertools import product
 from pathlib import Path
 from types import ModuleType
@@ -92,10 +93,13 @@ def _load(
 
 def _run(setting: str, path: Path) -> ModuleType:
     """Run the file as it is now, and not from a cache. It may import the modules beside it."""
-    module = ModuleType(f"cloud_agents_scores_{_hash(str(path))}")
-    module.__file__, sys.modules[module.__name__] = str(path), module
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))
+    # A process that it spawns imports it by name, so it has its own unless another has that.
+    found, taken = PathFinder.find_spec(path.stem), sys.modules.get(path.stem)
+    is_free = found and found.origin == str(path) and not (taken and taken.__spec__)
+    module = ModuleType(path.stem if is_free else f"cloud_agents_scores_{_hash(str(path))}")
+    module.__file__, sys.modules[module.__name__] = str(path), module
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
     except (Exception, SystemExit) as error:

@@ -220,7 +220,9 @@ def means(answers: Sequence[Answer]) -> dict[str, float]:
 
 
 def _accepted(score: Score, arguments: dict[str, Any]) -> dict[str, Any]:
-    parameters = inspect.signature(score.function).parameters
+    parameters = inspect.signature(score.function, follow_wrapped=False).parameters
+    if all(each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD) for each in parameters.values()):
+        parameters = inspect.signature(score.function).parameters  # It only passes them on.
     if any(each.kind is each.VAR_KEYWORD for each in parameters.values()):
         return arguments
     return {name: value for name, value in arguments.items() if name in parameters}

@@ -20,7 +20,7 @@ class Board:
         self._writer, self._tail = SummaryWriter(place), Tail(folder.root / METRICS)
         self._writer.flush()
         for path in set(listing(place)) - others:
-            folder.files.adopt(path)
+            folder.files.adopt(path, grows=True)
 
     def catch_up(self) -> None:
         for line in self._tail.new_lines():

@@ -16,6 +16,7 @@ MOST_DIGITS, CONTEXT = 1000, 16
 FLOAT_DIGITS = 15  # A decimal of so many was printed from a float, and is as inexact.
 TOLERANCE = 1e-14
 SCALES = {"thousand": 3, "million": 6, "billion": 9, "trillion": 12, "万": 4, "億": 8, "亿": 8}
+LETTERS = {"k": 3, "m": 6, "b": 9, "bn": 9}  # All but k are scales only in an amount of money.
 
 _SUPERSCRIPTS = re.compile("[⁺⁻]?[⁰¹²³⁴-⁹]+")
 _VULGAR = re.compile("[¼-¾⅐-⅞]")
@@ -38,12 +39,16 @@ _LATEX = [
         (r"\\[,;: ]|\\q?quad\b", " "),
         (r"\^\{?\\circ\}?|\\degree\b", "°"),
         (r"\\([%$])", r"\1"),
-        (r"\\(?:left|right|displaystyle)\b|\\[!()\[\]]", ""),
-        (r"\\(?:text|math|mbox|operator)[a-z]{0,6} ?\{([^{}]{0,200})\}", r"\1"),
+        (r"\\(?:pounds|euro|yen)(?![a-z]) ?", "$"),
+        (r"\\mu(?![a-z]) ?", "μ"),
+        (r"\\(?:left|right|displaystyle|bf|[lL]arge)(?![a-z])|\\[!()\[\]]|(?<!\w)_++", ""),
+        (r"\\(?:text)?color\{\w{1,20}\}(?:\{([^{}]{0,200})\})?", r"\1"),
+        (r"\\(?:text|math|mbox|operator|underline|bold)[a-z]{0,6} ?\{([^{}]{0,200})\}", r"\1"),
         (r"\\(?:times|cdot)(?![a-z])", "*"),
         (r"\\pi(?![a-z])", "π"),
         (r"\\pm(?![a-z])", "±"),
-        (r"\\approx(?![a-z])|≈", "="),
+        (r"\\(?:approx|therefore|implies|[rR]ightarrow)(?![a-z])|≈", "="),
+        (r"(?<=\d) and (?=\d++/\d)", " "),
         (r"\\sqrt ?(?:\{([\d.]{1,99})\}|(\d))|sqrt\(([\d.]{1,99})\)", r"√\1\2\3"),
         (r"(?<=\d) ?\*? ?(?=[√π])", ""),
         (r"(?<=\d)\*\*(?=-?\d)", "^"),
@@ -70,11 +75,13 @@ _TERM = rf"(?: {_POWER} {_CONSTANT}? | {_CONSTANT} )"
 _NUMBER = re.compile(
     rf"""
     (?P<sign> (?<![0-9A-Za-z)%-]) - )?
-    (?: (?: {_CURRENCY} | (?<![A-Za-z])(?:[A-Z]{{3}}|Rs\.?|[A-Z]{{1,2}}\$) ) [ ]? (?P<inner>-)? )?
+    (?: (?P<currency> {_CURRENCY} | (?<![A-Za-z])(?:[A-Z]{{3}}|Rs\.?|[A-Z]{{1,2}}\$) )
+        [ ]? (?P<inner>-)? )?
     (?: (?P<whole>\d++) [ ] (?=\d++/\d) )?
     (?P<above> {_TERM} ) (?: [ ]?/[ ]? (?P<below> -?{_TERM} ) (?: [ *]+ (?P<times>{_CONSTANT}) )? )?
     (?P<rest> (?: [/.:]\d++ | (?:-\d++){{2,}}+ )*+ )
-    (?: [ ]?(?P<percent>%|per[ ]?cent\b) | [ ]?(?P<scale>(?i:{"|".join(SCALES)})) | (?P<k>k\b) )?
+    (?: [ ]?(?P<percent>%|per[ ]?cent\b) | [ ]?(?P<scale>(?i:{"|".join(SCALES)}))
+      | (?P<letter> (?(currency) (?:[kKMB]|bn) | k ) ) \b )?
     """,
     re.VERBOSE,
 )
@@ -87,7 +94,9 @@ _PARTS = re.compile(
 # A digit that belongs to a unit or a name, as in cm^2 and CO2, is no number of its own.
 _IN_A_NAME = re.compile(r"(?<![\\A-Za-z])[A-Za-z]+(?:[_^][-+]?)?\Z")
 # A number inside an expression that we do not evaluate is not that expression's value.
-_IN_AN_EXPRESSION = re.compile(r"(?:[{^_/±√]|\\[a-z]+|\b(?:log|ln|sin|cos|tan)) ?\(?\Z")
+_IN_AN_EXPRESSION = re.compile(
+    r"(?:[{^_/±√]|\d[万億亿千百]|\\[a-z]+|\b(?:log|ln|sin|cos|tan)) ?\(?\Z"
+)
 _BEFORE_AN_OPERAND = re.compile(r"\^|\.?\\(?:overline|bar|dot|sqrt|[dtc]?frac)|[xyzi](?![A-Za-z ])")
 
 
@@ -127,7 +136,7 @@ class Number(NamedTuple):
         is_followed = found["rest"] or _BEFORE_AN_OPERAND.match(found.string, found.end())
         if is_followed or _IN_AN_EXPRESSION.search(self.before) or len(found[0]) > MOST_DIGITS:
             return None
-        zeros = 3 if found["k"] else SCALES.get((found["scale"] or "").lower(), 0)
+        zeros = (SCALES | LETTERS).get((found["scale"] or found["letter"] or "").lower(), 0)
         try:
             amount = _term(found["above"]) / _term(found["below"] or "1") + int(found["whole"] or 0)
             value = Value(amount * _term(found["times"] or "1") * 10**zeros, bool(found["percent"]))

@@ -119,9 +119,9 @@ class OwnFiles:
             self.root.mkdir(parents=True, exist_ok=True)
             self._add([f"{self._key(folder)}_{FOLDER}"])
 
-    def adopt(self, path: Path) -> None:
-        """Record a growing file that a library has just begun for us."""
-        self._add([self._mark(path, path, grows=True)])
+    def adopt(self, path: Path, *, grows: bool = False) -> None:
+        """Record a file that a library has just begun for us, or that a release wrote."""
+        self._add([self._mark(path, path, grows=grows)])
 
     def remove(self, path: Path, *, if_damaged: bool = False) -> None:
         """Remove the file if it is ours, and leave it otherwise."""

@@ -1,6 +1,7 @@
 """No command replaces or deletes a file that it did not write, whatever its name."""
 
 import json
+import os
 import random
 import shutil
 import tarfile
@@ -165,7 +166,9 @@ def test_a_gguf_export_replaces_only_that_of_its_own_run(tunable, command):
     assert (ended.status, "model.gguf, Modelfile" in ended.err) == (2, True)
     assert files_in("out") == second
     modelfile = second[Path("out/Modelfile")].replace(b"# Written by cloud-agents.\n", b"")
-    plant("released/Modelfile", modelfile), plant("released/model.gguf", b"GGUF")
+    plant("released/Modelfile", modelfile)
+    plant("released/model.gguf", second[Path("out/model.gguf")])
+    assert command("export", "output_dir=other", "--gguf", "--to", "released").status == 2
     assert command("export", *tunable, "--gguf", "--to", "released").status == 0
 
 
@@ -251,3 +254,22 @@ def test_in_a_released_folder_its_own_files_are_known_and_the_users_are_not(rele
     known = [own.has(own.root / path.relative_to(root)) for path in (*theirs, *mine)]
     assert known == [True] * len(theirs) + [False] * len(mine)
     assert own.has(own.root / "database") and own.has(own.root / TERMS)
+
+
+def test_what_was_edited_in_a_released_model_is_the_users(tunable, command):
+    assert command("train", *tunable).status == 0
+    shutil.rmtree(Path("run", RECORD))
+    for path in files_in("run"):
+        os.utime(path, (1e9, 1e9))
+    edited = [plant("run/model/vocab.txt"), plant("run/model/generation_config.json", b"{}")]
+    ended = command("train", *tunable, "max_steps=2")
+    assert "holds model/generation_config.json, model/vocab.txt, which" in ended.err
+    for path in edited:
+        path.unlink()
+    assert command("train", *tunable, "max_steps=2").status == 0
+
+
+def test_a_folder_that_no_release_used_holds_nothing_of_ours():
+    log = plant("run/train.log", b"Waiting for the GPU\nRuntimeError: CUDA error: out of memory\n")
+    failure = plant("run/failure.txt", b"training diverged again\n")
+    assert all(map(OwnFiles(Path("run")).is_foreign, [log, failure]))

@@ -199,3 +199,10 @@ def test_a_workbook_that_is_far_more_than_its_rows_is_refused(load, part, end, p
             target.writestr(name, text.replace(end, padding + end, 1) if name == part else text)
     with pytest.raises(DataError, match=said):
         load("rows.xlsx")
+
+
+def test_infinity_in_a_row_is_a_number_and_nan_is_an_empty_cell(load):
+    row = {"prompt": "?", "limit": float("inf"), "note": float("nan")}
+    corpus = load([row], objective="grpo", rewards="mine.py:f")
+    columns = corpus.train.question(0).columns
+    assert (columns["limit"], columns["note"]) == (float("inf"), None)

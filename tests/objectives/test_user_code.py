@@ -60,6 +60,30 @@ def deaf(prompts, trainer_state):
         time.sleep(999)
     return list(range(len(prompts)))
 """
+DECORATED = """
+import functools, multiprocessing
+
+def batched(function):
+    @functools.wraps(function)
+    def wrapper(prompts, completions, **_):
+        return list(map(function, completions))
+    return wrapper
+
+def passed_on(function):
+    return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
+
+@batched
+def single(text):
+    return 1
+
+def two(text):
+    return 2
+
+@passed_on
+def spawns(completions):
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        return pool.map(two, completions)
+"""
 WAYS = {
     "command": lambda lab, command, more: command("train", *lab.command_line(**more)),
     "function": lambda lab, _, more: cloud_agents.train(**lab.settings | more),
@@ -153,3 +177,9 @@ def test_a_resume_with_another_reference_is_not_bit_exact(lab):
     lab.train(max_steps=1)
     summary = lab.train(max_steps=2, columns={"reference": "letter"})
     assert "the rewards' columns changed" in summary["bit_exact_reason"]
+
+
+def test_a_reward_may_be_decorated_and_may_spawn_processes(lab):
+    Path("decorated_rewards.py").write_text(DECORATED)
+    lab.train(rewards=["decorated_rewards.py:single", "decorated_rewards.py:spawns"], max_steps=1)
+    assert metrics(lab.output)[0]["reward"] == 3

@@ -22,8 +22,11 @@ class Number(str):
     """This is a JSON number as it was typed, which is what it means as a text."""
 
 
-# NaN is how pandas writes an empty cell.
-DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda name: None)
+def _constant(name: str) -> Number | None:
+    return None if name == "NaN" else Number(name)  # NaN is how pandas writes an empty cell.
+
+
+DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=_constant)
 
 
 def read_json(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
@@ -90,6 +93,8 @@ class _Scanner:
             raise self._reading.too_long(place)
         if _is_too_deep(cells):
             raise self._too_deep()
+        if self._buffer.find("Infinity", self._position, end) >= 0:
+            self._reading.notes.newly_read["the number Infinity"] = 3
         self._advance(end)
         return Record(place, cells)
 
