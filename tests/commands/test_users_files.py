@@ -256,7 +256,7 @@ def test_in_a_released_folder_its_own_files_are_known_and_the_users_are_not(rele
     assert own.has(own.root / "database") and own.has(own.root / TERMS)
 
 
-def test_what_was_edited_in_a_released_model_is_the_users(tunable, command):
+def test_what_was_edited_in_a_released_model_is_the_users(tunable, command, pictures):
     assert command("train", *tunable).status == 0
     shutil.rmtree(Path("run", RECORD))
     for path in files_in("run"):
