@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PROTOCOL = 3
+PROTOCOL = 4
 LEADER_ID = "leader"
 RUN_ID = "run"
 BASE_ID = "base"
@@ -358,11 +358,13 @@ class Recipe(Record):
     """A recipe builds the model. Without a `base`, the published weights are all of it.
 
     `base_vocabulary` is the size that the base's files have, if tokens have been added to it.
+    The modules in `left_out` are not trained, adapted or quantised.
     """
 
     architecture: dict[str, Any]
     base: Base | None = None
     base_vocabulary: Count = 0
+    left_out: list[str] = Field(default_factory=list)
     remote_code: bool = False
     lora: dict[str, Any] | None = None
     quantization: Quantization = "none"

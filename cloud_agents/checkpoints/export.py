@@ -4,7 +4,7 @@ import copy
 import json
 import shutil
 from collections.abc import Mapping
-from functools import cached_property, partial
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -15,18 +15,21 @@ from torch import Tensor
 
 from cloud_agents.checkpoints.checkpoint import PagedTensors
 from cloud_agents.checkpoints.folder import TermFolder
-from cloud_agents.checkpoints.merging import model_tensors
-from cloud_agents.checkpoints.portable import make_portable
+from cloud_agents.checkpoints.merging import MergedModel
+from cloud_agents.checkpoints.portable import save_config, save_tokenizer
 from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.tensor_file import write_tensors
 from cloud_agents.config import Settings
 from cloud_agents.data import Encoder
 from cloud_agents.engine import files
+from cloud_agents.engine.architecture import config_of
 from cloud_agents.engine.devices import DTYPES
 from cloud_agents.engine.generation import generation_config
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.loading import Lazy, trained_network
+from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.loading import trained_network
 from cloud_agents.jobs import Precision, Recipe
+from cloud_agents.system.files import PROCESSORS
 from cloud_agents.tensor_ops import Flat, TensorOps
 
 
@@ -55,8 +58,14 @@ def export_dtype(recipe: Recipe, wanted: Precision | None) -> torch.dtype:
     """Return the type of the exported weights. Over a quantised base, it is the base's own."""
     if wanted or recipe.quantization == "none":
         return DTYPES[wanted or "fp32"]
-    own = f"torch.{recipe.architecture.get('dtype')}"
+    own = f"torch.{recipe.architecture.get('dtype') or recipe.text_architecture.get('dtype')}"
     return next((dtype for dtype in DTYPES.values() if str(dtype) == own), torch.float32)
+
+
+def _set_dtype(config: Any, dtype: torch.dtype) -> None:
+    config.dtype = dtype
+    for part in filter(None, (getattr(config, name, None) for name in config.sub_configs)):
+        _set_dtype(part, dtype)
 
 
 class Export:
@@ -77,17 +86,10 @@ class Export:
         self._ends = self.encoder.end_tokens()
         code = self._base if self.recipe.remote_code else None
         self._network = trained_network(self.recipe, weights, code)
-        self.config = self._network.model.config
+        self.config = config_of(self.recipe, code)
 
-    def tensors(self) -> dict[str, Lazy]:
-        tensors = model_tensors(self._network, self.recipe, self._base)
-        if self.recipe.lora or not self._is_mapped:
-            return tensors
-        passing = PagedTensors({name: each.read() for name, each in tensors.items()})
-        return {
-            name: each._replace(read=partial(passing.__getitem__, name))
-            for name, each in tensors.items()
-        }
+    def text_tensors(self) -> dict[str, Lazy]:
+        return self._merged.text()
 
     def generation_config(self) -> Any:
         return generation_config(self.config, self._base, self._ends)
@@ -107,32 +109,32 @@ class Export:
             shutil.copymode(folder / "README.md", path)
 
     def write_model(self, folder: Path, dtype: torch.dtype) -> None:
-        config = copy.deepcopy(self.config)
-        for part in (config, *(getattr(config, name) for name in config.sub_configs)):
-            if part is not None:
-                part.dtype = dtype
-        if not self.recipe.lora:  # Otherwise the files are the base's, with all their tensors.
+        config, generation = copy.deepcopy(self.config), self.generation_config()
+        _set_dtype(config, dtype)
+        if not self._base:  # Otherwise the files are the base's, with all their tensors.
             config.architectures = [type(self._network.model).__name__]
-        generation, text = self.generation_config(), config.get_text_config()
-        if self._ends[:1] != [text.eos_token_id]:
+        if self._ends[:1] != [getattr(text := config.get_text_config(), "eos_token_id", None)]:
             text.eos_token_id = generation.eos_token_id
-        config.save_pretrained(folder)
-        if self._base and self.recipe.remote_code:
-            for path in self._base.iterdir():
-                if files.CODE.fullmatch(path.name):
-                    shutil.copyfile(path, folder / path.name)
-        write_tensors(folder / "model.safetensors", self.tensors(), dtype)
+        save_config(config, folder)
+        for path in self._base.iterdir() if self._base else ():
+            is_code = self.recipe.remote_code and files.CODE.fullmatch(path.name)
+            if is_code or path.name in PROCESSORS:
+                shutil.copyfile(path, folder / path.name)
+        write_tensors(folder / "model.safetensors", self._merged.files(), dtype)
         # `save_pretrained` refuses what many models come with, such as a temperature unused.
         generation.to_json_file(folder / "generation_config.json")
         self._describe(folder, "transformers")
+
+    @cached_property
+    def _merged(self) -> MergedModel:
+        return MergedModel(self._network, self.recipe, self._base, paged=self._is_mapped)
 
     @cached_property
     def _base(self) -> Path | None:
         return self._fingerprint.source.locate()
 
     def _describe(self, folder: Path, library: str) -> None:
-        self.tokenizer.save_pretrained(folder)
-        make_portable(folder)
+        save_tokenizer(self.tokenizer, folder, self._fingerprint.source.folder)
         self._card(library).save(folder / "README.md")
 
     def _card(self, library: str) -> ModelCard:

@@ -1,85 +1,92 @@
 """A trained model's tensors, each made only when it is read, so that no base is ever held whole."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import torch
 from peft.tuners.lora import LoraLayer
 from peft.tuners.trainable_tokens import TrainableTokensLayer
 from peft.utils import ModulesToSaveWrapper
-from torch import Tensor, nn
+from torch import Tensor
 
+from cloud_agents.checkpoints.checkpoint import PagedTensors
 from cloud_agents.engine import nf4
+from cloud_agents.engine.adapters import plain_name
+from cloud_agents.engine.base_reader import BaseReader, in_saved_form
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.loading import BaseReader, Lazy, in_saved_form, plain_name
-from cloud_agents.engine.network import Network, stored_tensors
+from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.network import Network, base_reader, stored_tensors
 from cloud_agents.jobs import Recipe
 
-Make = Callable[[], Tensor]
+
+class MergedModel:
+    """This is the base, with what training has changed, and any adapter merged in.
+
+    With `paged`, the trained weights are mapped from a file, and leave memory once they are read.
+    """
+
+    def __init__(self, network: Network, recipe: Recipe, base: Path | None, *, paged: bool) -> None:
+        model = network.model
+        self._model, self._paged = model, paged
+        self._reader = reader = base_reader(recipe, base) if base else None
+        if reader and recipe.lora:
+            self._changed = _merged(model, reader, recipe)
+            return
+        own = {
+            n: t.detach() for n, t in stored_tensors(model).items() if t.requires_grad or not base
+        }
+        self._changed = _lazy(own, paged=paged)
+
+    def files(self) -> dict[str, Lazy]:
+        """Return all that the model's files hold, under the base's names and with its towers."""
+        if self._reader:
+            return self._reader.files_with(self._changed)
+        saved = in_saved_form(self._model, {n: t.read() for n, t in self._changed.items()})
+        return _lazy(saved, paged=self._paged)
+
+    def text(self) -> dict[str, Lazy]:
+        """Return the decoder's tensors under `model.`, and the output layer's unless it is tied."""
+        model = self._reader.model if self._reader else self._model
+        parts = {"model": model.get_decoder(), "lm_head": model.get_output_embeddings()}
+        names = {id(tensor): name for name, tensor in stored_tensors(model).items()}
+        own = {
+            short: names[id(tensor)]
+            for short, tensor in stored_tensors(torch.nn.ModuleDict(parts)).items()
+        }
+        return {short: self._tensor(name) for short, name in own.items()}
+
+    def _tensor(self, name: str) -> Lazy:
+        if name in self._changed or not self._reader:
+            return self._changed[name]
+        return self._reader.find(name)
 
 
-def model_tensors(network: Network, recipe: Recipe, base: Path | None) -> dict[str, Lazy]:
-    """Return all that the model's files hold, with any adapter merged in."""
-    tensors = {name: each.detach() for name, each in stored_tensors(network.model).items()}
-    if base and recipe.base:
-        reader = BaseReader(recipe, base, network)
-        if recipe.lora:
-            return _merged(network.model, reader, in_nf4=recipe.quantization == "nf4")
-        for name, frozen in network.frozen().items():
-            tensors[name] = torch.empty(frozen.shape, dtype=frozen.dtype)
-            reader.fill(name, frozen, tensors[name])
-    return {
-        name: Lazy.from_tensor(each) for name, each in in_saved_form(network.model, tensors).items()
-    }
+def _lazy(tensors: dict[str, Tensor], *, paged: bool) -> dict[str, Lazy]:
+    read = (PagedTensors(tensors) if paged else tensors).__getitem__
+    return {name: Lazy(tuple(t.shape), t.dtype, partial(read, name)) for name, t in tensors.items()}
 
 
-def _merged(model: Any, reader: BaseReader, *, in_nf4: bool) -> dict[str, Lazy]:
+def _merged(model: Any, reader: BaseReader, recipe: Recipe) -> dict[str, Lazy]:
     """Change the base's tensors one by one. A quantised layer starts from its values in NF4."""
-    deltas = list(_deltas(model))
-    if not all(reader.keys_of(name, weight.shape) for name, weight, _ in deltas):
-        reader.load_whole()
-    tensors = dict(reader.tensors)
+    changed: dict[str, Lazy] = {}
 
-    def change(key: str, how: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> None:
-        tensors[key] = tensors[key].then(Tensor.float).then(how, shape)
+    def change(name: str, how: Any) -> None:
+        before = changed.get(name := plain_name(name)) or reader.find(name)
+        changed[name] = before.then(Tensor.float).then(how)
 
-    @lru_cache(maxsize=2)  # The files list an expert's tensors together, and they are made apart.
-    def split(name: str, delta: Make) -> dict[str, Tensor]:
-        return in_saved_form(model.get_base_model(), {plain_name(name): delta()})
-
-    def add(name: str, delta: Make, part: str | None, weight: Tensor) -> Tensor:
-        return weight + (split(name, delta)[part] if part else delta())
-
-    for key, layer in _quantised(model, reader) if in_nf4 else ():
-        change(key, partial(_dequantised, layer, key in reader.in_nf4), layer.weight.shape)
-    for name, weight, delta in deltas:
-        for key in (keys := reader.keys_of(name, weight.shape)):
-            change(key, partial(add, name, delta, key if keys[1:] else None))
-    for name, layer in model.named_modules():
-        is_own = isinstance(layer, TrainableTokensLayer)
-        for key in reader.keys_of(f"{name}.weight", layer.weight.shape) if is_own else ():
-            change(key, partial(_with_tokens, layer))
-    whole = ((reader.keys_of(name, weight.shape), weight) for name, weight in _replacements(model))
-    return tensors | {key: Lazy.from_tensor(weight) for keys, weight in whole for key in keys}
-
-
-def _quantised(model: Any, reader: BaseReader) -> Iterator[tuple[str, Any]]:
-    """Yield the layers that were in NF4. A base that is saved so may leave some out."""
-    for name, layer in nf4.quantised_layers(model).items():
-        for key in reader.keys_of(f"{name}.weight", layer.weight.shape):
-            if key in reader.in_nf4 or not reader.in_nf4:
-                yield key, layer
-
-
-def _deltas(model: Any) -> Iterator[tuple[str, Tensor, Make]]:
-    """Yield each adapted tensor with its name, and what makes the adapter's change to it."""
+    if recipe.quantization == "nf4" and not reader.in_nf4:
+        for name in nf4.quantised_weights(reader.model, recipe.left_out):
+            turned = nf4.is_transposed(reader.model, name)
+            change(name, partial(nf4.as_trained_on, transposed=turned))
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             name = getattr(layer, "parameter_name", "weight")
-            delta = torch.no_grad()(partial(cast(Any, layer).get_delta_weight, ADAPTER))
-            yield f"{path}.{name}", getattr(layer.get_base_layer(), name), delta
+            change(f"{path}.{name}", partial(_with_delta, layer))
+        elif isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
+            change(f"{path}.weight", partial(_with_tokens, layer))
+    return changed | {plain_name(n): Lazy.from_tensor(t) for n, t in _replacements(model)}
 
 
 def _replacements(model: Any) -> Iterator[tuple[str, Tensor]]:
@@ -89,10 +96,10 @@ def _replacements(model: Any) -> Iterator[tuple[str, Tensor]]:
             yield from wrapper.modules_to_save[ADAPTER].named_parameters(path)
 
 
-def _dequantised(layer: nn.Module, is_stored: bool, weight: Tensor) -> Tensor:
-    """bitsandbytes holds every layer as a Linear, and GPT-2's Conv1D is the other way round."""
-    turn = (lambda values: values) if isinstance(layer, nn.Linear) else torch.t
-    return turn(weight if is_stored else nf4.as_trained_on(turn(weight).contiguous()))
+@torch.no_grad()
+def _with_delta(layer: Any, weight: Tensor) -> Tensor:
+    merged: Tensor = weight + layer.get_delta_weight(ADAPTER)
+    return merged
 
 
 def _with_tokens(layer: Any, table: Tensor) -> Tensor:

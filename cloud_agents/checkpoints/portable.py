@@ -1,17 +1,68 @@
 """Spelling a folder's settings as transformers 4 reads them too, which many serving tools pin."""
 
 import json
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
 Json = dict[str, Any]
 
+TOKENIZER = "tokenizer_config.json"
+GENERIC = ("PreTrainedTokenizerFast", "TokenizersBackend")
+# A named class reads these, and transformers 5 does not save them.
+OF_THE_CLASS = ("tokenizer_class", "add_bos_token", "add_eos_token")
 
-def make_portable(folder: Path) -> None:
-    for name, change in {"config.json": _model, "tokenizer_config.json": _tokenizer}.items():
-        if (path := folder / name).exists():
-            changed = change(json.loads(path.read_bytes()))
-            path.write_text(json.dumps(changed, indent=2, ensure_ascii=False) + "\n", "utf-8")
+
+def save_config(config: Any, folder: Path) -> None:
+    def read() -> Json:
+        return dict(type(config).from_pretrained(folder).to_dict())
+
+    config.save_pretrained(folder)
+    before = read()
+    _change_if(folder / "config.json", _model, lambda: _includes(read(), before))
+
+
+def save_tokenizer(tokenizer: Any, folder: Path, base: Path | None) -> None:
+    """Save it. Where it is the base's `tokenizer.json` as it was, it keeps the base's class.
+
+    Other programs go by that name: llama.cpp's converter tells Phi-4 from Phi-3 by it.
+    """
+
+    def is_the_same() -> bool:
+        read: Any = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        return bool(read.backend_tokenizer.to_str() == tokenizer.backend_tokenizer.to_str())
+
+    tokenizer.save_pretrained(folder)
+    if not tokenizer.is_fast:
+        return
+    _change_if(folder / TOKENIZER, _tokenizer, lambda: True)
+    if type(tokenizer) is PreTrainedTokenizerFast and base and (base / TOKENIZER).exists():
+        theirs = json.loads((base / TOKENIZER).read_bytes())
+        named = {key: theirs[key] for key in OF_THE_CLASS if key in theirs}
+        if named.get("tokenizer_class", GENERIC[0]) not in GENERIC:
+            _change_if(folder / TOKENIZER, lambda own: own | named, is_the_same)
+
+
+def _change_if(path: Path, change: Callable[[Json], Json], is_right: Callable[[], bool]) -> None:
+    """Change a file, and put it back unless this transformers still reads it right."""
+    before = path.read_bytes()
+    text = json.dumps(change(json.loads(before)), indent=2, ensure_ascii=False)
+    path.write_text(f"{text}\n", "utf-8")
+    # Each model checks itself with errors and warnings of its own choice.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        if is_right():
+            return
+    path.write_bytes(before)
+
+
+def _includes(found: Any, wanted: Any) -> bool:
+    if isinstance(found, dict) and isinstance(wanted, dict):
+        return all(key in found and _includes(found[key], each) for key, each in wanted.items())
+    return bool(found == wanted)
 
 
 def _model(config: Json) -> Json:
@@ -29,7 +80,7 @@ def _model(config: Json) -> Json:
         older |= {
             "rotary_emb_base" if is_neox else "rope_theta": theta,
             "rotary_pct" if is_neox else "partial_rotary_factor": share,
-            "rope_local_base_freq": by_layer.get("sliding_attention", {}).get("rope_theta"),
+            "rope_local_base_freq": (by_layer.get("sliding_attention") or {}).get("rope_theta"),
             "rope_scaling": None if rope.get("rope_type", "default") == "default" else rope,
         }
     return config | {key: value for key, value in older.items() if value is not None}

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from cloud_agents.engine.loading import Lazy
+from cloud_agents.engine.lazy import Lazy
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
 
@@ -17,6 +17,8 @@ NAMES = {
     torch.float16: "F16",
     torch.int64: "I64",
     torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
     torch.uint8: "U8",
     torch.bool: "BOOL",
 }

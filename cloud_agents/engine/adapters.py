@@ -2,13 +2,18 @@
 
 import json
 import re
+import warnings
 from collections.abc import Mapping
 from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from safetensors import safe_open
+from torch import nn
+
 from cloud_agents.config import Lora, Settings
 from cloud_agents.engine import files
+from cloud_agents.engine.kernels import ADAPTER
 from cloud_agents.errors import ConfigError
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
@@ -20,6 +25,9 @@ PASSED_ON = (
 )
 REFUSED = ("use_dora", "lora_bias", "layer_replication", "alora_invocation_tokens", "use_qalora")
 _EMBEDDINGS = re.compile("embed|wte")
+_WRAPPERS = re.compile(
+    r"^base_model\.model\.|\.(base_layer|original_module|token_adapter|modules_to_save\.default)\b"
+)
 
 
 class Adapter(NamedTuple):
@@ -44,6 +52,10 @@ class Adapter(NamedTuple):
                 )
         lora = self.lora.model_copy(update={"dropout": wanted.dropout})
         return config.model_copy(update={"lora": lora})
+
+    def adapts(self, path: str) -> bool:
+        with safe_open(self.folder / WEIGHTS, "pt") as file:
+            return any(plain_name(key).startswith(f"{path}.") for key in file.keys())  # noqa: SIM118
 
     def require_trains(self, tokens: Mapping[int, str]) -> None:
         """Refuse tokens whose rows of the embeddings would stay as they were drawn."""
@@ -107,7 +119,12 @@ def _adapter(folder: Path, saved: dict[str, Any]) -> Adapter:
     return Adapter(folder, base, saved.get("revision"), lora, more)
 
 
-def with_lora(model: Any, lora: dict[str, Any]) -> Any:
+def plain_name(name: str) -> str:
+    """Return the name that a tensor has without PEFT's wrappers."""
+    return _WRAPPERS.sub("", name)
+
+
+def with_lora(model: Any, lora: dict[str, Any], left_out: list[str]) -> Any:
     from peft import LoraConfig, get_peft_model
     from peft.tuners.lora import LoraLayer
     from transformers.pytorch_utils import Conv1D
@@ -125,18 +142,23 @@ def with_lora(model: Any, lora: dict[str, Any]) -> Any:
         more[TOKENS] = (
             (None if any(are_saved) else ids) if tied else dict.fromkeys(tables, ids) or None
         )
+    if left_out and not more.get("exclude_modules"):
+        patterns = {re.sub(r"(?<=\.)\d+\b", r"\\d+", re.escape(path)) for path in left_out}
+        more["exclude_modules"] = rf"({'|'.join(sorted(patterns))})(\..*)?"
     config = LoraConfig(
         task_type="CAUSAL_LM",
         r=lora["r"],
         lora_alpha=lora["alpha"],
-        lora_dropout=lora["dropout"],
         target_modules=lora["target_modules"],
         modules_to_save=list(saved) or None,
         use_rslora=lora.get("use_rslora", False),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         **more,
     )
-    adapted = get_peft_model(model, config)
+    with warnings.catch_warnings():  # The towers are gone here, but not from the base.
+        warnings.filterwarnings("ignore", "You have passed exclude_modules")
+        adapted = get_peft_model(model, config)
+    _set_dropout(adapted, lora["dropout"])
     if missing := [
         name for name in saved if not any(n.endswith(name) for n, _ in model.named_modules())
     ]:
@@ -147,6 +169,15 @@ def with_lora(model: Any, lora: dict[str, Any]) -> Any:
             "Take them out of target_modules."
         )
     return adapted
+
+
+def _set_dropout(model: Any, share: float) -> None:
+    """Give dropout to the adapters of layers. PEFT refuses it beside any on fused experts."""
+    config = model.peft_config[ADAPTER]
+    config.lora_dropout = 0.0 if config.target_parameters else share
+    for layer in model.modules() if share else ():
+        if ADAPTER in getattr(layer, "lora_dropout", ()) and not hasattr(layer, "parameter_name"):
+            layer.lora_dropout[ADAPTER] = nn.Dropout(share)
 
 
 def _plain(value: object) -> object:

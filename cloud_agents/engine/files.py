@@ -57,7 +57,7 @@ def check_index(folder: Path) -> None:
 
 def download(hub_id: str, revision: str | None, with_code: bool, *also: str) -> Path:
     """Download the model and return its folder in the Hub's cache, whose name is the commit."""
-    patterns = ["config.json", "generation_config.json", "model*.safetensors*", *also]
+    patterns = ["*config.json", "model*.safetensors*", *also]
     return download_only(hub_id, revision, *patterns, *(["*.py"] if with_code else []))
 
 

@@ -10,9 +10,11 @@ from safetensors.torch import load_file
 from torch import Tensor
 
 from cloud_agents.engine import adapters
+from cloud_agents.engine.adapters import plain_name
+from cloud_agents.engine.base_reader import BaseReader
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.loading import BaseReader, plain_name, trained_network
-from cloud_agents.engine.network import HEADS, Network
+from cloud_agents.engine.loading import trained_network
+from cloud_agents.engine.network import HEADS, Network, base_reader
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Layout, Recipe
 from cloud_agents.tensor_ops import Flat
@@ -29,7 +31,7 @@ def initial_weights(
         weights.fill(Network.build(recipe, base).trained())
     elif base and (adapter or not all(".lora_" in name or HEADS in name for name in layout)):
         network = trained_network(recipe, weights.named, base)
-        _copy_from_the_base(network, BaseReader(recipe, base, network))
+        _copy_from_the_base(network, base_reader(recipe, base))
         if adapter:
             _load_adapter(network, adapter)
     for name, tensor in weights.named.items():
@@ -46,10 +48,10 @@ def _copy_from_the_base(network: Network, reader: BaseReader) -> None:
     for name, parameter in network.trained().items():
         if name.endswith(TOKEN_ROWS):
             layer = network.model.get_submodule(path := name.removesuffix(TOKEN_ROWS))
-            table = reader.read(f"{path}.weight", layer.weight.shape)
+            table = reader.find(f"{path}.weight").read()
             parameter.copy_(table[layer.token_indices[ADAPTER]])
         elif ".modules_to_save." in name:
-            parameter.copy_(reader.read(name, parameter.shape))
+            reader.fill(name, parameter)
 
 
 @torch.no_grad()

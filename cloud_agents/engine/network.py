@@ -5,20 +5,19 @@ import threading
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from cloud_agents.engine import devices, files, nf4
+from cloud_agents.engine import architecture, devices, files, nf4
 from cloud_agents.engine.adapters import with_lora
+from cloud_agents.engine.base_reader import BaseReader, grown
 from cloud_agents.engine.logits import OutputLayer
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe
 
 HEADS = "mtp_heads"
-# Through these, a config could have transformers fetch and run code, or read another file.
-UNSAFE_KEYS = ("_implementation", "_implementation_internal", "auto_map", "transformers_weights")
 RANDOM_KEYS = re.compile(r"(?!summary_|classifier_).*(drop|jitter)")
 CPU = torch.device("cpu")
 
@@ -40,7 +39,7 @@ class Network:
         folder: Path | None,
         *,
         pretrained: bool = True,
-        dtype: torch.dtype | Literal["auto"] = torch.float32,
+        dtype: torch.dtype = torch.float32,
         device: torch.device = CPU,
     ) -> Self:
         """Build the network. Only a quantised base goes to `device` at once."""
@@ -49,13 +48,15 @@ class Network:
                 nf4.import_library()
             torch.default_generator.manual_seed(recipe.seed)
             model = _language_model(recipe, folder, pretrained, dtype, device)
-            if recipe.base_vocabulary:
-                _grow(model, recipe)
+            for path in recipe.left_out:
+                _leave_out(model, path)
             width = model.get_output_embeddings().weight.shape[-1]
             heads = nn.ModuleList(nn.Linear(width, width) for _ in range(recipe.mtp_heads))
             if recipe.gradient_checkpointing:
                 _checkpoint_activations(model)
-            return cls(with_lora(model, recipe.lora) if recipe.lora else model, heads)
+            return cls(
+                with_lora(model, recipe.lora, recipe.left_out) if recipe.lora else model, heads
+            )
 
     @cached_property
     def output_layer(self) -> OutputLayer:
@@ -64,7 +65,9 @@ class Network:
     @cached_property
     def draws_at_random(self) -> bool:
         """Say whether training has dropout or noise, in a module or by a key of the config."""
-        keys = (key for key, value in self.model.config.to_dict().items() if value)
+        keys = (
+            key for key, value in self.model.config.get_text_config().to_dict().items() if value
+        )
         dropouts = (module.p for module in self.model.modules() if isinstance(module, nn.Dropout))
         return any(dropouts) or any(map(RANDOM_KEYS.match, keys))
 
@@ -98,67 +101,60 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     return dict(found.values())
 
 
-def _language_model(
-    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: Any, device: torch.device
-) -> Any:
-    # These imports take seconds, which a caller with a module of its own need not spend.
-    from transformers import CONFIG_MAPPING, AutoConfig, AutoModelForCausalLM
+def base_reader(recipe: Recipe, folder: Path) -> BaseReader:
+    with GENERATOR:
+        return BaseReader(architecture.skeleton(recipe, folder), folder, recipe.base_vocabulary)
 
-    if recipe.remote_code and folder:
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
-    else:
-        architecture = _safe(recipe.architecture)
-        config = CONFIG_MAPPING[architecture["model_type"]].from_dict(architecture)
-    vars(config).pop(nf4.KEY, None)
+
+def _language_model(
+    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: torch.dtype, device: torch.device
+) -> Any:
+    config = architecture.config_of(recipe, folder)
+    auto = architecture.auto_class(config)
     options = {"dtype": dtype, "trust_remote_code": recipe.remote_code}
     if folder is None or not pretrained:
-        return AutoModelForCausalLM.from_config(config, **options)
+        return auto.from_config(config, **options)
     files.check_index(folder)
     if recipe.base_vocabulary:
-        config.get_text_config().vocab_size = recipe.base_vocabulary
+        architecture.set_vocabulary(config, recipe.base_vocabulary)
     try:
         if recipe.quantization == "nf4":
             with torch.device("meta"):
-                skeleton = AutoModelForCausalLM.from_config(config, **options)
-            return nf4.load(skeleton, folder, dtype, device)
-        return AutoModelForCausalLM.from_pretrained(
-            folder, config=config, use_safetensors=True, use_kernels=False, **options
-        )
+                reader = BaseReader(auto.from_config(config, **options), folder)
+            weights = reader.in_nf4 or nf4.quantised_weights(reader.model, recipe.left_out)
+            model = nf4.load(reader.model, folder, weights, dtype, device)
+        else:
+            model = auto.from_pretrained(
+                folder, config=config, use_safetensors=True, use_kernels=False, **options
+            )
     except (MemoryError, ConfigError):
         raise
     except Exception as error:  # safetensors and transformers share no kind of error.
         raise ConfigError(f"cannot load the model in {folder}: {error}") from None
+    if recipe.base_vocabulary:
+        _grow(model, recipe.vocabulary)
+    return model
 
 
 @torch.no_grad()
-def _grow(model: Any, recipe: Recipe) -> None:
+def _grow(model: Any, size: int) -> None:
     """Give a model that has the base's vocabulary the rows of the added tokens."""
-    size, old = recipe.vocabulary, model.get_input_embeddings().weight.shape[0]
-    if size > old:
-        model.resize_token_embeddings(size, mean_resizing=False)
-        for table in (model.get_input_embeddings(), model.get_output_embeddings()):
-            table.weight.copy_(grown(table.weight[:old], size))
+    before = {name: each.shape for name, each in model.named_parameters()}
+    model.resize_token_embeddings(size, mean_resizing=False)
+    for name, table in model.named_parameters():
+        if table.shape != before[name]:
+            table.copy_(grown(table[: before[name][0]], len(table)))
 
 
-def grown(table: Tensor, rows: int) -> Tensor:
-    """Add rows at the mean of the others, so that a new token is at first an unlikely one."""
-    if len(table) >= rows:
-        return table
-    mean = table.mean(0, keepdim=True, dtype=torch.float32).to(table.dtype)
-    return torch.cat([table, mean.expand(rows - len(table), *table.shape[1:])])
+def _leave_out(model: Any, path: str) -> None:
+    """Freeze a module. A tower, which is a model of its own, is not even kept in memory."""
+    module = model.get_submodule(path).requires_grad_(False)
+    if hasattr(module, "from_pretrained"):
+        parent, _, name = path.rpartition(".")
+        setattr(model.get_submodule(parent), name, None)
 
 
 def _checkpoint_activations(model: Any) -> None:
     """transformers renamed this between the releases that we support."""
     enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
     enable({"use_reentrant": False})
-
-
-def _safe(value: Any) -> Any:
-    if isinstance(value, list):
-        return [_safe(each) for each in value]
-    if not isinstance(value, dict):
-        return value
-    if value.keys() == {"__float__"}:  # How transformers spells an infinity in JSON.
-        return float(value["__float__"])
-    return {key: _safe(each) for key, each in value.items() if not key.endswith(UNSAFE_KEYS)}

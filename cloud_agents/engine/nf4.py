@@ -2,10 +2,10 @@
 
 import json
 import logging
+import re
 import sys
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
@@ -16,11 +16,13 @@ from safetensors import safe_open
 from torch import Tensor, nn
 
 from cloud_agents.engine import files
+from cloud_agents.engine.architecture import QUANTIZATION, is_within
+from cloud_agents.engine.lazy import Lazy
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 
-KEY = "quantization_config"
 STATE = ".quant_state.bitsandbytes__nf4"
+PARTS = (STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
 
 
 def require_library() -> None:
@@ -55,21 +57,34 @@ def is_nf4(stored: dict[str, Any]) -> bool:
     return bool(stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4")
 
 
-def quantised_layers(model: Any) -> dict[str, Any]:
-    """Return the layers that transformers would quantise. Experts in one tensor are not layers."""
-    from transformers.pytorch_utils import Conv1D
+def quantised_weights(skeleton: Any, left_out: list[str]) -> set[str]:
+    """Return the weights that transformers quantises. Experts in one tensor are not among them."""
+    from transformers.quantizers.base import HfQuantizer
+    from transformers.quantizers.quantizers_utils import should_convert_module
 
-    output = {id(module) for module in model.get_output_embeddings().modules()}
+    kept = HfQuantizer.get_modules_to_not_convert(skeleton, None, skeleton._keep_in_fp32_modules)
     return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module) in (nn.Linear, Conv1D)
-        and not (id(module) in output or module.weight.requires_grad)
+        f"{name}.weight"
+        for name in _layers(skeleton)
+        if should_convert_module(name, kept) and not is_within(name, left_out)
     }
 
 
-def load(skeleton: Any, folder: Path, dtype: torch.dtype, device: torch.device) -> Any:
-    """Load the model that `skeleton` outlines, and quantise each tensor as it is read.
+def _layers(model: Any) -> list[str]:
+    from transformers.pytorch_utils import Conv1D
+
+    return [name for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D)]
+
+
+def is_transposed(model: Any, weight: str) -> bool:
+    """bitsandbytes holds every layer as a Linear, and GPT-2's Conv1D is the other way round."""
+    return type(model.get_submodule(weight.rpartition(".")[0])).__name__ == "Conv1D"
+
+
+def load(
+    skeleton: Any, folder: Path, weights: set[str], dtype: torch.dtype, device: torch.device
+) -> Any:
+    """Load the model that `skeleton` outlines, with these weights in NF4.
 
     The files are read and not mapped, so that what has been quantised leaves memory.
     """
@@ -77,16 +92,19 @@ def load(skeleton: Any, folder: Path, dtype: torch.dtype, device: torch.device) 
 
     require_library()
     _require_kernels(device)
-    config, stored = skeleton.config, json.loads((folder / "config.json").read_bytes()).get(KEY)
+    config = skeleton.config
+    stored = json.loads((folder / "config.json").read_bytes()).get(QUANTIZATION)
     wanted = BitsAndBytesConfig(
         load_in_4bit=True,
         bnb_4bit_quant_type="nf4",
         bnb_4bit_use_double_quant=True,
         bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=stored and stored.get("llm_int8_skip_modules"),
+        llm_int8_skip_modules=[
+            f"{re.escape(name)}$" for name in _layers(skeleton) if f"{name}.weight" not in weights
+        ],
     )
     if stored:  # By this transformers knows that the files are quantised already.
-        setattr(config, KEY, wanted.to_dict())
+        setattr(config, QUANTIZATION, wanted.to_dict())
     with machine.keeping_no_large_blocks(), ExitStack() as stack:
         slices: dict[str, Any] = {}
         for path in files.weight_files(folder):
@@ -101,6 +119,9 @@ def load(skeleton: Any, folder: Path, dtype: torch.dtype, device: torch.device) 
             quantization_config=None if stored else wanted,
             use_kernels=False,
         )
+    for parameter in model.parameters():  # Renamed tensors of such files come in the files' type.
+        if parameter.dtype in (torch.bfloat16, torch.float16):
+            parameter.data = parameter.data.to(dtype)
     machine.release_freed_memory()
     for module in model.modules():
         # Otherwise an evaluation repacks the weights, and every later pass skips autograd.
@@ -109,28 +130,35 @@ def load(skeleton: Any, folder: Path, dtype: torch.dtype, device: torch.device) 
     return model
 
 
-def as_trained_on(weight: Tensor) -> Tensor:
+def as_trained_on(weight: Tensor, *, transposed: bool = False) -> Tensor:
     """Return the fp32 values that a layer's weight has once it is quantised."""
     from bitsandbytes import functional
 
+    if transposed:
+        return as_trained_on(weight.T.contiguous()).T
     code = functional.quantize_4bit(weight.float(), compress_statistics=True, quant_type="nf4")
     values: Tensor = functional.dequantize_4bit(*code)
     return values
 
 
-def stored_shape(state: Tensor) -> tuple[int, ...]:
-    """Return the shape of a weight that is saved in NF4, from its packed state."""
-    return tuple(json.loads(bytes(state.numpy()))["shape"])
+def unpacked(stored: dict[str, Lazy]) -> tuple[dict[str, Lazy], set[str]]:
+    """Return a model's files with the fp32 values of what is saved in NF4, and those keys."""
+    keys, tensors = {key.removesuffix(STATE) for key in stored if key.endswith(STATE)}, dict(stored)
+    for key in keys:
+        shape = json.loads(bytes(stored[key + STATE].read().numpy()))["shape"]
+        state = {key + end: tensors.pop(key + end) for end in PARTS if key + end in stored}
+        values = stored[key].then(partial(_dequantised, state), shape)
+        tensors[key] = values._replace(dtype=torch.float32)
+    return tensors, keys
 
 
-def dequantised(code: Tensor, state: Mapping[str, Callable[[], Tensor]]) -> Tensor:
-    """Return the fp32 values of a weight that is saved in NF4. `state` reads its other parts."""
+def _dequantised(state: dict[str, Lazy], code: Tensor) -> Tensor:
     from bitsandbytes import functional
 
-    parts = {name: read() for name, read in state.items()}
-    unpacked = functional.QuantState.from_dict(parts, torch.device("cpu"))
-    unpacked.dtype = torch.float32
-    values: Tensor = functional.dequantize_4bit(code, unpacked)
+    parts = {name: each.read() for name, each in state.items()}
+    whole = functional.QuantState.from_dict(parts, torch.device("cpu"))
+    whole.dtype = torch.float32
+    values: Tensor = functional.dequantize_4bit(code, whole)
     return values
 
 

@@ -2,23 +2,22 @@
 
 import re
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import AutoConfig, PreTrainedConfig
 
 from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.adapters import Adapter, find_adapter
-from cloud_agents.engine.loading import BaseReader
-from cloud_agents.engine.network import Network, stored_tensors
+from cloud_agents.engine.architecture import auto_class
+from cloud_agents.engine.network import base_reader, stored_tensors
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Recipe
 from cloud_agents.system.files import atomic_folder
 
 PICKLED_WEIGHTS = "pytorch_model*.bin*"
-ADDED = re.compile(r"\.(lora_|modules_to_save|trainable_tokens)")  # PEFT adds these to a model.
+UNREAD = "0" * 64  # The hash of a base until its weights have been fetched.
 NAMED = 3  # Of the weights that a model's files lack.
 
 
@@ -31,7 +30,7 @@ class Pretrained(NamedTuple):
 
 
 def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | None:
-    """Find or download the model. `earlier` keeps a resumed run on its first commit."""
+    """Find or download the model's config. `earlier` keeps a resumed run on its first commit."""
     if config.architecture is not None:
         return None
     is_known = earlier and earlier.hub_id == config.model_id
@@ -40,46 +39,48 @@ def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | No
             update={"model_id": adapter.base, "model_revision": adapter.revision}
         )
     commit = earlier.commit if earlier and earlier.hub_id == config.model_id else None
-    trusted, hub_id = config.trust_remote_code, None
-    folder = Path(config.model_id).resolve()
+    folder, hub_id = Path(config.model_id).resolve(), None
     if not folder.is_dir():
-        hub_id = config.model_id
-        folder = files.download(hub_id, commit or config.model_revision, trusted)
+        hub_id, code = config.model_id, ["*.py"] if config.trust_remote_code else []
+        folder = files.download_only(hub_id, commit or config.model_revision, "*config.json", *code)
     if not (folder / "config.json").is_file():
         raise ConfigError(f"model_id: {config.model_id} has no config.json, so it is not a model")
-    with_code = trusted and hasattr(read_config(folder, config), "auto_map")
-    if not any(folder.glob("model*.safetensors")):
-        if hub_id:
-            folder = files.download(hub_id, folder.name, trusted, PICKLED_WEIGHTS)
-        folder, hub_id = _as_safetensors(folder, config), None
-    sha256 = files.folder_sha256(folder, with_code)
-    base = Base(sha256=sha256, hub_id=hub_id, commit=folder.name if hub_id else None)
+    base = Base(sha256=UNREAD, hub_id=hub_id, commit=folder.name if hub_id else None)
     return Pretrained(base, folder, adapter)
 
 
-def require_all_weights(recipe: Recipe, folder: Path, skeleton: Network, name: str) -> None:
+def fetch_weights(base: Base, folder: Path, recipe: Recipe) -> tuple[Base, Path]:
+    """Return the base with its hash, and the folder that has its weights as safetensors."""
+    code = recipe.remote_code
+    if base.hub_id:
+        folder = files.download(base.hub_id, base.commit, code)
+    if not any(folder.glob("model*.safetensors")):
+        if base.hub_id:
+            folder = files.download(base.hub_id, base.commit, code, PICKLED_WEIGHTS)
+        folder, base = _as_safetensors(folder, code, base.hub_id), Base(sha256=UNREAD)
+    return base.replace(sha256=files.folder_sha256(folder, code)), folder
+
+
+def require_all_weights(recipe: Recipe, folder: Path, name: str) -> None:
     """Refuse files that lack a weight, which transformers would fill at random."""
     try:
-        reader, stored = BaseReader(recipe, folder, skeleton), stored_tensors(skeleton.model)
+        reader = base_reader(recipe, folder)
     except (SafetensorError, FileNotFoundError) as error:
         raise ConfigError(
             f"model_id: cannot read the weights of {name}: {error}. Copy them again."
         ) from None
-    own = {key: each for key, each in stored.items() if not ADDED.search(key)}
-    if all(reader.keys_of(key, each.shape) for key, each in own.items()) or reader.in_nf4:
-        return
-    # Some models convert their tensors, or do without a few. Only transformers knows.
-    loaded: Any = AutoModelForCausalLM.from_pretrained(
-        folder,
-        trust_remote_code=recipe.remote_code,
-        device_map="meta",
-        use_kernels=False,
-        output_loading_info=True,
-    )
-    report = loaded[1]
-    if missing := sorted(report["missing_keys"]):
-        unexpected = sorted(report["unexpected_keys"])
-        hint = f' They have others, such as "{unexpected[0]}".' if unexpected else ""
+    optional = reader.model._keys_to_ignore_on_load_missing or ()
+    missing = []
+    for key, own in stored_tensors(reader.model).items():
+        if not reader.stored_as(key):
+            missing += [] if any(re.search(pattern, key) for pattern in optional) else [key]
+        elif (shape := reader.find(key).shape) != own.shape:
+            raise ConfigError(
+                f"model_id: in the files of {name}, {key} has the shape {list(shape)}, and its "
+                f"config.json says {list(own.shape)}. Copy the model again, whole."
+            )
+    if missing:
+        hint = f' They have others, such as "{reader.unused[0]}".' if reader.unused else ""
         more = f" and {len(missing) - NAMED} more" if missing[NAMED:] else ""
         raise ConfigError(
             f"model_id: the files of {name} lack the weights {', '.join(missing[:NAMED])}{more}, "
@@ -87,17 +88,17 @@ def require_all_weights(recipe: Recipe, folder: Path, skeleton: Network, name: s
         )
 
 
-def _as_safetensors(folder: Path, config: Settings) -> Path:
+def _as_safetensors(folder: Path, with_code: bool, hub_id: str | None) -> Path:
     """Convert an older model to safetensors, once, since agents load no pickle."""
     pickles = sorted(folder.glob(PICKLED_WEIGHTS))
     if not pickles:
-        raise ConfigError(f"model_id: {config.model_id} has no model.safetensors file")
+        raise ConfigError(f"model_id: {hub_id or folder} has no model.safetensors file")
     converted = files.cached_folder(files.files_sha256([folder / "config.json", *pickles]))
     if not converted.is_dir():
+        auto = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=with_code))
         with atomic_folder(converted) as partial:
-            AutoModelForCausalLM.from_pretrained(
-                folder, trust_remote_code=config.trust_remote_code, use_kernels=False
-            ).save_pretrained(partial)
+            model = auto.from_pretrained(folder, trust_remote_code=with_code, use_kernels=False)
+            model.save_pretrained(partial)
     return converted
 
 
@@ -109,6 +110,6 @@ def read_config(folder: Path, config: Settings) -> PreTrainedConfig:
     except (OSError, ValueError) as error:
         first_line = str(error).partition("\n")[0]
         raise ConfigError(f"model_id: cannot use {config.model_id}: {first_line}") from None
-    if found.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES and not config.trust_remote_code:
+    if type(found) not in auto_class(found)._model_mapping and not config.trust_remote_code:
         raise ConfigError(f"model_id: {config.model_id} is not a causal language model")
     return found

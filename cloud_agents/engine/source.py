@@ -3,9 +3,10 @@
 import difflib
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from pydantic import BaseModel
@@ -13,13 +14,18 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from cloud_agents.config import Settings
-from cloud_agents.engine import files, nf4
+from cloud_agents.engine import architecture, files, nf4
 from cloud_agents.engine.adapters import TOKENS
 from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
 from cloud_agents.engine.loss import Loss
-from cloud_agents.engine.network import Network
-from cloud_agents.engine.pretrained import Pretrained, read_config, require_all_weights
+from cloud_agents.engine.network import GENERATOR, Network
+from cloud_agents.engine.pretrained import (
+    Pretrained,
+    fetch_weights,
+    read_config,
+    require_all_weights,
+)
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Layout, Quantization, Recipe
@@ -51,6 +57,15 @@ class ModelSource(BaseModel):
     def trained_weights(self) -> int:
         return sum(map(math.prod, self.layout.values()))
 
+    def with_weights(self, config: Settings) -> Self:
+        """Download the pretrained weights, and return a source that has their hash."""
+        if self.base is None or self.folder is None:
+            return self
+        base, folder = fetch_weights(self.base, self.folder, self.recipe)
+        require_all_weights(self.recipe, folder, config.model_id)
+        recipe = self.recipe.replace(base=self.recipe.base and base)
+        return self.model_copy(update={"base": base, "folder": folder, "recipe": recipe})
+
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)
 
@@ -74,15 +89,23 @@ class ModelSource(BaseModel):
 
 
 def describe(
-    config: Settings, tokenizer: Any, pretrained: Pretrained | None, tokens: Sequence[int] = ()
+    config: Settings,
+    tokenizer: Any,
+    pretrained: Pretrained | None,
+    tokens: Sequence[int] = (),
+    earlier: Recipe | None = None,
 ) -> ModelSource:
-    """Describe the model, with a row for each of the `tokens`, which are trained in any case."""
+    """Describe the model, or refuse it. This needs its config, and none of its weights.
+
+    It has a row for each of the `tokens`, which are trained in any case.
+    A run that is resumed leaves out the modules that its `earlier` recipe did.
+    """
     base, folder, adapter = pretrained or (None, None, None)
     if folder:
-        architecture = read_config(folder, config)
+        whole = read_config(folder, config)
     else:
-        architecture = _from_scratch(config.architecture or {}, config.max_length, tokenizer)
-    text = architecture.get_text_config()
+        whole = _from_scratch(config.architecture or {}, config.max_length, tokenizer)
+    text = whole.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
     if context and 0 < context < config.max_length:
         raise ConfigError(
@@ -96,21 +119,28 @@ def describe(
         more[TOKENS] = list(tokens)
     own_vocabulary = text.vocab_size
     if folder and (tokens or TOKENS in more):
-        text.vocab_size = max(own_vocabulary, len(tokenizer))
-    recipe = _recipe(config, architecture, base).replace(
+        architecture.set_vocabulary(whole, max(own_vocabulary, len(tokenizer)))
+    recipe = _recipe(config, whole, base).replace(
         lora=config.lora and config.lora.stated() | more,
         base_vocabulary=own_vocabulary if text.vocab_size > own_vocabulary else 0,
     )
-    with torch.device("meta"):
-        network = _skeleton(recipe, folder)
-    if folder and any(folder.glob("*.safetensors")):
-        require_all_weights(recipe, folder, network, config.model_id)
-    trained = network.trained()
+    with GENERATOR, _building("model_id" if folder else "architecture"):
+        plain = architecture.skeleton(recipe, folder)
+    if earlier and earlier.architecture["model_type"] == whole.model_type:
+        modules = dict(plain.named_modules())
+        left_out = [path for path in earlier.left_out if path in modules]
+    else:
+        left_out = architecture.towers(plain) if folder else []
+        left_out += architecture.bypassed_layers(plain) if recipe.lora else []
+        left_out = [path for path in left_out if not (adapter and adapter.adapts(path))]
+    recipe = recipe.replace(left_out=left_out, router_aux_loss_coef=_router_weight(config, plain))
+    with _building("lora" if recipe.lora else "model_id"), torch.device("meta"):
+        network = Network.build(recipe, folder, pretrained=False)
     frozen = sum(tensor.numel() for tensor in network.frozen().values())
-    quantised = nf4.quantised_layers(network.model) if recipe.quantization == "nf4" else {}
+    quantised = nf4.quantised_weights(plain, left_out) if recipe.quantization == "nf4" else ()
     return ModelSource(
         recipe=recipe if frozen or recipe.remote_code else recipe.replace(base=None),
-        layout=layout_of(trained),
+        layout=layout_of(network.trained()),
         layer_of=layer_of_each(network),
         base=base,
         folder=folder,
@@ -119,41 +149,49 @@ def describe(
         width=network.model.get_input_embeddings().weight.shape[-1],
         layers=getattr(text, "num_hidden_layers", 1),
         frozen_weights=frozen,
-        quantised_weights=sum(layer.weight.numel() for layer in quantised.values()),
+        quantised_weights=sum(plain.get_parameter(name).numel() for name in quantised),
         mlp=mlp if isinstance(mlp := getattr(text, "intermediate_size", 0), int) else 0,
     )
 
 
-def _skeleton(recipe: Recipe, folder: Path | None) -> Network:
+@contextmanager
+def _building(key: str) -> Iterator[None]:
     try:
-        return Network.build(recipe, folder, pretrained=False)
+        yield
     except Exception as error:  # Each model checks itself with errors of its own choice.
-        key = "lora" if recipe.lora else "model_id" if folder else "architecture"
-        raise ConfigError(f"{key}: cannot build the model: {error}") from None
-
-
-def _recipe(config: Settings, architecture: PreTrainedConfig, base: Base | None) -> Recipe:
-    own_coefficient = getattr(architecture.get_text_config(), "router_aux_loss_coef", None)
-    if config.router_aux_loss_coef and own_coefficient is None:
         raise ConfigError(
-            f"router_aux_loss_coef: {architecture.model_type} has no auxiliary loss. Remove it."
-        )
-    coefficient = config.router_aux_loss_coef if config.objective_settings.is_cross_entropy else 0.0
+            f"{key}: cannot build the model: {' '.join(str(error).split())}"
+        ) from None
+
+
+def _recipe(config: Settings, whole: PreTrainedConfig, base: Base | None) -> Recipe:
     prediction = config.multi_token_prediction
-    described = json.loads(architecture.to_json_string(use_diff=False))
-    quantization = _quantization(config, described.pop(nf4.KEY, None))
+    described = json.loads(whole.to_json_string(use_diff=False))
+    quantization = _quantization(config, described.pop(architecture.QUANTIZATION, None))
     return Recipe(
         architecture=described,
         quantization=quantization,
         base=base,
-        remote_code=bool(base and config.trust_remote_code and hasattr(architecture, "auto_map")),
-        router_aux_loss_coef=(own_coefficient or 0.0) if coefficient is None else coefficient,
+        remote_code=bool(base and config.trust_remote_code and hasattr(whole, "auto_map")),
         mtp_heads=prediction.heads if prediction else 0,
         mtp_loss_weight=prediction.loss_weight if prediction else 0.0,
         precision=config.precision,
         gradient_checkpointing=config.gradient_checkpointing,
         seed=config.seed,
     )
+
+
+def _router_weight(config: Settings, model: Any) -> float:
+    """Return the weight of the router's loss. A dense model's config may name one all the same."""
+    has_experts = any("expert" in name or "moe" in name for name, _ in model.named_parameters())
+    text = model.config.get_text_config()
+    own = getattr(text, "router_aux_loss_coef", None) if has_experts else None
+    if config.router_aux_loss_coef and own is None:
+        raise ConfigError(
+            f"router_aux_loss_coef: {model.config.model_type} has no auxiliary loss. Remove it."
+        )
+    wanted = config.router_aux_loss_coef if config.objective_settings.is_cross_entropy else 0.0
+    return (own or 0.0) if wanted is None else wanted
 
 
 def _quantization(config: Settings, stored: dict[str, Any] | None) -> Quantization:

@@ -92,10 +92,10 @@ class Checkup:
         """Judge the run with rows of `max_length`, since the data may not be on this machine."""
         from cloud_agents.engine.devices import choose_device
         from cloud_agents.reporting.fit import fit
-        from cloud_agents.training.loading import load_model
+        from cloud_agents.training.loading import describe_model
 
         config, device = self._config, choose_device(self._config.agent_device)
-        found = fit(*load_model(config), config.max_length, device)
+        found = fit(*describe_model(config), config.max_length, device)
         text = f"an agent needs up to about {size(found.needed)}, so {found.text}."
         return Finding("ok" if found.fits else "FAIL", text)
 

@@ -14,12 +14,14 @@ from cloud_agents.errors import ConfigError
 
 IDENTITY, TERMS = "run.json", ".terms"  # Every run's folder has these two.
 ROWS = "data"  # It holds the rows that a program gave.
+# These say how a model that sees or hears takes its input.
+PROCESSORS = tuple(f"{kind}processor_config.json" for kind in ("", "pre", "video_pre"))
 # An exported model or adapter has some of these.
 EXPORTED = (
     *("README.md", "config.json", "generation_config.json", "model.safetensors"),
     *("adapter_config.json", "adapter_model.safetensors", "chat_template.jinja"),
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "special_tokens_map.json"),
-    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt"),
+    *("added_tokens.json", "vocab.json", "vocab.txt", "merges.txt", *PROCESSORS),
 )
 
 

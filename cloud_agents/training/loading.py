@@ -50,9 +50,9 @@ def load_run(
 ) -> LoadedRun:
     """Return the plan of the run's jobs, its fingerprint and its tokenizer."""
     scoring = load_scoring(config, functions)
-    model = config, source, tokenizer = load_model(config)
+    model = config, source, tokenizer = describe_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
-    plan = plan_of(model, corpus, scoring)
+    plan, source = plan_of(model, corpus, scoring), source.with_weights(config)
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
     fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
@@ -95,6 +95,12 @@ def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
 
 
 def load_model(config: Settings) -> RunModel:
+    config, source, tokenizer = describe_model(config)
+    return RunModel(config, source.with_weights(config), tokenizer)
+
+
+def describe_model(config: Settings) -> RunModel:
+    """Refuse whatever can be refused without the weights, which the source does not yet have."""
     earlier, pinned = CheckpointStore(config.output_dir).peek(), None
     if earlier and earlier.config["model_revision"] == config.model_revision:
         pinned = earlier.fingerprint.source.base
@@ -105,7 +111,8 @@ def load_model(config: Settings) -> RunModel:
     tokenizer = _tokenizer(kept, base, adapter.folder if adapter else None)
     template = template_of(config)
     tokens = adapt(tokenizer, config, template)
-    source = describe(config, tokenizer, pretrained, tokens)
+    resumed = earlier.fingerprint.source.recipe if earlier else None
+    source = describe(config, tokenizer, pretrained, tokens, resumed)
     source.chat_template = template
     return RunModel(config, source, tokenizer)
 

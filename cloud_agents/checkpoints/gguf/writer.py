@@ -16,7 +16,7 @@ from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.gguf.families import Family, unknown
 from cloud_agents.checkpoints.gguf.modelfile import modelfile
 from cloud_agents.checkpoints.gguf.vocabulary import Vocabulary
-from cloud_agents.engine.loading import Lazy
+from cloud_agents.engine.lazy import Lazy
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
@@ -57,7 +57,7 @@ def _tensors(export: Export, family: Family, config: Any) -> Iterator[tuple[str,
     names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
     if (factors := family.rope_factors()) is not None:
         yield "rope_freqs.weight", Lazy.from_tensor(factors)
-    for stored, tensor in export.tensors().items():
+    for stored, tensor in export.text_tensors().items():
         name = stored.replace("language_model.", "")
         if NOT_TEXT.match(name) or (name == "lm_head.weight" and config.tie_word_embeddings):
             continue

@@ -15,8 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.layers import blocks_of
-from cloud_agents.engine.loading import BaseReader
-from cloud_agents.engine.network import HEADS, Network
+from cloud_agents.engine.network import HEADS, Network, base_reader
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum, own_share
 from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy, summed
 
@@ -29,9 +28,9 @@ class FullySharded(Strategy):
     def __init__(self, spec: ReplicaSpec, network: Network, device: torch.device) -> None:
         _shard(network, device, spec.options.offload)
         if spec.base:
-            reader = BaseReader(spec.recipe, spec.base, network)
+            reader = base_reader(spec.recipe, spec.base)
             for name, tensor in network.frozen().items():
-                reader.fill(name, tensor, _local(tensor), _first_row(tensor))
+                reader.fill(name, _local(tensor), _first_row(tensor))
         weights, gradients, offsets = {}, {}, {}
         for name, parameter in network.trained().items():
             parameter.grad = torch.zeros_like(parameter)

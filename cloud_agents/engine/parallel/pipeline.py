@@ -12,8 +12,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGP
 
 from cloud_agents.engine.batch import Batch, ExampleRows, MicroBatch
 from cloud_agents.engine.devices import autocast, choose_precision
-from cloud_agents.engine.loading import BaseReader
-from cloud_agents.engine.network import Network
+from cloud_agents.engine.network import Network, base_reader
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_gather, all_losses, all_sum
 from cloud_agents.engine.parallel.stages import EndOfStage, Stage
 from cloud_agents.engine.strategy import FlatParameters, PassRunner, Strategy
@@ -97,9 +96,9 @@ class Pipelined(Strategy):
                 empty = torch.empty(shape, dtype=parameter.dtype, device=self._device)
                 torch.utils.swap_tensors(parameter, nn.Parameter(empty, parameter.requires_grad))
         if spec.base:
-            reader = BaseReader(spec.recipe, spec.base, network)
+            reader = base_reader(spec.recipe, spec.base)
             for name in (name for name, tensor in frozen.items() if not tensor.is_meta):
-                reader.fill(name, frozen[name], frozen[name])
+                reader.fill(name, frozen[name])
         self.parameters = FlatParameters(trained, layout, self._device)
         self.parameters.owned = {name for name in trained if self._holders[name][0] == self._rank}
         self._stage.replace_the_others()

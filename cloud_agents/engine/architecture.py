@@ -1,0 +1,102 @@
+"""What transformers says of a model: its config, its class, and which parts text never reaches."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from cloud_agents.jobs import Recipe
+
+# Through these, a config could have transformers fetch and run code, or read another file.
+UNSAFE_KEYS = ("_implementation", "_implementation_internal", "auto_map", "transformers_weights")
+QUANTIZATION = "quantization_config"
+
+
+def config_of(recipe: Recipe, folder: Path | None) -> Any:
+    """Return the whole config, with any towers and added tokens, and without quantisation."""
+    # These imports take seconds, which a caller with a module of its own need not spend.
+    from transformers import CONFIG_MAPPING, AutoConfig
+
+    if recipe.remote_code and folder:
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=True)
+        if recipe.base_vocabulary:
+            set_vocabulary(config, recipe.vocabulary)
+    else:
+        architecture = _safe(recipe.architecture)
+        config = CONFIG_MAPPING[architecture["model_type"]].from_dict(architecture)
+    for part in (config, config.get_text_config()):
+        vars(part).pop(QUANTIZATION, None)
+    return config
+
+
+def set_vocabulary(config: Any, size: int) -> None:
+    """Resize every table that has a row for each token. Gemma 4 has a second one."""
+    text = config.get_text_config()
+    old = text.vocab_size
+    for key in [key for key in vars(text) if key.startswith("vocab_size")] or ["vocab_size"]:
+        if getattr(text, key) == old:
+            setattr(text, key, size)
+
+
+def auto_class(config: Any) -> Any:
+    """Return the class that loads the model for text, and so the one that its adapters fit."""
+    import transformers as library
+
+    sees = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if sees and type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+        return library.AutoModelForImageTextToText
+    return library.AutoModelForCausalLM
+
+
+def skeleton(recipe: Recipe, folder: Path | None) -> Any:
+    """Return the plain model, with any towers and without weights."""
+    config = config_of(recipe, folder)
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, trust_remote_code=recipe.remote_code)
+
+
+def towers(model: Any) -> list[str]:
+    """Return the modules for images and sound: those beside the decoder and the tokens' tables."""
+    decoder = model.get_decoder()
+    if model.config.get_text_config() is model.config or decoder is model:
+        return []
+    text = {decoder, model.get_input_embeddings(), model.get_output_embeddings()}
+
+    def beside(module: nn.Module, path: str) -> Iterator[str]:
+        for name, child in module.named_children():
+            if text.isdisjoint(child.modules()):
+                yield from [path + name] if any(True for _ in child.parameters()) else []
+            elif child not in text:
+                yield from beside(child, f"{path}{name}.")
+
+    return list(beside(model, ""))
+
+
+def bypassed_layers(model: Any) -> list[str]:
+    """Return the linear layers whose weight Mamba's kernels read, without calling the layer.
+
+    An adapter on one would count on some devices only, and one in NF4 would not be understood.
+    """
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if "Mamba" in type(module).__name__
+        for name in ("dt_proj", "out_proj")
+        if isinstance(getattr(module, name, None), nn.Linear)
+    ]
+
+
+def is_within(name: str, paths: list[str]) -> bool:
+    return f"{name}.".startswith(tuple(f"{path}." for path in paths))
+
+
+def _safe(value: Any) -> Any:
+    if isinstance(value, list):
+        return [_safe(each) for each in value]
+    if not isinstance(value, dict):
+        return value
+    if value.keys() == {"__float__"}:  # How transformers spells an infinity in JSON.
+        return float(value["__float__"])
+    return {key: _safe(each) for key, each in value.items() if not key.endswith(UNSAFE_KEYS)}
