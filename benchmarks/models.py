@@ -1,0 +1,188 @@
+"""Every causal and image-text model type of the installed transformers, tiny and random.
+
+Each is trained for two steps with LoRA, plain and over NF4, and its export is compared with PEFT's.
+It prints a line for each type. It exits 1 if one is wrong, or fails after its weights were read.
+"""
+
+import argparse
+import io
+import json
+import logging
+import multiprocessing
+import os
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from pathlib import Path
+from typing import Any
+
+from cloud_agents.system.libraries import quieten
+
+quieten()
+
+import torch  # noqa: E402
+from tiny_configs import tiny_configs  # noqa: E402
+from transformers import BitsAndBytesConfig  # noqa: E402
+from transformers.models.auto import modeling_auto  # noqa: E402
+
+from cloud_agents.config import Settings  # noqa: E402
+from cloud_agents.device_check.families import (  # noqa: E402
+    TOKENS,
+    export_gaps,
+    save_random,
+    whole_class,
+)
+from cloud_agents.device_check.trials import Trial, Trials  # noqa: E402
+from cloud_agents.engine import nf4  # noqa: E402
+from cloud_agents.engine.architecture import auto_class  # noqa: E402
+from cloud_agents.engine.packing import can_pack  # noqa: E402
+from cloud_agents.errors import ConfigError  # noqa: E402
+from cloud_agents.training.loading import describe_model  # noqa: E402
+
+TYPES = sorted(
+    modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+)
+MOST_WEIGHTS, SECONDS = 60e6, 300
+ROWS = ["Every row begins so, and then it goes on.", "Every row begins so.", "Short.", "A fourth!"]
+RUN = {"tokenizer": "bytes", "lora": {"r": 4}, "max_length": 48, "max_steps": 2}
+RUN |= {"global_batch_size": 4, "optimizer": "adamw", "learning_rate": 0.01, "export_dtype": "fp32"}
+
+
+def in_a_line(error: BaseException) -> str:
+    return " ".join(f"{error}".split())[:200]
+
+
+def trainable_config(model_type: str) -> tuple[Any, str | None]:
+    """Return a tiny config that transformers trains on text, or else any, and why it does not."""
+    first: tuple[Any, str | None] | None = None
+    for config in tiny_configs(model_type):
+        try:
+            with torch.device("meta"):
+                if whole_class(config).from_config(config).num_parameters() > MOST_WEIGHTS:
+                    raise ValueError("it cannot be made tiny")
+            model = whole_class(config).from_config(config, dtype=torch.float32).train()
+            inputs = {"input_ids": TOKENS, "attention_mask": torch.ones_like(TOKENS)}
+            model(**inputs, use_cache=False).logits.sum().backward()
+            return config, None
+        except Exception as error:
+            first = first or (config, in_a_line(error))
+    return first or (None, "it cannot be made tiny")
+
+
+@torch.no_grad()
+def plain_loss(model: Any, rows: list[Any]) -> float:
+    """Return transformers' mean loss on each row alone. Its first half cannot see the second."""
+    losses = []
+    for row in rows:
+        tokens, half = torch.tensor(row.tokens).long()[None], len(row.tokens) // 2
+        first, whole = (
+            model(input_ids=each, use_cache=False).logits[0] for each in (tokens[:, :half], tokens)
+        )
+        logits = torch.cat([first, whole[half:-1]])
+        each = torch.nn.functional.cross_entropy(logits, tokens[0, 1:], reduction="none")
+        losses += each[row.counted[1:].tolist()].tolist()
+    return sum(losses) / len(losses)
+
+
+def verdict(trials: Trials, base: str, config: Any, quantization: str) -> str:
+    settings = RUN | {"model_id": base, "quantization": quantization}
+    settings["data"] = trials.rows("rows", [{"prompt": "?", "completion": row} for row in ROWS])
+    try:
+        describe_model(Settings.model_validate(settings | {"output_dir": trials.folder / "none"}))
+    except ConfigError as error:
+        return f"refused: {in_a_line(error)}"
+    if not Path(base, "model.safetensors").exists():
+        return "not tried"
+    try:
+        trial = trials.run(quantization, **settings)
+    except Exception as error:
+        return f"FAILS: {in_a_line(error)}"
+    try:
+        return compared(trial, base, config)
+    except Exception as error:
+        return f"WRONG: {type(error).__name__}: {in_a_line(error)}"
+
+
+def compared(trial: Trial, base: str, config: Any) -> str:
+    run = trial.coordinator.loaded
+    recipe, loading = run.fingerprint.source.recipe, {}
+    if recipe.quantization == "nf4":
+        loading["quantization_config"] = nf4_of_transformers(config, recipe.left_out)
+    gaps = export_gaps(base, trial.config.output_dir, **loading)
+    plain = auto_class(config).from_pretrained(base, dtype="float32", **loading)
+    rows = [run.plan.corpus.train[index] for index in run.plan.batch(1)]
+    apart = abs(trial.steps()[0]["loss"] - plain_loss(plain, rows))
+    return "ok" if gaps.is_right and apart < 1e-4 else f"WRONG: {gaps}, losses {apart:.1e} apart"
+
+
+def nf4_of_transformers(config: Any, left_out: list[str]) -> BitsAndBytesConfig:
+    from transformers.quantizers.base import get_keys_to_not_convert
+
+    with torch.device("meta"):
+        usual = get_keys_to_not_convert(auto_class(config).from_config(config))
+    return BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        llm_int8_skip_modules=[*usual, *left_out],
+    )
+
+
+def examine(model_type: str, folder: Path) -> dict[str, Any]:
+    os.environ["CLOUD_AGENTS_CACHE"] = str(folder / "cache")
+    config, why_not = trainable_config(model_type)
+    found, base = {"type": model_type, "transformers": why_not or "ok"}, str(folder / "base")
+    if config is None:
+        return found | {"lora": "not tried"}
+    config.save_pretrained(base) if why_not else save_random(config, Path(base))
+    trials = Trials(folder, torch.device("cpu"))
+    found["lora"] = verdict(trials, base, config, "none")
+    if found["lora"] == "ok":
+        found["nf4"] = verdict(trials, base, config, "nf4")
+        with torch.device("meta"):
+            found["packing"] = can_pack(auto_class(config).from_config(config))
+    return found
+
+
+def in_a_process(model_type: str) -> dict[str, Any]:
+    def body() -> None:
+        with (folder / "log").open("w") as log, redirect_stdout(log), redirect_stderr(log):
+            result.write_text(json.dumps(examine(model_type, folder)))
+        os._exit(0)
+
+    with tempfile.TemporaryDirectory() as name:
+        folder, result = Path(name), Path(name, "result")
+        process = multiprocessing.get_context("fork").Process(target=body)
+        process.start()
+        process.join(SECONDS)
+        process.kill()
+        ended = {"type": model_type, "transformers": "ok", "lora": "FAILS: it died or hung"}
+        return json.loads(result.read_text()) if result.exists() else ended
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", default=TYPES)
+    types = parser.parse_args().types
+    warnings.simplefilter("ignore")
+    logging.disable()
+    torch.set_num_threads(1)
+    nf4.import_library()
+    with tempfile.TemporaryDirectory() as folder, redirect_stderr(io.StringIO()):
+        examine("llama", Path(folder))  # So that each process starts with all imported.
+    counts: Counter[str] = Counter()
+    for found in map(in_a_process, types):
+        print(json.dumps(found), flush=True)
+        kind = "trainable" if found["transformers"] == "ok" else "other"
+        counts.update(
+            f"{kind}, {way}: {found[way].partition(':')[0]}" for way in {"lora", "nf4"} & set(found)
+        )
+    print(*(f"{name} {count}" for name, count in sorted(counts.items())), sep="\n")
+    return any(name.endswith(("WRONG", "FAILS")) for name in counts)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
