@@ -49,7 +49,7 @@ def export_run(
         with folder.writing("adapter") as target:
             export.write_adapter(target)
     dtype = export_dtype(source.recipe, config.export_dtype)
-    folder.require_space(dtype.itemsize * (len(weights) + source.frozen_weights))
+    folder.require_space(dtype.itemsize * source.exported_weights)
     with folder.writing("model") as target:
         export.write_model(target, dtype)
 

@@ -8,12 +8,15 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from transformers import AutoConfig
 
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
+from cloud_agents.device_check.families import FAMILIES, export_gaps, save_random
 from cloud_agents.device_check.plain import plain_loop
 from cloud_agents.device_check.trials import PREFIX, SMALL, Trial, Trials
 from cloud_agents.engine import devices
 from cloud_agents.engine.replica import Replica
+from cloud_agents.jobs import Precision
 from cloud_agents.reporting.fit import fit
 from cloud_agents.reporting.units import size
 from cloud_agents.training.loading import LoadedRun
@@ -40,6 +43,29 @@ def against_a_plain_loop(name: str, trials: Trials, **changes: Any) -> Finding:
 
 def two_agents(trials: Trials) -> Finding:
     return _same(trials.run("two", agents=2), trials.calm)
+
+
+def shared_step(name: str, trials: Trials, **changes: Any) -> Finding:
+    """Have three agents add up the nodes of a step of seven leaves, and one agent all of it."""
+    changes |= {"global_batch_size": 7, "batch_size": 1}
+    return _same(*(trials.run(f"{name}-{agents}", agents, **changes) for agents in (3, 1)))
+
+
+def family(name: str, trials: Trials) -> Finding:
+    """Train LoRA on a tiny model of the family, let it answer, and load its export."""
+    base = save_random(AutoConfig.for_model(name, **FAMILIES[name]), trials.folder / name)
+    settings = {"model_id": base, "tokenizer": "bytes", "lora": {}, "max_steps": 2}
+    settings |= {"learning_rate": 0.5, "router_aux_loss_coef": 0, "global_batch_size": 4}
+    settings |= {"scores": "exact", "eval_fraction": 0.03, "max_new_tokens": 4}
+    trial = trials.run(name, **settings)
+    settings["precision"] = precision = _own_precision(trials, trial)
+    one = trial if precision == "fp32" else trials.run(f"{name}-1", **settings)
+    two = trials.run(f"{name}-2", 2, **settings)
+    gaps = export_gaps(base, trial.config.output_dir)
+    text = f"the export's logits are within {gaps.from_peft:.0e} of PEFT's"
+    findings = _near_a_plain_loop(trials, trial), _same(two, one)
+    is_right = gaps.is_right and all(each.result != "FAIL" for each in findings)
+    return Finding("ok" if is_right else "FAIL", "; ".join([*(f.text for f in findings), text]))
 
 
 def kill_and_resume(trials: Trials) -> Finding:
@@ -98,12 +124,10 @@ def out_of_memory(trials: Trials) -> Finding:
 
 
 def speed_and_memory(trials: Trials) -> Finding:
-    """Train LoRA with one agent in its own process. On a GPU the model has a billion weights."""
+    """Train LoRA with the default batch and one agent. On a GPU the model has 1B weights."""
     device = trials.device
     sizes, length = (SMALL, 128) if device.type == "cpu" else (BILLION, 512)
-    precision = devices.choose_precision(
-        _loaded(trials.calm).fingerprint.source.recipe.replace(precision="auto"), device
-    )
+    precision = _own_precision(trials, trials.calm)
     settings = {
         "model_id": trials.model("timed", sizes, devices.DTYPES[precision]),
         "data": trials.rows("long", [{"text": f"{n} " * length} for n in range(512)]),
@@ -111,22 +135,39 @@ def speed_and_memory(trials: Trials) -> Finding:
         "precision": precision,
         "learning_rate": 1e-4,
         "max_length": length,
-        "batch_size": 2,
-        "global_batch_size": 64 if device.type == "cuda" else 4,
+        "optimizer": "adamw",
         "max_steps": 10**5,
     }
     with trials.started("timed", **settings) as trial, trials.agent_process(trial):
         trial.wait_until(lambda: len(trial.steps()) > TIMED_STEPS)
     lines, run = trial.steps(), _loaded(trial)
     ours = sum(line["tokens"] for line in lines[1:]) / (lines[-1]["elapsed"] - lines[0]["elapsed"])
-    plain = plain_loop(trial.config, run, device, TIMED_STEPS).tokens_per_second
+    plain, rows = _plain_speed(trial, device)
     peak = max(line["memory"]["agent"] for line in read_journal(trial.config.output_dir / LEDGER))
     estimate = fit(trial.config, run.fingerprint.source, run.tokenizer, length, device).needed
     return Finding(
         "measured",
-        f"{ours:,.0f} tokens/s in {precision}, {ours / plain:.2f} of a plain loop's; "
+        f"{ours:,.0f} tokens/s in {precision}, {ours / plain:.2f} of a plain loop's that takes "
+        f"{rows} of {trial.config.global_batch} rows at once; "
         f"the agent's peak is {size(peak)}, and its estimate {size(estimate)}",
     )
+
+
+def _plain_speed(trial: Trial, device: torch.device) -> tuple[float, int]:
+    """Return a plain loop's tokens a second, and its rows at once: all, where they fit."""
+    rows, run = trial.config.global_batch, _loaded(trial)
+    while True:
+        devices.release_memory()
+        try:
+            return plain_loop(trial.config, run, device, TIMED_STEPS, rows).tokens_per_second, rows
+        except torch.OutOfMemoryError:
+            if not (rows := rows // 2):
+                raise
+
+
+def _own_precision(trials: Trials, trial: Trial) -> Precision:
+    recipe = _loaded(trial).fingerprint.source.recipe
+    return devices.choose_precision(recipe.replace(precision="auto"), trials.device)
 
 
 def _loaded(trial: Trial) -> LoadedRun:
@@ -136,7 +177,9 @@ def _loaded(trial: Trial) -> LoadedRun:
 
 def _near_a_plain_loop(trials: Trials, trial: Trial) -> Finding:
     in_fp32 = trial.config.model_copy(update={"precision": "fp32"})
-    plain = plain_loop(in_fp32, _loaded(trial), trials.device, trial.summary["steps"])
+    plain = plain_loop(
+        in_fp32, _loaded(trial), trials.device, trial.summary["steps"], in_fp32.global_batch
+    )
     apart = _distance(trial.weights, plain.last) / _distance(plain.first, plain.last)
     budget = BUDGETS[trial.config.precision]
     text = f"{apart:.1e} of the weights' movement from a plain loop's (limit {budget:g})"
@@ -157,13 +200,17 @@ def _same(trial: Trial, calm: Trial) -> Finding:
 CHECKS: dict[str, Callable[[Trials], Finding]] = {
     "fp32": partial(against_a_plain_loop, "fp32"),
     "two-agents": two_agents,
+    "shared-step": partial(shared_step, "shared"),
+    "int8": partial(shared_step, "int8", compression="int8"),
     "kill-and-resume": kill_and_resume,
     "bf16": partial(against_a_plain_loop, "bf16", precision="bf16"),
     "fp16": partial(against_a_plain_loop, "fp16", precision="fp16"),
     "lora": partial(against_a_plain_loop, "lora", lora={}),
     "nf4": partial(against_a_plain_loop, "nf4", lora={}, quantization="nf4"),
+    "checkpointing": partial(against_a_plain_loop, "checkpointing", gradient_checkpointing=True),
     "dpo": preferences,
     "grpo": reinforcement,
     "out-of-memory": out_of_memory,
+    **{name: partial(family, name) for name in FAMILIES},
     "speed-and-memory": speed_and_memory,
 }

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from cloud_agents.agent.agent import Agent, Build
 from cloud_agents.agent.options import AgentOptions
@@ -23,7 +23,7 @@ from cloud_agents.checkpoints.journal import METRICS, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.coordinator import Coordinator
-from cloud_agents.data import load_tokenizer
+from cloud_agents.device_check.families import save_random
 from cloud_agents.engine import devices
 from cloud_agents.engine.replica import Replica
 from cloud_agents.pool.connection import Connection
@@ -104,14 +104,10 @@ class Trials:
         shared = {"num_attention_heads": heads, "num_key_value_heads": heads // 2}
         ends = {"bos_token_id": None, "eos_token_id": 0, "tie_word_embeddings": True}
         config = AutoConfig.for_model("llama", **shared | ends | sizes)
-        torch.manual_seed(0)
         with self.device:
-            AutoModelForCausalLM.from_config(config, dtype=dtype).save_pretrained(
-                self.folder / name
-            )
-        load_tokenizer("bytes").save_pretrained(self.folder / name)
+            folder = save_random(config, self.folder / name, dtype)
         devices.release_memory()
-        return str(self.folder / name)
+        return folder
 
     def run(
         self, name: str, agents: int = 1, build: Build = Replica.build, **changes: Any

@@ -11,6 +11,7 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.adapters import Adapter, find_adapter
 from cloud_agents.engine.architecture import auto_class
+from cloud_agents.engine.base_reader import BaseReader
 from cloud_agents.engine.network import base_reader, stored_tensors
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Recipe
@@ -61,7 +62,7 @@ def fetch_weights(base: Base, folder: Path, recipe: Recipe) -> tuple[Base, Path]
     return base.replace(sha256=files.folder_sha256(folder, code)), folder
 
 
-def require_all_weights(recipe: Recipe, folder: Path, name: str) -> None:
+def require_all_weights(recipe: Recipe, folder: Path, name: str) -> BaseReader:
     """Refuse files that lack a weight, which transformers would fill at random."""
     try:
         reader = base_reader(recipe, folder)
@@ -86,6 +87,7 @@ def require_all_weights(recipe: Recipe, folder: Path, name: str) -> None:
             f"model_id: the files of {name} lack the weights {', '.join(missing[:NAMED])}{more}, "
             f"so those would be random.{hint} Save the model again, whole and under its own names."
         )
+    return reader
 
 
 def _as_safetensors(folder: Path, with_code: bool, hub_id: str | None) -> Path:

@@ -27,8 +27,9 @@ from cloud_agents.engine.pretrained import (
     require_all_weights,
 )
 from cloud_agents.engine.replica import Replica
+from cloud_agents.engine.trainable import quantization_of, require_trainable
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Base, Layout, Quantization, Recipe
+from cloud_agents.jobs import Base, Layout, Recipe
 from cloud_agents.tensor_ops import Flat, layout_of
 
 
@@ -37,6 +38,7 @@ class ModelSource(BaseModel):
 
     `base` and `folder` are the pretrained model, which agents may or may not need.
     `chat_template` is the text of one that the settings gave, since its file may go.
+    `stored_weights` are all that the base's files have, with any towers.
     """
 
     recipe: Recipe
@@ -51,20 +53,26 @@ class ModelSource(BaseModel):
     layers: int
     frozen_weights: int
     quantised_weights: int = 0
+    stored_weights: int = 0
     mlp: int = 0
 
     @property
     def trained_weights(self) -> int:
         return sum(map(math.prod, self.layout.values()))
 
+    @property
+    def exported_weights(self) -> int:
+        return self.stored_weights or self.trained_weights + self.frozen_weights
+
     def with_weights(self, config: Settings) -> Self:
         """Download the pretrained weights, and return a source that has their hash."""
         if self.base is None or self.folder is None:
             return self
         base, folder = fetch_weights(self.base, self.folder, self.recipe)
-        require_all_weights(self.recipe, folder, config.model_id)
-        recipe = self.recipe.replace(base=self.recipe.base and base)
-        return self.model_copy(update={"base": base, "folder": folder, "recipe": recipe})
+        reader = require_all_weights(self.recipe, folder, config.model_id)
+        found = {"base": base, "recipe": self.recipe.replace(base=self.recipe.base and base)}
+        stored = sum(math.prod(each.shape) for each in reader.files_with(reader.tensors).values())
+        return self.model_copy(update=found | {"folder": folder, "stored_weights": stored})
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)
@@ -126,6 +134,7 @@ def describe(
     )
     with GENERATOR, _building("model_id" if folder else "architecture"):
         plain = architecture.skeleton(recipe, folder)
+    require_trainable(plain, config)
     if earlier and earlier.architecture["model_type"] == whole.model_type:
         modules = dict(plain.named_modules())
         left_out = [path for path in earlier.left_out if path in modules]
@@ -167,7 +176,7 @@ def _building(key: str) -> Iterator[None]:
 def _recipe(config: Settings, whole: PreTrainedConfig, base: Base | None) -> Recipe:
     prediction = config.multi_token_prediction
     described = json.loads(whole.to_json_string(use_diff=False))
-    quantization = _quantization(config, described.pop(architecture.QUANTIZATION, None))
+    quantization = quantization_of(config, described.pop(architecture.QUANTIZATION, None))
     return Recipe(
         architecture=described,
         quantization=quantization,
@@ -192,25 +201,6 @@ def _router_weight(config: Settings, model: Any) -> float:
         )
     wanted = config.router_aux_loss_coef if config.objective_settings.is_cross_entropy else 0.0
     return (own or 0.0) if wanted is None else wanted
-
-
-def _quantization(config: Settings, stored: dict[str, Any] | None) -> Quantization:
-    """Return how the base is held, which is NF4 also where its files are. Refuse what cannot be."""
-    if stored and not nf4.is_nf4(stored):
-        raise ConfigError(
-            f"model_id: {config.model_id} is quantised, and not in NF4. Name the original model, "
-            "and set quantization: nf4 to make it as small."
-        )
-    if not stored and config.quantization == "none":
-        return "none"
-    if not config.lora:
-        raise ConfigError(
-            "a base in NF4 is frozen, so only an adapter can be trained. Set lora: true"
-        )
-    if config.agent_parallel in ("fsdp", "pipeline"):
-        raise ConfigError("a base in NF4 cannot be split over devices. Set agent_parallel: ddp")
-    nf4.require_library()
-    return "nf4"
 
 
 def _from_scratch(given: dict[str, Any], max_length: int, tokenizer: Any) -> PreTrainedConfig:

@@ -109,7 +109,7 @@ def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
     count = min(epochs, config.keep_epochs or math.inf) + in_mid_epoch + best_and_newest
     value = export_dtype(source.recipe, config.export_dtype).itemsize
     adapter = 4 * source.trained_weights if config.lora else 0
-    export = value * (source.trained_weights + source.frozen_weights) + adapter
+    export = value * source.exported_weights + adapter
     return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
 
 

@@ -57,7 +57,7 @@ def test_every_tensor_lands_in_exactly_one_shard_and_comes_back(family, rows, tm
         names = Counter(name for path in paths for name in load_file(path))
         assert set(names.values()) == {1}
         assert len(names) == len(checkpoint.tensors()) + 2
-        again, journals = assemble(paths, checkpoint.weights)
+        again, journals = assemble(paths)
         assert TensorOps.sha256(again.tensors()) == TensorOps.sha256(checkpoint.tensors())
         assert (again.state, journals) == (checkpoint.state, {"metrics.jsonl": b"{}"})
 

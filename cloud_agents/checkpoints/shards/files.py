@@ -78,19 +78,20 @@ class ShardBytes:
         return np.concatenate(found)
 
 
-def assemble(paths: Iterable[Path], layout: Iterable[str]) -> tuple[Checkpoint, dict[str, bytes]]:
+def assemble(paths: Iterable[Path]) -> tuple[Checkpoint, dict[str, bytes]]:
     """Return the checkpoint and its journals. The tensors stay mapped from the shards' files."""
     try:
         tensors = {name: tensor for path in paths for name, tensor in load_file(path).items()}
         record = json.loads(tensors.pop(RECORD).numpy().tobytes())
         names = [name for name in tensors if name.startswith(JOURNAL)]
         journals = {n.removeprefix(JOURNAL): tensors.pop(n).numpy().tobytes() for n in names}
+        fingerprint = RunFingerprint.model_validate(record["course"])
         checkpoint = Checkpoint(
             epoch=int(record["epoch"]),
             state=RunState.model_validate(record["state"]),
-            fingerprint=RunFingerprint.model_validate(record["course"]),
+            fingerprint=fingerprint,
             config=record["config"],
-            weights={name: tensors[f"weights//{name}"] for name in layout},
+            weights={name: tensors[f"weights//{name}"] for name in fingerprint.source.layout},
             optimizer={"state": {}, "param_groups": record["param_groups"]},
         )
         indexes = {name: index for index, name in enumerate(in_optimizer_order(checkpoint.weights))}

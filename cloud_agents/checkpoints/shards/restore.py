@@ -14,7 +14,7 @@ from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
-from cloud_agents.errors import BadResultError, DamagedError, MissingError, ShardError
+from cloud_agents.errors import BadResultError, ConfigError, DamagedError, MissingError, ShardError
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardRequest, ShardSet
 
 # An agent that waits for a pool looks only now and then, whatever the lease.
@@ -76,18 +76,24 @@ class Restorer:
         self._folder.require_space(2 * sum(shard.size for shard in manifest.shards))
         with self._folder.scratch() as scratch:
             paths = [self._fetch_shard(shard, manifest, scratch) for shard in manifest.shards]
-            checkpoint, journals = assemble(paths, self._fingerprint.source.layout)
+            checkpoint, journals = assemble(paths)
             self._fingerprint.require_continues(checkpoint.fingerprint, "the pool", "run_name")
             # Paths and the model's code are this machine's to name, never a holder's.
-            fingerprint = checkpoint.fingerprint.model_copy(
-                update={"source": self._fingerprint.source}
-            )
+            ours, theirs = self._fingerprint.source, checkpoint.fingerprint.source
+            recipe = ours.recipe.replace(left_out=theirs.recipe.left_out)
+            source = ours.model_copy(update={"recipe": recipe, "layout": theirs.layout})
+            fingerprint = checkpoint.fingerprint.model_copy(update={"source": source})
             checkpoint = replace(checkpoint, fingerprint=fingerprint, config=storable(self._config))
             for name in JOURNALS:
                 with self._folder.writing(name) as partial:
                     partial.write_bytes(journals.get(name, b""))
             into.save(self._folder, checkpoint, self._config, ends_epoch=False)
         log.info("Restored step %d from the holders.", manifest.version)
+        if source != ours:
+            raise ConfigError(
+                "the restored run is of an earlier release, and trains other modules than a new "
+                "one would. Run the same command again to go on with those."
+            )
 
     def _fetch_shard(self, shard: Shard, of: ShardSet, scratch: Path) -> Path:
         tensors, path = self._client.tensors, scratch / shard.sha256
