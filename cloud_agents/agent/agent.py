@@ -130,13 +130,16 @@ class Agent:
         retry = RetryPolicy(self._clock, halt)
         client = CouchDBClient(self._pool, retry, leader)
         self._heartbeater.announce(state="loading", serves=client.database)
+        reason = None
         try:
             run, tensors = client.get_run(), self._tensors(leader, retry)
             model = self._load(run, client, tensors)
         except (*NOT_THE_JOBS_FAULT, MissingError):
             raise
         except Exception as error:
-            self._stay_out(client.database, describe(error))
+            reason = describe(error)
+        if reason is not None:  # Only now is the error gone, which holds what was loaded.
+            self._stay_out(client.database, reason)
         worker = self._worker(model, run, tensors, client.get_version, self._clock)
         self._session = TermSession(self._heartbeater, worker, client, self._clock, halt)
         try:
@@ -148,6 +151,7 @@ class Agent:
 
     def _stay_out(self, database: str, reason: str) -> NoReturn:
         log.warning("Staying out of this run: %s", reason)
+        devices.release_memory()
         self._heartbeater.announce(state="unfit", reason=reason, needs_base=False)
         while True:
             self._heartbeater.require_term(database)

@@ -16,9 +16,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from cloud_agents.engine import kernels
+from cloud_agents.engine import attention, kernels
 from cloud_agents.engine.batch import Batch, MicroBatch
-from cloud_agents.transport.staging import to_device
+from cloud_agents.transport.staging import is_discrete, to_device
 from cloud_agents.work.rows import prefix_length
 
 # In these, tokens meet only in attention, and know their place only from `position_ids`.
@@ -31,6 +31,7 @@ IMPLEMENTATION = "cloud_agents_segments"
 SHORTEST_PREFIX = 8  # Sharing fewer tokens saves less than one more segment costs.
 SHORT_LINE = 512  # Up to here, a line's scores take less memory than its MLP.
 WORTH_PACKING = 0.03  # This share of the padded tokens pays for attention in several calls.
+MASK_ALIGNMENT = 16  # A GPU's kernel copies a mask whose rows are not so aligned, in every layer.
 
 
 class Segment(NamedTuple):
@@ -66,6 +67,11 @@ class Segments:
             return kernels.short_attention(
                 *tensors, self._mask(segment, window, query), options["scaling"]
             )
+        if self.is_sdpa and is_discrete(query.device):
+            if segment.start and window == end:
+                dropout, scale = options.get("dropout", 0.0), options.get("scaling")
+                return attention.after_a_prefix(*tensors, dropout, scale)
+            query = attention.as_computed(query)  # So that no layer casts the mask.
         is_causal = self.is_sdpa and not segment.start and window == end
         mask = None if is_causal else self._mask(segment, window, query)
         attended: Tensor = self.attend(module, *tensors, mask, **options)[0]
@@ -76,9 +82,10 @@ class Segments:
         end = segment.start + segment.length
         key = segment.start, segment.length, window, like.dtype
         if key not in self._masks:
-            hidden = like.new_full((segment.length, end), torch.finfo(like.dtype).min)
+            width = end + -end % MASK_ALIGNMENT
+            hidden = like.new_full((segment.length, width), torch.finfo(like.dtype).min)
             later, too_early = hidden.triu(segment.start + 1), hidden.tril(segment.start - window)
-            self._masks[key] = later.add_(too_early)[None, None]
+            self._masks[key] = later.add_(too_early)[None, None, :, :end]
         return self._masks[key]
 
 

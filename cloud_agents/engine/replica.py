@@ -5,18 +5,19 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from cloud_agents.engine import devices, kernels
+from cloud_agents.engine import attention, devices, kernels
 from cloud_agents.engine.batch import MicroBatch
+from cloud_agents.engine.kernel_packages import KernelPackages
+from cloud_agents.engine.limits import Activity
+from cloud_agents.engine.limits import Limits as Limits
 from cloud_agents.engine.local_steps import run_local_steps
-from cloud_agents.engine.logits import WholeLogitsError
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import GENERATOR, Network
 from cloud_agents.engine.sampling import generate_answers
@@ -29,13 +30,7 @@ from cloud_agents.work.kinds import KINDS, Progress
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import TokenRow, counted_tokens, in_parts
 
-OUT_OF_MEMORY = (
-    "out of memory",
-    "can't allocate memory",
-    "not enough memory",
-    "Invalid buffer size",
-)
-
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
@@ -61,46 +56,6 @@ class Engine(Protocol):
 
     def perform(self, request: Request, progress: Progress) -> Output:
         """Compute one leaf, and leave `weights` unchanged. Training fills `gradients`."""
-
-
-@dataclass
-class Limits:
-    """Limits record what a device has turned out not to be able to do.
-
-    `max_size` is the most examples in one pass, once more did not fit.
-    """
-
-    max_size: int | None = None
-    deterministic: bool = True
-
-    @classmethod
-    def for_network(cls, network: Network, device: torch.device) -> Self:
-        """Apple's GPUs add an embedding's gradients in no fixed order, and raise no error."""
-        tables = (module for module in network.model.modules() if isinstance(module, nn.Embedding))
-        is_trained = any(table.weight.requires_grad for table in tables)
-        is_adapted = any("embed" in name or "tokens" in name for name in network.trained())
-        return cls(deterministic=device.type != "mps" or not (is_trained or is_adapted))
-
-    def tighten(self, error: Exception, size: int) -> bool:
-        """Learn from a micro-batch's error, and return whether another try is worthwhile."""
-        full = isinstance(error, MemoryError) or any(text in str(error) for text in OUT_OF_MEMORY)
-        if isinstance(error, WholeLogitsError):
-            return True  # The network has taken note.
-        if full and (size := self.max_size or size) > 1:
-            self.max_size = size // 2
-        elif "deterministic implementation" in str(error) and self.deterministic:
-            self.deterministic = False
-        else:
-            return False
-        return True
-
-    def inexact(self, device: torch.device) -> str | None:
-        """Return why a device without these limits may get other bits."""
-        if self.max_size:
-            return "an agent ran out of memory and split its micro-batches"
-        if not self.deterministic:
-            return f"the model needs a kernel that is not deterministic on {device.type}"
-        return None
 
 
 class Replica:
@@ -133,6 +88,7 @@ class Replica:
         # The model's own flag will not do: PEFT wraps a base in one mode in a module of the other.
         self._training: bool | None = None
         self._has_overflowed = False
+        self._packages = KernelPackages.for_model(network.model, device)
 
         kernels.fuse_activations(network.model)
         kernels.fuse_adapters(network.model)
@@ -154,22 +110,26 @@ class Replica:
         *,
         trains: bool = True,
     ) -> Self:
+        devices.use(device)
         dtype = devices.stored_dtype(recipe, device)
         network = Network.build(recipe, base, dtype=dtype, device=device)
-        return cls(
+        replica = cls(
             network, recipe, device, threads, loss, strategy=partial(SingleDevice, trains=trains)
         )
+        if replica.advice:
+            log.warning("%s", replica.advice)
+        return replica
 
     @property
     def advice(self) -> str | None:
-        return self.strategy.advice
+        return self._packages.advice or self.strategy.advice
 
     def memory(self) -> list[Memory]:
         return [devices.memory_in_use(self._device)]
 
     def begin_run(self) -> None:
         """Forget what did not fit in an earlier run, which says nothing of this one's rows."""
-        self.limits.max_size = None
+        self.limits.max_sizes.clear()
 
     def perform(self, request: Request, progress: Progress = lambda: None) -> Output:
         return KINDS[request.job_type].method(self)(request, progress)
@@ -201,24 +161,23 @@ class Replica:
         on_tokens: Callable[[Tensor], None] | None = None,
     ) -> Output:
         """Return a row for each answer. `on_tokens` gets each answer's newest token."""
-        assert request.sampling
+        sampling = request.sampling
+        assert sampling
         prompts, tell = [row.tokens for row in request.rows], on_tokens or (lambda _: progress())
-        with self._working(train=False), devices.autocast(self.precision, self._device):
-            while True:
-                self._begin_try(request.seed)
-                size = min(request.batch_size, self.limits.max_size or request.batch_size)
-                try:
-                    answers = [
-                        TokenRow.uncounted(answer)
-                        for part in in_parts(prompts, size)
-                        for answer in generate_answers(
-                            self.network.model, part, request.sampling, self._device, tell
-                        )
-                    ]
-                    return Output(self._outcome(Counter(loss=0), 0), answers)
-                except (RuntimeError, MemoryError) as error:
-                    if not self.limits.tighten(error, size):
-                        raise
+
+        def answer(size: int) -> list[TokenRow]:
+            model, device = self.network.model, self._device
+            with devices.autocast(self.precision, device):
+                return [
+                    TokenRow.uncounted(answer)
+                    for part in in_parts(prompts, size)
+                    for answer in generate_answers(model, part, sampling, device, tell)
+                ]
+
+        with self._working(train=False):
+            size = min(request.batch_size, len(prompts) or 1)
+            answers = self._within_limits(answer, "generation", size, request.seed)
+        return Output(self._outcome(Counter(loss=0), 0, "generation"), answers)
 
     def compute(
         self,
@@ -238,12 +197,14 @@ class Replica:
         runner = PassRunner(
             self.network, self._recipe, loss, self.precision, self._device, train, progress
         )
+        activity: Activity = "training" if train else "evaluation"
         with self._working(train):
             devices.seed(seed, self._device)
             unused = devices.random_state(self._device)
-            losses = self._run_with_retries(runner, batches, seed)
+            losses = self._run_at_a_finite_scale(runner, batches, activity, seed)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
-        return self._outcome(losses, counted_tokens(rows)).replace(used_dropout=used_dropout)
+        outcome = self._outcome(losses, counted_tokens(rows), activity)
+        return outcome.replace(used_dropout=used_dropout)
 
     @contextmanager
     def _working(self, train: bool) -> Iterator[None]:
@@ -253,33 +214,34 @@ class Replica:
         # On a CPU, each layer's dequantised weight would leave a hole between the activations.
         frugal = self._recipe.quantization != "none" and self._device.type == "cpu"
         heap = machine.keeping_no_large_blocks() if frugal else nullcontext()
-        with GENERATOR, heap, torch.set_grad_enabled(train):
+        with GENERATOR, heap, torch.set_grad_enabled(train), attention.fused_kernels(self._device):
+            devices.use(self._device)
             torch.set_num_threads(self._threads)
             yield
 
-    def _outcome(self, losses: Counter[str], tokens: int) -> Outcome:
+    def _outcome(self, losses: Counter[str], tokens: int, activity: Activity) -> Outcome:
+        limited = self.limits.inexact(self._device, activity)
         return Outcome(
             loss=losses.pop("loss"),
             extra_losses=dict(losses),
             tokens=tokens,
             profile=self.profile,
-            inexact=self.strategy.inexact or self.limits.inexact(self._device),
+            inexact=self.strategy.inexact or limited or self._packages.inexact,
         )
 
-    def _run_with_retries(
-        self, runner: PassRunner, batches: Sequence[MicroBatch], seed: int
+    def _run_at_a_finite_scale(
+        self, runner: PassRunner, batches: Sequence[MicroBatch], activity: Activity, seed: int
     ) -> Counter[str]:
-        """Run the leaf, and start again after an overflow, a lack of memory or a missing kernel."""
+        """Run the leaf, and start again with a lower loss scale after an overflow."""
+
+        def run(_: int) -> Counter[str]:
+            runner.max_size = self.limits.max_sizes.get(activity)
+            return self.strategy.run(runner, batches)
+
         scales = list(self.loss_scales if runner.train else [1.0])
         while scales:
-            self._begin_try(seed)
-            runner.scale, runner.max_size = scales[0], self.limits.max_size
-            try:
-                losses = self.strategy.run(runner, batches)
-            except (RuntimeError, MemoryError) as error:
-                if self.strategy.can_retry and self.limits.tighten(error, len(batches[0])):
-                    continue
-                raise
+            runner.scale = scales[0]
+            losses = self._within_limits(run, activity, max(map(len, batches), default=1), seed)
             if not all(map(math.isfinite, losses.values())):
                 raise DivergedError(f"the loss is not finite in {self.precision}")
             if not runner.train or self._unscale(scales.pop(0)):
@@ -290,6 +252,21 @@ class Replica:
                     "fp16 overflows, so passes are computed twice. Set precision: bf16 or fp32."
                 )
         raise DivergedError(f"the gradient is not finite in {self.precision}")
+
+    def _within_limits(
+        self, work: Callable[[int], T], activity: Activity, size: int, seed: int
+    ) -> T:
+        """Work at a size that fits, and start again after a lack of memory or a missing kernel."""
+        can_retry = self.strategy.can_retry or activity == "generation"  # There no rank waits.
+        while True:
+            self._begin_try(seed)
+            try:
+                return work(self.limits.fitting(activity, size))
+            except (RuntimeError, MemoryError) as error:
+                if not (can_retry and self.limits.tighten(error, activity, size)):
+                    raise
+            # cuBLAS and cuDNN cannot use what lies free in torch's cache.
+            devices.release_memory()
 
     def _begin_try(self, seed: int) -> None:
         torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")

@@ -230,9 +230,11 @@ class SingleDevice(Strategy):
     can_retry = True
 
     def __init__(self, network: Network, device: torch.device, trains: bool = True) -> None:
+        layout = layout_of(network.trained())
+        for parameter in network.trained().values():  # Or the device would hold them twice.
+            parameter.data = parameter.new_empty(0)
         network.model.to(device)
-        trained = network.trained()
-        self.parameters = FlatParameters(trained, layout_of(trained), device, trains)
+        self.parameters = FlatParameters(network.trained(), layout, device, trains)
 
     def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:
         with self.parameters.accumulating(runner.train):

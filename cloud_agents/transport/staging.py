@@ -1,20 +1,27 @@
-"""Copies between the host and a device. On CUDA they use pinned memory and their own stream."""
+"""Copies between the host and a device. A discrete GPU's use pinned memory and their own stream."""
 
 from collections.abc import Iterable, Iterator
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 
+def is_discrete(device: torch.device) -> bool:
+    """Say whether the device has memory and streams of its own, and a module like `torch.cuda`."""
+    return device.type not in ("cpu", "mps", "meta")
+
+
 def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     """Return the values on the device, without waiting for the work that it has queued."""
     tensor = torch.from_numpy(values)
-    if device.type != "cuda":
+    if not is_discrete(device):
         return tensor.to(device)
-    compute, copies = torch.cuda.current_stream(device), _copy_stream(device)
-    with torch.cuda.stream(copies):
+    backend, copies = torch.get_device_module(device), _copy_stream(device)
+    compute = backend.current_stream(device)
+    with backend.stream(copies):
         moved = tensor.pin_memory().to(device, non_blocking=True)
     compute.wait_stream(copies)
     moved.record_stream(compute)
@@ -23,14 +30,14 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
 
 def to_host(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Yield the tensors in the host's memory. While the caller uses one, the next is on its way."""
-    arriving: list[tuple[Tensor, torch.cuda.Event]] = []
+    arriving: list[tuple[Tensor, torch.Event]] = []
     for tensor in tensors:
-        if not tensor.is_cuda:
+        if not is_discrete(tensor.device):
             yield tensor.cpu()
             continue
-        copies = _copy_stream(tensor.device)
-        copies.wait_stream(torch.cuda.current_stream(tensor.device))
-        with torch.cuda.stream(copies):  # torch pins the target of a copy that does not block.
+        backend, copies = torch.get_device_module(tensor.device), _copy_stream(tensor.device)
+        copies.wait_stream(backend.current_stream(tensor.device))
+        with backend.stream(copies):  # torch pins the target of a copy that does not block.
             arriving.append((tensor.to("cpu", non_blocking=True), copies.record_event()))
         tensor.record_stream(copies)
         if len(arriving) > 1:
@@ -38,11 +45,11 @@ def to_host(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     yield from (_arrived(*each) for each in arriving)
 
 
-def _arrived(tensor: Tensor, copied: torch.cuda.Event) -> Tensor:
+def _arrived(tensor: Tensor, copied: torch.Event) -> Tensor:
     copied.synchronize()
     return tensor
 
 
 @cache
-def _copy_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device)
+def _copy_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream(device)

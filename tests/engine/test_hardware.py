@@ -12,15 +12,17 @@ from transformers import AutoConfig, PreTrainedModel
 
 from cloud_agents.config import load_settings
 from cloud_agents.engine import devices
+from cloud_agents.engine.limits import Limits
+from cloud_agents.engine.parallel.group import Group
 from cloud_agents.engine.pretrained import Pretrained
-from cloud_agents.engine.replica import Limits, Replica
+from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import describe
-from cloud_agents.errors import ConfigError, DeviceLostError, JobFailedError
-from cloud_agents.jobs import Base, Recipe
+from cloud_agents.errors import ConfigError, DeviceLostError, JobFailedError, RankLostError
+from cloud_agents.jobs import Base, Recipe, Sampling
 from cloud_agents.launch.ray_agents import loopback_environment
 from cloud_agents.reporting.fit import fit
 from tests.support.lab import wait_until
-from tests.support.samples import pretrained, save_model
+from tests.support.samples import SFT, examples, one_leaf, pretrained, save_model
 
 pytestmark = pytest.mark.two_jobs
 
@@ -28,6 +30,18 @@ CUDA, MPS = torch.device("cuda:0"), torch.device("mps")
 QLORA = Path(__file__).parents[2] / "config/qlora.yaml"
 QWEN_7B = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944}
 QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
+LACKS_OF_MEMORY = [
+    "CUDA error: out of memory",
+    "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    "cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+]
+FOUR_ROWS = examples([20] * 4)
+GREEDY = Sampling(count=1, temperature=0, max_new_tokens=2, ends=[])
+REQUESTS = {
+    "training": one_leaf(FOUR_ROWS, 4),
+    "evaluation": one_leaf(FOUR_ROWS, 4, "evaluation"),
+    "generation": one_leaf(FOUR_ROWS, 4, "generation", sampling=GREEDY),
+}
 
 
 @pytest.fixture
@@ -74,12 +88,93 @@ def test_a_listed_gpu_that_cannot_compute_gets_one_message(monkeypatch, command)
         (CUDA, (8, 6), "gemma2", "bf16"),
         (CUDA, (7, 5), "llama", "fp16"),
         (CUDA, (7, 5), "gemma3_text", "fp32"),
+        (CUDA, (7, 5), "vaultgemma", "fp32"),
         (MPS, None, "gemma2", "bf16"),
     ],
 )
 def test_auto_takes_a_precision_that_does_not_overflow(card, device, capability, family, expected):
     card(capability)
     assert devices.choose_precision(Recipe(architecture={"model_type": family}), device) == expected
+
+
+@pytest.mark.parametrize(
+    ("outer", "text", "expected"),
+    [("gemma3", "gemma3_text", "fp32"), ("llava", "gemma2", "fp32"), ("llava", "llama", "fp16")],
+)
+def test_a_multimodal_models_precision_follows_its_language_model(card, outer, text, expected):
+    card((7, 5))
+    architecture = AutoConfig.for_model(outer, text_config={"model_type": text}).to_dict()
+    assert devices.choose_precision(Recipe(architecture=architecture), CUDA) == expected
+
+
+def full_above(replica, tokens, text="CUDA out of memory."):
+    """Have every pass of more tokens fail with this text."""
+
+    def fail(_, given):
+        if given[0].numel() > tokens:
+            raise RuntimeError(text)
+
+    return replica.network.model.get_input_embeddings().register_forward_pre_hook(fail)
+
+
+@pytest.mark.parametrize("text", LACKS_OF_MEMORY)
+def test_a_librarys_own_lack_of_memory_frees_the_cache_and_splits_the_micro_batch(
+    replica_of, base_model, monkeypatch, text
+):
+    replica = replica_of(model_id=base_model)
+    monkeypatch.setattr(devices, "release_memory", release := Mock())
+    full_above(replica, 40, text)
+    assert "out of memory" in replica.compute(FOUR_ROWS, 4, 0, train=True).inexact
+    assert release.call_count == 1
+
+
+def test_another_error_of_a_library_splits_nothing(replica_of, base_model):
+    full_above(replica := replica_of(model_id=base_model), 40, "CUBLAS_STATUS_EXECUTION_FAILED")
+    with pytest.raises(RuntimeError, match="EXECUTION_FAILED"):
+        replica.compute(FOUR_ROWS, 4, 0, train=True)
+
+
+def test_a_full_card_is_not_taken_for_a_broken_one(monkeypatch):
+    monkeypatch.setattr(torch, "ones", Mock(side_effect=RuntimeError(LACKS_OF_MEMORY[0])))
+    assert devices.fault_of(CUDA) is None
+
+
+@pytest.mark.parametrize("full", REQUESTS)
+def test_a_lack_of_memory_splits_only_the_kind_of_work_that_met_it(replica_of, base_model, full):
+    replica, rows = replica_of(model_id=base_model), []
+    with full_above(replica, 40):
+        replica.perform(REQUESTS[full])
+    embeddings = replica.network.model.get_input_embeddings()
+    embeddings.register_forward_pre_hook(lambda _, given: rows.append(len(given[0])))
+    for activity, request in REQUESTS.items():
+        rows.clear()
+        reason = replica.perform(request).outcome.inexact
+        assert max(rows) == (2 if activity == full else 4)
+        assert full in reason if activity == full else reason is None
+
+
+def test_a_run_whose_answers_alone_were_split_is_not_exact(lab, base_model):
+    def build(*arguments):
+        replica = Replica.build(*arguments)
+        replica.limits.max_sizes["generation"] = 1
+        replica.begin_run = lambda: None
+        return replica
+
+    Path("prompts.jsonl").write_text("".join(f'{{"prompt": "{n}?"}}\n' for n in range(4)))
+    lab.add_agent(build=build)
+    grpo = {"objective": "grpo", "data": "prompts.jsonl", "rewards": "regex:[a-z]"}
+    short = {"max_new_tokens": 2, "max_steps": 1, "eval_fraction": 0}
+    summary = lab.train(**pretrained(base_model, **grpo, **short))
+    assert "out of memory in generation" in summary["bit_exact_reason"]
+
+
+@pytest.mark.parametrize("full", REQUESTS)
+def test_a_group_starts_again_only_with_a_size_that_its_ranks_have_not_tried(full):
+    answers = [[(None, {})], [], RuntimeError(LACKS_OF_MEMORY[1])]
+    group = Group(Mock(**{"call.side_effect": answers}), Mock(loss=SFT), limits := Limits())
+    with pytest.raises(RuntimeError if full == "generation" else RankLostError):
+        group.perform(REQUESTS[full])
+    assert limits.max_sizes == ({} if full == "generation" else {full: 2})
 
 
 def test_an_overflow_in_fp16_is_blamed_on_the_precision(lab):

@@ -7,14 +7,15 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from cloud_agents.engine.limits import Activity, Limits
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.choice import choose, devices_for
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.engine.parallel.processes import Processes
 from cloud_agents.engine.parallel.rank import ReplicaSpec
-from cloud_agents.engine.replica import Limits
 from cloud_agents.errors import DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Run
+from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Output, Request
 
 log = logging.getLogger(__name__)
@@ -62,14 +63,18 @@ class Group:
         return self._memory
 
     def begin_run(self) -> None:
-        self._limits.max_size, self._limits.deterministic = None, True
+        self._limits.max_sizes, self._limits.deterministic = {}, True
 
     def perform(self, request: Request, progress: Callable[[], None] = lambda: None) -> Output:
         try:
             answers = self.processes.call("perform", request, self._limits, progress=progress)
         except RuntimeError as error:
-            examples = len(request.rows) // self._rows_together
-            if not self._limits.tighten(error, min(request.batch_size, examples)):
+            size = min(request.batch_size, len(request.rows) // self._rows_together)
+            activity: Activity = (
+                "training" if KINDS[request.job_type].has_gradient else "evaluation"
+            )
+            # A rank that generates has already tried all sizes by itself.
+            if request.sampling or not self._limits.tighten(error, activity, size):
                 raise
             raise RankLostError(f"the group starts again after: {error}") from None
         outputs, memory, (advice, *_) = zip(*answers, strict=True)
