@@ -1,0 +1,328 @@
+"""The path of a discrete GPU, on a stand-in for one. It gives what a CPU gives."""
+
+import json
+import platform
+import sys
+import threading
+from contextlib import closing
+from pathlib import Path
+from types import ModuleType
+
+import numpy as np
+import pytest
+import torch
+
+from cloud_agents.agent.worker import Worker
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.store import CheckpointStore
+from cloud_agents.config import load_settings
+from cloud_agents.engine import batch, devices
+from cloud_agents.engine.logits import LOGITS_AT_ONCE
+from cloud_agents.errors import JobFailedError
+from cloud_agents.jobs import Sampling
+from cloud_agents.training.loading import load_run
+from cloud_agents.transport import staging, vectors
+from tests.support import stand_in
+from tests.support.families import FAMILIES, SIZES, saved
+from tests.support.lab import Lab, metrics, wait_until
+from tests.support.samples import SFT, examples, one_leaf, pretrained, save_model
+from tests.support.stand_in_process import (
+    StandInProcess,
+    agents,
+    device,
+    patches,
+    read,
+    start_agent,
+    take_refusals,
+)
+
+pytestmark = pytest.mark.full_stack
+
+PREFIX = "Every row begins with these words. "
+T4, AMPERE = (7, 5), (8, 6)
+LORA = {"r": 4}
+TRAINS = {"model_update", "gradient_computation", "evaluation"}
+GRPO = {"objective": "grpo", "rewards": "regex:[a-z]", "max_new_tokens": 4, "batch_size": 1}
+# Each has its settings, the kinds of job that it must have had, and its budget of error.
+RUNS = {
+    "full": ({"multi_token_prediction": True}, TRAINS, 1e-4),
+    "lora": ({"lora": LORA, "gradient_checkpointing": True, "compression": "int8"}, TRAINS, 0.02),
+    "bf16": ({"lora": LORA, "precision": "bf16", "compression": "fp16"}, TRAINS, 0.05),
+    "local": (
+        {"mode": "local", "local_steps": 2, "max_steps": 4, "compression": "int4"}
+        | {"optimizer": "adamw", "learning_rate": 0.003, "local": {"optimizer": "muon"}},
+        TRAINS,
+        0.02,
+    ),
+    "dpo": ({"objective": "dpo", "data": "pairs.jsonl"}, TRAINS | {"reference"}, 1e-4),
+    "grpo": (
+        GRPO | {"data": "prompts.jsonl", "grpo": {"num_generations": 4, "beta": 0.1}},
+        {"model_update", "gradient_computation", "generation", "reference"},
+        1e-4,
+    ),
+}
+
+
+@pytest.fixture(scope="module")
+def process():
+    with StandInProcess() as process:
+        yield process
+
+
+@pytest.fixture
+def card(process):
+    with process.fresh():
+        yield process
+
+
+@pytest.fixture(scope="module")
+def grouped(tmp_path_factory):
+    """A model with grouped keys, whose weights fill more than one bucket."""
+    sizes = {"num_hidden_layers": 1, "intermediate_size": 2816, "num_key_value_heads": 2}
+    return str(save_model(tmp_path_factory.mktemp("grouped"), **sizes))
+
+
+@pytest.fixture
+def run_settings(grouped, tmp_path):
+    prompts = [{"prompt": f"{PREFIX}{n}?"} for n in range(20)]
+    answers = [row | {"completion": "abc " * (1 + n % 5)} for n, row in enumerate(prompts)]
+    pairs = [row | {"chosen": "a" * (1 + n), "rejected": "bb"} for n, row in enumerate(prompts)]
+    for name, rows in {"prompts": prompts, "answers": answers, "pairs": pairs}.items():
+        Path(f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    steps = {"batch_size": 2, "gradient_accumulation_steps": 1, "jobs_per_step": 2, "max_steps": 2}
+    rate = {"optimizer": "sgd", "learning_rate": 0.05, "lr_scheduler": "constant"}
+    data = {"data": "answers.jsonl", "max_length": 96, "eval_fraction": 0.1}
+    return pretrained(grouped, **steps, **rate, **data, precision="fp32")
+
+
+def patch(target, name, value):
+    patches.setattr(target, name, value)
+
+
+def cut_small():
+    """Have a tiny model's logits come in pieces."""
+    patches.setitem(LOGITS_AT_ONCE, stand_in.NAME, 7 * 256)
+
+
+def ended(lab, run):
+    """Return how far the weights have moved, and the losses."""
+    run.result(120)
+    last = Checkpoint.read(CheckpointStore(lab.output).find("last")).weights
+    first = run.coordinator.loaded.fingerprint.source.initial_weights().named
+    losses = [line[key] for line in metrics(lab.output) for key in line if key.endswith("loss")]
+    return torch.cat([(last[name] - first[name]).flatten() for name in first]), losses
+
+
+@pytest.mark.parametrize("name", RUNS)
+def test_an_agent_on_the_device_trains_as_one_on_a_cpu(card, lab, run_settings, couchdb_url, name):
+    settings, kinds, budget = RUNS[name]
+    card.call(cut_small)
+    card.call(start_agent, lab.connection)
+    run = lab.start(**settings)
+    (folder := Path("cpu").resolve()).mkdir()
+    with closing(Lab(couchdb_url, folder, run_settings)) as other:
+        other.add_agent()
+        expected, expected_losses = ended(other, other.start(**settings))
+    (moved, losses), summary = ended(lab, run), run.result()
+    assert (moved - expected).norm() < budget * expected.norm()
+    assert losses == pytest.approx(expected_losses, rel=budget, abs=1e-5)
+    assert summary["bit_exact"], summary["bit_exact_reason"]
+    assert {job["job_type"] for job in lab.jobs()} == kinds
+    assert card.call(read, "pinned_copies") > 0
+    assert "math" not in card.call(read, "attention_kernels")
+    assert card.call(is_chosen_by_its_thread)
+
+
+def is_chosen_by_its_thread():
+    return stand_in.card.chosen_by is stand_in.card.thread
+
+
+def leave_the_targets_on_the_host():
+    counted = batch.Batch.counted
+    patch(batch.Batch, "counted", lambda *given: tuple(each.cpu() for each in counted(*given)))
+
+
+def read_the_gradient_where_it_is():
+    patch(vectors, "to_host", lambda codes: (torch.from_numpy(code.numpy()) for code in codes))
+
+
+def look_at_the_weights_while_sending():
+    send = Worker.send
+
+    def sending(worker, computed):
+        worker.model.engine.weights.values.sum()
+        return send(worker, computed)
+
+    patch(Worker, "send", sending)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (leave_the_targets_on_the_host, "operands on two devices"),
+        (read_the_gradient_where_it_is, "to numpy"),
+        (look_at_the_weights_while_sending, "second thread"),
+    ],
+)
+def test_a_planted_mistake_fails_the_run(card, lab, mistake, message):
+    card.call(mistake)
+    card.call(start_agent, lab.connection)
+    with pytest.raises(JobFailedError, match=message):
+        lab.train(eval_fraction=0)
+    card.call(leave)
+    card.call(take_refusals)
+
+
+def leave():
+    """End the agent and its threads, since its spare jobs could still be refused."""
+    agents.pop().leave()
+    busy = ("agent", "upload")
+    wait_until(lambda: not any(thread.name in busy for thread in threading.enumerate()))
+
+
+def there_and_back(left_out):
+    """Return what is wrong with a round trip of three buckets, if that step does nothing."""
+    owners = {"wait_stream": stand_in.Stream, "synchronize": stand_in.Event}
+    if left_out:
+        patch(owners.get(left_out, torch.Tensor), left_out, lambda *_: None)
+    sent = np.arange(12, dtype=np.float32).reshape(3, 4)
+    try:
+        doubled = (2 * staging.to_device(values, device()) for values in sent)
+        back = [values.tolist() for values in staging.to_host(doubled)]
+    except RuntimeError:
+        back = None
+    return "\n".join([*take_refusals(), *([] if back == (2 * sent).tolist() else ["wrong"])])
+
+
+@pytest.mark.parametrize(
+    ("left_out", "fault"),
+    [("wait_stream", "races"), ("synchronize", "wrong"), ("record_stream", "no record_stream")],
+)
+def test_a_copy_needs_each_of_its_waits(card, left_out, fault):
+    assert card.call(there_and_back, None) == ""
+    assert fault in card.call(there_and_back, left_out)
+
+
+def replica_on(where, settings, trains=True):
+    source = load_run(load_settings({"data": "answers.jsonl", **settings}))[1].source
+    replica = source.replica(where, 1, SFT, trains=trains)
+    replica.weights.values.copy_(source.initial_weights().values)
+    return replica
+
+
+def sharing(lengths):
+    rows = examples(lengths)
+    for row in rows:
+        row.tokens[:10] = rows[0].tokens[:10]
+    return rows
+
+
+def on_both(settings, request, capability):
+    """Return the kernels of attention on the device, and how far its result is from a CPU's."""
+    stand_in.reset(capability=capability)
+    results = []
+    for where in (device(), torch.device("cpu")):
+        replica = replica_on(where, settings)
+        rows = replica.perform(request).rows
+        tokens = torch.tensor(np.concatenate([row.tokens for row in rows] or [[]])).float()
+        results.append(tokens if rows else replica.gradients.values.cpu())
+    return stand_in.card.attention_kernels, float(torch.dist(*results) / results[1].norm())
+
+
+SHARED, EVEN = one_leaf(sharing([30, 24, 11]), 4), one_leaf(examples([20, 20]), 4)
+GREEDY = Sampling(count=2, temperature=0, max_new_tokens=3, ends=[])
+ANSWERS = one_leaf(examples([20]), 4, "generation", sampling=GREEDY)
+MASKED = "efficient, with a mask"
+
+
+@pytest.mark.usefixtures("run_settings")
+@pytest.mark.parametrize(
+    ("family", "changes", "work", "capability", "precision", "kernels"),
+    [
+        ("llama", {}, SHARED, AMPERE, "bf16", {"flash"}),
+        ("llama", {}, SHARED, AMPERE, "fp32", {"efficient"}),
+        ("llama", {}, SHARED, T4, "fp16", {"efficient"}),
+        ("llama", {}, ANSWERS, T4, "fp32", {"efficient"}),
+        ("llama", {"attention_dropout": 1e-9}, EVEN, T4, "fp16", {"efficient"}),
+        ("mistral", {"sliding_window": 24}, SHARED, AMPERE, "bf16", {"flash", MASKED}),
+        ("mistral", {"sliding_window": 23}, SHARED, T4, "fp32", {"efficient", MASKED}),
+        ("starcoder2", {}, EVEN, T4, "fp32", {"efficient"}),
+    ],
+    ids=["prefix", "fp32", "t4", "answers", "dropout", "window", "window on a t4", "padded"],
+)
+def test_attention_runs_on_a_fused_kernel(
+    card, monkeypatch, family, changes, work, capability, precision, kernels
+):
+    monkeypatch.setitem(FAMILIES, "starcoder2", SIZES)
+    saved(Path("model"), family, **changes)
+    settings = {"model_id": "model", "tokenizer": "bytes", "precision": precision}
+    used, error = card.call(on_both, settings, work, capability)
+    assert used == kernels
+    assert error < {"fp32": 1e-5, "fp16": 4e-3, "bf16": 0.03}[precision]
+
+
+def peak_of_loading(model):
+    before = stand_in.card.allocated
+    replica = replica_on(device(), {"model_id": model}, trains=False)
+    return (stand_in.card.peak - before) / (4 * len(replica.weights))
+
+
+@pytest.mark.usefixtures("run_settings")
+def test_the_device_never_holds_the_weights_twice(card, grouped):
+    assert 1 <= card.call(peak_of_loading, grouped) < 1.1
+
+
+def with_little_room(model, kernel):
+    """Train on a driver that lends memory without end, where half a micro-batch's fits."""
+    patch(platform, "release", lambda: kernel)
+    replica, rows = replica_on(device(), {"model_id": model}), examples([90] * 4)
+    stand_in.reset()
+    replica.compute(rows[:2], 2, 0, train=True)
+    stand_in.reset(memory=int(1.1 * stand_in.card.peak) + devices.HEADROOM)
+    with devices.keeping_torch_state(device()):
+        inexact = replica.compute(rows, 4, 0, train=True).inexact
+    return inexact, stand_in.card.fraction
+
+
+@pytest.mark.usefixtures("run_settings")
+@pytest.mark.parametrize("kernel", ["6.6.87.2-microsoft-standard-WSL2", "6.8.0-generic"])
+def test_only_under_windows_driver_is_torch_held_to_the_free_memory(card, grouped, kernel):
+    inexact, fraction_afterwards = card.call(with_little_room, grouped, kernel)
+    assert ("out of memory" in (inexact or ""), fraction_afterwards) == ("WSL2" in kernel, 1)
+
+
+def leave_no_room_for_the_gradient():
+    """Return what is in use. The card claims more, as one does that others use too."""
+    stand_in.card.fraction = (stand_in.card.allocated + 3_000_000) / stand_in.card.memory
+    return stand_in.card.allocated
+
+
+def test_an_agent_that_could_not_load_the_model_holds_none_of_it(card, lab):
+    before = card.call(leave_no_room_for_the_gradient)
+    card.call(start_agent, lab.connection)
+    lab.start()
+    (agent,) = wait_until(lambda: [a for a in lab.client.get_agents()[0] if a.state == "unfit"])
+    assert "out of memory" in agent.reason
+    assert card.call(read, "allocated") <= before < card.call(read, "peak")
+
+
+def with_packages(installed):
+    for name in installed:
+        patches.setitem(sys.modules, name, ModuleType(name))
+    replica = replica_on(device(), {"model_id": "model", "tokenizer": "bytes"})
+    return replica.advice, replica.compute(examples([9]), 1, 0, train=True).inexact
+
+
+@pytest.mark.usefixtures("run_settings")
+def test_a_hybrid_model_on_a_gpu_names_the_packages_that_it_lacks(card, replica_of):
+    saved(Path("model"), "mamba2")
+    advice, inexact = card.call(with_packages, [])
+    assert (advice.partition("pip install")[2].split()[1:], inexact) == (
+        ["mamba-ssm", "causal-conv1d"],
+        None,
+    )
+    advice, inexact = card.call(with_packages, ["mamba_ssm", "causal_conv1d"])
+    assert (advice, "mamba-ssm" in inexact) == (None, True)
+    assert replica_of(model_id="model", tokenizer="bytes").advice is None
+    saved(Path("model"), "llama")
+    assert card.call(with_packages, ["mamba_ssm"]) == (None, None)
