@@ -43,6 +43,24 @@ def test_the_commands_in_them_are_ones_that_we_have(name):
         build_parser()[0].parse_args(shlex.split(line.rstrip('"') if "ipynb" in name else line))
 
 
+def test_the_service_has_root_make_the_gpus_device_files():
+    unit = (ROOT / "agents/cloud-agents.service").read_text()
+    before = [line.split() for line in re.findall(r"^ExecStartPre=(.*)", unit, re.MULTILINE)]
+    assert [words[0] for words in before] == ["-+nvidia-smi", "-+nvidia-modprobe"]
+    assert "--unified-memory" in before[1]
+
+
+@pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="this machine has no systemd")
+@pytest.mark.parametrize("name", ["cloud-agents.service", "cloud-agents-pool.service"])
+def test_systemd_accepts_the_services_on_a_machine_with_or_without_a_gpu(tmp_path, name):
+    unit = (ROOT / "agents" / name).read_text()
+    (path := tmp_path / name).write_text(
+        re.sub(r"(?<==)\S*/bin/cloud-agents", sys.executable, unit)
+    )
+    ended = subprocess.run(["systemd-analyze", "verify", path], capture_output=True, text=True)
+    assert (ended.returncode, name in ended.stderr) == (0, False), ended.stderr
+
+
 def test_the_cluster_file_fits_rays_schema():
     cluster = prepare_config(yaml.safe_load((ROOT / "agents/ray-cluster.yaml").read_text()))
     validate_config(cluster)
