@@ -42,7 +42,7 @@ class TensorOps:
                 total[name] = out[name] if out else torch.empty_like(tensor, dtype=torch.float32)
                 copy(tensor.detach().float(), total[name])
             elif total[name].shape == tensor.shape:
-                total[name].add_(tensor.detach())
+                total[name].add_(tensor.detach().to(total[name].device))
             else:
                 raise ValueError(f"the gradients of {name} differ in shape")
 
