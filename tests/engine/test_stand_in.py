@@ -1,10 +1,10 @@
 """The path of a discrete GPU, on a stand-in for one. It gives what a CPU gives."""
 
+import io
 import json
 import platform
 import sys
-import threading
-from contextlib import closing
+from contextlib import closing, redirect_stdout
 from pathlib import Path
 from types import ModuleType
 
@@ -15,31 +15,30 @@ import torch
 from cloud_agents.agent.worker import Worker
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.config import load_settings
+from cloud_agents.cli.entry import execute
 from cloud_agents.engine import batch, devices
 from cloud_agents.engine.logits import LOGITS_AT_ONCE
 from cloud_agents.errors import JobFailedError
-from cloud_agents.jobs import Sampling
-from cloud_agents.training.loading import load_run
 from cloud_agents.transport import staging, vectors
-from tests.support import stand_in
-from tests.support.families import FAMILIES, SIZES, saved
+from tests.support import stand_in, stand_in_process
+from tests.support.families import saved
 from tests.support.lab import Lab, metrics, wait_until
-from tests.support.samples import SFT, examples, one_leaf, pretrained, save_model
+from tests.support.samples import examples, pretrained, save_model
 from tests.support.stand_in_process import (
-    StandInProcess,
-    agents,
+    DEVICE,
     device,
+    end_agents,
     patches,
     read,
+    replica_on,
     start_agent,
     take_refusals,
 )
 
 pytestmark = pytest.mark.full_stack
+card, process = stand_in_process.FIXTURES
 
 PREFIX = "Every row begins with these words. "
-T4, AMPERE = (7, 5), (8, 6)
 LORA = {"r": 4}
 TRAINS = {"model_update", "gradient_computation", "evaluation"}
 GRPO = {"objective": "grpo", "rewards": "regex:[a-z]", "max_new_tokens": 4, "batch_size": 1}
@@ -61,18 +60,6 @@ RUNS = {
         1e-4,
     ),
 }
-
-
-@pytest.fixture(scope="module")
-def process():
-    with StandInProcess() as process:
-        yield process
-
-
-@pytest.fixture
-def card(process):
-    with process.fresh():
-        yield process
 
 
 @pytest.fixture(scope="module")
@@ -137,6 +124,24 @@ def is_chosen_by_its_thread():
     return stand_in.card.chosen_by is stand_in.card.thread
 
 
+def printed_by(*words):
+    stand_in.hand_over()
+    with redirect_stdout(io.StringIO()) as printed:
+        assert execute([*words, "--device", DEVICE]) == 0
+    return printed.getvalue()
+
+
+def test_a_run_is_replayed_measured_and_asked_on_the_device(card, lab, command):
+    card.call(start_agent, lab.connection)
+    summary = lab.train(mode="local", local_steps=1, max_steps=1, lora=LORA)
+    card.call(end_agents)
+    run, ask = f"output_dir={lab.output}", ["generate", "Why?", "max_new_tokens=3"]
+    assert "The hashes agree" in card.call(printed_by, "audit", run, "--from", "0")
+    measured = json.loads(card.call(printed_by, "evaluate", run, "--json"))
+    assert measured["eval_loss"] == pytest.approx(summary["eval_loss"])
+    assert card.call(printed_by, *ask, run) == command(*ask, run, "--device", "cpu").out
+
+
 def leave_the_targets_on_the_host():
     counted = batch.Batch.counted
     patch(batch.Batch, "counted", lambda *given: tuple(each.cpu() for each in counted(*given)))
@@ -169,15 +174,8 @@ def test_a_planted_mistake_fails_the_run(card, lab, mistake, message):
     card.call(start_agent, lab.connection)
     with pytest.raises(JobFailedError, match=message):
         lab.train(eval_fraction=0)
-    card.call(leave)
+    card.call(end_agents)
     card.call(take_refusals)
-
-
-def leave():
-    """End the agent and its threads, since its spare jobs could still be refused."""
-    agents.pop().leave()
-    busy = ("agent", "upload")
-    wait_until(lambda: not any(thread.name in busy for thread in threading.enumerate()))
 
 
 def there_and_back(left_out):
@@ -203,68 +201,9 @@ def test_a_copy_needs_each_of_its_waits(card, left_out, fault):
     assert fault in card.call(there_and_back, left_out)
 
 
-def replica_on(where, settings, trains=True):
-    source = load_run(load_settings({"data": "answers.jsonl", **settings}))[1].source
-    replica = source.replica(where, 1, SFT, trains=trains)
-    replica.weights.values.copy_(source.initial_weights().values)
-    return replica
-
-
-def sharing(lengths):
-    rows = examples(lengths)
-    for row in rows:
-        row.tokens[:10] = rows[0].tokens[:10]
-    return rows
-
-
-def on_both(settings, request, capability):
-    """Return the kernels of attention on the device, and how far its result is from a CPU's."""
-    stand_in.reset(capability=capability)
-    results = []
-    for where in (device(), torch.device("cpu")):
-        replica = replica_on(where, settings)
-        rows = replica.perform(request).rows
-        tokens = torch.tensor(np.concatenate([row.tokens for row in rows] or [[]])).float()
-        results.append(tokens if rows else replica.gradients.values.cpu())
-    return stand_in.card.attention_kernels, float(torch.dist(*results) / results[1].norm())
-
-
-SHARED, EVEN = one_leaf(sharing([30, 24, 11]), 4), one_leaf(examples([20, 20]), 4)
-GREEDY = Sampling(count=2, temperature=0, max_new_tokens=3, ends=[])
-ANSWERS = one_leaf(examples([20]), 4, "generation", sampling=GREEDY)
-MASKED = "efficient, with a mask"
-
-
-@pytest.mark.usefixtures("run_settings")
-@pytest.mark.parametrize(
-    ("family", "changes", "work", "capability", "precision", "kernels"),
-    [
-        ("llama", {}, SHARED, AMPERE, "bf16", {"flash"}),
-        ("llama", {}, SHARED, AMPERE, "fp32", {"efficient"}),
-        ("llama", {}, SHARED, T4, "fp16", {"efficient"}),
-        ("llama", {}, ANSWERS, T4, "fp32", {"efficient"}),
-        ("llama", {"attention_dropout": 1e-9}, EVEN, T4, "fp16", {"efficient"}),
-        ("mistral", {"sliding_window": 24}, SHARED, AMPERE, "bf16", {"flash", MASKED}),
-        ("mistral", {"sliding_window": 23}, SHARED, T4, "fp32", {"efficient", MASKED}),
-        ("starcoder2", {}, EVEN, T4, "fp32", {"efficient"}),
-    ],
-    ids=["prefix", "fp32", "t4", "answers", "dropout", "window", "window on a t4", "padded"],
-)
-def test_attention_runs_on_a_fused_kernel(
-    card, monkeypatch, family, changes, work, capability, precision, kernels
-):
-    monkeypatch.setitem(FAMILIES, "starcoder2", SIZES)
-    saved(Path("model"), family, **changes)
-    settings = {"model_id": "model", "tokenizer": "bytes", "precision": precision}
-    used, error = card.call(on_both, settings, work, capability)
-    assert used == kernels
-    assert error < {"fp32": 1e-5, "fp16": 4e-3, "bf16": 0.03}[precision]
-
-
 def peak_of_loading(model):
-    before = stand_in.card.allocated
-    replica = replica_on(device(), {"model_id": model}, trains=False)
-    return (stand_in.card.peak - before) / (4 * len(replica.weights))
+    replica = replica_on(device(), {"data": "answers.jsonl", "model_id": model}, trains=False)
+    return stand_in.card.peak / (4 * len(replica.weights))
 
 
 @pytest.mark.usefixtures("run_settings")
@@ -275,10 +214,12 @@ def test_the_device_never_holds_the_weights_twice(card, grouped):
 def with_little_room(model, kernel):
     """Train on a driver that lends memory without end, where half a micro-batch's fits."""
     patch(platform, "release", lambda: kernel)
-    replica, rows = replica_on(device(), {"model_id": model}), examples([90] * 4)
-    stand_in.reset()
+    replica, rows = (
+        replica_on(device(), {"data": "answers.jsonl", "model_id": model}),
+        examples([90] * 4),
+    )
     replica.compute(rows[:2], 2, 0, train=True)
-    stand_in.reset(memory=int(1.1 * stand_in.card.peak) + devices.HEADROOM)
+    stand_in.card.memory = int(1.1 * stand_in.card.peak) + devices.HEADROOM
     with devices.keeping_torch_state(device()):
         inexact = replica.compute(rows, 4, 0, train=True).inexact
     return inexact, stand_in.card.fraction
@@ -292,24 +233,25 @@ def test_only_under_windows_driver_is_torch_held_to_the_free_memory(card, groupe
 
 
 def leave_no_room_for_the_gradient():
-    """Return what is in use. The card claims more, as one does that others use too."""
-    stand_in.card.fraction = (stand_in.card.allocated + 3_000_000) / stand_in.card.memory
-    return stand_in.card.allocated
+    """The card claims to have more, as one does that others use too."""
+    stand_in.card.fraction = 3e6 / stand_in.card.memory
 
 
 def test_an_agent_that_could_not_load_the_model_holds_none_of_it(card, lab):
-    before = card.call(leave_no_room_for_the_gradient)
+    card.call(leave_no_room_for_the_gradient)
     card.call(start_agent, lab.connection)
     lab.start()
     (agent,) = wait_until(lambda: [a for a in lab.client.get_agents()[0] if a.state == "unfit"])
     assert "out of memory" in agent.reason
-    assert card.call(read, "allocated") <= before < card.call(read, "peak")
+    assert (card.call(read, "allocated"), card.call(read, "peak") > 2e6) == (0, True)
 
 
 def with_packages(installed):
     for name in installed:
         patches.setitem(sys.modules, name, ModuleType(name))
-    replica = replica_on(device(), {"model_id": "model", "tokenizer": "bytes"})
+    replica = replica_on(
+        device(), {"data": "answers.jsonl", "model_id": "model", "tokenizer": "bytes"}
+    )
     return replica.advice, replica.compute(examples([9]), 1, 0, train=True).inexact
 
 

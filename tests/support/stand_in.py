@@ -51,13 +51,13 @@ def install():
     library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")
     Tensor.pin_memory, Tensor.record_stream = _pinned, _record_stream
     _libraries.extend(stand_in_kernels.install(NAME, card))
-    card.allocated = 0
     reset()
 
 
-def reset(memory=2**33, capability=(8, 6)):
-    """Become a card of this kind, which no thread has used yet."""
-    card.memory, card.capability, card.fraction, card.peak = memory, capability, 1.0, card.allocated
+def reset(capability=(8, 6)):
+    """Become an empty card, which no thread has used yet. Older tensors no longer count."""
+    card.memory, card.capability, card.fraction = 2**33, capability, 1.0
+    card.blocks, card.allocated, card.peak = set(), 0, 0
     card.attention_kernels, card.pinned_copies, card.chosen_by = set(), 0, None
     refusals.clear()
     hand_over()
@@ -76,11 +76,14 @@ class _Block:
         self.owner, self.recorded = Stream.current, set()
         if card.allocated + self.size > card.fraction * card.memory:
             raise torch.OutOfMemoryError(f"{NAME} out of memory. Tried to allocate {self.size} B.")
+        card.blocks.add(self)
         card.allocated += self.size
         card.peak = max(card.peak, card.allocated)
 
     def free(self):
-        card.allocated -= self.size
+        if self in card.blocks:
+            card.blocks.remove(self)
+            card.allocated -= self.size
         others = {each: last for each, last in self.uses.items() if each not in self.recorded}
         if not self.owner.is_after(others):
             refusals.append("memory was freed while another stream may use it: no record_stream")

@@ -1,17 +1,24 @@
-"""A process that has the stand-in device, and calls what a test hands it."""
+"""A process that has the stand-in device, and calls what a test hands it.
+
+A module of tests takes its fixtures so: `card, process = stand_in_process.FIXTURES`.
+"""
 
 import os
+import threading
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
 
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.engine import devices
+from cloud_agents.config import load_settings
 from cloud_agents.pool.pool import Pool
+from cloud_agents.training.loading import load_run
 from tests.support import stand_in
+from tests.support.lab import wait_until
+from tests.support.samples import SFT
 from tests.support.warm import FORKS
 
 DEVICE = f"{stand_in.NAME}:0"
@@ -28,15 +35,23 @@ class StandInProcess(ProcessPoolExecutor):
     def call(self, function, *arguments, **options):
         return self.submit(function, *arguments, **options).result(200)
 
-    @contextmanager
-    def fresh(self):
-        """Start as an unused card. Nothing may have been refused, unless the test took it."""
-        self.call(_begin, os.getcwd())  # noqa: PTH109
-        try:
-            yield self
-        finally:
-            self.call(_end)
-        assert self.call(take_refusals) == []
+
+@pytest.fixture(scope="module")
+def process():
+    with StandInProcess() as process:
+        yield process
+
+
+@pytest.fixture
+def card(process):
+    """Start as an unused card. Nothing may have been refused, unless the test took it."""
+    process.call(_begin, Path.cwd())
+    yield process
+    process.call(_end)
+    assert process.call(take_refusals) == []
+
+
+FIXTURES = card, process
 
 
 def _install(environment):
@@ -46,18 +61,30 @@ def _install(environment):
 
 def _begin(folder):
     os.chdir(folder)
-    devices.release_memory()
     stand_in.reset()
 
 
 def _end():
+    end_agents()
+    patches.undo()
+
+
+def end_agents():
+    """Wait for their threads too, which may still be at a spare job."""
     while agents:
         agents.pop().leave()
-    patches.undo()
+    wait_until(lambda: not {"agent", "upload"} & {each.name for each in threading.enumerate()})
 
 
 def device():
     return torch.device(DEVICE)
+
+
+def replica_on(where, settings, trains=True):
+    source = load_run(load_settings(settings))[1].source
+    replica = source.replica(where, 1, SFT, trains=trains)
+    replica.weights.values.copy_(source.initial_weights().values)
+    return replica
 
 
 def start_agent(connection):
