@@ -211,7 +211,7 @@ def keeping_torch_state(device: torch.device) -> Iterator[None]:
         with keeping_random_state(device), ExitStack() as stack:
             if is_discrete(device):
                 backend = torch.get_device_module(device)
-                stack.callback(backend.set_device, backend.current_device())
+                stack.enter_context(backend.device(device))
                 if has_windows_driver():
                     fraction = backend.get_per_process_memory_fraction(device)
                     stack.callback(backend.set_per_process_memory_fraction, fraction, device)

@@ -220,16 +220,17 @@ def with_little_room(model, kernel):
     )
     replica.compute(rows[:2], 2, 0, train=True)
     stand_in.card.memory = int(1.1 * stand_in.card.peak) + devices.HEADROOM
+    before = stand_in.card.fraction
     with devices.keeping_torch_state(device()):
         inexact = replica.compute(rows, 4, 0, train=True).inexact
-    return inexact, stand_in.card.fraction
+    return inexact, stand_in.card.fraction == before
 
 
 @pytest.mark.usefixtures("run_settings")
 @pytest.mark.parametrize("kernel", ["6.6.87.2-microsoft-standard-WSL2", "6.8.0-generic"])
 def test_only_under_windows_driver_is_torch_held_to_the_free_memory(card, grouped, kernel):
-    inexact, fraction_afterwards = card.call(with_little_room, grouped, kernel)
-    assert ("out of memory" in (inexact or ""), fraction_afterwards) == ("WSL2" in kernel, 1)
+    inexact, is_put_back = card.call(with_little_room, grouped, kernel)
+    assert ("out of memory" in (inexact or ""), is_put_back) == ("WSL2" in kernel, True)
 
 
 def leave_no_room_for_the_gradient():

@@ -11,6 +11,7 @@ more memory than it has. This module is the device's own, as `torch.cuda` is CUD
 import sys
 import threading
 import weakref
+from contextlib import nullcontext
 from functools import partial
 from types import SimpleNamespace
 
@@ -95,10 +96,8 @@ def _block(tensor):
 
 def _on_device(host, tensor=None):
     """Return a tensor of the device over the host tensor's memory."""
-    block, device = _Block(host.untyped_storage()), torch.device(NAME, 0)
-    storage = torch._C._construct_storage_from_data_pointer(
-        block.host.data_ptr(), device, block.size
-    )
+    block, own = _Block(host.untyped_storage()), torch.device(NAME, 0)
+    storage = torch._C._construct_storage_from_data_pointer(block.host.data_ptr(), own, block.size)
     storage.block = block
     weakref.finalize(storage, block.free)
     Stream.current.use(block, "a new tensor", writes=True)
@@ -231,6 +230,10 @@ def device_count():
 
 def current_device():
     return 0
+
+
+def device(chosen):
+    return nullcontext()
 
 
 def set_device(device):
