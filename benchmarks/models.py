@@ -18,28 +18,30 @@ from contextlib import redirect_stderr, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-from cloud_agents.system.libraries import quieten
+import torch
+import transformers
+from tiny_configs import tiny_configs
+from transformers import BitsAndBytesConfig
+from transformers.models.auto import modeling_auto
 
-quieten()
-
-import torch  # noqa: E402
-from tiny_configs import tiny_configs  # noqa: E402
-from transformers import BitsAndBytesConfig  # noqa: E402
-from transformers.models.auto import modeling_auto  # noqa: E402
-
-from cloud_agents.config import Settings  # noqa: E402
-from cloud_agents.device_check.families import (  # noqa: E402
+from cloud_agents.config import Settings
+from cloud_agents.device_check.families import (
     TOKENS,
     export_gaps,
     save_random,
     whole_class,
 )
-from cloud_agents.device_check.trials import Trial, Trials  # noqa: E402
-from cloud_agents.engine import nf4  # noqa: E402
-from cloud_agents.engine.architecture import auto_class  # noqa: E402
-from cloud_agents.engine.packing import can_pack  # noqa: E402
-from cloud_agents.errors import ConfigError  # noqa: E402
-from cloud_agents.training.loading import describe_model  # noqa: E402
+from cloud_agents.device_check.trials import Trial, Trials
+from cloud_agents.engine import nf4
+from cloud_agents.engine.architecture import auto_class
+from cloud_agents.engine.loss import Loss, Recorder
+from cloud_agents.engine.network import CPU
+from cloud_agents.engine.packing import can_pack
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Sampling
+from cloud_agents.training.loading import describe_model
+from cloud_agents.work.request import Request
+from cloud_agents.work.rows import Leaf, TokenRow
 
 TYPES = sorted(
     modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
@@ -115,7 +117,25 @@ def compared(trial: Trial, base: str, config: Any) -> str:
     plain = auto_class(config).from_pretrained(base, dtype="float32", **loading)
     rows = [run.plan.corpus.train[index] for index in run.plan.batch(1)]
     apart = abs(trial.steps()[0]["loss"] - plain_loss(plain, rows))
-    return "ok" if gaps.is_right and apart < 1e-4 else f"WRONG: {gaps}, losses {apart:.1e} apart"
+    if not (gaps.is_right and apart < 1e-4):
+        return f"WRONG: {gaps}, losses {apart:.1e} apart"
+    return "ok" if loading else answered(trial, config)
+
+
+def answered(trial: Trial, config: Any) -> str:
+    """Compare a greedy answer with the exported model's, if transformers can generate with it."""
+    merged = auto_class(config).from_pretrained(trial.config.output_dir / "model")
+    greedy = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": 0, "use_cache": True}
+    try:
+        theirs = merged.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), **greedy)
+    except Exception:
+        return "ok: transformers cannot generate with it"
+    replica = trial.coordinator.loaded.fingerprint.source.replica(CPU, 1, Recorder(Loss))
+    replica.weights.fill(trial.weights)
+    sampling = Sampling(count=1, temperature=0, max_new_tokens=4, ends=[0])
+    leaves = [Leaf([TokenRow.uncounted(TOKENS[0].tolist())])]
+    ours = replica.perform(Request("generation", leaves, 1, sampling=sampling)).rows[0].tokens
+    return "ok" if ours.tolist() == theirs[0, TOKENS.shape[1] :].tolist() else "WRONG: its answer"
 
 
 def nf4_of_transformers(config: Any, left_out: list[str]) -> BitsAndBytesConfig:
@@ -140,7 +160,7 @@ def examine(model_type: str, folder: Path) -> dict[str, Any]:
     config.save_pretrained(base) if why_not else save_random(config, Path(base))
     trials = Trials(folder, torch.device("cpu"))
     found["lora"] = verdict(trials, base, config, "none")
-    if found["lora"] == "ok":
+    if found["lora"].startswith("ok"):
         found["nf4"] = verdict(trials, base, config, "nf4")
         with torch.device("meta"):
             found["packing"] = can_pack(auto_class(config).from_config(config))
@@ -168,6 +188,7 @@ def main() -> int:
     parser.add_argument("types", nargs="*", default=TYPES)
     types = parser.parse_args().types
     warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity_error()
     logging.disable()
     torch.set_num_threads(1)
     nf4.import_library()

@@ -44,18 +44,17 @@ PARTICULAR: dict[str, dict[str, Any]] = {
         "rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}
     },
     "deepseek_ocr2_text": {"mlp_layer_types": ["dense", "sparse"] * 2},
-    "dots3_note_text": {"per_layer_config": {}},
     "ernie4_5_vl_moe_text": {
         "rope_parameters": ROPE | {"mrope_section": [3, 3, 2]},
         "moe_intermediate_size": [64, 64],
     },
     "granite4_vision": {"deepstack_layer_map": [[0, 0]], "downsample_rate": "1/2"},
-    "mistral_large4": {"kv_source_layers": [0, 1, 2, 3], "indexer_types": ["full"] * 4},
     "qwen2_5_omni_thinker": {"vision_start_token_id": 300},
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 300},
     "qwen4_exp_text": {f"indexer_{key}": 4 for key in ("n_heads", "budget", "compress_ratio")}
     | {"indexer_kv_heads": 1, "indexer_head_dim": 16},
     "dbrx": {"attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0}},
+    "dots3_note_text": {"per_layer_config": {}},
     "dory": {
         "n_input_layers": 1,
         "n_recurrent_layers": 2,
@@ -65,10 +64,20 @@ PARTICULAR: dict[str, dict[str, Any]] = {
     "falcon_h1": {"mamba_d_head": 16},
     "gemma3n_text": {"layer_types": ALTERNATING, "num_kv_shared_layers": 2},
     "gemma4_text": {"layer_types": ALTERNATING, "num_kv_shared_layers": 2},
-    "kolibri1_1": {"index_layers": None},
+    "kolibri1_1": {"index_layers": [3], "kv_source_layers": [0, 1, 2, 3]},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
     "mamba2": {"num_heads": 8},
+    "mistral_large4_text": {"kv_source_layers": [0, 1, 2, 3], "indexer_types": ["full"] * 4},
+    "mistral4": {
+        "head_dim": 16,
+        "rope_parameters": ROPE
+        | {
+            "llama_4_scaling_beta": 0.1,
+            "original_max_position_embeddings": 64,
+        },
+    },
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
+    "xlm": {"causal": True},
     "xmod": {"default_language": "en_XX"},
     "zamba2": {"layers_block_type": ["mamba", "hybrid"] * 2, "hybrid_layer_ids": [1, 3]},
     "zamba": {"layers_block_type": ["mamba", "hybrid"] * 2},

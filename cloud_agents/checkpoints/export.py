@@ -1,15 +1,17 @@
 """Trained weights as folders that plain transformers and PEFT load."""
 
-import copy
 import json
 import shutil
+import tempfile
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
 from huggingface_hub import ModelCard, ModelCardData
+from huggingface_hub.errors import StrictDataclassError
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -22,12 +24,14 @@ from cloud_agents.checkpoints.tensor_file import write_tensors
 from cloud_agents.config import Settings
 from cloud_agents.data import Encoder
 from cloud_agents.engine import files
-from cloud_agents.engine.architecture import config_of
+from cloud_agents.engine.architecture import auto_class, config_of
 from cloud_agents.engine.devices import DTYPES
 from cloud_agents.engine.generation import generation_config
 from cloud_agents.engine.kernels import ADAPTER
 from cloud_agents.engine.lazy import Lazy
 from cloud_agents.engine.loading import trained_network
+from cloud_agents.engine.source import ModelSource
+from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Precision, Recipe
 from cloud_agents.system.files import PROCESSORS
 from cloud_agents.tensor_ops import Flat, TensorOps
@@ -60,6 +64,34 @@ def export_dtype(recipe: Recipe, wanted: Precision | None) -> torch.dtype:
         return DTYPES[wanted or "fp32"]
     own = f"torch.{recipe.architecture.get('dtype') or recipe.text_architecture.get('dtype')}"
     return next((dtype for dtype in DTYPES.values() if str(dtype) == own), torch.float32)
+
+
+def require_exportable(config: Settings, source: ModelSource, tokenizer: Any) -> None:
+    """Write the configs as the export will, so that they cannot fail after training."""
+    ends = Encoder(tokenizer, config).end_tokens()
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            _write_configs(source.recipe, source.folder, ends, torch.float32, Path(folder))
+        except Exception as error:  # Each model checks itself with errors of its own choice.
+            cause = " ".join(str(error).split())
+            raise ConfigError(f"this model's config could not be exported: {cause}") from None
+
+
+def _write_configs(
+    recipe: Recipe, base: Path | None, ends: list[int], dtype: torch.dtype, folder: Path
+) -> None:
+    config = config_of(recipe, base)
+    generation, text = generation_config(config, base, ends), config.get_text_config()
+    _set_dtype(config, dtype)
+    if not base:  # Otherwise the files are the base's, with all their tensors.
+        config.architectures = [auto_class(config)._model_mapping[type(config)].__name__]
+    if ends and ends[0] != getattr(text, "eos_token_id", None):
+        text.eos_token_id = ends[0]
+        with suppress(StrictDataclassError):  # Some configs take no list.
+            text.eos_token_id = generation.eos_token_id
+    save_config(config, folder)
+    # `save_pretrained` refuses what many models come with, such as a temperature unused.
+    generation.to_json_file(folder / "generation_config.json")
 
 
 def _set_dtype(config: Any, dtype: torch.dtype) -> None:
@@ -109,20 +141,12 @@ class Export:
             shutil.copymode(folder / "README.md", path)
 
     def write_model(self, folder: Path, dtype: torch.dtype) -> None:
-        config, generation = copy.deepcopy(self.config), self.generation_config()
-        _set_dtype(config, dtype)
-        if not self._base:  # Otherwise the files are the base's, with all their tensors.
-            config.architectures = [type(self._network.model).__name__]
-        if self._ends[:1] != [getattr(text := config.get_text_config(), "eos_token_id", None)]:
-            text.eos_token_id = generation.eos_token_id
-        save_config(config, folder)
+        _write_configs(self.recipe, self._base, self._ends, dtype, folder)
         for path in self._base.iterdir() if self._base else ():
             is_code = self.recipe.remote_code and files.CODE.fullmatch(path.name)
             if is_code or path.name in PROCESSORS:
                 shutil.copyfile(path, folder / path.name)
         write_tensors(folder / "model.safetensors", self._merged.files(), dtype)
-        # `save_pretrained` refuses what many models come with, such as a temperature unused.
-        generation.to_json_file(folder / "generation_config.json")
         self._describe(folder, "transformers")
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
@@ -41,6 +42,13 @@ def against_a_plain_loop(name: str, trials: Trials, **changes: Any) -> Finding:
     return _near_a_plain_loop(trials, trials.run(name, **changes) if changes else trials.calm)
 
 
+def fused_attention(trials: Trials) -> Finding:
+    """Forbid the kernel that keeps all scores, with a shared prefix and grouped keys."""
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]):
+        runs = [trials.run(f"fused-{each}", precision=each) for each in ("fp32", "fp16")]
+    return _near_a_plain_loop(trials, runs[-1])
+
+
 def two_agents(trials: Trials) -> Finding:
     return _same(trials.run("two", agents=2), trials.calm)
 
@@ -54,7 +62,7 @@ def shared_step(name: str, trials: Trials, **changes: Any) -> Finding:
 def family(name: str, trials: Trials) -> Finding:
     """Train LoRA on a tiny model of the family, let it answer, and load its export."""
     base = save_random(AutoConfig.for_model(name, **FAMILIES[name]), trials.folder / name)
-    settings = {"model_id": base, "tokenizer": "bytes", "lora": {}, "max_steps": 2}
+    settings: dict[str, Any] = {"model_id": base, "tokenizer": "bytes", "lora": {}, "max_steps": 2}
     settings |= {"learning_rate": 0.5, "router_aux_loss_coef": 0, "global_batch_size": 4}
     settings |= {"scores": "exact", "eval_fraction": 0.03, "max_new_tokens": 4}
     trial = trials.run(name, **settings)
@@ -208,6 +216,7 @@ CHECKS: dict[str, Callable[[Trials], Finding]] = {
     "lora": partial(against_a_plain_loop, "lora", lora={}),
     "nf4": partial(against_a_plain_loop, "nf4", lora={}, quantization="nf4"),
     "checkpointing": partial(against_a_plain_loop, "checkpointing", gradient_checkpointing=True),
+    "fused-attention": fused_attention,
     "dpo": preferences,
     "grpo": reinforcement,
     "out-of-memory": out_of_memory,

@@ -10,7 +10,12 @@ from safetensors.torch import load_file
 from cloud_agents.data import load_tokenizer
 from cloud_agents.engine.architecture import auto_class
 
-TEXT = {"num_hidden_layers": 2, "hidden_size": 64, "intermediate_size": 128, "vocab_size": 320}
+TEXT: dict[str, Any] = {
+    "num_hidden_layers": 2,
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "vocab_size": 320,
+}
 TEXT |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 TEXT |= {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
 WINDOWED = TEXT | {"sliding_window": 16, "layer_types": ["sliding_attention", "full_attention"]}

@@ -11,6 +11,7 @@ from cloud_agents.jobs import Recipe
 
 # Through these, a config could have transformers fetch and run code, or read another file.
 UNSAFE_KEYS = ("_implementation", "_implementation_internal", "auto_map", "transformers_weights")
+ONLY_WHOLE = ("emu3",)  # Its causal class cannot read the files of the whole model.
 QUANTIZATION = "quantization_config"
 
 
@@ -45,7 +46,8 @@ def auto_class(config: Any) -> Any:
     import transformers as library
 
     sees = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    if sees and type(config) not in library.MODEL_FOR_CAUSAL_LM_MAPPING:
+    is_causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
+    if sees and (not is_causal or config.model_type in ONLY_WHOLE):
         return library.AutoModelForImageTextToText
     return library.AutoModelForCausalLM
 
@@ -72,20 +74,6 @@ def towers(model: Any) -> list[str]:
                 yield from beside(child, f"{path}{name}.")
 
     return list(beside(model, ""))
-
-
-def bypassed_layers(model: Any) -> list[str]:
-    """Return the linear layers whose weight Mamba's kernels read, without calling the layer.
-
-    An adapter on one would count on some devices only, and one in NF4 would not be understood.
-    """
-    return [
-        f"{path}.{name}"
-        for path, module in model.named_modules()
-        if "Mamba" in type(module).__name__
-        for name in ("dt_proj", "out_proj")
-        if isinstance(getattr(module, name, None), nn.Linear)
-    ]
 
 
 def is_within(name: str, paths: list[str]) -> bool:

@@ -1,6 +1,7 @@
 """Finding the files of the model that a run starts from, and checking that they are all of it."""
 
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -112,6 +113,8 @@ def read_config(folder: Path, config: Settings) -> PreTrainedConfig:
     except (OSError, ValueError) as error:
         first_line = str(error).partition("\n")[0]
         raise ConfigError(f"model_id: cannot use {config.model_id}: {first_line}") from None
-    if type(found) not in auto_class(found)._model_mapping and not config.trust_remote_code:
-        raise ConfigError(f"model_id: {config.model_id} is not a causal language model")
-    return found
+    is_known = type(found) in auto_class(found)._model_mapping or config.trust_remote_code
+    with suppress(ValueError):  # It has several texts.
+        if is_known and hasattr(found.get_text_config(), "vocab_size"):
+            return found
+    raise ConfigError(f"model_id: {config.model_id} is not a causal language model")

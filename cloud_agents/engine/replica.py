@@ -15,8 +15,7 @@ from torch import Tensor
 from cloud_agents.engine import attention, devices, kernels
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.kernel_packages import KernelPackages
-from cloud_agents.engine.limits import Activity
-from cloud_agents.engine.limits import Limits as Limits
+from cloud_agents.engine.limits import Activity, Limits
 from cloud_agents.engine.local_steps import run_local_steps
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import GENERATOR, Network

@@ -1,6 +1,5 @@
 """From the settings to where a run's model comes from and how it is built."""
 
-import difflib
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -10,16 +9,16 @@ from typing import Any, Self
 
 import torch
 from pydantic import BaseModel
-from transformers import CONFIG_MAPPING, PreTrainedConfig
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers import PreTrainedConfig
 
 from cloud_agents.config import Settings
 from cloud_agents.engine import architecture, files, nf4
-from cloud_agents.engine.adapters import TOKENS
+from cloud_agents.engine.adapters import TOKENS, Adapter
 from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import GENERATOR, Network
+from cloud_agents.engine.packing import can_pack
 from cloud_agents.engine.pretrained import (
     Pretrained,
     fetch_weights,
@@ -27,7 +26,8 @@ from cloud_agents.engine.pretrained import (
     require_all_weights,
 )
 from cloud_agents.engine.replica import Replica
-from cloud_agents.engine.trainable import quantization_of, require_trainable
+from cloud_agents.engine.scratch import scratch_config
+from cloud_agents.engine.trainable import left_out_of, lost_by_peft, quantization_of
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Layout, Recipe
 from cloud_agents.tensor_ops import Flat, layout_of
@@ -112,7 +112,7 @@ def describe(
     if folder:
         whole = read_config(folder, config)
     else:
-        whole = _from_scratch(config.architecture or {}, config.max_length, tokenizer)
+        whole = scratch_config(config.architecture or {}, config.max_length, tokenizer)
     text = whole.get_text_config()
     context = getattr(text, "max_position_embeddings", None)
     if context and 0 < context < config.max_length:
@@ -134,19 +134,17 @@ def describe(
     )
     with GENERATOR, _building("model_id" if folder else "architecture"):
         plain = architecture.skeleton(recipe, folder)
-    require_trainable(plain, config)
-    if earlier and earlier.architecture["model_type"] == whole.model_type:
-        modules = dict(plain.named_modules())
-        left_out = [path for path in earlier.left_out if path in modules]
-    else:
-        left_out = architecture.towers(plain) if folder else []
-        left_out += architecture.bypassed_layers(plain) if recipe.lora else []
-        left_out = [path for path in left_out if not (adapter and adapter.adapts(path))]
-    recipe = recipe.replace(left_out=left_out, router_aux_loss_coef=_router_weight(config, plain))
-    with _building("lora" if recipe.lora else "model_id"), torch.device("meta"):
-        network = Network.build(recipe, folder, pretrained=False)
+        recipe = recipe.replace(router_aux_loss_coef=_router_weight(config, plain))
+        if earlier and earlier.architecture["model_type"] == whole.model_type:
+            modules = dict(plain.named_modules())
+            recipe = recipe.replace(left_out=[path for path in earlier.left_out if path in modules])
+        else:
+            recipe = _with_left_out(recipe, plain, folder, adapter)
+    network = _skeleton(recipe, folder)
     frozen = sum(tensor.numel() for tensor in network.frozen().values())
-    quantised = nf4.quantised_weights(plain, left_out) if recipe.quantization == "nf4" else ()
+    quantised = (
+        nf4.quantised_weights(plain, recipe.left_out) if recipe.quantization == "nf4" else ()
+    )
     return ModelSource(
         recipe=recipe if frozen or recipe.remote_code else recipe.replace(base=None),
         layout=layout_of(network.trained()),
@@ -163,10 +161,28 @@ def describe(
     )
 
 
+def _with_left_out(
+    recipe: Recipe, plain: Any, folder: Path | None, adapter: Adapter | None
+) -> Recipe:
+    paths = left_out_of(plain, recipe, folder)
+    if adapter:
+        return recipe.replace(left_out=[path for path in paths if not adapter.adapts(path)])
+    if recipe.lora and not can_pack(plain):
+        paths += lost_by_peft(_skeleton(recipe.replace(left_out=paths), folder).model)
+    return recipe.replace(left_out=paths)
+
+
+def _skeleton(recipe: Recipe, folder: Path | None) -> Network:
+    with _building("lora" if recipe.lora else "model_id"), torch.device("meta"):
+        return Network.build(recipe, folder, pretrained=False)
+
+
 @contextmanager
 def _building(key: str) -> Iterator[None]:
     try:
         yield
+    except ConfigError:
+        raise
     except Exception as error:  # Each model checks itself with errors of its own choice.
         raise ConfigError(
             f"{key}: cannot build the model: {' '.join(str(error).split())}"
@@ -201,35 +217,3 @@ def _router_weight(config: Settings, model: Any) -> float:
         )
     wanted = config.router_aux_loss_coef if config.objective_settings.is_cross_entropy else 0.0
     return (own or 0.0) if wanted is None else wanted
-
-
-def _from_scratch(given: dict[str, Any], max_length: int, tokenizer: Any) -> PreTrainedConfig:
-    values = dict(given)
-    model_type = str(values.pop("model_type"))
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        raise _unknown("model_type", model_type, list(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES))
-    kind = CONFIG_MAPPING[model_type]
-    known = [*kind().to_dict(), *kind.attribute_map, "rope_theta", "rope_scaling", "head_dim"]
-    for key in values.keys() - known:
-        raise _unknown(f"key for {model_type}", key, known)
-    defaults = {
-        "vocab_size": len(tokenizer),
-        "max_position_embeddings": max_length,
-        **{f"{n}_token_id": getattr(tokenizer, f"{n}_token_id") for n in ("bos", "eos")},
-        "pad_token_id": None,
-    }
-    merged = {
-        kind.attribute_map.get(key, key): value
-        for key, value in (*defaults.items(), *values.items())
-        if key in known
-    }
-    try:
-        return kind(**merged)
-    except Exception as error:  # Configs check themselves with errors of several libraries.
-        raise ConfigError(f"architecture: {' '.join(str(error).split())}") from None
-
-
-def _unknown(what: str, name: str, known: list[str]) -> ConfigError:
-    nearest = difflib.get_close_matches(name, known, n=1, cutoff=0.5)
-    hint = f' Did you mean "{nearest[0]}"?' if nearest else ""
-    return ConfigError(f'architecture: "{name}" is not a known {what}.{hint}')

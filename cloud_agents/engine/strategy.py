@@ -84,7 +84,7 @@ class PassRunner:
 
         own, further = each.tensor_split([len(wanted[0])])
         extra = {"mtp_loss": -further.sum() / len(heads)} if heads else {}
-        if self.with_router:
+        if self.with_router and torch.is_tensor(getattr(output, "aux_loss", None)):
             extra["aux_loss"] = output.aux_loss.float() * len(own)
         return Prediction(own, extra)
 

@@ -1,13 +1,28 @@
-"""Refusing a model that cannot be trained. All of this is known before its weights are fetched."""
+"""Whether a model can be trained, and which parts of it. None of this needs its weights."""
 
 import shlex
+from pathlib import Path
 from typing import Any
 
-from cloud_agents.config import Settings
-from cloud_agents.engine import nf4
-from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Quantization
+from torch import nn
 
+from cloud_agents.config import Settings
+from cloud_agents.engine import architecture, nf4
+from cloud_agents.engine.adapters import plain_name
+from cloud_agents.engine.kernels import ADAPTER
+from cloud_agents.engine.packing import can_pack
+from cloud_agents.engine.trial_pass import trial_pass
+from cloud_agents.errors import ConfigError
+from cloud_agents.jobs import Quantization, Recipe
+
+# Only a pass with weights would show what is wrong with these.
+UNFIT = {
+    "cpmant": "its tokens see those after them",
+    "xlnet": "its tokens see those after them",
+    "prophetnet": "it predicts several tokens at once",
+    "shieldgemma2": "it is a classifier of images",
+    "reformer": "it takes only rows of certain lengths, and has a backward pass of its own",
+}
 # transformers can turn these back into plain weights with no further library.
 DEQUANTISED_BY = {"mxfp4": "Mxfp4Config", "fp8": "FineGrainedFP8Config"}
 DEQUANTISE = (
@@ -46,5 +61,55 @@ def _quantised_otherwise(model_id: str, method: str) -> ConfigError:
     )
 
 
-def require_trainable(model: Any, config: Settings) -> None:
-    pass
+def left_out_of(model: Any, recipe: Recipe, folder: Path | None) -> list[str]:
+    """Return the modules that a new run leaves as they are. Refuse a model that is of no use."""
+    _require_causal(model)
+    towers = architecture.towers(model) if folder else []
+    if can_pack(model):  # Tests cover these, so they need no trial.
+        return towers
+    uses = trial_pass(recipe.replace(lora=None, left_out=towers), folder)
+    if not recipe.lora:
+        return towers
+    unquantisable = uses.read if recipe.quantization == "nf4" else set()
+    return towers + sorted({*_read_by_kernels(model), *uses.unusual, *unquantisable})
+
+
+def _require_causal(model: Any) -> None:
+    """Refuse a model whose tokens see those after them. Its loss would fall, and mean nothing."""
+    kind, text = model.config.model_type, model.config.get_text_config()
+    if model.config.is_encoder_decoder or model.get_output_embeddings() is None:
+        raise ConfigError(f"{kind} is not a causal language model of text. Choose one that is.")
+    switches = {"causal": False, "use_bidirectional_attention": True}
+    switches |= {"is_decoder": False} if hasattr(text, "add_cross_attention") else {}
+    wrong = [key for key, value in switches.items() if getattr(text, key, None) is value]
+    looks_back = any(getattr(each, "is_causal", False) for each in model.get_decoder().modules())
+    cause = UNFIT.get(kind)
+    if wrong and not looks_back:
+        cause = f"with {wrong[0]}: {switches[wrong[0]]}, its tokens see those after them"
+    if cause:
+        raise ConfigError(f"{kind} cannot be trained here: {cause}. Choose another model.")
+
+
+def _read_by_kernels(model: Any) -> list[str]:
+    """Return the layers whose weight Mamba's GPU kernels read. An adapter there would not count."""
+    return [
+        f"{path}.{name}"
+        for path, module in model.named_modules()
+        if "Mamba" in type(module).__name__ or path.endswith(".mamba")
+        for name in ("dt_proj", "out_proj")
+        if isinstance(getattr(module, name, None), nn.Linear)
+    ]
+
+
+def lost_by_peft(adapted: Any) -> list[str]:
+    """Return the layers whose adapter would not load. PEFT renames its keys like a base's."""
+    from peft import get_peft_model_state_dict
+    from peft.utils import transformers_weight_conversion as conversion
+
+    saved = get_peft_model_state_dict(adapted, save_embedding_layers=False)
+    read = conversion.convert_peft_adapter_state_dict_for_transformers(
+        adapted, adapted.peft_config[ADAPTER], saved
+    )
+    if saved.keys().isdisjoint(read):
+        raise ConfigError("lora: PEFT could not load an adapter for this model. Remove lora.")
+    return sorted({plain_name(key).partition(".lora_")[0] for key in saved.keys() - read.keys()})

@@ -1,5 +1,6 @@
 """What a run would do, told without starting it."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -40,6 +41,8 @@ def describe_run(
     unit = f"{config.objective_settings.example}s"
     yield f"global batch: {config.global_batch} {unit} in {leaves} part(s) for agents to share"
     yield f"weights: {trained:,} trained, {source.frozen_weights:,} frozen"
+    if left_out := {re.sub(r"\.\d+\b", ".*", path) for path in source.recipe.left_out}:
+        yield f"left as they are: {', '.join(sorted(left_out))}"
     device = choose_device(config.agent_device)
     agent = fit(config, source, tokenizer, _longest(config, corpus.train), device)
     yield f"memory of an agent: up to about {size(agent.needed)}, so {agent.text}"

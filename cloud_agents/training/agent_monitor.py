@@ -36,6 +36,7 @@ class AgentMonitor:
         self._launch, self._source, self._term, self._areas = launch, source, term, areas
         self._waiting = self._base_sent = False
         self._told_of_loading: set[str] = set()
+        self._advice: set[str] = set()
 
     def watch(self, roster: Roster) -> None:
         if roster.liveness.looked_at is None:
@@ -46,10 +47,17 @@ class AgentMonitor:
             self._term.clock.spawn("base", self._term.halt.guard(self._offer_base))
         if available:
             self._waiting = False
+            self._pass_on_advice(available)
         elif loading:
             self._tell_of_long_loads(roster, loading)
         else:
             self._without_agents(roster)
+
+    def _pass_on_advice(self, members: list[Member]) -> None:
+        for member in members:
+            if (text := member.heartbeat and member.heartbeat.advice) and text not in self._advice:
+                self._advice.add(text)
+                log.warning("%s: %s", member.id, text)
 
     def _tell_of_long_loads(self, roster: Roster, loading: list[Member]) -> None:
         for member in loading:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from cloud_agents.checkpoints.base import kept_base, with_kept_base
 from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.export import require_exportable
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
@@ -52,6 +53,7 @@ def load_run(
     scoring = load_scoring(config, functions)
     model = config, source, tokenizer = describe_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
+    require_exportable(config, source, tokenizer)
     plan, source = plan_of(model, corpus, scoring), source.with_weights(config)
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256

@@ -1,5 +1,6 @@
 """The files that put an agent on a machine."""
 
+import json
 import os
 import re
 import shlex
@@ -111,13 +112,22 @@ def test_a_checkout_on_windows_has_unix_line_ends(tmp_path):
     assert b"\r" not in (tmp_path / "out/with-password").read_bytes()
 
 
-def test_check_device_passes_on_a_cpu():
+def test_check_device_passes_on_a_cpu_and_writes_its_report():
     command = [ROOT / "scripts/check-device", "--device", "cpu"]
     ended = subprocess.run(
         command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True
     )
     results = dict(re.findall(r"^\| ([\w-]+) \| (\w+) \|", ended.stdout, re.MULTILINE)[1:])
     assert results == dict.fromkeys(CHECKS, "ok") | {"speed-and-memory": "measured"}, ended.stdout
+    report = json.loads(Path("check-device.json").read_text())
+    assert {name: each["result"] for name, each in report["checks"].items()} == results
+
+
+def test_check_device_leaves_a_file_that_is_not_its_report():
+    Path("check-device.json").write_text("{}")
+    environment = os.environ | {"PYTHON": sys.executable}
+    ended = subprocess.run([ROOT / "scripts/check-device"], env=environment, capture_output=True)
+    assert (ended.returncode, Path("check-device.json").read_text()) == (2, "{}")
 
 
 def test_join_installs_and_keeps_the_token_out_of_the_agents_arguments(tmp_path):

@@ -13,13 +13,14 @@ import torch.distributed as dist
 from torch import Tensor
 
 from cloud_agents.engine import devices
+from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.loading import weightless
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.ddp import DataParallel
 from cloud_agents.engine.parallel.fsdp import FullySharded
 from cloud_agents.engine.parallel.pipeline import Pipelined
 from cloud_agents.engine.parallel.rank import ReplicaSpec
-from cloud_agents.engine.replica import Limits, Replica
+from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.strategy import Strategy
 from cloud_agents.errors import CloudAgentsError, DivergedError, RankLostError
 from cloud_agents.jobs import Layout, Memory, Profile

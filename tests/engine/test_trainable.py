@@ -1,0 +1,135 @@
+"""What cannot be trained is refused from its config alone, and odd layers are left as they are."""
+
+import json
+import re
+import shlex
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig
+
+from cloud_agents.config import load_settings
+from cloud_agents.device_check.families import FAMILIES, TEXT, TOWER, save_random
+from cloud_agents.errors import ConfigError
+from cloud_agents.training.loading import describe_model, load_run
+from tests.support.samples import pretrained
+
+SMALL = {"tokenizer": "bytes", "lora": True}
+EXPERTS = TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2}
+
+
+@pytest.fixture
+def from_the_hub(monkeypatch, run_settings):
+    """Loads a run whose model has this config. Asking the Hub for weights fails the test."""
+
+    def load(config, **changes):
+        def download(_, *, allow_patterns, **__):
+            if any("model*" in pattern for pattern in allow_patterns):
+                pytest.fail("it asked for the weights")
+            return Path("snapshot").resolve()
+
+        config.save_pretrained("snapshot")
+        monkeypatch.setattr("cloud_agents.engine.files.snapshot_download", download)
+        monkeypatch.setattr("cloud_agents.system.hub.fetch", lambda _, __, get: get(False))
+        load_run(load_settings(run_settings | pretrained("me/model") | SMALL | changes))
+
+    return load
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "said"),
+    [
+        ("t5", {}, "is not a causal language model"),
+        ("musicgen_decoder", {}, "is not a causal language model"),
+        ("bert", TOWER, "with is_decoder: False, its tokens see those after them"),
+        ("paligemma", {"text_config": TEXT, "vision_config": TOWER}, "see those after them"),
+        ("idefics", TEXT | {"vision_config": TOWER}, "cannot be trained on text alone"),
+        ("llama", TEXT | {"quantization_config": {"quant_method": "gptq"}}, "the original model"),
+    ],
+)
+def test_a_model_is_refused_before_its_weights_are_downloaded(from_the_hub, kind, sizes, said):
+    with pytest.raises(ConfigError, match=said):
+        from_the_hub(AutoConfig.for_model(kind, **sizes))
+
+
+@pytest.mark.skipif(bool(find_spec("timm")), reason="with timm, Gemma 3n can be built")
+def test_gemma_3n_names_the_package_that_it_needs(from_the_hub):
+    with pytest.raises(ConfigError, match="pip install timm"):
+        from_the_hub(AutoConfig.for_model("gemma3n"))
+
+
+def test_so_are_wrong_targets_bad_rows_and_a_config_that_would_not_export(
+    from_the_hub, monkeypatch
+):
+    config = AutoConfig.for_model("llama", **TEXT)
+    with pytest.raises(ConfigError, match="not found in the base model"):
+        from_the_hub(config, lora={"target_modules": ["c_attn"]})
+    with pytest.raises(ConfigError, match="no column"):
+        from_the_hub(config, columns={"prompt": "absent"})
+    monkeypatch.setattr("cloud_agents.checkpoints.export.save_config", None)
+    with pytest.raises(ConfigError, match="could not be exported"):
+        from_the_hub(config)
+
+
+@pytest.mark.parametrize(
+    ("kind", "sizes", "quantization", "layer"),
+    [
+        ("phimoe", EXPERTS, "none", "mlp.router"),  # It returns a tuple.
+        ("rwkv", TEXT, "none", "attention.output"),  # The model scales its weight.
+        ("ergo", TEXT, "nf4", "self_attn.o_proj"),  # The model reads its type.
+        ("laguna", TEXT | {"num_experts": 4}, "none", "shared_experts.up_proj"),  # PEFT loses it.
+    ],
+)
+def test_a_layer_that_cannot_take_an_adapter_gets_none(kind, sizes, quantization, layer):
+    AutoConfig.for_model(kind, **sizes).save_pretrained("base")
+    settings = pretrained("base", quantization=quantization, max_length=8) | SMALL
+    source = describe_model(load_settings(settings)).source
+    assert any(path.endswith(layer) for path in source.recipe.left_out)
+    assert source.layout and not any(layer in name for name in source.layout)
+
+
+def in_mxfp4(tensors):
+    for key in [key for key in tensors if key.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(key).shape
+        # Each half of a byte is the code of 1.0, and each scale is 2 to the power of -3.
+        shape = experts, outputs, inputs // 32
+        tensors[f"{key}_blocks"] = torch.full((*shape, 16), 0x22, dtype=torch.uint8)
+        tensors[f"{key}_scales"] = torch.full(shape, 124, dtype=torch.uint8)
+    return {"quant_method": "mxfp4"}
+
+
+def in_fp8(tensors):
+    for key in [key for key in tensors if key.endswith("_proj.weight") and "language" in key]:
+        tensors[key] = torch.ones_like(tensors[key]).to(torch.float8_e4m3fn)
+        tensors[f"{key}_scale_inv"] = torch.tensor(0.125)
+        tensors[key.replace("weight", "activation_scale")] = torch.tensor(1.0)
+    return {
+        "quant_method": "fp8",
+        "activation_scheme": "static",
+        "weight_block_size": None,
+        "modules_to_not_convert": ["model.vision_tower", "model.multi_modal_projector", "lm_head"],
+    }
+
+
+@pytest.mark.parametrize(("family", "quantise"), [("gpt_oss", in_mxfp4), ("mistral3", in_fp8)])
+def test_the_advised_command_makes_a_copy_that_trains(run_settings, monkeypatch, family, quantise):
+    base = Path(save_random(AutoConfig.for_model(family, **FAMILIES[family]), Path("it's")))
+    stored = quantise(tensors := load_file(base / "model.safetensors"))
+    save_file(tensors, base / "model.safetensors")
+    config = json.loads((base / "config.json").read_text())
+    config["quantization_config"] = stored
+    (base / "config.json").write_text(json.dumps(config))
+
+    with pytest.raises(ConfigError, match=f"quantised with {stored['quant_method']}") as refusal:
+        load_run(load_settings(run_settings | pretrained(base) | SMALL))
+    _, flag, program, *arguments = shlex.split(str(refusal.value).splitlines()[-1])
+    monkeypatch.setattr(sys, "argv", [flag, *arguments])
+    exec(program, {})
+    assert load_run(load_settings(run_settings | pretrained(arguments[-1]) | SMALL))
+    copy = load_file(Path(arguments[-1], "model.safetensors"))
+    down = [each for key, each in copy.items() if re.search(r"down_proj(.weight)?$", key)]
+    assert sum(bool((each == 0.125).all()) for each in down) == TEXT["num_hidden_layers"]
