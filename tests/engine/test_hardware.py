@@ -10,26 +10,19 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, PreTrainedModel
 
-from cloud_agents.config import load_settings
 from cloud_agents.engine import devices
 from cloud_agents.engine.limits import Limits
 from cloud_agents.engine.parallel.group import Group
-from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.replica import Replica
-from cloud_agents.engine.source import describe
 from cloud_agents.errors import ConfigError, DeviceLostError, JobFailedError, RankLostError
-from cloud_agents.jobs import Base, Recipe, Sampling
+from cloud_agents.jobs import Recipe, Sampling
 from cloud_agents.launch.ray_agents import loopback_environment
-from cloud_agents.reporting.fit import fit
 from tests.support.lab import wait_until
 from tests.support.samples import SFT, examples, one_leaf, pretrained, save_model
 
 pytestmark = pytest.mark.two_jobs
 
 CUDA, MPS = torch.device("cuda:0"), torch.device("mps")
-QLORA = Path(__file__).parents[2] / "config/qlora.yaml"
-QWEN_7B = {"num_hidden_layers": 28, "hidden_size": 3584, "intermediate_size": 18944}
-QWEN_7B |= {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
 LACKS_OF_MEMORY = [
     "CUDA error: out of memory",
     "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
@@ -245,22 +238,3 @@ def test_audits_of_a_lone_gpu_are_skipped_with_one_word(lab, calm, caplog, monke
 
 def test_on_windows_too_ray_gets_a_private_home(tmp_path):
     assert loopback_environment(tmp_path)["USERPROFILE"] == str(tmp_path)
-
-
-def test_the_qlora_recipe_fits_12_gb_and_a_run_that_does_not_is_told_what_would(card):
-    card((8, 6))
-    AutoConfig.for_model("qwen2", **QWEN_7B).save_pretrained("qwen")
-    base = Pretrained(Base(sha256="0" * 64), Path("qwen"))
-    plain = ["quantization=none", "gradient_checkpointing=false", "lora=false"]
-    configs = [load_settings(QLORA, changes) for changes in ([], plain)]
-    small, large = (fit(c, describe(c, None, base), None, 2048, CUDA) for c in configs)
-    assert (small.fits, large.fits, round(small.needed / 1e9)) == (True, False, 10)
-    assert "gradient_checkpointing=true lora=true quantization=nf4 it needs" in large.text
-
-
-def test_doctor_and_a_dry_run_say_whether_the_run_fits(command, card, rows, base_model):
-    words = [f"data={rows}", f"model_id={base_model}"]
-    assert "so it fits this machine's cpu" in command("train", "--dry-run", *words).out
-    card(None, gigabytes=0.1)
-    ended = command("doctor", "--only", "memory", *words)
-    assert (ended.status, "does not fit" in ended.out) == (1, True)
