@@ -19,11 +19,18 @@ from platformdirs import user_data_dir
 from cloud_agents.errors import CloudAgentsError
 
 CGROUP = Path("/sys/fs/cgroup")
+# Versions 2 and 1: the folder, the files of the limit and the usage, and the statistics' prefix.
+CGROUP_MEMORY = (
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+)
 STATUS = Path("/proc/self/status")
 LOCAL_CPU_AGENTS = 2
 LEAST_ADDRESS_SPACE = 3 * 10**9
 M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_ARENA_MAX = -1, -3, -8
 KEPT_BLOCK, MADV_PAGEOUT = 2**30, 21
+# Aligning a tensor leaves slivers beside it. In these caches they never rejoin its freed block.
+NO_SLIVERS = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0"
 _KEEPS_MEMORY = threading.Event()
 
 
@@ -44,6 +51,18 @@ def memory(cgroup: Path = CGROUP) -> int:
     """Return the bytes of memory that this process may use."""
     limits = _numbers(cgroup / "memory.max") + _numbers(cgroup / "memory/memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *limits])
+
+
+def free_memory(cgroup: Path = CGROUP) -> int:
+    """Return the bytes that a new process could have now. Cached files give way to it."""
+    rooms = [psutil.virtual_memory().available]
+    for folder, limit, usage, prefix in CGROUP_MEMORY:
+        rooms += _numbers((place := cgroup / folder) / limit)
+        with suppress(OSError, IndexError, KeyError):
+            counts = dict(map(str.split, (place / "memory.stat").read_text().splitlines()))
+            cached = sum(int(counts[f"{prefix}{kind}_file"]) for kind in ("active", "inactive"))
+            rooms.append(_numbers(place / limit)[0] - _numbers(place / usage)[0] + cached)
+    return max(0, min(rooms))
 
 
 def require_address_space() -> None:
@@ -109,6 +128,18 @@ def keep_freed_memory() -> None:
         libc.mallopt(M_MMAP_THRESHOLD, KEPT_BLOCK)
         libc.mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         _KEEPS_MEMORY.set()
+
+
+def compact_heap_environment() -> dict[str, str]:
+    """Return what an agent's environment still lacks for a heap with few holes.
+
+    Without it, a pass on a CPU takes up to twice its tensors' memory. glibc reads it only as a
+    process starts. The user's own tunables come last, so they hold.
+    """
+    given = os.environ.get("GLIBC_TUNABLES", "")
+    if NO_SLIVERS in given or not _glibc():
+        return {}
+    return {"GLIBC_TUNABLES": f"{NO_SLIVERS}:{given}".rstrip(":")}
 
 
 @contextmanager
