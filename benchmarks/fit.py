@@ -1,12 +1,10 @@
-"""What fits: long rows, a base in NF4, the export, and the estimate of --dry-run."""
+"""What fits: long rows, a base in NF4, and the export."""
 
-import re
-import subprocess
 import time
 from pathlib import Path
 
 import torch
-from harness import COMMAND, MB, Config, Run, chat, llama, peak, run_parts, saved, tiny
+from harness import MB, Config, Run, chat, llama, peak, run_parts, saved, tiny
 from peft import PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
@@ -48,20 +46,6 @@ def quantised(data: Path, folder: Path) -> None:
         )
 
 
-def estimates(data: Path, folder: Path) -> None:
-    runs = {
-        "3M in full": llama(data, 4, 256, 688) | {"max_length": 128, "batch_size": 16},
-        "25M in full": llama(data, 8, 512, 1376, 8) | {"max_length": 512, "batch_size": 4},
-        "135M with LoRA": chat(data)
-        | {"data": str(data / "tinyshakespeare.txt"), "max_length": 192},
-    }
-    for name, config in runs.items():
-        agent, _ = peaks(config, place := folder / name)
-        dry = [*COMMAND, "train", "--dry-run", "--config", str(place / "config.yaml")]
-        said = subprocess.check_output(dry, text=True, stderr=subprocess.DEVNULL)
-        print(f"{name}: {agent:.0f} MB, estimated {re.findall('up to about (.*?),', said)[0]}")
-
-
 def quality(data: Path, folder: Path) -> None:
     """SmolLM2 over NF4: one agent against two, and our loss against plain PEFT's."""
     config = chat(data) | {"data": str(Path(__file__).parents[1] / "config/data/reminders.jsonl")}
@@ -91,4 +75,4 @@ def quality(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, long_row, quantised, estimates, quality)
+    run_parts(__doc__, long_row, quantised, quality)
