@@ -1,6 +1,6 @@
 """The estimate of --dry-run against a real agent's peak, for many families. A miss exits with 1.
 
-The models are random and narrow, so that activations or the cache make up much of a quick run.
+Most models are random and narrow, so that activations or the cache make up much of a quick run.
 """
 
 import argparse
@@ -20,6 +20,7 @@ from cloud_agents.checkpoints.journal import LEDGER, read_journal
 from cloud_agents.data import load_tokenizer
 
 LOWEST, HIGHEST = 0.95, 1.15
+RELEASED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SHAPE = {"num_hidden_layers": 6, "hidden_size": 256, "intermediate_size": 1024, "head_dim": 64}
 SHAPE |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 4096}
 SHAPE |= {"bos_token_id": None, "eos_token_id": 0, "pad_token_id": None}
@@ -58,6 +59,12 @@ CASES: dict[str, tuple[str, Config, Config]] = {
         {"num_key_value_heads": 4, "head_dim": 128, "intermediate_size": 256},
         GRPO | {"grpo": {"num_generations": 32}, "max_length": 512},
     ),
+    "SmolLM2-135M": (RELEASED, {}, {"max_length": 256}),
+    "SmolLM2-135M, GRPO": (
+        RELEASED,
+        {},
+        GRPO | {"grpo": {"num_generations": 8}, "max_length": 256, "max_new_tokens": 64},
+    ),
 }
 
 
@@ -65,11 +72,12 @@ def settings_of(name: str, folder: Path) -> Config:
     """Write the case's model, in bf16 as on the Hub, and rows of nearly the full length."""
     family, shape, own = CASES[name]
     config = {"lora": True, "max_length": 1024, "batch_size": 4, "max_steps": 2} | own
-    torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | shape))
-    logging.disable_progress_bar()
-    model.bfloat16().save_pretrained(folder / "model")
-    load_tokenizer("bytes").save_pretrained(folder / "model")
+    if family != RELEASED:
+        torch.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **SHAPE | shape))
+        logging.disable_progress_bar()
+        model.bfloat16().save_pretrained(folder / "model")
+        load_tokenizer("bytes").save_pretrained(folder / "model")
     random, length = np.random.default_rng(0), config["max_length"]
     column, length = ("prompt", length - 64) if "rewards" in config else ("text", length - 1)
     sizes = random.integers(length - 16, length, 64)
@@ -77,7 +85,7 @@ def settings_of(name: str, folder: Path) -> Config:
     (folder / "rows.jsonl").write_text("".join(json.dumps({column: t}) + "\n" for t in texts))
     (folder / "rewards.py").write_text(REWARD)
     return config | {
-        "model_id": str(folder / "model"),
+        "model_id": RELEASED if family == RELEASED else str(folder / "model"),
         "data": str(folder / "rows.jsonl"),
         "global_batch_size": config["batch_size"],
         "eval_fraction": 0,

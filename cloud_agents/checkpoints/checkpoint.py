@@ -18,7 +18,7 @@ from cloud_agents.errors import CloudAgentsError, ConfigError, DamagedError, Dis
 from cloud_agents.system import machine
 from cloud_agents.tensor_ops import TensorOps
 
-FORMAT = 1
+FORMAT = 2  # Format 1 has no `left_out` in its recipe, and is read as if that were empty.
 PRIVATE_SETTINGS = {
     name for name in Settings.model_fields if name.startswith(("couchdb_", "ray_"))
 } | {"pool"}

@@ -32,6 +32,8 @@ def interrupt(number: int) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> NoReturn:
     if argv is None:
         _hide_token()
+        if sys.argv[1:2] == ["agent"] and (heap := machine.compact_heap_environment()):
+            os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], os.environ | heap)
     quieten()
     user_code.abandon = _exit_with
     on_stop_signals(interrupt)

@@ -49,12 +49,9 @@ class ModelSource(BaseModel):
     adapter: Path | None = None
     chat_template: str | None = None
     vocab_size: int
-    width: int
-    layers: int
     frozen_weights: int
     quantised_weights: int = 0
     stored_weights: int = 0
-    mlp: int = 0
 
     @property
     def trained_weights(self) -> int:
@@ -153,11 +150,8 @@ def describe(
         folder=folder,
         adapter=adapter.folder if adapter else None,
         vocab_size=text.vocab_size,
-        width=network.model.get_input_embeddings().weight.shape[-1],
-        layers=getattr(text, "num_hidden_layers", 1),
         frozen_weights=frozen,
         quantised_weights=sum(plain.get_parameter(name).numel() for name in quantised),
-        mlp=mlp if isinstance(mlp := getattr(text, "intermediate_size", 0), int) else 0,
     )
 
 

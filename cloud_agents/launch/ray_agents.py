@@ -57,6 +57,7 @@ class RayAgents:
         short = "/tmp" if len(tempfile.gettempdir()) > 20 and os.name == "posix" else None
         self._home = Path(tempfile.mkdtemp(prefix="ca-", dir=short))
         env = {**os.environ, "RAY_USAGE_STATS_ENABLED": "0", "MALLOC_ARENA_MAX": "1"}
+        env |= machine.compact_heap_environment()
         if address is None:
             env |= loopback_environment(self._home)
             env.pop("RAY_ADDRESS", None)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from transformers import AutoConfig
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.shards.files import ShardBytes, assemble, by_layer
@@ -51,7 +52,7 @@ def written(layers, count, folder):
 def test_every_tensor_lands_in_exactly_one_shard_and_comes_back(family, rows, tmp_path):
     checkpoint = checkpoint_of(tmp_path / "base", rows, family, compression="int8")
     layers = by_layer(checkpoint, {"metrics.jsonl": b"{}"})
-    assert len(layers) == checkpoint.fingerprint.source.layers + 2
+    assert len(layers) == AutoConfig.from_pretrained(tmp_path / "base").num_hidden_layers + 2
     for count in range(1, len(layers) + 1):
         paths = written(layers, count, tmp_path)
         names = Counter(name for path in paths for name in load_file(path))
