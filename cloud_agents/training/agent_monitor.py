@@ -36,7 +36,7 @@ class AgentMonitor:
         self._launch, self._source, self._term, self._areas = launch, source, term, areas
         self._waiting = self._base_sent = False
         self._told_of_loading: set[str] = set()
-        self._advice: set[str] = set()
+        self._advice: dict[str, str] = {}
 
     def watch(self, roster: Roster) -> None:
         if roster.liveness.looked_at is None:
@@ -54,10 +54,12 @@ class AgentMonitor:
             self._without_agents(roster)
 
     def _pass_on_advice(self, members: list[Member]) -> None:
+        """Show each agent's first advice, unless another has given the same."""
         for member in members:
-            if (text := member.heartbeat and member.heartbeat.advice) and text not in self._advice:
-                self._advice.add(text)
-                log.warning("%s: %s", member.id, text)
+            if text := member.heartbeat and member.heartbeat.advice:
+                if member.id not in self._advice and text not in self._advice.values():
+                    log.warning("%s: %s", member.id, text)
+                self._advice.setdefault(member.id, text)
 
     def _tell_of_long_loads(self, roster: Roster, loading: list[Member]) -> None:
         for member in loading:

@@ -133,7 +133,7 @@ def test_shards_of_a_later_format_are_not_taken_for_none(lab, holders, monkeypat
     run.result(120)
     burn_down(lab, run)
     monkeypatch.setattr("cloud_agents.checkpoints.shards.holders.SHARD_FORMAT", 0)
-    with pytest.raises(ConfigError, match="format 1: upgrade"):
+    with pytest.raises(ConfigError, match="format 2: upgrade"):
         lab.train(max_steps=2, **REPLICATED)
 
 

@@ -236,5 +236,13 @@ def test_audits_of_a_lone_gpu_are_skipped_with_one_word(lab, calm, caplog, monke
     assert caplog.text.count("Audits are skipped") == 1
 
 
+def test_advice_that_two_agents_give_reaches_the_user_of_train_once(lab, caplog, monkeypatch):
+    monkeypatch.setattr(Replica, "advice", "pip install faster")
+    lab.add_agents(2, meddle=lab.until_all_have_worked(2))
+    lab.train(max_steps=2)
+    shown = [each for each in caplog.records if each.name.endswith("agent_monitor")]
+    assert sum("pip install faster" in each.message for each in shown) == 1
+
+
 def test_on_windows_too_ray_gets_a_private_home(tmp_path):
     assert loopback_environment(tmp_path)["USERPROFILE"] == str(tmp_path)
