@@ -1,44 +1,46 @@
-"""Ollama's `Modelfile`. Its templates are Go's, so the model's own is found out by trying it."""
+"""Ollama's `Modelfile`, which has it ask and answer as the run's evaluations did."""
 
-import re
-from collections.abc import Sequence
+import logging
 
+from cloud_agents.checkpoints.gguf.family import Family
+from cloud_agents.checkpoints.gguf.go_template import go_template, quoted
+from cloud_agents.checkpoints.gguf.layout import Layout, ToolLayout
 from cloud_agents.data import Encoder
-from cloud_agents.data.conversation import ASSISTANT, SYSTEM, USER, Conversation, Turn
 
-MARK = "zq0text0qz"
+log = logging.getLogger(__name__)
 
-
-def modelfile(encoder: Encoder, start: str, context: int) -> str:
-    """Return its text. `start` is the token that Ollama itself puts before every prompt."""
-    system = _literal(f"{encoder.system}\n\n") if encoder.system else ""
-    template = _template(encoder, start) if encoder.has_template else system + "{{ .Prompt }}"
-    return (
-        f'FROM ./model.gguf\nTEMPLATE """{template}"""\nPARAMETER repeat_penalty 1\n'
-        f"PARAMETER num_ctx {context}\n# Written by cloud-agents.\n"
-    )
+CONTEXT = 4096
 
 
-def _template(encoder: Encoder, start: str) -> str:
-    def between(roles: Sequence[str]) -> list[str]:
-        """Return what the template writes around these turns' texts."""
-        text = encoder.request(Conversation([Turn(role, MARK) for role in roles]))
-        return [_literal(piece) for piece in text.removeprefix(start).split(MARK)]
+class Modelfile:
+    """`start` is the token that the tokenizer puts before every prompt, if any."""
 
-    prefix, to_answer, to_user, request = between([USER, ASSISTANT, USER])
-    with_system = "{{ .System }}".join(between([SYSTEM, USER])[:-1])
-    is_last = "eq (len (slice $.Messages $i)) 1"
-    return (
-        f"{{{{ if .System }}}}{with_system}{{{{ else }}}}{prefix}{{{{ end }}}}"
-        "{{ range $i, $turn := .Messages }}"
-        '{{ if eq $turn.Role "user" }}{{ $turn.Content }}'
-        f"{{{{ if {is_last} }}}}{request}{{{{ else }}}}{to_answer}{{{{ end }}}}"
-        '{{ else if eq $turn.Role "assistant" }}{{ $turn.Content }}'
-        f"{{{{ if not ({is_last}) }}}}{to_user}{{{{ end }}}}{{{{ end }}}}{{{{ end }}}}"
-    )
+    def __init__(self, encoder: Encoder, family: Family, start: str) -> None:
+        self._encoder, self._family, self._start = encoder, family, start
+        self.needs_start_added = bool(start)
 
+    def text(self) -> str:
+        template, more = self._template()
+        lines = [
+            "FROM ./model.gguf",
+            f'TEMPLATE """{template}"""',
+            *more,
+            "PARAMETER temperature 0",
+            "PARAMETER repeat_penalty 1",
+            f"PARAMETER num_ctx {min(CONTEXT, self._family.context)}",
+            "# Written by cloud-agents.",
+        ]
+        return "\n".join(lines) + "\n"
 
-def _literal(text: str) -> str:
-    """Quote the text, so that nothing in it can end the template or be one of its actions."""
-    escaped = re.sub(r'["\\\x00-\x1f\x7f]', lambda found: f"\\x{ord(found[0]):02x}", text)
-    return f'{{{{ "{escaped}" }}}}'
+    def _template(self) -> tuple[str, list[str]]:
+        encoder = self._encoder
+        if not encoder.has_template:
+            system = f"{{{{ {quoted(encoder.system + chr(10) * 2)} }}}}" if encoder.system else ""
+            return system + "{{ .Prompt }}", []
+        layout = ToolLayout.if_regular(encoder, self._start)
+        if layout and layout.has_json_arguments:
+            return go_template(layout), []
+        if layout and layout.joins["user>name"].endswith("<tool_call>\n<function="):
+            thinks = layout.joins["user>end"].endswith("<think>\n")
+            return go_template(layout), [f"PARSER {'qwen3.5' if thinks else 'qwen3-coder'}"]
+        return go_template(Layout(encoder, self._start)), []

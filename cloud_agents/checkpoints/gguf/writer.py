@@ -4,8 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from functools import partial
-from typing import Any
 
 import gguf
 import numpy as np
@@ -13,8 +11,9 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from cloud_agents.checkpoints.export import Export
-from cloud_agents.checkpoints.gguf.families import Family, unknown
-from cloud_agents.checkpoints.gguf.modelfile import modelfile
+from cloud_agents.checkpoints.gguf.families import family_of, refused
+from cloud_agents.checkpoints.gguf.family import Family
+from cloud_agents.checkpoints.gguf.modelfile import Modelfile
 from cloud_agents.checkpoints.gguf.vocabulary import Vocabulary
 from cloud_agents.engine.lazy import Lazy
 from cloud_agents.errors import ConfigError
@@ -24,47 +23,57 @@ from cloud_agents.system.ownership import OwnFiles
 
 MODEL, MODELFILE = "model.gguf", "Modelfile"
 VALUES_AT_ONCE = 2**21
-OLLAMA_CONTEXT = 4096
-# The files of Gemma 3 with vision have the text model under a name of its own.
-NOT_TEXT = re.compile(r"(model\.)?(vision_tower|multi_modal_projector)\.|.*\.inv_freq")
 SUFFIXES = (".weight", ".bias")
-TABLES = ("token_embd.weight", "output.weight")
+TABLES = re.compile(r"(token_embd|output|per_layer_token_embd|per_layer_model_proj)\.weight")
+# These are small and sensitive: the routers, and a recurrent layer's own few weights.
+IN_FP32 = re.compile(r"blk\.\d+\.(ffn_gate_inp|ssm_(a|d|alpha|beta|conv1d|norm))\b")
+# For a model with such a name, llama.cpp changes the tokenizer to Phi-3's, or fails to load it.
+PHI_3 = re.compile(r"(?<=phi)-?(?=3)", re.IGNORECASE)
 
 
 def write_gguf(export: Export, kind: str, name: str, own: OwnFiles) -> None:
     """Write it and a Modelfile. What llama.cpp could not run is refused before any file is made."""
-    config, wanted = export.config.get_text_config(), Type[kind.upper()]
-    family, vocabulary = Family(config), Vocabulary(export, config.vocab_size)
-    tensors = dict(_tensors(export, family, config))
-    context = min(OLLAMA_CONTEXT, config.max_position_embeddings)
-    text = modelfile(export.encoder, vocabulary.start_token(), context)
+    family, wanted = family_of(export.config, export.tokenizer), Type[kind.upper()]
+    vocabulary = Vocabulary(export, family.config.vocab_size)
+    tensors = dict(_tensors(export, family))
+    modelfile = Modelfile(export.encoder, family, vocabulary.start_token())
+    text = modelfile.text()
     with (
         own.writing(own.root / MODEL) as written,
         atomic_large_file(written) as path,
         closing(gguf.GGUFWriter(path, family.name)) as writer,
     ):
-        writer.add_name(name)
+        writer.add_name(PHI_3.sub("_", name))
         writer.add_file_type(gguf.LlamaFileType[f"MOSTLY_{wanted.name}"])
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-        family.describe(writer)
-        vocabulary.describe(writer)
+        writer.add_sampling_temp(0)  # A run's evaluations are greedy.
+        _describe(writer, family)
+        vocabulary.describe(writer, adds_start=modelfile.needs_start_added)
         _write(writer, tensors, wanted)
     own.write(own.root / MODELFILE, text.encode())
 
 
-def _tensors(export: Export, family: Family, config: Any) -> Iterator[tuple[str, Lazy]]:
+def _describe(writer: gguf.GGUFWriter, family: Family) -> None:
+    for key, value in family.metadata().items():
+        if value is not None:
+            typed = gguf.RopeScalingType(value) if key == "rope_scaling_type" else value
+            getattr(writer, f"add_{key}")(typed)
+    for key, value in family.ollama_metadata().items():
+        add = writer.add_bool if isinstance(value, bool) else writer.add_float32
+        add(f"{family.name}.{key}", value)
+
+
+def _tensors(export: Export, family: Family) -> Iterator[tuple[str, Lazy]]:
     architecture = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
-    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
-    if (factors := family.rope_factors()) is not None:
-        yield "rope_freqs.weight", Lazy.from_tensor(factors)
-    for stored, tensor in export.text_tensors().items():
-        name = stored.replace("language_model.", "")
-        if NOT_TEXT.match(name) or (name == "lm_head.weight" and config.tie_word_embeddings):
-            continue
-        theirs = names.get_name(name, SUFFIXES) or names.get_name(f"model.{name}", SUFFIXES)
-        if theirs is None:
-            raise unknown(f"the tensor {stored}")
-        yield theirs, tensor.then(partial(family.converted, name))
+    names = gguf.get_tensor_name_map(architecture, family.config.num_hidden_layers)
+    for name, factors in family.rope_tensors().items():
+        yield name, Lazy.from_tensor(factors)
+    for stored, whole in export.text_tensors().items():
+        for name, tensor in family.tensors(stored, whole):
+            theirs = name if name.startswith("blk.") else names.get_name(name, SUFFIXES)
+            if theirs is None:
+                raise refused(f"--gguf does not know the tensor {stored}.")
+            yield theirs, tensor
 
 
 def _write(writer: gguf.GGUFWriter, tensors: dict[str, Lazy], wanted: Type) -> None:
@@ -84,18 +93,20 @@ def _write(writer: gguf.GGUFWriter, tensors: dict[str, Lazy], wanted: Type) -> N
 
 def _type_of(name: str, tensor: Lazy, wanted: Type) -> Type:
     """Vectors stay in fp32, and the tables of tokens in at least 8 bits, as in llama.cpp's."""
-    if len(tensor.shape) == 1:
+    if len(tensor.shape) == 1 or IN_FP32.match(name):
         return Type.F32
-    if tensor.shape[1] % gguf.GGML_QUANT_SIZES[wanted][0]:
+    if tensor.shape[-1] % gguf.GGML_QUANT_SIZES[wanted][0]:
         return Type.F16
-    return Type.Q8_0 if name in TABLES and wanted == Type.Q4_0 else wanted
+    return Type.Q8_0 if TABLES.fullmatch(name) and wanted == Type.Q4_0 else wanted
 
 
 def _coded(name: str, tensor: Lazy, kind: Type) -> np.ndarray:
-    values = tensor.read()
-    parts = []
-    for part in values.split(max(1, VALUES_AT_ONCE // values[0].numel())):
+    rows = tensor.read().reshape(-1, tensor.shape[-1])
+    coded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
+    step = max(1, VALUES_AT_ONCE // rows.shape[1])
+    for start in range(0, len(rows), step):
+        part = rows[start : start + step].float().contiguous()
         if kind == Type.F16 and part.abs().max() > torch.finfo(torch.float16).max:
             raise ConfigError(f"{name} has values that are too large for f16. Use --gguf q8_0.")
-        parts.append(gguf.quantize(part.float().numpy(), kind))
-    return np.concatenate(parts)
+        coded[start : start + step] = gguf.quantize(part.numpy(), kind).view(np.uint8)
+    return coded
