@@ -3,9 +3,11 @@
 import json
 import os
 import subprocess
+import sys
 from pathlib import Path
 
 import torch
+import yaml
 from export_models import FAMILIES, ORIGINAL, TEXTS, load_model, save_model
 from export_servers import Ollama, llama_server, ollama_server, post, require
 from harness import COMMAND
@@ -17,6 +19,11 @@ LIMIT = 0.01
 OLLAMA_LIMIT = 0.05  # Its cache of keys and values has half precision at best.
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 LONG = ("--ctx-size", "1024", "--override-kv", "phi3.context_length=int:1024")
+GEMMA_4_TEMPLATE = (
+    "{{ bos_token }}{% for turn in messages %}"
+    "{{ '<|turn>' + turn.role.replace('assistant', 'model') + '\\n' + turn.content + '<turn|>\\n' }}"
+    "{% endfor %}{{ '<|turn>model\\n' if add_generation_prompt else '' }}"
+)
 READ = """
 import json, sys, torch, transformers
 folder, texts = sys.argv[1], json.loads(sys.argv[2])
@@ -38,17 +45,31 @@ def families(data: Path, folder: Path) -> None:
         save_model(name, text, folder / name)
     rows = [{"prompt": line, "completion": line.upper()} for line in text.split("\n")[:9] if line]
     (folder / "rows.json").write_text(json.dumps(rows))
-    settings = "data=rows.json chat_template=chatml lora=true max_steps=1 max_length=200 agents=1"
-    settings += " learning_rate=0.01 warmup_steps=0 output_dir=o"
-    sweep = [*COMMAND, "sweep", f"model_id={','.join(FAMILIES)}", *settings.split()]
-    ended = subprocess.run(sweep, cwd=folder, capture_output=True, text=True)
-    require(ended.returncode == 0, ended.stdout, ended.stderr)
+    (folder / "gemma4.jinja").write_text(GEMMA_4_TEMPLATE)
+    gemma_4 = [name for name in FAMILIES if name.startswith("gemma4")]
+    sweep(folder, [name for name in FAMILIES if name not in gemma_4], chat_template="chatml")
+    sweep(folder, gemma_4, chat_template="gemma4.jinja", special_tokens=["<|turn>", "<turn|>"])
     with ollama_server(folder) as ollama:
         for name in FAMILIES:
-            (run,) = folder.glob(f"o/*={name}")
+            (run,) = folder.glob(f"runs-*/*{name}")
             cloud_agents.export(run / "gguf", gguf=True, output_dir=run)
             print(f"{name}: {compared(name, run, text, ollama)}")
             print(f"  {under_transformers_4(run / 'model')}")
+
+
+def sweep(folder: Path, names: list[str], **more: object) -> None:
+    settings = {"data": "rows.json", "lora": True, "system_prompt": "Shout.", "max_length": 200}
+    settings |= {"max_steps": 1, "learning_rate": 0.01, "warmup_steps": 0, "agents": 1}
+    (folder / "config.yaml").write_text(yaml.safe_dump(settings | more))
+    words = [
+        "--config",
+        "config.yaml",
+        f"model_id={','.join(names)}",
+        f"output_dir=runs-{names[0]}",
+    ]
+    ended = subprocess.run([*COMMAND, "sweep", *words], cwd=folder, capture_output=True, text=True)
+    if ended.returncode:
+        sys.exit(ended.stdout + ended.stderr)
 
 
 def compared(name: str, run: Path, text: str, ollama: Ollama) -> str:
@@ -60,6 +81,9 @@ def compared(name: str, run: Path, text: str, ollama: Ollama) -> str:
         gap = max(gap, llama_cpp_gap(run, model, tokenizer, [text[:1000]], *LONG))
     require(gap < LIMIT, name, gap)
     ollama.load(name, run / "gguf")
+    if FAMILIES[name][0].startswith(("gemma3", "gemma4")):
+        # Ollama runs these with code of its own, whose sliding window is one token wider.
+        model.config.get_text_config().sliding_window += 1
     in_ollama = ollama_gap(ollama, model, tokenizer, texts)
     require(in_ollama < OLLAMA_LIMIT, name, "Ollama", in_ollama)
     return f"the same tokens, and log-probabilities within {gap:.4f}; in Ollama {in_ollama:.4f}"
@@ -88,19 +112,11 @@ def ollama_gap(ollama: Ollama, model, tokenizer, texts: list[str]) -> float:
     """It tells no ids, so this compares the number of tokens, and the 20 highest chances."""
     gaps = []
     for text in texts:
-        prompt = tokenizer.apply_chat_template([{"role": "user", "content": text}], tokenize=False)
-        ids = tokenizer(prompt, add_special_tokens=False).input_ids
-        asked = {
-            "prompt": prompt,
-            "raw": True,
-            "format": "json",
-            "logprobs": True,
-            "top_logprobs": 20,
-        }
-        reply = ollama.ask("/api/generate", {"num_predict": 1}, **asked)
-        require(
-            reply["prompt_eval_count"] == len(ids), "Ollama", reply["prompt_eval_count"], len(ids)
-        )
+        messages = [{"role": "user", "content": text}]
+        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        asked = {"messages": messages, "format": "json", "logprobs": True, "top_logprobs": 20}
+        reply = ollama.ask("/api/chat", {"num_predict": 1}, **asked)
+        require((count := reply["prompt_eval_count"]) == len(ids), "Ollama", count, len(ids))
         theirs = torch.tensor([top["logprob"] for top in reply["logprobs"][0]["top_logprobs"]])
         ours = model(torch.tensor([ids])).logits[0, -1].log_softmax(0).topk(20).values
         gaps.append((theirs - ours).abs().max().item())

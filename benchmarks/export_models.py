@@ -52,7 +52,7 @@ BYTE_LEVEL = {
 WITH_START = ("prefixed", "spaces", "llama3", "tekken")
 
 SIZES = {"num_hidden_layers": 6, "hidden_size": 64, "intermediate_size": 96, "head_dim": 32}
-SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 1024}
+SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 4096}
 SIZES |= {"bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 0, "initializer_range": 0.12}
 TIED, NARROW = {"tie_word_embeddings": True}, {"head_dim": 16}
 
@@ -87,7 +87,8 @@ GEMMA_4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 GEMMA_4_MOE |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
 QWEN_3_5_SIZES = {
-    "layer_types": ["linear_attention", "linear_attention", "full_attention"] * 2,
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
@@ -181,6 +182,8 @@ def save_model(name: str, text: str, folder: Path) -> None:
             vector += 0.2 * torch.randn_like(vector)
         if key.endswith(("A_log", "dt_bias")):  # As they begin, a state is forgotten or never used.
             vector.normal_(-1, 1)
+        if "gemma4" in model_type and ".k_norm." in key:  # This is all that scales its attention.
+            vector *= 0.25
     model.save_pretrained(folder)
 
 
@@ -192,11 +195,11 @@ def load_model(folder: Path):
 
 def tokenizer_of(kind: str, text: str) -> PreTrainedTokenizerFast:
     """Train a small one that splits its text as the family's does."""
-    special = ["<unk>", "<s>", "</s>"]
+    special = ["<unk>", "<bos>", "<eos>"]
     core = (_byte_level if kind in BYTE_LEVEL else _sentencepiece)(kind, text, special)
     if kind in WITH_START:
-        core.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
-    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>")
+        core.post_processor = TemplateProcessing("<bos> $A", special_tokens=[("<bos>", 1)])
+    return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<bos>", eos_token="<eos>")
 
 
 def _byte_level(kind: str, text: str, special: list[str]) -> Tokenizer:

@@ -38,7 +38,7 @@ _TURNS = {
     "c": Turn(ASSISTANT, "", calls=(_CALL,)),
     "2": Turn(ASSISTANT, "", calls=(_CALL, _CALL)),
     "t": Turn(ASSISTANT, _mark("text"), calls=(_CALL,)),
-    "0": Turn(ASSISTANT, "", calls=(_CALL._replace(arguments={}),)),
+    "0": Turn(ASSISTANT, "", calls=(_CALL._replace(arguments={}),) * 2),
     "r": Turn(TOOL, _mark("result")),
 }
 
@@ -97,11 +97,11 @@ class ToolLayout(Layout):
             if sorted(head[1::2]) != [*(["system"] if has_system else []), "tool", "tool"]:
                 raise _IrregularError
             self.heads[has_system, True] = head
-        for letters in ("u", "uau", "ucrcr", "ucrcrau", "ucru"):
+        for letters in ("u", "uau", "ucrcr", "ucrcrau"):
             self._learn(letters)
-        # Not all templates take two calls at once, text beside a call, or a call without a result.
-        without_arguments = () if self.has_json_arguments else ("u0r", "u0u")
-        for letters in ("u2rr", "utrtr", "ucu", *without_arguments):
+        # Not all templates take two calls at once, text beside a call, or a user who cuts in.
+        without_arguments = () if self.has_json_arguments else ("u0rr", "u0u")
+        for letters in ("u2rr", "utrtr", "ucu", "ucru", *without_arguments):
             with suppress(TemplateRefusedError, _IrregularError):
                 self._learn(letters)
 

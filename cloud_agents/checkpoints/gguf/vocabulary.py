@@ -29,21 +29,27 @@ class Vocabulary:
         firsts = tokenizer("a")["input_ids"][0], encoder.prompt(ASKED)[0]
         return str(tokenizer.bos_token) if set(firsts) == {tokenizer.bos_token_id} else ""
 
-    def describe(self, writer: GGUFWriter, *, adds_start: bool) -> None:
+    def describe(self, writer: GGUFWriter) -> None:
         tokenizer, encoder = self._export.tokenizer, self._export.encoder
         prompt = encoder.request(ASKED) if encoder.has_template else ""
         merges = self._described["model"]["merges"]
         tokens, kinds = zip(*self._tokens(), strict=True)
-        writer.add_tokenizer_model("gpt2" if self._split else "llama")
+        start, is_gemma_4 = self.start_token(), writer.arch == "gemma4" and not self._split
+        has_prefix = self._splitting.has_space_prefix(prompt)
+        # Ollama writes Gemma 4's start token into the prompt, and must not add a second.
+        # For that family's own kind of tokenizer, llama.cpp adds one whatever the file says.
+        is_started = bool(is_gemma_4 and start and prompt.startswith(start) and not has_prefix)
+        writer.add_tokenizer_model("gpt2" if self._split else "gemma4" if is_started else "llama")
+        writer.add_add_bos_token(bool(start) and not is_started)
         writer.add_tokenizer_pre(self._split or "default")
         writer.add_token_list(tokens)
         writer.add_token_types(kinds)
-        if self._split or writer.arch == "gemma4":  # Ollama merges for Gemma 4 in any case.
+        if self._split or is_gemma_4:
             writer.add_token_merges([" ".join(pair) for pair in merges])
         if not self._split:  # llama.cpp first makes the token with the highest score.
             ranks = {"".join(pair): rank for rank, pair in reversed(list(enumerate(merges)))}
             writer.add_token_scores([-float(ranks.get(token, 1e9)) for token in tokens])
-            writer.add_add_space_prefix(self._splitting.has_space_prefix(prompt))
+            writer.add_add_space_prefix(has_prefix)
         places = writer.add_eos_token_id, writer.add_eot_token_id, writer.add_eom_token_id
         others = {
             writer.add_bos_token_id: tokenizer.bos_token_id,
@@ -53,7 +59,6 @@ class Vocabulary:
             if id is not None:
                 add(id)
         writer.add_array("tokenizer.ggml.eos_token_ids", self._ends)  # Ollama's own key.
-        writer.add_add_bos_token(adds_start)
         writer.add_add_eos_token(False)
         if encoder.has_template:
             writer.add_chat_template(tokenizer.get_chat_template())

@@ -13,7 +13,7 @@ from gguf import GGMLQuantizationType as Type
 from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.gguf.families import family_of, refused
 from cloud_agents.checkpoints.gguf.family import Family
-from cloud_agents.checkpoints.gguf.modelfile import Modelfile
+from cloud_agents.checkpoints.gguf.modelfile import modelfile
 from cloud_agents.checkpoints.gguf.vocabulary import Vocabulary
 from cloud_agents.engine.lazy import Lazy
 from cloud_agents.errors import ConfigError
@@ -36,8 +36,7 @@ def write_gguf(export: Export, kind: str, name: str, own: OwnFiles) -> None:
     family, wanted = family_of(export.config, export.tokenizer), Type[kind.upper()]
     vocabulary = Vocabulary(export, family.config.vocab_size)
     tensors = dict(_tensors(export, family))
-    modelfile = Modelfile(export.encoder, family, vocabulary.start_token())
-    text = modelfile.text()
+    text = modelfile(export.encoder, family, vocabulary.start_token())
     with (
         own.writing(own.root / MODEL) as written,
         atomic_large_file(written) as path,
@@ -48,7 +47,7 @@ def write_gguf(export: Export, kind: str, name: str, own: OwnFiles) -> None:
         writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
         writer.add_sampling_temp(0)  # A run's evaluations are greedy.
         _describe(writer, family)
-        vocabulary.describe(writer, adds_start=modelfile.needs_start_added)
+        vocabulary.describe(writer)
         _write(writer, tensors, wanted)
     own.write(own.root / MODELFILE, text.encode())
 
