@@ -1,7 +1,6 @@
 """Tuned models in a chat: their prompts, answers and tool calls in llama-server and in Ollama."""
 
 import json
-import os
 import re
 import subprocess
 from collections.abc import Iterator

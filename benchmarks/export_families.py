@@ -20,21 +20,20 @@ OLLAMA_LIMIT = 0.05  # Its cache of keys and values has half precision at best.
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 LONG = ("--ctx-size", "1024", "--override-kv", "phi3.context_length=int:1024")
 GEMMA_4_TEMPLATE = (
-    "{{ bos_token }}{% for turn in messages %}"
-    "{{ '<|turn>' + turn.role.replace('assistant', 'model') + '\\n' + turn.content + '<turn|>\\n' }}"
+    "{{ bos_token }}{% for turn in messages %}<|turn>{{ turn.role.replace('assistant', 'model') }}"
+    "{{ '\\n' + turn.content + '<turn|>\\n' }}"
     "{% endfor %}{{ '<|turn>model\\n' if add_generation_prompt else '' }}"
 )
 READ = """
 import json, sys, torch, transformers
-folder, texts = sys.argv[1], json.loads(sys.argv[2])
+folder, texts, tokens, logits = sys.argv[1], json.loads(sys.argv[2]), None, None
 config = json.load(open(folder + "/config.json"))
-if any(c["model_type"] not in transformers.CONFIG_MAPPING for c in (config, config.get("text_config", config))):
-    print(json.dumps([transformers.__version__, None, None]))
-    sys.exit()
-tokens = [transformers.AutoTokenizer.from_pretrained(folder)(text).input_ids for text in texts]
-kind = "ImageTextToText" if "text_config" in config else "CausalLM"
-model = getattr(transformers, "AutoModelFor" + kind).from_pretrained(folder, attn_implementation="eager")
-print(json.dumps([transformers.__version__, tokens, model(torch.tensor(tokens[:1])).logits.tolist()]))
+if config.get("text_config", config)["model_type"] in transformers.CONFIG_MAPPING:
+    tokens = transformers.AutoTokenizer.from_pretrained(folder)(texts).input_ids
+    kind = "AutoModelForImageTextToText" if "text_config" in config else "AutoModelForCausalLM"
+    model = getattr(transformers, kind).from_pretrained(folder, attn_implementation="eager")
+    logits = model(torch.tensor(tokens[:1])).logits.tolist()
+print(json.dumps([transformers.__version__, tokens, logits]))
 """
 
 
@@ -49,12 +48,13 @@ def families(data: Path, folder: Path) -> None:
     gemma_4 = [name for name in FAMILIES if name.startswith("gemma4")]
     sweep(folder, [name for name in FAMILIES if name not in gemma_4], chat_template="chatml")
     sweep(folder, gemma_4, chat_template="gemma4.jinja", special_tokens=["<|turn>", "<turn|>"])
+    runs = {name: next(folder.glob(f"runs-*/model_id-{name}")) for name in FAMILIES}
     with ollama_server(folder) as ollama:
-        for name in FAMILIES:
-            (run,) = folder.glob(f"runs-*/*{name}")
+        for name, run in runs.items():
             cloud_agents.export(run / "gguf", gguf=True, output_dir=run)
             print(f"{name}: {compared(name, run, text, ollama)}")
-            print(f"  {under_transformers_4(run / 'model')}")
+    for name, run in runs.items():
+        print(f"{name}: {under_transformers_4(run / 'model')}")
 
 
 def sweep(folder: Path, names: list[str], **more: object) -> None:

@@ -65,6 +65,11 @@ def by_layer(full: dict) -> dict:
     return {"rope_parameters": {"full_attention": full, "sliding_attention": rope()}}
 
 
+def layers(*kinds: str) -> dict:
+    """Models with experts or a recurrent state have few layers, since each magnifies rounding."""
+    return {"num_hidden_layers": len(kinds), "layer_types": list(kinds)}
+
+
 ORIGINAL = "original_max_position_embeddings"
 LLAMA_3 = rope("llama3", 5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
 YARN = rope("yarn", factor=32.0, beta_fast=4.0, beta_slow=0.5, mscale=1.0, mscale_all_dim=1.0)
@@ -75,7 +80,7 @@ WINDOWED = {"sliding_window": 8, "query_pre_attn_scalar": 32}
 GEMMA_3 = WINDOWED | by_layer(rope("linear", 1e5, factor=8.0))
 GEMMA_4 = NARROW | by_layer(rope("proportional", 1e2, partial_rotary_factor=0.25))
 GEMMA_4 |= {"global_head_dim": 32, "sliding_window": 8, "final_logit_softcapping": 3.0}
-GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"] * 3}
+GEMMA_4 |= layers(*["sliding_attention", "full_attention"] * 3)
 GEMMA_4_E = {
     "hidden_size_per_layer_input": 32,
     "num_kv_shared_layers": 2,
@@ -85,10 +90,9 @@ GEMMA_4_LARGE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 GEMMA_4_LARGE |= {"use_bidirectional_attention": "vision"}
 GEMMA_4_MOE = {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 GEMMA_4_MOE |= {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0}
+GEMMA_4_MOE |= layers("sliding_attention", "full_attention")
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 32}
-QWEN_3_5_SIZES = {
-    "num_hidden_layers": 3,
-    "layer_types": ["linear_attention", "linear_attention", "full_attention"],
+QWEN_3_5_SIZES = layers("linear_attention", "full_attention") | {
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
     "linear_num_key_heads": 2,
@@ -104,8 +108,8 @@ GRANITE_4 = GRANITE | {
     "num_local_experts": 0,
     "num_experts_per_tok": 0,
 }
-ATTENTION = {"layer_types": ["attention"] * 6, "position_embedding_type": "rope"}
-MAMBA = {"layer_types": ["mamba", "mamba", "attention"] * 2, "position_embedding_type": "nope"}
+ATTENTION = layers("attention", "attention") | {"position_embedding_type": "rope"}
+MAMBA = layers("mamba", "attention", "mamba") | {"position_embedding_type": "nope"}
 MAMBA |= {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
 GRANITE_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # The text model's type, its tokenizer's kind, and what else is particular to it.
@@ -119,7 +123,7 @@ FAMILIES = {
     "phi4-mini": ("phi3", "o200k", NARROW | TIED | {"rope_parameters": LONG_ROPE, ORIGINAL: 256}),
     "qwen2": ("qwen2", "qwen2", NARROW),
     "qwen3": ("qwen3", "qwen2", {"rope_parameters": rope(rope_theta=1e6)}),
-    "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | {"norm_topk_prob": True}),
+    "qwen3-moe": ("qwen3_moe", "qwen2", EXPERTS | {"norm_topk_prob": True, "num_hidden_layers": 2}),
     "qwen3.5": ("qwen3_5_text", "qwen3_5", QWEN_3_5_SIZES | TIED),
     "qwen3.5-moe": (
         "qwen3_5_moe_text",

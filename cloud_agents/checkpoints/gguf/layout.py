@@ -44,7 +44,11 @@ _TURNS = {
 
 
 class _IrregularError(Exception):
-    """The template leaves a slot out, moves it, or writes something else there each time."""
+    """The template writes what a layout cannot say, such as another text each time."""
+
+
+class _LeftOutError(_IrregularError):
+    """The template leaves a slot out, or moves it."""
 
 
 class Layout:
@@ -102,7 +106,7 @@ class ToolLayout(Layout):
         # Not all templates take two calls at once, text beside a call, or a user who cuts in.
         without_arguments = () if self.has_json_arguments else ("u0rr", "u0u")
         for letters in ("u2rr", "utrtr", "ucu", "ucru", *without_arguments):
-            with suppress(TemplateRefusedError, _IrregularError):
+            with suppress(TemplateRefusedError, _LeftOutError):
                 self._learn(letters)
 
     @classmethod
@@ -121,12 +125,10 @@ class ToolLayout(Layout):
         pieces = self._pieces(letters, tools=1)
         expected = [slot for letter in letters for slot in self._slots(_TURNS[letter])]
         if pieces[len(_head(pieces)) :: 2] != expected:
-            raise _IrregularError
-        joins = dict(self.joins)
+            raise _LeftOutError
         for name, text in _joins(pieces):
-            if joins.setdefault(name, text) != text:
+            if self.joins.setdefault(name, text) != text:
                 raise _IrregularError
-        self.joins = joins
 
     def _slots(self, turn: Turn) -> list[str]:
         slots = _SLOT.findall(turn.content)
