@@ -129,7 +129,7 @@ class Family:
 
 def transposed_rows(values: Tensor, sizes: tuple[int, int, int, int]) -> Tensor:
     """Reorder the rows: see them as an array of these sizes, and swap its middle two axes."""
-    return values.unflatten(0, sizes).transpose(1, 2).reshape(values.shape)
+    return torch.unflatten(values, 0, sizes).transpose(1, 2).reshape(values.shape)
 
 
 def plus_one(weight: Tensor) -> Tensor:

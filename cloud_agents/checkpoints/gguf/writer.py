@@ -58,8 +58,8 @@ def _describe(writer: gguf.GGUFWriter, family: Family) -> None:
             typed = gguf.RopeScalingType(value) if key == "rope_scaling_type" else value
             getattr(writer, f"add_{key}")(typed)
     for key, value in family.ollama_metadata().items():
-        add = writer.add_bool if isinstance(value, bool) else writer.add_float32
-        add(f"{family.name}.{key}", value)
+        kind = gguf.GGUFValueType["BOOL" if isinstance(value, bool) else "FLOAT32"]
+        writer.add_key_value(f"{family.name}.{key}", value, kind)
 
 
 def _tensors(export: Export, family: Family) -> Iterator[tuple[str, Lazy]]:
