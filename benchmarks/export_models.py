@@ -110,7 +110,7 @@ GRANITE_4 = GRANITE | {
 }
 ATTENTION = layers("attention", "attention") | {"position_embedding_type": "rope"}
 MAMBA = layers("mamba", "attention", "mamba") | {"position_embedding_type": "nope"}
-MAMBA |= {"mamba_n_heads": 8, "mamba_n_groups": 2, "mamba_d_state": 16, "mamba_chunk_size": 16}
+MAMBA |= {"mamba_n_heads": 8, "mamba_d_state": 16, "mamba_chunk_size": 16}
 GRANITE_EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2}
 # The text model's type, its tokenizer's kind, and what else is particular to it.
 FAMILIES = {
