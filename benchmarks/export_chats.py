@@ -114,19 +114,16 @@ def tools(data: Path, folder: Path) -> None:
         ollama.load("tools", folder / "f16")
         for messages, offered in chats():
             same_prompt(ollama, greedy.tokenizer, messages, offered)
-        calls = as_they_are = 0
+        calls = 0
         for row in rows:
-            messages, offered = row["messages"][:1], list(map(all_required, row["tools"]))
+            messages, offered = row["messages"][:1], row["tools"]
             same_prompt(ollama, greedy.tokenizer, messages, offered)
             text, length = greedy.answer(messages, offered)
             got = reply_of(ollama, messages, offered)
             require(got == (expected := (*parsed(text), length)), got, expected)
             calls += len(got[1])
-            expected = parsed(greedy.answer(messages, row["tools"])[0])
-            as_they_are += reply_of(ollama, messages, row["tools"])[:2] == expected
     require(calls > 0, "no call was made")
     print(f"{len(rows)} questions: transformers' prompts and answers, with {calls} tool calls")
-    print(f"without `required`, so with sorted parameters: the same answer to {as_they_are}")
 
 
 def same_prompt(ollama: Ollama, tokenizer, messages: list[dict], tools: list[dict] | None) -> None:
@@ -134,13 +131,6 @@ def same_prompt(ollama: Ollama, tokenizer, messages: list[dict], tools: list[dic
         messages, tools, add_generation_prompt=True, tokenize=False
     )
     require((theirs := ollama.prompt(messages=messages, tools=tools)) == ours, theirs, ours)
-
-
-def all_required(tool: dict) -> dict:
-    """Ollama forgets the order of a tool's parameters, and this list gives it back."""
-    function, schema = tool["function"], tool["function"]["parameters"]
-    required = schema | {"required": list(schema["properties"])}
-    return tool | {"function": function | {"parameters": required}}
 
 
 def parsed(text: str) -> tuple[str, list[dict]]:
