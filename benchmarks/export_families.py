@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 import cloud_agents
 
 LIMIT = 0.01
-OLLAMA_LIMIT = 0.05  # Its cache of keys and values has half precision at best.
+OLLAMA_LIMIT = 0.02  # Its cache of keys and values has half precision at best.
 EXACT = ("--cache-type-k", "f32", "--cache-type-v", "f32", "--flash-attn", "off")
 LONG = ("--ctx-size", "1024", "--override-kv", "phi3.context_length=int:1024")
 GEMMA_4_TEMPLATE = (

@@ -8,14 +8,14 @@ import subprocess
 import sys
 from pathlib import Path
 
-from export_chats import tools, tuned
-from export_families import families
-from export_models import tokenizer_of
-from harness import MB, Run, llama, run_parts, saved
-
 from cloud_agents.system.libraries import quieten
 
 quieten()
+
+from export_chats import tools, tuned  # noqa: E402
+from export_families import families  # noqa: E402
+from export_models import tokenizer_of  # noqa: E402
+from harness import MB, Run, llama, run_parts, saved  # noqa: E402
 
 PEAK = """
 import sys
