@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 import yaml
-from export_models import FAMILIES, ORIGINAL, TEXTS, load_model, save_model
+from export_models import FAMILIES, ORIGINAL, TEXTS, WITH_MARKS, load_model, save_model
 from export_servers import Ollama, llama_server, ollama_server, post, require
 from harness import COMMAND
 from transformers import AutoTokenizer
@@ -75,7 +75,7 @@ def sweep(folder: Path, names: list[str], **more: object) -> None:
 def compared(name: str, run: Path, text: str, ollama: Ollama) -> str:
     tokenizer, model = AutoTokenizer.from_pretrained(run / "model"), load_model(run / "model")
     texts = [*TEXTS, text[:200]]
-    gap = llama_cpp_gap(run, model, tokenizer, texts)
+    gap = llama_cpp_gap(run, model, tokenizer, texts + WITH_MARKS.get(FAMILIES[name][1], []))
     if "long_factor" in FAMILIES[name][2].get("rope_parameters", {}):
         require(len(tokenizer(text[:1000]).input_ids) > FAMILIES[name][2][ORIGINAL], name)
         gap = max(gap, llama_cpp_gap(run, model, tokenizer, [text[:1000]], *LONG))

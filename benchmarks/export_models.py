@@ -22,6 +22,8 @@ TEXTS = [
     "We'LL pay 12345 ducats,\n\n  my lord! It's getHTTPName at a.\n/b/c",
     "naïve Größe: 寿司 и хлеб 🙂\t<|im_end|>so",
 ]
+# Only its combining marks tell Qwen 3.5's way of splitting from Qwen 2's.
+WITH_MARKS = {"qwen3_5": ["नमस्ते दुनिया"]}
 # These are as the families' `tokenizer.json` have them.
 CL100K = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
@@ -72,7 +74,7 @@ def layers(*kinds: str) -> dict:
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA_3 = rope("llama3", 5e5, factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0)
-YARN = rope("yarn", factor=32.0, beta_fast=4.0, beta_slow=0.5, mscale=1.0, mscale_all_dim=1.0)
+YARN = rope("yarn", factor=32.0, beta_fast=1.5, beta_slow=0.25, mscale=1.0, mscale_all_dim=1.0)
 MINISTRAL = {"rope_parameters": YARN | {ORIGINAL: 32, "llama_4_scaling_beta": 0.3}}
 LONG_ROPE = rope("longrope", partial_rotary_factor=0.75, short_factor=[1, 1.2, 1.5, 2, 3, 4])
 LONG_ROPE |= {"long_factor": [2, 3, 5, 8, 13, 21], ORIGINAL: 256}
@@ -214,7 +216,9 @@ def _byte_level(kind: str, text: str, special: list[str]) -> Tokenizer:
     trainer = trainers.BpeTrainer(
         vocab_size=700, special_tokens=special, initial_alphabet=alphabet, show_progress=False
     )
-    core.train_from_iterator([*text.splitlines(), *[TEXTS[0]] * 99], trainer)
+    core.train_from_iterator(
+        [*text.splitlines(), *[TEXTS[0], *WITH_MARKS.get(kind, [])] * 99], trainer
+    )
     core.model.ignore_merges = ignore_merges
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=kind == "starcoder")
     core.pre_tokenizer = pre_tokenizers.Sequence([first, as_bytes])
