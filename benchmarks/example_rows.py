@@ -16,7 +16,7 @@ def listed(text: str) -> list[str]:
 
 def tool(name: str, description: str, **types: str) -> dict:
     properties = {key: {"type": kind} for key, kind in types.items()}
-    parameters = {"type": "object", "properties": properties}
+    parameters = {"type": "object", "properties": properties, "required": list(types)}
     return {
         "type": "function",
         "function": {"name": name, "description": description, "parameters": parameters},

@@ -83,7 +83,22 @@ def _model(config: Json) -> Json:
             "rope_local_base_freq": (by_layer.get("sliding_attention") or {}).get("rope_theta"),
             "rope_scaling": None if rope.get("rope_type", "default") == "default" else rope,
         }
+    older |= _of_the_type(config, rope)
     return config | {key: value for key, value in older.items() if value is not None}
+
+
+def _of_the_type(config: Json, rope: Json) -> Json:
+    """Return what version 4 spells otherwise for this type alone. It fails to load without it."""
+    match config.get("model_type"):
+        case "phi3" if rope.get("rope_type") == "longrope":
+            factors = {key: rope[key] for key in ("short_factor", "long_factor")}
+            return {"rope_scaling": {"type": "longrope", **factors}}
+        case "qwen3_moe":
+            return {"num_experts": config.get("num_local_experts")}
+        case "granitemoehybrid":
+            older = {"linear_attention": "mamba", "full_attention": "attention"}
+            return {"layer_types": [older.get(kind, kind) for kind in config["layer_types"]]}
+    return {}
 
 
 def _tokenizer(config: Json) -> Json:

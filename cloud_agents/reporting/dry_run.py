@@ -6,9 +6,11 @@ from typing import Any
 
 import yaml
 
+from cloud_agents.checkpoints.gguf.families import gguf_refusal
 from cloud_agents.config import Settings
 from cloud_agents.config.schema import OBJECTIVE_GROUPS
 from cloud_agents.data import Examples, render_example
+from cloud_agents.engine.architecture import config_of
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
 from cloud_agents.engine.source import ModelSource
@@ -54,6 +56,8 @@ def describe_run(
     yield f"bytes a step: {size(up)} up for each job, {size(down)} down to each agent"
     disk, each = disk_needed(config, plan, source), checkpoint_size(config, source)
     yield f"disk: up to {size(disk)}, in checkpoints of {size(each)} and the exported model"
+    refusal = gguf_refusal(config_of(source.recipe, source.folder), tokenizer)
+    yield f"export to GGUF: {f'no, since {refusal}' if refusal else 'yes'}"
 
     first = (render_example(corpus.train[row], tokenizer) for row in range(config.rows_together))
     yield "\n# The first example\n" + "\n\nrather than\n\n".join(first) + "\n"

@@ -14,6 +14,7 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
+from cloud_agents.checkpoints.portable import save_config
 from cloud_agents.config import load_settings
 from cloud_agents.device_check.families import (
     FAMILIES,
@@ -174,6 +175,27 @@ def test_experts_in_one_tensor_count_whole_under_nf4(run_settings):
     source = load_run(load_settings(settings | {"quantization": "nf4"})).fingerprint.source
     attention = [t for key, t in weights(base).items() if key.endswith("_proj.weight")]
     assert source.quantised_weights == sum(map(torch.numel, attention))
+
+
+def test_a_dry_run_names_what_is_left_out_and_whether_gguf_takes_the_model(command, rows):
+    save_tokenizer(base := base_of("granitemoehybrid"))
+    said = command("train", "--dry-run", f"data={rows}", f"model_id={base}", "lora=true").out
+    assert "left as they are: model.layers.*.mamba.out_proj" in said
+    assert "export to GGUF: yes" in said
+    said = command("train", "--dry-run", f"data={rows}", f"model_id={base_of('gpt_oss')}").out
+    assert "export to GGUF: no, since --gguf does not know the architecture gpt_oss" in said
+
+
+@pytest.mark.parametrize(
+    ("family", "older"),
+    [
+        ("qwen3_moe", {"num_experts": 4}),
+        ("granitemoehybrid", {"layer_types": ["mamba", "attention"]}),
+    ],
+)
+def test_a_config_has_the_names_that_transformers_4_reads(family, older):
+    save_config(AutoConfig.for_model(family, **FAMILIES[family]), Path())
+    assert older.items() <= read("config.json").items()
 
 
 @pytest.fixture

@@ -166,7 +166,7 @@ def test_a_gguf_export_replaces_only_that_of_its_own_run(tunable, command):
     assert (ended.status, "model.gguf, Modelfile" in ended.err) == (2, True)
     assert files_in("out") == second
     modelfile = second[Path("out/Modelfile")].replace(b"# Written by cloud-agents.\n", b"")
-    plant("released/Modelfile", modelfile)
+    plant("released/Modelfile", modelfile.replace(b"PARAMETER temperature 0\n", b""))
     plant("released/model.gguf", second[Path("out/model.gguf")])
     assert command("export", "output_dir=other", "--gguf", "--to", "released").status == 2
     assert command("export", *tunable, "--gguf", "--to", "released").status == 0
