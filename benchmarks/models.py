@@ -29,11 +29,10 @@ from cloud_agents.device_check.families import (
     TOKENS,
     export_gaps,
     save_random,
-    whole_class,
 )
 from cloud_agents.device_check.trials import Trial, Trials
 from cloud_agents.engine import nf4
-from cloud_agents.engine.architecture import auto_class
+from cloud_agents.engine.architecture import auto_class, whole_class
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import CPU
 from cloud_agents.engine.packing import can_pack
@@ -125,9 +124,9 @@ def compared(trial: Trial, base: str, config: Any) -> str:
 def answered(trial: Trial, config: Any) -> str:
     """Compare a greedy answer with the exported model's, if transformers can generate with it."""
     merged = auto_class(config).from_pretrained(trial.config.output_dir / "model")
-    greedy = {"max_new_tokens": 4, "do_sample": False, "eos_token_id": 0, "use_cache": True}
+    merged.generation_config = transformers.GenerationConfig(max_new_tokens=4, eos_token_id=0)
     try:
-        theirs = merged.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), **greedy)
+        theirs = merged.generate(TOKENS, attention_mask=torch.ones_like(TOKENS), use_cache=True)
     except Exception:
         return "ok: transformers cannot generate with it"
     replica = trial.coordinator.loaded.fingerprint.source.replica(CPU, 1, Recorder(Loss))

@@ -40,6 +40,9 @@ ALTERNATING = ["sliding_attention", "full_attention"] * 2
 ROPE = {"rope_type": "default", "rope_theta": 1e4}
 PARTICULAR: dict[str, dict[str, Any]] = {
     "bailing_hybrid": {"num_expert_group": 1},
+    "bamba": {"attn_layer_indices": [1]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"] * 2},
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
     "cohere_compass_text": {
         "rope_parameters": {"full_attention": ROPE | {"mrope_section": [3, 3, 2]}}
     },

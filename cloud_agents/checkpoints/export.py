@@ -83,7 +83,7 @@ def _write_configs(
     config = config_of(recipe, base)
     generation, text = generation_config(config, base, ends), config.get_text_config()
     _set_dtype(config, dtype)
-    if not base:  # Otherwise the files are the base's, with all their tensors.
+    if not (base and (recipe.lora or text is not config)):  # Otherwise the base's class holds.
         config.architectures = [auto_class(config)._model_mapping[type(config)].__name__]
     if ends and ends[0] != getattr(text, "eos_token_id", None):
         text.eos_token_id = ends[0]

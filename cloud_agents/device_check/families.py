@@ -8,7 +8,7 @@ import transformers
 from safetensors.torch import load_file
 
 from cloud_agents.data import load_tokenizer
-from cloud_agents.engine.architecture import auto_class
+from cloud_agents.engine.architecture import auto_class, whole_class
 
 TEXT: dict[str, Any] = {
     "num_hidden_layers": 2,
@@ -70,12 +70,6 @@ class Gaps(NamedTuple):
     @property
     def is_right(self) -> bool:
         return self.from_peft <= min(ROUNDING, self.from_base / 100) and self.from_base > 0
-
-
-def whole_class(config: Any) -> Any:
-    """Return the class that has the model's towers too."""
-    sees = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    return transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
 
 
 def save_random(config: Any, folder: Path, dtype: torch.dtype = torch.float32) -> str:

@@ -13,6 +13,7 @@ from torch import nn
 
 from cloud_agents.config import Lora, Settings
 from cloud_agents.engine import files
+from cloud_agents.engine.architecture import is_within
 from cloud_agents.engine.kernels import ADAPTER
 from cloud_agents.errors import ConfigError
 
@@ -150,7 +151,7 @@ def with_lora(model: Any, lora: dict[str, Any], left_out: list[str]) -> Any:
         r=lora["r"],
         lora_alpha=lora["alpha"],
         target_modules=lora["target_modules"],
-        modules_to_save=list(saved) or None,
+        modules_to_save=(_in_full(model, saved, names, left_out) if left_out else saved) or None,
         use_rslora=lora.get("use_rslora", False),
         fan_in_fan_out=any(isinstance(module, Conv1D) for module in model.modules()),
         **more,
@@ -169,6 +170,14 @@ def with_lora(model: Any, lora: dict[str, Any], left_out: list[str]) -> Any:
             "Take them out of target_modules."
         )
     return adapted
+
+
+def _in_full(model: Any, saved: list[str], ends: list[str], left_out: list[str]) -> list[str]:
+    """Spell out the names, which in the whole base could also mean a module of a tower."""
+    paths = [path for path, _ in model.named_modules() if not is_within(path, left_out)]
+    own = [name for name in saved if any(end.endswith(name) for end in ends)]  # PEFT ties by these.
+    others = tuple(set(saved) - set(own))
+    return own + [path for path in paths if path.endswith(others)]
 
 
 def _set_dropout(model: Any, share: float) -> None:

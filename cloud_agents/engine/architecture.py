@@ -41,15 +41,20 @@ def set_vocabulary(config: Any, size: int) -> None:
             setattr(text, key, size)
 
 
-def auto_class(config: Any) -> Any:
-    """Return the class that loads the model for text, and so the one that its adapters fit."""
+def whole_class(config: Any) -> Any:
+    """Return the class that loads the model with its towers."""
     import transformers as library
 
     sees = type(config) in library.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-    is_causal = type(config) in library.MODEL_FOR_CAUSAL_LM_MAPPING
-    if sees and (not is_causal or config.model_type in ONLY_WHOLE):
-        return library.AutoModelForImageTextToText
-    return library.AutoModelForCausalLM
+    return library.AutoModelForImageTextToText if sees else library.AutoModelForCausalLM
+
+
+def auto_class(config: Any) -> Any:
+    """Return the class that loads the model for text, and so the one that its adapters fit."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    is_causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and config.model_type not in ONLY_WHOLE
+    return AutoModelForCausalLM if is_causal else whole_class(config)
 
 
 def skeleton(recipe: Recipe, folder: Path | None) -> Any:

@@ -79,6 +79,12 @@ class BaseReader:
         aliases = self._aliases[id(self._own[plain_name(name)])]
         return [each for each in aliases if each in self.tensors]
 
+    def has_tables_apart(self) -> bool:
+        """Say whether the files hold two different copies of tables that the config ties."""
+        tied = self._aliases[id(self.model.get_input_embeddings().weight)]
+        copies = [self.tensors[name] for name in tied if name in self.tensors]
+        return any(not torch.equal(copies[0].read(), other.read()) for other in copies[1:])
+
     def find(self, name: str) -> Lazy:
         return self.tensors[self.stored_as(name)[0]]
 

@@ -62,7 +62,9 @@ def _load_adapter(network: Network, folder: Path) -> None:
         raise ConfigError(f"model_id: cannot read {folder / adapters.WEIGHTS}: {error}") from None
     saved = {plain_name(name): tensor for name, tensor in stored.items()}
     for name, parameter in network.trained().items():
-        found = saved.get(plain_name(name).replace(f".{ADAPTER}", ""))
+        # Two adapters on one module's fused experts differ only in PEFT's wrappers.
+        key = name.replace(f".{ADAPTER}", "")
+        found = stored.get(key, saved.get(plain_name(name).replace(f".{ADAPTER}", "")))
         if found is not None and found.shape == parameter.shape:
             parameter.copy_(found)
         elif not name.startswith(HEADS):

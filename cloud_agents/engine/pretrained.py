@@ -1,6 +1,7 @@
 """Finding the files of the model that a run starts from, and checking that they are all of it."""
 
 import re
+import shutil
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -11,12 +12,12 @@ from transformers import AutoConfig, PreTrainedConfig
 from cloud_agents.config import Settings
 from cloud_agents.engine import files
 from cloud_agents.engine.adapters import Adapter, find_adapter
-from cloud_agents.engine.architecture import auto_class
+from cloud_agents.engine.architecture import auto_class, whole_class
 from cloud_agents.engine.base_reader import BaseReader
 from cloud_agents.engine.network import base_reader, stored_tensors
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Recipe
-from cloud_agents.system.files import atomic_folder
+from cloud_agents.system.files import PROCESSORS, atomic_folder
 
 PICKLED_WEIGHTS = "pytorch_model*.bin*"
 UNREAD = "0" * 64  # The hash of a base until its weights have been fetched.
@@ -81,14 +82,23 @@ def require_all_weights(recipe: Recipe, folder: Path, name: str) -> BaseReader:
                 f"model_id: in the files of {name}, {key} has the shape {list(shape)}, and its "
                 f"config.json says {list(own.shape)}. Copy the model again, whole."
             )
+    _require_none_missing(missing, reader.unused, name)
+    if any(len(reader.tensors[key].shape) > 2 for key in reader.in_nf4):
+        raise ConfigError(
+            f"model_id: {name} has its experts in NF4 one by one, which transformers 5 cannot "
+            "load. Name the original model."
+        )
+    return reader
+
+
+def _require_none_missing(missing: list[str], unused: list[str], name: str) -> None:
     if missing:
-        hint = f' They have others, such as "{reader.unused[0]}".' if reader.unused else ""
+        hint = f' They have others, such as "{unused[0]}".' if unused else ""
         more = f" and {len(missing) - NAMED} more" if missing[NAMED:] else ""
         raise ConfigError(
             f"model_id: the files of {name} lack the weights {', '.join(missing[:NAMED])}{more}, "
             f"so those would be random.{hint} Save the model again, whole and under its own names."
         )
-    return reader
 
 
 def _as_safetensors(folder: Path, with_code: bool, hub_id: str | None) -> Path:
@@ -98,10 +108,15 @@ def _as_safetensors(folder: Path, with_code: bool, hub_id: str | None) -> Path:
         raise ConfigError(f"model_id: {hub_id or folder} has no model.safetensors file")
     converted = files.cached_folder(files.files_sha256([folder / "config.json", *pickles]))
     if not converted.is_dir():
-        auto = auto_class(AutoConfig.from_pretrained(folder, trust_remote_code=with_code))
+        kind = whole_class(AutoConfig.from_pretrained(folder, trust_remote_code=with_code))
+        model, report = kind.from_pretrained(
+            folder, trust_remote_code=with_code, use_kernels=False, output_loading_info=True
+        )
+        _require_none_missing(sorted(report["missing_keys"]), [], hub_id or str(folder))
         with atomic_folder(converted) as partial:
-            model = auto.from_pretrained(folder, trust_remote_code=with_code, use_kernels=False)
             model.save_pretrained(partial)
+            for path in filter(Path.exists, map(folder.joinpath, PROCESSORS)):
+                shutil.copyfile(path, partial / path.name)
     return converted
 
 

@@ -32,6 +32,8 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Layout, Recipe
 from cloud_agents.tensor_ops import Flat, layout_of
 
+TIED = "tie_word_embeddings"
+
 
 class ModelSource(BaseModel):
     """A source says how a run's model is built, and what its first weights are.
@@ -61,15 +63,22 @@ class ModelSource(BaseModel):
     def exported_weights(self) -> int:
         return self.stored_weights or self.trained_weights + self.frozen_weights
 
-    def with_weights(self, config: Settings) -> Self:
-        """Download the pretrained weights, and return a source that has their hash."""
+    def with_weights(self, config: Settings, earlier: Recipe | None = None) -> Self:
+        """Download the pretrained weights, and return a source that has their hash.
+
+        Like transformers, it unties tables that the files hold apart, unless `earlier` did not.
+        """
         if self.base is None or self.folder is None:
             return self
         base, folder = fetch_weights(self.base, self.folder, self.recipe)
-        reader = require_all_weights(self.recipe, folder, config.model_id)
-        found = {"base": base, "recipe": self.recipe.replace(base=self.recipe.base and base)}
+        recipe = self.recipe.replace(base=self.recipe.base and base)
+        reader = require_all_weights(recipe, folder, config.model_id)
         stored = sum(math.prod(each.shape) for each in reader.files_with(reader.tensors).values())
-        return self.model_copy(update=found | {"folder": folder, "stored_weights": stored})
+        found = {"base": base, "folder": folder, "recipe": recipe, "stored_weights": stored}
+        if reader.has_tables_apart() and not (earlier and earlier.architecture.get(TIED)):
+            recipe = recipe.replace(architecture=_untied(recipe.architecture))
+            found |= _tensors_of(recipe, folder) | {"recipe": recipe}
+        return self.model_copy(update=found)
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)
@@ -137,22 +146,44 @@ def describe(
             recipe = recipe.replace(left_out=[path for path in earlier.left_out if path in modules])
         else:
             recipe = _with_left_out(recipe, plain, folder, adapter)
-    network = _skeleton(recipe, folder)
-    frozen = sum(tensor.numel() for tensor in network.frozen().values())
-    quantised = (
-        nf4.quantised_weights(plain, recipe.left_out) if recipe.quantization == "nf4" else ()
-    )
+    tensors, quantised = _tensors_of(recipe, folder), _quantised(recipe, plain)
+    needs_base = tensors["frozen_weights"] or recipe.remote_code
     return ModelSource(
-        recipe=recipe if frozen or recipe.remote_code else recipe.replace(base=None),
-        layout=layout_of(network.trained()),
-        layer_of=layer_of_each(network),
+        recipe=recipe if needs_base else recipe.replace(base=None),
         base=base,
         folder=folder,
         adapter=adapter.folder if adapter else None,
         vocab_size=text.vocab_size,
-        frozen_weights=frozen,
         quantised_weights=sum(plain.get_parameter(name).numel() for name in quantised),
+        **tensors,
     )
+
+
+def _tensors_of(recipe: Recipe, folder: Path | None) -> dict[str, Any]:
+    network = _skeleton(recipe, folder)
+    return {
+        "layout": layout_of(network.trained()),
+        "layer_of": layer_of_each(network),
+        "frozen_weights": sum(tensor.numel() for tensor in network.frozen().values()),
+    }
+
+
+def _quantised(recipe: Recipe, plain: Any) -> set[str]:
+    if not (recipe.lora and recipe.quantization == "nf4"):
+        return set()
+    weights = nf4.quantised_weights(plain, recipe.left_out)
+    for name in recipe.lora.get("modules_to_save", ()):
+        if any(f"{name}." in weight for weight in weights):
+            raise ConfigError(
+                f"lora.modules_to_save: {name} is held in NF4, so it cannot be trained in full. "
+                "Name it in lora.target_modules instead."
+            )
+    return weights
+
+
+def _untied(config: dict[str, Any]) -> dict[str, Any]:
+    text = {"text_config": _untied(config["text_config"])} if config.get("text_config") else {}
+    return config | text | {TIED: False}
 
 
 def _with_left_out(

@@ -21,9 +21,9 @@ from cloud_agents.device_check.families import (
     TOKENS,
     export_gaps,
     save_random,
-    whole_class,
 )
 from cloud_agents.engine import architecture
+from cloud_agents.engine.architecture import whole_class
 from cloud_agents.errors import ConfigError, StoppedError
 from cloud_agents.training.loading import load_run
 from tests.support.lab import metrics, wait_until
@@ -175,6 +175,44 @@ def test_experts_in_one_tensor_count_whole_under_nf4(run_settings):
     source = load_run(load_settings(settings | {"quantization": "nf4"})).fingerprint.source
     attention = [t for key, t in weights(base).items() if key.endswith("_proj.weight")]
     assert source.quantised_weights == sum(map(torch.numel, attention))
+
+
+def test_training_goes_on_from_our_adapter_on_fused_experts(lab):
+    first = train(lab, base_of("qwen3_moe"), output_dir="first")
+    lab.train(**pretrained("first/adapter") | SHORT | {"lora": None, "max_steps": 1})
+    assert metrics(lab.output)[0]["eval_loss"] == pytest.approx(first["eval_loss"], rel=1e-5)
+
+
+def test_a_module_that_is_trained_whole_is_not_looked_for_in_a_tower(lab):
+    train(lab, base := base_of("gemma4"), lora={"r": 4, "modules_to_save": ["input_layernorm"]})
+    assert export_gaps(base, lab.output).is_right
+    assert any("input_layernorm" in key for key in changed(base, lab.output))
+
+
+def test_pickled_weights_keep_their_tower_and_are_refused_if_one_is_missing(lab, run_settings):
+    tensors = weights(base := base_of("qwen3_5"))
+    Path(base, "model.safetensors").unlink()
+    Path(base, "preprocessor_config.json").write_text("{}")
+    torch.save(dict(list(tensors.items())[1:]), Path(base, "pytorch_model.bin"))
+    with pytest.raises(ConfigError, match="would be random"):
+        load_run(load_settings(run_settings | pretrained(base) | SHORT))
+    torch.save(tensors, Path(base, "pytorch_model.bin"))
+    train(lab, base)
+    assert weights(lab.output / "model").keys() == tensors.keys()
+    assert read(lab.output / "model/preprocessor_config.json") == {}
+
+
+@pytest.mark.parametrize(
+    "more", [{"lora": None}, {"special_tokens": "<a>"}], ids=["full", "tokens"]
+)
+def test_an_output_layer_that_the_files_hold_apart_is_not_tied_over(lab, more):
+    path = Path(base := base_of("phi3"), "model.safetensors")
+    save_file(load_file(path) | {"lm_head.weight": torch.randn(320, 64)}, path, {"format": "pt"})
+    train(lab, base, learning_rate=1e-9, **more)
+    ours, theirs = (
+        AutoModelForCausalLM.from_pretrained(each) for each in (lab.output / "model", base)
+    )
+    assert torch.allclose(ours(TOKENS).logits, theirs(TOKENS).logits, atol=1e-4)
 
 
 def test_a_dry_run_names_what_is_left_out_and_whether_gguf_takes_the_model(command, rows):

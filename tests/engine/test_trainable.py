@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from bitsandbytes.functional import quantize_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -68,6 +69,8 @@ def test_so_are_wrong_targets_bad_rows_and_a_config_that_would_not_export(
     config = AutoConfig.for_model("llama", **TEXT)
     with pytest.raises(ConfigError, match="not found in the base model"):
         from_the_hub(config, lora={"target_modules": ["c_attn"]})
+    with pytest.raises(ConfigError, match="down_proj is held in NF4"):
+        from_the_hub(config, lora={"modules_to_save": ["down_proj"]}, quantization="nf4")
     with pytest.raises(ConfigError, match="no column"):
         from_the_hub(config, columns={"prompt": "absent"})
     monkeypatch.setattr("cloud_agents.checkpoints.export.save_config", None)
@@ -90,6 +93,21 @@ def test_a_layer_that_cannot_take_an_adapter_gets_none(kind, sizes, quantization
     source = describe_model(load_settings(settings)).source
     assert any(path.endswith(layer) for path in source.recipe.left_out)
     assert source.layout and not any(layer in name for name in source.layout)
+
+
+def test_experts_that_are_in_nf4_one_by_one_are_refused_before_the_run(run_settings):
+    base = Path(
+        save_random(AutoConfig.for_model("qwen3_moe", **FAMILIES["qwen3_moe"]), Path("moe"))
+    )
+    tensors = load_file(base / "model.safetensors")
+    for key in [key for key in tensors if ".experts." in key]:
+        tensors[key], state = quantize_4bit(tensors[key], quant_type="nf4")
+        tensors |= {
+            f"{key}.{part}": each.clone() for part, each in state.as_dict(packed=True).items()
+        }
+    save_file(tensors, base / "model.safetensors")
+    with pytest.raises(ConfigError, match="experts in NF4 one by one"):
+        load_run(load_settings(run_settings | pretrained(base) | SMALL))
 
 
 def in_mxfp4(tensors):

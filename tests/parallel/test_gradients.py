@@ -185,6 +185,10 @@ def test_a_strategy_that_cannot_serve_the_run_names_one_that_can(pair):
         pair("llama", "fsdp", mode="local", local={"optimizer": "muon"})
     with pytest.raises(ConfigError, match="--parallel fsdp"):
         pair("mixtral", "pipeline")
+    with pytest.raises(ConfigError, match="--parallel fsdp"):
+        pair("gemma4_text", "pipeline")
+    with pytest.raises(ConfigError, match="added tokens beside an adapter"):
+        pair("llama", "fsdp", lora=LORA, special_tokens="<a>")
     with pytest.raises(ConfigError, match="only ddp"):
         pair("mixtral", "fsdp", mode="local", local={"optimizer": "muon"})
 

@@ -37,6 +37,9 @@ FAMILIES = {
     # Caps so low, and scales so far from 1, that leaving one out would show.
     "gemma2": SIZES | {"head_dim": 16, "final_logit_softcapping": 0.5, "sliding_window": 8},
     "gemma3_text": SIZES | {"head_dim": 16, "final_logit_softcapping": 0.5, "sliding_window": 8},
+    "gemma4_text": SIZES
+    | {"head_dim": 16, "global_head_dim": 16, "sliding_window": 8, "final_logit_softcapping": 0.5}
+    | {"vocab_size_per_layer_input": 256, "hidden_size_per_layer_input": 8},
     "granite": SIZES | {"logits_scaling": 4.0},
     "cohere": SIZES | {"logit_scale": 0.25},
     "mamba2": {"num_hidden_layers": 1, "hidden_size": 64, "num_heads": 8, "head_dim": 16}

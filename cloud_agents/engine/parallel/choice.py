@@ -5,6 +5,7 @@ from dataclasses import replace
 import torch
 
 from cloud_agents.engine import devices, memory
+from cloud_agents.engine.initial import TOKEN_ROWS
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Run
@@ -17,9 +18,9 @@ def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOption
     needed, on_cpu = memory.for_weights(run, device), device.type == "cpu"
     room = SHARE_FOR_WEIGHTS * devices.memory(device) / (options.devices if on_cpu else 1)
     muon = run.inner is not None and run.inner.optimizer == "muon"
-    quantised = run.recipe.quantization != "none"
+    needs_ddp = _why_not_split(run)
     if options.parallel == "auto":
-        if (needed <= room or quantised or run.generates) and not options.offload:
+        if (needed <= room or needs_ddp) and not options.offload:
             options = replace(options, parallel="ddp")
         elif muon and not options.offload:
             options = replace(options, parallel="pipeline")
@@ -36,11 +37,17 @@ def choose(options: GroupOptions, run: Run, device: torch.device) -> GroupOption
     return options
 
 
+def _why_not_split(run: Run) -> str | None:
+    if run.recipe.quantization != "none":
+        return "a base in NF4 cannot be split over devices"
+    if any(name.endswith(TOKEN_ROWS) for name in run.layout):
+        return "a model that is split cannot train added tokens beside an adapter"
+    return "a model that is split cannot write answers" if run.generates else None
+
+
 def _require_able(options: GroupOptions, run: Run, *, muon: bool) -> None:
-    if options.parallel != "ddp" and run.recipe.quantization != "none":
-        raise ConfigError("a base in NF4 cannot be split over devices. Give --parallel ddp")
-    if options.parallel != "ddp" and run.generates:
-        raise ConfigError("a model that is split cannot write answers. Give --parallel ddp")
+    if options.parallel != "ddp" and (reason := _why_not_split(run)):
+        raise ConfigError(f"{reason}. Give --parallel ddp")
     if options.parallel != "ddp" and muon and run.recipe.router_aux_loss_coef:
         raise ConfigError(
             "only ddp can run both Muon and a router's loss. Train with local.optimizer=adamw"

@@ -69,6 +69,10 @@ class Stage:
             output = self._model(inputs_embeds=hidden * torch.nan, use_cache=False).logits
         except EndOfStage as end:
             output = end.hidden
+        except RuntimeError as error:  # Gemma 4 looks up the tokens again for each layer.
+            if "inputs_embeds" not in str(error):
+                raise
+            output = hidden * torch.nan
         if output.isnan().any():
             raise ConfigError("this model's later layers read the embeddings. Give --parallel fsdp")
 
