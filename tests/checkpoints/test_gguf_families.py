@@ -8,6 +8,7 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForImageTextToText,
+    ByT5Tokenizer,
     GemmaTokenizer,
     PreTrainedTokenizerFast,
     Qwen2Tokenizer,
@@ -53,6 +54,10 @@ O200K = (
 
 def config_of(model_type, **changes):
     return AutoConfig.for_model(model_type, **SIZES | OWN | changes)
+
+
+def test_a_tokenizer_that_is_written_in_python_is_refused_by_name():
+    assert "no tokenizer.json" in gguf_refusal(config_of("llama"), ByT5Tokenizer())
 
 
 def split_by(pattern, behavior="removed", invert=True, **more):

@@ -37,7 +37,7 @@ def gguf_refusal(config: Any, tokenizer: Any) -> str | None:
 
     `config` is the whole model's, and `tokenizer` has the run's chat template.
     """
-    what = _unknown_model(config.get_text_config()) or Splitting(tokenizer).unknown()
+    what = _unknown_model(config.get_text_config()) or _unknown_tokenizer(tokenizer)
     return what and f"--gguf does not know {what}."
 
 
@@ -54,6 +54,12 @@ def refused(reason: str) -> ConfigError:
         f"{reason} It writes Llama, Mistral, SmolLM, Phi-4, Qwen, Gemma and Granite.\n"
         "Export without --gguf, and give that folder to llama.cpp's convert_hf_to_gguf.py."
     )
+
+
+def _unknown_tokenizer(tokenizer: Any) -> str | None:
+    if not tokenizer.is_fast:
+        return "this tokenizer: it has no tokenizer.json"
+    return Splitting(tokenizer).unknown()
 
 
 def _unknown_model(config: Any) -> str | None:
