@@ -91,7 +91,7 @@ def export_gaps(base: str, output: Path, **loading: Any) -> Gaps:
     before, after = (
         load_file(Path(each, "model.safetensors")) for each in (base, output / "model")
     )
-    lost = [key for key in before.keys() - after.keys() if ".weight." not in key]  # NF4's state.
+    lost = before.keys() - after.keys()
     if wrong := [*report["missing_keys"], *report["mismatched_keys"], *lost]:
         raise ValueError(f"the export lacks {min(wrong)}")
     plain = auto_class(config).from_pretrained(base, dtype="float32", **loading)

@@ -56,7 +56,7 @@ class Adapter(NamedTuple):
 
     def adapts(self, path: str) -> bool:
         with safe_open(self.folder / WEIGHTS, "pt") as file:
-            return any(plain_name(key).startswith(f"{path}.") for key in file.keys())  # noqa: SIM118
+            return any(is_within(plain_name(key), [path]) for key in file.keys())  # noqa: SIM118
 
     def require_trains(self, tokens: Mapping[int, str]) -> None:
         """Refuse tokens whose rows of the embeddings would stay as they were drawn."""

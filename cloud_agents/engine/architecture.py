@@ -32,6 +32,12 @@ def config_of(recipe: Recipe, folder: Path | None) -> Any:
     return config
 
 
+def context_of(config: Any) -> int | None:
+    """Return the most tokens that the model reads, if it has such a limit."""
+    context = getattr(config.get_text_config(), "max_position_embeddings", None)
+    return context if context and context > 0 else None
+
+
 def set_vocabulary(config: Any, size: int) -> None:
     """Resize every table that has a row for each token. Gemma 4 has a second one."""
     text = config.get_text_config()

@@ -29,12 +29,15 @@ def log_probs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
 
 
 class OutputLayer:
-    """This is a model's output layer, together with what the model does to the logits after it."""
+    """This is a model's output layer, together with what the model does to the logits after it.
 
-    def __init__(self, model: Any) -> None:
+    Its pieces suit the device that it is on, unless it is told of another.
+    """
+
+    def __init__(self, model: Any, device: torch.device | None = None) -> None:
         config = model.config.get_text_config()
         self.module = model.get_output_embeddings()
-        self._vocabulary = config.vocab_size
+        self._vocabulary, self._device = config.vocab_size, device
         self._scale = 1.0
         for key, exponent in SCALES.items():
             self._scale *= (getattr(config, key, None) or 1.0) ** exponent
@@ -96,7 +99,7 @@ class OutputLayer:
 
     @property
     def _piece(self) -> int:
-        device = next(self.module.parameters()).device.type
+        device = (self._device or next(self.module.parameters()).device).type
         return max(1, LOGITS_AT_ONCE.get(device, LOGITS_AT_ONCE["cpu"]) // int(self._vocabulary))
 
 

@@ -14,7 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from cloud_agents.engine import devices
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.loading import weightless
-from cloud_agents.engine.logits import LOGITS_AT_ONCE, OutputLayer
+from cloud_agents.engine.logits import OutputLayer
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import CPU, GENERATOR, Network
 from cloud_agents.engine.replica import Replica
@@ -79,7 +79,7 @@ def for_passes(
     holes, of_a_cache = _holes(recipe, device)
     recipe = recipe.replace(precision=devices.choose_precision(recipe, device))
     network = weightless(recipe, folder, devices.stored_dtype(recipe, device))
-    network.output_layer = _OutputLayer(network, device)
+    network.output_layer = OutputLayer(network.model, device)
     trace, kernels = Trace(limit), _kernels_of(device)
     dequantised = _largest_in_nf4(network, recipe)
     with GENERATOR, devices.keeping_torch_state(CPU), suppress(OverLimitError), trace, kernels:
@@ -134,18 +134,6 @@ def _largest_in_nf4(network: Network, recipe: Recipe) -> int:
     output = set(network.output_layer.module.modules())
     layers = (each for each in network.model.modules() if each not in output)
     return max(each.weight.nbytes for each in layers if isinstance(each, (nn.Linear, Conv1D)))
-
-
-class _OutputLayer(OutputLayer):
-    """This layer cuts its logits into the pieces of a device that it is not on."""
-
-    def __init__(self, network: Network, device: torch.device) -> None:
-        super().__init__(network.model)
-        self._at_once = LOGITS_AT_ONCE.get(device.type, LOGITS_AT_ONCE["cpu"])
-
-    @property
-    def _piece(self) -> int:
-        return max(1, self._at_once // int(self._vocabulary))
 
 
 class _WithoutBuffers(Strategy):

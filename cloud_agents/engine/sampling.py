@@ -11,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from cloud_agents.engine.architecture import context_of
 from cloud_agents.engine.packing import can_pack
 from cloud_agents.jobs import Sampling
 from cloud_agents.transport.staging import to_device
@@ -26,7 +27,7 @@ def generate_answers(
     on_tokens: Callable[[Tensor], None],
 ) -> Iterator[Tokens]:
     """Yield each prompt's answers, with their end tokens. None outgrows the model's context."""
-    context = context_of(model) or np.inf
+    context = context_of(model.config) or np.inf
 
     def room(prompt: Tokens) -> int:
         return int(min(sampling.max_new_tokens, context - len(prompt)))
@@ -43,11 +44,6 @@ def generate_answers(
         for answer in output[:, inputs["input_ids"].shape[1] :].cpu().numpy():
             ends = np.flatnonzero(np.isin(answer, sampling.ends))
             yield answer[: ends[0] + 1 if len(ends) else None].astype(np.int32)
-
-
-def context_of(model: Any) -> int | None:
-    context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    return context if context and context > 0 else None
 
 
 def _inputs(

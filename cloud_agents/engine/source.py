@@ -120,8 +120,8 @@ def describe(
     else:
         whole = scratch_config(config.architecture or {}, config.max_length, tokenizer)
     text = whole.get_text_config()
-    context = getattr(text, "max_position_embeddings", None)
-    if context and 0 < context < config.max_length:
+    context = architecture.context_of(whole)
+    if context and context < config.max_length:
         raise ConfigError(
             f"max_length is {config.max_length}, and the model reads at most {context} tokens. "
             f"Set max_length: {context}"

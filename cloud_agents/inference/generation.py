@@ -15,8 +15,8 @@ from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.template import TemplateRefusedError
+from cloud_agents.engine.architecture import context_of
 from cloud_agents.engine.generation import end_tokens
-from cloud_agents.engine.sampling import context_of
 from cloud_agents.errors import DataError
 from cloud_agents.inference.evaluation import open_model
 from cloud_agents.jobs import Sampling
@@ -42,7 +42,7 @@ class Generator:
         source.folder = source.locate()
         self._replica = source.replica(device, machine.cores(), NextToken(), trains=False)
         self._ends = end_tokens(source, self.encoder.end_tokens())
-        self.context = context_of(self._replica.network.model)
+        self.context = context_of(self._replica.network.model.config)
 
     @classmethod
     def open(cls, given: Settings, which: str, device: torch.device) -> Self:

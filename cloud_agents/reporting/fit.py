@@ -71,8 +71,7 @@ def _estimate(
 ) -> Estimate:
     """Return an agent's peak. Once that is known to pass `limit`, any larger figure will do."""
     run, rule = run_document(config, source), LeafRule(config, source.trained_weights)
-    text = architecture.config_of(run.recipe, source.folder).get_text_config()
-    context = getattr(text, "max_position_embeddings", None) or 0
+    context = architecture.context_of(architecture.config_of(run.recipe, source.folder))
     leaves, requests = _largest_requests(config, rule, min(longest, config.max_length), context)
     sums = 4 * source.trained_weights * rule.levels(leaves)
     held = memory.between_passes(run, leaves, device) + sums
@@ -89,13 +88,13 @@ def _estimate(
 
 
 def _largest_requests(
-    config: Settings, rule: LeafRule, length: int, context: int
+    config: Settings, rule: LeafRule, length: int, context: int | None
 ) -> tuple[int, list[Request]]:
     """Return a step's leaves, and a request for the largest pass of each kind that the run has."""
     settings, costs = config.objective_settings, [config.rows_together * length]
     held_out = config.max_eval_examples if config.eval_data or config.eval_fraction else 0
     whole = length + config.max_new_tokens
-    whole = min(whole, context) if context > 0 else whole
+    whole = min(whole, context) if context else whole
     new = min(config.max_new_tokens, whole - 1)
 
     def passing(kind: JobType, examples: int, length: int, shared: int = 0) -> Request:

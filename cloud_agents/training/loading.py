@@ -21,7 +21,7 @@ from cloud_agents.engine.generation import end_tokens
 from cloud_agents.engine.pretrained import locate_pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Base, Recipe
+from cloud_agents.jobs import Base
 from cloud_agents.objectives.evaluation import require_questions
 from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, load_scores
 from cloud_agents.objectives.scoring import Scoring
@@ -54,8 +54,8 @@ def load_run(
     model = config, source, tokenizer = describe_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
     require_exportable(config, source, tokenizer)
-    source = source.with_weights(config, _resumed_recipe(config))
-    plan = plan_of(model._replace(source=source), corpus, scoring)
+    model = _with_weights(model)
+    source, plan = model.source, plan_of(model, corpus, scoring)
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
     fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
@@ -98,8 +98,7 @@ def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
 
 
 def load_model(config: Settings) -> RunModel:
-    config, source, tokenizer = describe_model(config)
-    return RunModel(config, source.with_weights(config, _resumed_recipe(config)), tokenizer)
+    return _with_weights(describe_model(config))
 
 
 def describe_model(config: Settings) -> RunModel:
@@ -114,14 +113,16 @@ def describe_model(config: Settings) -> RunModel:
     tokenizer = _tokenizer(kept, base, adapter.folder if adapter else None)
     template = template_of(config)
     tokens = adapt(tokenizer, config, template)
-    source = describe(config, tokenizer, pretrained, tokens, _resumed_recipe(config))
+    resumed = earlier.fingerprint.source.recipe if earlier else None
+    source = describe(config, tokenizer, pretrained, tokens, resumed)
     source.chat_template = template
     return RunModel(config, source, tokenizer)
 
 
-def _resumed_recipe(config: Settings) -> Recipe | None:
-    earlier = CheckpointStore(config.output_dir).peek()
-    return earlier.fingerprint.source.recipe if earlier else None
+def _with_weights(model: RunModel) -> RunModel:
+    earlier = CheckpointStore(model.config.output_dir).peek()
+    resumed = earlier.fingerprint.source.recipe if earlier else None
+    return model._replace(source=model.source.with_weights(model.config, resumed))
 
 
 def require_named_code(stored: Settings, given: Settings) -> None:
