@@ -9,7 +9,7 @@ import time
 from pathlib import Path
 
 from cloud_agents.cli import main
-from cloud_agents.engine.layers import blocks_of
+from cloud_agents.engine.architecture import blocks_of
 from cloud_agents.engine.replica import Replica
 
 

@@ -108,7 +108,9 @@ class Coordinator:
         from cloud_agents.training.preflight import preflight
 
         require_trackers(config)
-        plan, fingerprint, tokenizer = loaded = load_run(config, shown.tokenising, self._functions)
+        alone = services.external is None
+        loaded = load_run(config, shown.tokenising, self._functions, alone=alone)
+        plan, fingerprint, tokenizer = loaded
         config = plan.config
         if summary := preflight(config, plan, fingerprint):
             with suppress(DiskError):  # Version 0.1.0 kept none, and a later export needs it.
@@ -148,7 +150,7 @@ class Coordinator:
         if not self._services:  # The next in the queue need not wait for our trackers.
             stack.callback(services.release)
         try:
-            return lead(run, services.lease, claim, halt, alone=services.external is None)
+            return lead(run, services.lease, claim, halt, alone=alone)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
                 note_failure(root, error)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PROTOCOL = 4
+PROTOCOL = 5
 LEADER_ID = "leader"
 RUN_ID = "run"
 BASE_ID = "base"
@@ -358,7 +358,8 @@ class Recipe(Record):
     """A recipe builds the model. Without a `base`, the published weights are all of it.
 
     `base_vocabulary` is the size that the base's files have, if tokens have been added to it.
-    The modules in `left_out` are not trained, adapted or quantised.
+    The modules in `left_out` are not trained, adapted or quantised. `quantised` names the weights
+    that are held in NF4.
     """
 
     architecture: dict[str, Any]
@@ -368,6 +369,7 @@ class Recipe(Record):
     remote_code: bool = False
     lora: dict[str, Any] | None = None
     quantization: Quantization = "none"
+    quantised: list[str] = Field(default_factory=list)
     router_aux_loss_coef: float = 0.0
     mtp_heads: Count = 0
     mtp_loss_weight: float = 0.0
@@ -398,6 +400,28 @@ class Inner(Record):
     schedule: dict[str, Any]
 
 
+class Pass(Record):
+    """A pass's `examples` are `rows` of a `length`, which begin with `shared` tokens."""
+
+    kind: JobType
+    examples: Count
+    rows: Count
+    length: Count
+    shared: Count = 0
+    sampling: Sampling | None = None
+
+    def without_gradient(self) -> Self:
+        return self if self.sampling else self.replace(kind="evaluation")
+
+
+class Workload(Record):
+    """A workload is the largest pass of each kind, a step's leaves, and the levels of their sum."""
+
+    passes: list[Pass] = Field(default_factory=list)
+    leaves: Count = 1
+    levels: Count = 0
+
+
 class Run(Document):
     """This is what an agent needs before a term's first job.
 
@@ -412,6 +436,8 @@ class Run(Document):
     generates: bool = False
     frozen_weights: Count = 0
     quantised_weights: Count = 0
+    base_bytes: Count = 0
+    workload: Workload = Workload()
     codec: Coding = "none"
     inner: Inner | None = None
 

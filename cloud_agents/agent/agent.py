@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from cloud_agents.agent.base_model import obtain_base
+from cloud_agents.agent.base_model import obtain_base, require_disk
 from cloud_agents.agent.heartbeat import Heartbeater, ProgressCounter, agent_id
 from cloud_agents.agent.holder import Holder
 from cloud_agents.agent.options import AgentOptions
@@ -19,11 +19,14 @@ from cloud_agents.agent.worker import LoadedModel, Worker
 from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine import devices, memory
+from cloud_agents.engine.loading import Placement
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.group import Groups
+from cloud_agents.engine.placement import Budget, Planner
 from cloud_agents.engine.replica import Engine, Replica
 from cloud_agents.errors import (
     CloudAgentsError,
+    ConfigError,
     DeposedError,
     MissingError,
     ProtocolError,
@@ -40,8 +43,11 @@ from cloud_agents.transport.stores import open_store
 from cloud_agents.transport.tensors import Tensors
 
 FIRST_WAIT_SECONDS = 0.05
+ONE_DEVICE = (
+    "agent_memory_gb and --memory-gb are for an agent of one device. Start one for each device."
+)
 
-Build = Callable[[Recipe, Path | None, torch.device, int, Loss], Engine]
+Build = Callable[[Recipe, Path | None, torch.device, int, Loss, Placement], Engine]
 OpenStore = Callable[[Pool, Leader], Chunks]
 
 log = logging.getLogger(__name__)
@@ -65,6 +71,10 @@ class Agent:
         self._pool, self._options = pool, options
         self._open_store, self._worker = open_store, worker
         self._device = devices.choose_device(options.device)
+        if options.memory_gb:
+            if options.group.is_group:
+                raise ConfigError(ONE_DEVICE)
+            devices.limit(self._device, options.memory_gb * 1e9 - memory.BARE["gpu"])
         self._build, self._counter = build, ProgressCounter()
         group = options.group
         self._groups = Groups(group, self._device, options.threads) if group.is_group else None
@@ -164,14 +174,13 @@ class Agent:
         """Return the run's model, which may be the last run's."""
         if run.objective not in OBJECTIVES:
             raise ProtocolError(f"it knows no objective {run.objective}. Upgrade cloud-agents.")
-        if not self._groups:
-            devices.require_room(memory.for_weights(run, self._device), self._device)
-        needs = run.recipe, run.objective, run.options, self._groups and self._groups.choose(run)
+        group = self._groups and self._groups.choose(run)
+        needs = run.recipe, run.objective, run.options, run.workload, group
         if not (self._kept and self._kept[0] == needs):
             self._drop_model()  # Two may not fit.
             ask = partial(self._ask_for_base, client)
-            base = obtain_base(run.recipe, self._options, ask, tensors, self._counter)
-            model = LoadedModel(partial(self._engine, run, base), self._counter)
+            obtain = partial(obtain_base, run.recipe, self._options, ask, tensors, self._counter)
+            model = LoadedModel(self._builder(run, obtain), self._counter)
             if list(model.engine.weights.layout.items()) != list(run.layout.items()):
                 raise ProtocolError(
                     f"with {model.engine.profile.libraries} the model has other tensors than the "
@@ -187,11 +196,20 @@ class Agent:
         if kept:
             kept[1].close()
 
-    def _engine(self, run: Run, base: Path | None) -> Engine:
-        loss = OBJECTIVES[run.objective].loss_type(**run.options)
+    def _builder(self, run: Run, obtain: Callable[[], Path | None]) -> Callable[[], Engine]:
+        """Refuse what does not fit before the download, unless the model's code comes with that."""
+        options, loss = self._options, OBJECTIVES[run.objective].loss_type(**run.options)
         if self._groups:
-            return self._groups.build(run, base, loss)
-        return self._build(run.recipe, base, self._device, self._options.threads, loss)
+            require_disk(run, options, 0)
+            return partial(self._groups.build, run, obtain(), loss)
+        code = obtain() if run.recipe.remote_code else None
+        planner = Planner(run, code, loss, Budget(self._device, options.memory_gb, options.sharers))
+        placement = planner.placement()
+        require_disk(run, options, planner.cache_bytes(placement))
+        base = code or obtain()
+        return partial(
+            self._build, run.recipe, base, self._device, options.threads, loss, placement
+        )
 
     def _vitals(self) -> dict[str, Any]:
         """Return what each heartbeat reads anew."""

@@ -11,7 +11,7 @@ from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.engine import files
 from cloud_agents.errors import BadResultError, ConfigError
-from cloud_agents.jobs import Base, BaseFiles, Recipe
+from cloud_agents.jobs import Base, BaseFiles, Recipe, Run
 from cloud_agents.system.files import atomic_folder
 from cloud_agents.transport.chunks import CHUNK_BYTES
 from cloud_agents.transport.tensors import Tensors
@@ -52,6 +52,17 @@ def obtain_base(
         if files.folder_sha256(partial, with_code) != base.sha256:
             raise BadResultError("the base model from the pool has the wrong hash")
     return folder
+
+
+def require_disk(run: Run, options: AgentOptions, for_layers: int) -> None:
+    """Refuse a run whose base this machine lacks and cannot store, beside the layer cache."""
+    base, of_the_hub, of_the_pool = run.recipe.base, 0, 0
+    if base and not (options.model_folder or files.cached_folder(base.sha256).is_dir()):
+        if base.hub_id:
+            of_the_hub = files.lacking(files.hub_folder(base.hub_id, base.commit), run.base_bytes)
+        else:
+            of_the_pool = run.base_bytes
+    files.require_disk(of_the_hub, of_the_pool + for_layers)
 
 
 def _places(

@@ -17,6 +17,8 @@ class AgentOptions:
     machine: str = field(default_factory=socket.gethostname)
     device: str = "auto"
     threads: int = field(default_factory=agent_threads)
+    memory_gb: float | None = None
+    sharers: int = 1  # So many agents were launched on its device.
     trust_remote_code: bool = False
     model_folder: Path | None = None
     launcher: str | None = None

@@ -52,10 +52,11 @@ def export_run(
         folder.require_space(weights.values.nbytes)
         with folder.writing("adapter") as target:
             export.write_adapter(target)
-    dtype = export_dtype(source.recipe, config.export_dtype)
-    folder.require_space(dtype.itemsize * source.exported_weights)
-    with folder.writing("model") as target:
-        export.write_model(target, dtype)
+    if "model" in config.exports:
+        dtype = export_dtype(source.recipe, config.export_dtype)
+        folder.require_space(dtype.itemsize * source.exported_weights)
+        with folder.writing("model") as target:
+            export.write_model(target, dtype)
 
 
 def export_dtype(recipe: Recipe, wanted: Precision | None) -> torch.dtype:

@@ -12,7 +12,6 @@ from peft.utils import ModulesToSaveWrapper
 from torch import Tensor
 
 from cloud_agents.checkpoints.checkpoint import PagedTensors
-from cloud_agents.engine import nf4
 from cloud_agents.engine.adapters import plain_name
 from cloud_agents.engine.base_reader import BaseReader, in_saved_form
 from cloud_agents.engine.kernels import ADAPTER
@@ -70,16 +69,12 @@ def _lazy(tensors: dict[str, Tensor], *, paged: bool) -> dict[str, Lazy]:
 
 def _merged(model: Any, reader: BaseReader, recipe: Recipe) -> dict[str, Lazy]:
     """Change the base's tensors one by one. A quantised layer starts from its values in NF4."""
-    changed: dict[str, Lazy] = {}
+    changed = {name: reader.as_trained_on(name) for name in reader.quantised(recipe)}
 
     def change(name: str, how: Any) -> None:
         before = changed.get(name := plain_name(name)) or reader.find(name)
         changed[name] = before.then(Tensor.float).then(how)
 
-    if recipe.quantization == "nf4" and not reader.in_nf4:
-        for name in nf4.quantised_weights(reader.model, recipe.left_out):
-            turned = nf4.is_transposed(reader.model, name)
-            change(name, partial(nf4.as_trained_on, transposed=turned))
     for path, layer in model.named_modules():
         if isinstance(layer, LoraLayer):
             name = getattr(layer, "parameter_name", "weight")

@@ -60,6 +60,7 @@ def agent_options(arguments: Namespace) -> AgentOptions:
     given = {name: getattr(arguments, name, None) for name in ("name", "machine")}
     given["device"] = _device_name(arguments, config)
     given["threads"] = arguments.threads or config.agent_threads
+    given["memory_gb"] = arguments.memory_gb or config.agent_memory_gb
     given["trust_remote_code"] = arguments.trust_remote_code or config.trust_remote_code
     given["group"] = _group_options(arguments, config)
     if folder := getattr(arguments, "shard_dir", None):

@@ -21,9 +21,9 @@ from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.leadership.retention import job_databases
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import plain
-from cloud_agents.reporting.units import size
 from cloud_agents.system.files import IDENTITY
 from cloud_agents.system.ownership import OwnFiles
+from cloud_agents.system.units import size
 from cloud_agents.transport.stores import reachable_stores
 
 # Each thing that could go, with the call that removes it.
@@ -36,7 +36,7 @@ def run(arguments: Namespace) -> None:
     if arguments.events:
         wanted.append(_events(config))
     if arguments.cache:
-        wanted.append(_token_cache())
+        wanted.append(_caches())
     if arguments.shard_dir:
         wanted.append(_finished_shards(Path(arguments.shard_dir).expanduser()))
     count = 0
@@ -83,12 +83,15 @@ def _events(config: Settings) -> Removals:
             yield f"the times of {jobs:,} jobs from {path}", rewrite
 
 
-def _token_cache() -> Removals:
+def _caches() -> Removals:
     from cloud_agents.data.cache import idle_entries  # The others need not wait for transformers.
+    from cloud_agents.engine.frozen.cache import cached_files
 
     for folder in idle_entries():
         held = sum(path.stat().st_size for path in folder.iterdir())
         yield f"{folder} ({size(held)})", partial(shutil.rmtree, folder)
+    for path in cached_files():  # An agent that has one open goes on with it.
+        yield f"{path} ({size(path.stat().st_size)})", path.unlink
 
 
 def _finished_shards(folder: Path) -> Removals:

@@ -152,7 +152,7 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     clean = command("clean", "remove a run from the database, or free what a flag names")
     clean.add_argument("--list", action="store_true", help="only say what would go")
     clean.add_argument("--databases", action="store_true", help="the pool's old job databases")
-    clean.add_argument("--cache", action="store_true", help="the token cache")
+    clean.add_argument("--cache", action="store_true", help="the token cache and the layer cache")
     clean.add_argument("--events", action="store_true", help="each job's times in events.jsonl")
     clean.add_argument("--shard-dir", metavar="DIR", help="a holder's shards of finished runs")
     return parser, dict(commands.choices)
@@ -168,6 +168,7 @@ def _agent_flags(parser: ArgumentParser) -> None:
     _join_flags(parser)
     parser.add_argument("--name", help="a name for people (default: the host's)")
     parser.add_argument("--threads", type=_count, metavar="N", help="default: half the cores")
+    parser.add_argument("--memory-gb", type=_amount, metavar="GB", help="default: all that is free")
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run models that bring their own code"
     )

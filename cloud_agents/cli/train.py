@@ -29,7 +29,8 @@ def run(arguments: Namespace) -> int:
         summary = coordinator.train()
     on_stop_signals(interrupt)
 
-    print(f"Trained {summary['steps']} steps. The model is in {config.output_dir / 'model'}")
+    result = (coordinator.loaded.plan.config if coordinator.loaded else config).exports[-1]
+    print(f"Trained {summary['steps']} steps. The {result} is in {config.output_dir / result}")
     print(f"weights_sha256: {summary['weights_sha256']}")
     if not summary["bit_exact"]:
         print(plain(f"It is not bit-exact: {summary['bit_exact_reason']}."))
@@ -48,15 +49,17 @@ def _dry_run(config: Settings) -> None:
     from cloud_agents.reporting.dry_run import describe_run
     from cloud_agents.reporting.trackers import require_trackers
     from cloud_agents.training.loading import load_run
-    from cloud_agents.training.preflight import preflight, require_room_for_an_agent
+    from cloud_agents.training.preflight import preflight
+    from cloud_agents.training.room import require_room
 
     with display() as shown:
         require_trackers(config)
         if standing := standing_pool_for(config, of_run=True):
             tell_who_sees(standing)
-        plan, fingerprint, tokenizer = load_run(config, shown.tokenising)
-        config = plan.config
-        for line in describe_run(config, plan, fingerprint.source, tokenizer):
+        plan, fingerprint, tokenizer = load_run(config, shown.tokenising, dry=True)
+        config, source = plan.config, fingerprint.source
+        for line in describe_run(config, plan, source, tokenizer):
             print(plain(line), flush=True)
         if not preflight(config, plan, fingerprint):
-            require_room_for_an_agent(config, fingerprint.source)
+            alone = not (standing or config.couchdb_url)
+            require_room(config, source, plan.workload(source), alone=alone)

@@ -144,12 +144,14 @@ class Settings(Group):
     keep_epochs: Count | None = None
     show_answers: Whole = 0
     export_dtype: Literal["fp32", "bf16", "fp16"] | None = None
+    merge_adapter: bool = True
     report_to: str | list[str] | None = None
 
     # The agents
     agents: Whole | Literal["auto"] = "auto"
     agent_device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     agent_threads: Count | None = None
+    agent_memory_gb: Positive | None = None
     agent_devices: Count = 1
     agent_parallel: Literal["auto", "ddp", "fsdp", "pipeline"] = "auto"
     ray_address: str | None = None
@@ -287,6 +289,13 @@ class Settings(Group):
     def rows_together(self) -> int:
         """Return how many rows of the data make one example."""
         return 2 if self.objective_settings.example == "pair" else 1
+
+    @property
+    def exports(self) -> list[str]:
+        """Return the folders that a finished run writes, in their order."""
+        if not self.lora:
+            return ["model"]
+        return ["adapter", "model"] if self.merge_adapter else ["adapter"]
 
     @property
     def generates(self) -> bool:

@@ -19,7 +19,7 @@ from cloud_agents.engine import devices
 from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Precision
 from cloud_agents.reporting.fit import fit
-from cloud_agents.reporting.units import size
+from cloud_agents.system.units import size
 from cloud_agents.training.loading import LoadedRun
 
 # How far the weights may end from a plain fp32 loop's, as a share of how far they moved.

@@ -87,6 +87,16 @@ def towers(model: Any) -> list[str]:
     return list(beside(model, ""))
 
 
+def blocks_of(model: Any) -> nn.ModuleList:
+    """Return the list of modules that holds the most weights. Lists of experts lie inside it."""
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
+    return max(lists, key=weights_in, default=nn.ModuleList())
+
+
+def weights_in(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())
+
+
 def is_within(name: str, paths: list[str]) -> bool:
     return f"{name}.".startswith(tuple(f"{path}." for path in paths))
 

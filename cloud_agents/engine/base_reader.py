@@ -18,6 +18,7 @@ from torch import Tensor
 from cloud_agents.engine import nf4
 from cloud_agents.engine.adapters import plain_name
 from cloud_agents.engine.lazy import Conversions, Lazy, tensors_in
+from cloud_agents.jobs import Recipe
 
 
 @dataclass
@@ -35,13 +36,14 @@ class Group:
 class BaseReader:
     """A reader has the files' `tensors` by the names in `model`, which needs no weights.
 
-    Those that are saved in NF4 are read in fp32, and their names are in `in_nf4`. Tables that
-    have `base_vocabulary` rows get those of the added tokens.
+    Those that are saved in NF4 or MXFP4 are read as plain values, and `in_nf4` names the former.
+    Tables that have `base_vocabulary` rows get those of the added tokens.
     """
 
     def __init__(self, model: Any, folder: Path, base_vocabulary: int = 0) -> None:
         self.model, self._own = model, model.state_dict(keep_vars=True)
-        self.files, quantised = nf4.unpacked(tensors_in(folder))
+        self._codes = nf4.saved_codes(stored := tensors_in(folder))
+        self.files = _without_mxfp4(_without_nf4(stored, self._codes))
         self._groups, conversions = self._grouped(), Conversions()
         self.tensors: dict[str, Lazy] = {}
         self.in_nf4: set[str] = set()
@@ -53,7 +55,7 @@ class BaseReader:
                 found = {first: next(iter(found.values()))}
             group.names = list(found)
             self.tensors |= found
-            if quantised & group.keys.keys():
+            if self._codes.keys() & group.keys.keys():
                 self.in_nf4.update(found)
         for name in filter(partial(nf4.is_transposed, model), self.in_nf4):
             self.tensors[name] = self.tensors[name].then(Tensor.t, self._own[name].shape)
@@ -79,6 +81,9 @@ class BaseReader:
         aliases = self._aliases[id(self._own[plain_name(name)])]
         return [each for each in aliases if each in self.tensors]
 
+    def has(self, name: str) -> bool:
+        return name in self._own and bool(self.stored_as(name))
+
     def has_tables_apart(self) -> bool:
         """Say whether the files hold two different copies of tables that the config ties."""
         tied = self._aliases[id(self.model.get_input_embeddings().weight)]
@@ -87,6 +92,31 @@ class BaseReader:
 
     def find(self, name: str) -> Lazy:
         return self.tensors[self.stored_as(name)[0]]
+
+    def quantised(self, recipe: Recipe) -> list[str]:
+        """Return the weights that a run holds in NF4. A checkpoint of format 1 names none."""
+        if recipe.quantised or recipe.quantization == "none":
+            return recipe.quantised
+        return sorted(self.in_nf4) or nf4.linear_weights(self.model, recipe.left_out)
+
+    def code(self, name: str) -> nf4.Code:
+        """Return a weight in NF4: as the files have it, or else quantised now."""
+        group = self._groups.get(name)
+        if group and not group.converter and name in self.in_nf4:
+            return self._codes[next(iter(group.keys))].read()
+        values = self.find(name).read()
+        return nf4.quantised(values.T if nf4.is_transposed(self.model, name) else values)
+
+    def as_trained_on(self, name: str) -> Lazy:
+        """Return the fp32 values that a weight has once it is in NF4."""
+        shape = self.find(name).shape
+
+        def read() -> Tensor:
+            if nf4.is_transposed(self.model, name):
+                return nf4.dequantised(self.code(name), shape[::-1]).T
+            return nf4.dequantised(self.code(name), shape)
+
+        return Lazy(shape, torch.float32, read)
 
     def fill(self, name: str, part: Tensor, first_row: int = 0) -> None:
         """Read some rows of a tensor. One that the model can do without stays as it is."""
@@ -139,6 +169,30 @@ class BaseReader:
             converter.add_tensor(first, key, group.keys[key], tensor)
         made = converter.convert(first, model=self.model, config=self.model.config)
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
+
+
+def _without_nf4(stored: dict[str, Lazy], codes: Mapping[str, nf4.SavedCode]) -> dict[str, Lazy]:
+    parts = {key for code in codes.values() for key in code.keys}
+    plain = {key: each for key, each in stored.items() if key not in parts}
+    return plain | {key: code.values for key, code in codes.items()}
+
+
+def _without_mxfp4(stored: dict[str, Lazy]) -> dict[str, Lazy]:
+    """gpt-oss has the experts of a layer as blocks of 4-bit values, and a scale for each block."""
+
+    def read(blocks: Lazy, scales: Lazy) -> Tensor:
+        from transformers.integrations.mxfp4 import convert_moe_packed_tensors as convert
+
+        experts = zip(blocks.read().split(1), scales.read().split(1), strict=True)
+        return torch.cat([convert(*each) for each in experts])
+
+    plain = dict(stored)
+    for key in [key.removesuffix("_blocks") for key in stored if key.endswith("_proj_blocks")]:
+        blocks, scales = plain.pop(f"{key}_blocks"), plain.pop(f"{key}_scales")
+        experts, outputs, count, size = blocks.shape
+        shape = experts, 2 * count * size, outputs
+        plain[key] = Lazy(shape, torch.bfloat16, partial(read, blocks, scales))
+    return plain
 
 
 def grown(table: Tensor, rows: int) -> Tensor:

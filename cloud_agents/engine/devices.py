@@ -24,7 +24,7 @@ FP16_SCALES = (2.0**8, 2.0**4, 1.0, 2.0**-4, 2.0**-8, 2.0**-12)
 OVERFLOW_FP16 = "gemma"  # Its activations are too large for it, and those of its kin.
 # Where one of these is installed, transformers runs some models on its kernels.
 KERNEL_PACKAGES = ("fla-core", "flash-linear-attention", "mamba-ssm", "causal-conv1d")
-ARITHMETIC = 3  # Raise it with any change of ours that moves a result's last bits.
+ARITHMETIC = 4  # Raise it with any change of ours that moves a result's last bits.
 # cuBLAS, cuDNN and their kin allocate for themselves, and name a status such as the last two.
 OUT_OF_MEMORY = re.compile(
     "out of memory|can't allocate memory|not enough memory|Invalid buffer size"
@@ -77,6 +77,13 @@ def use(device: torch.device) -> None:
         room = min(free + backend.memory_reserved(device), total) - HEADROOM
         fraction = min(max(0.0, room / total), _given_fraction(device))
         backend.set_per_process_memory_fraction(fraction, device)
+
+
+def limit(device: torch.device, size: float) -> None:
+    """Have a GPU run out of memory once torch holds so many bytes of it."""
+    if is_discrete(device):
+        fraction = min(max(0.0, size / memory(device)), 1.0)
+        torch.get_device_module(device).set_per_process_memory_fraction(fraction, device)
 
 
 def has_windows_driver() -> bool:

@@ -4,15 +4,18 @@ import hashlib
 import json
 import logging
 import re
+from collections import Counter
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 
-from cloud_agents.errors import ConfigError
+from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.system import hub, machine
+from cloud_agents.system.units import size
 
 WEIGHTS = re.compile(r"model[\w.-]*\.safetensors(\.index\.json)?|(generation_)?config\.json")
 CODE = re.compile(r"\w+\.py")
+PICKLED_WEIGHTS = "pytorch_model*.bin*"
 INDEX = "model.safetensors.index.json"
 
 log = logging.getLogger(__name__)
@@ -77,6 +80,38 @@ def download_only(hub_id: str, revision: str | None, *patterns: str) -> Path:
             f'model_id: "{hub_id}" is not a folder, and the Hub did not give it{at}.\n'
             + hub.cause_of(error)
         ) from None
+
+
+def hub_folder(hub_id: str, commit: str | None) -> Path | None:
+    """Return the model's folder in the Hub's cache, if at least its config is there."""
+    config = try_to_load_from_cache(hub_id, "config.json", revision=commit)
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def lacking(folder: Path | None, whole: int) -> int:
+    """Return how much a folder lacks of a model whose files take about `whole` bytes."""
+    if folder is None or not folder.is_dir():
+        return whole
+    if any(folder.glob(PICKLED_WEIGHTS)) or all(map(Path.exists, weight_files(folder))):
+        return 0
+    return max(1, whole - sum(path.stat().st_size for path in folder.glob("*.safetensors")))
+
+
+def require_disk(from_the_hub: int, in_our_cache: int) -> None:
+    """Refuse so many bytes more in the two caches, which may share a disk."""
+    needs = [
+        ("HF_HOME", machine.nearest_folder(Path(constants.HF_HUB_CACHE)), from_the_hub),
+        ("CLOUD_AGENTS_CACHE", machine.nearest_folder(machine.cache_folder()), in_our_cache),
+    ]
+    totals: Counter[int] = Counter()
+    for _, folder, count in needs:
+        totals[folder.stat().st_dev] += count
+    for setting, folder, count in needs:
+        if count and (total := totals[folder.stat().st_dev]) > (free := machine.free_disk(folder)):
+            raise DiskError(
+                f"the base model needs {size(total)} on the disk of {folder}, which has "
+                f"{size(free)} free. Make room, or point {setting} at a larger disk."
+            )
 
 
 def cached_folder(sha256: str) -> Path:

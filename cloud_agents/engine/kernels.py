@@ -20,11 +20,11 @@ def fuse_activations(model: nn.Module) -> None:
 def fuse_adapters(model: nn.Module) -> None:
     """Have each LoRA layer scale and add its output within the product that makes it.
 
-    PEFT writes the whole output three more times, and once more over a base in NF4.
+    PEFT writes the whole output three more times.
     """
     for module in model.modules():
         layer: Any = module
-        if type(module).__name__ in ("Linear", "Linear4bit") and hasattr(module, "lora_B"):
+        if type(module).__name__ == "Linear" and hasattr(module, "lora_B"):
             layer.forward = partial(_adapted, layer)
 
 

@@ -1,23 +1,13 @@
-"""A model's layers, found from its structure, and even cuts through them."""
+"""The layer of each trained tensor, and even cuts through the layers."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
 
 from torch import nn
 
+from cloud_agents.engine.architecture import blocks_of
 from cloud_agents.engine.network import Network
-
-
-def blocks_of(model: Any) -> nn.ModuleList:
-    """Return the list of modules that holds the most weights. Lists of experts lie inside it."""
-    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
-    return max(lists, key=weights_in, default=nn.ModuleList())
-
-
-def weights_in(module: nn.Module) -> int:
-    return sum(parameter.numel() for parameter in module.parameters())
 
 
 def layer_of_each(network: Network) -> dict[str, int]:

@@ -11,7 +11,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from cloud_agents.engine import devices
+from cloud_agents.engine import devices, nf4
 from cloud_agents.engine.batch import MicroBatch
 from cloud_agents.engine.loading import weightless
 from cloud_agents.engine.logits import OutputLayer
@@ -20,7 +20,7 @@ from cloud_agents.engine.network import CPU, GENERATOR, Network
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy
 from cloud_agents.engine.trace import AsOnGpu, OverLimitError, Trace
-from cloud_agents.jobs import Recipe, Run, code_size
+from cloud_agents.jobs import Pass, Recipe, Run, code_size
 from cloud_agents.system import machine
 from cloud_agents.transport.mapped import RESIDENT_BYTES
 from cloud_agents.transport.staging import is_discrete
@@ -29,13 +29,14 @@ from cloud_agents.work.rows import Leaf, TokenRow
 
 # On the host this is Python with its libraries, and on a GPU its context and workspaces.
 BARE = {"cpu": 450e6, "gpu": 700e6}
-NF4_BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # A value, its block's scale, and that scale's scale.
 # An allocator takes so many times the bytes of a pass's tensors, with the holes between them.
 HOLES = 1.2
 # On a CPU each token copies the cache, and a copy is too large for the hole that the last one left.
 HOLES_OF_A_CACHE = 2.0
 # Over NF4, a replica on a CPU gives each large block back to the system.
 HOLES_OF_SMALL_BLOCKS = 1.05
+# A model's weights to the power of 2/3 are about its layers times its width times 15.
+ROUGH_BYTES_A_TOKEN = 32
 
 
 def free(device: torch.device) -> int:
@@ -51,17 +52,50 @@ def for_weights(run: Run, device: torch.device) -> int:
     plain = run.frozen_weights - run.quantised_weights
     frozen = devices.stored_dtype(run.recipe, device).itemsize * plain
     # Local steps add two moments and a copy.
-    return int((20 if run.inner else 8) * trained + frozen + NF4_BYTES * run.quantised_weights)
+    return int((20 if run.inner else 8) * trained + frozen + nf4.BYTES * run.quantised_weights)
 
 
-def between_passes(run: Run, leaves: int, device: torch.device) -> int:
-    """Return the bytes that an agent holds all the time, if a step has so many leaves."""
+def between_passes(run: Run, device: torch.device) -> int:
+    """Return the bytes that an agent holds all the time, with its whole base."""
+    trained = sum(map(math.prod, run.layout.values()))
+    held = for_weights(run, device) + 4 * trained * run.workload.levels
     if is_discrete(device):
-        return int(BARE["gpu"]) + for_weights(run, device)
+        return int(BARE["gpu"]) + held
     # One gradient waits for the coordinator, and a second one stays in memory if both are small.
-    gradient = code_size(run.codec, sum(map(math.prod, run.layout.values())))
-    waiting = 2 * gradient if leaves > 1 and 2 * gradient < RESIDENT_BYTES else gradient
-    return int(BARE["cpu"]) + for_weights(run, device) + waiting
+    gradient = code_size(run.codec, trained)
+    waiting = (
+        2 * gradient if run.workload.leaves > 1 and 2 * gradient < RESIDENT_BYTES else gradient
+    )
+    return int(BARE["cpu"]) + held + waiting
+
+
+def rough_bound(run: Run, device: torch.device) -> float:
+    """Return at once some twice the peak of a usual model. Far from its limits, that will do."""
+    weights = run.frozen_weights + sum(map(math.prod, run.layout.values()))
+    tokens = max(map(_tokens_in, run.workload.passes), default=0)
+    return float(
+        2 * between_passes(run, device) + ROUGH_BYTES_A_TOKEN * weights ** (2 / 3) * tokens
+    )
+
+
+def _tokens_in(each: Pass) -> int:
+    if each.sampling:
+        return each.rows * each.sampling.count * (each.length + each.sampling.max_new_tokens)
+    return each.rows * each.length
+
+
+def request_of(each: Pass) -> Request:
+    """Return rows in which all tokens count after the shared prompt, for any of the objectives.
+
+    One is a token shorter, since padding makes a model build masks.
+    """
+    rows = []
+    for number in range(each.rows):
+        length = each.length - 1 if number == 1 and each.length > 2 else each.length
+        counted = np.arange(length) >= each.shared
+        row = TokenRow(np.where(counted, number, 0).astype(np.int32), counted)
+        rows.append(row.with_arrays(advantage=1.0, reference=np.zeros(counted.sum())))
+    return Request(each.kind, [Leaf(rows)], each.examples, sampling=each.sampling)
 
 
 def for_passes(
@@ -81,7 +115,6 @@ def for_passes(
     network = weightless(recipe, folder, devices.stored_dtype(recipe, device))
     network.output_layer = OutputLayer(network.model, device)
     trace, kernels = Trace(limit), _kernels_of(device)
-    dequantised = _largest_in_nf4(network, recipe)
     with GENERATOR, devices.keeping_torch_state(CPU), suppress(OverLimitError), trace, kernels:
         trace.hollow_out(nn.ModuleList([network.model, network.heads]))
         replica = Replica(network, recipe, CPU, 1, loss, _WithoutBuffers)
@@ -91,7 +124,7 @@ def for_passes(
                 _generate(replica, request, trace, of_a_cache)
             else:
                 replica.perform(request)
-    return int(trace.peak + dequantised)
+    return int(trace.peak)
 
 
 def _holes(recipe: Recipe, device: torch.device) -> tuple[float, float]:
@@ -123,17 +156,6 @@ def _generate(replica: Replica, request: Request, trace: Trace, holes: float) ->
         request._replace(leaves=[Leaf(rows)], sampling=last),
         lambda: setattr(trace, "factor", next(factors, holes)),
     )
-
-
-def _largest_in_nf4(network: Network, recipe: Recipe) -> int:
-    """Return the bytes of the largest weight that a product has to dequantise."""
-    if recipe.quantization == "none":
-        return 0
-    from transformers.pytorch_utils import Conv1D
-
-    output = set(network.output_layer.module.modules())
-    layers = (each for each in network.model.modules() if each not in output)
-    return max(each.weight.nbytes for each in layers if isinstance(each, (nn.Linear, Conv1D)))
 
 
 class _WithoutBuffers(Strategy):

@@ -3,12 +3,13 @@
 import re
 import threading
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from cloud_agents.engine import architecture, devices, files, nf4
 from cloud_agents.engine.adapters import with_lora
@@ -31,6 +32,7 @@ class Network:
 
     model: Any
     heads: nn.ModuleList
+    is_checkpointed: bool = False
 
     @classmethod
     def build(
@@ -40,23 +42,33 @@ class Network:
         *,
         pretrained: bool = True,
         dtype: torch.dtype = torch.float32,
-        device: torch.device = CPU,
     ) -> Self:
-        """Build the network. Only a quantised base goes to `device` at once."""
-        with GENERATOR, devices.keeping_random_state(device):
+        with GENERATOR, devices.keeping_random_state(CPU):
             if recipe.lora:
                 nf4.import_library()
             torch.default_generator.manual_seed(recipe.seed)
-            model = _language_model(recipe, folder, pretrained, dtype, device)
+            model = _language_model(recipe, folder, pretrained, dtype)
             for path in recipe.left_out:
                 _leave_out(model, path)
             width = model.get_output_embeddings().weight.shape[-1]
             heads = nn.ModuleList(nn.Linear(width, width) for _ in range(recipe.mtp_heads))
-            if recipe.gradient_checkpointing:
-                _checkpoint_activations(model)
-            return cls(
-                with_lora(model, recipe.lora, recipe.left_out) if recipe.lora else model, heads
-            )
+            model = with_lora(model, recipe.lora, recipe.left_out) if recipe.lora else model
+        network = cls(model, heads)
+        if recipe.gradient_checkpointing:
+            network.checkpoint_activations()
+        return network
+
+    def checkpoint_activations(self) -> None:
+        """Have each block keep only its inputs, and run again for its gradient. No bit changes.
+
+        transformers' own switch lacks some families, and works only where dropout does too.
+        """
+        from transformers import GradientCheckpointingLayer
+
+        marked = [m for m in self.model.modules() if isinstance(m, GradientCheckpointingLayer)]
+        for block in () if self.is_checkpointed else marked or architecture.blocks_of(self.model):
+            block.forward = partial(_checkpointed, block.forward)
+        self.is_checkpointed = True
 
     @cached_property
     def output_layer(self) -> OutputLayer:
@@ -70,12 +82,6 @@ class Network:
         )
         dropouts = (module.p for module in self.model.modules() if isinstance(module, nn.Dropout))
         return any(dropouts) or any(map(RANDOM_KEYS.match, keys))
-
-    def set_mode(self, *, train: bool, dropout: bool) -> None:
-        """Without dropout only the checkpointed layers are told of training, not their parts."""
-        self.model.train(train and dropout)
-        for module in self.model.modules():
-            module.training |= train and bool(getattr(module, "gradient_checkpointing", False))
 
     def trained(self) -> dict[str, nn.Parameter]:
         """Return the trained tensors by name. Tied ones appear once."""
@@ -107,7 +113,7 @@ def base_reader(recipe: Recipe, folder: Path) -> BaseReader:
 
 
 def _language_model(
-    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: torch.dtype, device: torch.device
+    recipe: Recipe, folder: Path | None, pretrained: bool, dtype: torch.dtype
 ) -> Any:
     config = architecture.config_of(recipe, folder)
     auto = architecture.auto_class(config)
@@ -118,16 +124,10 @@ def _language_model(
     if recipe.base_vocabulary:
         architecture.set_vocabulary(config, recipe.base_vocabulary)
     try:
-        if recipe.quantization == "nf4":
-            with torch.device("meta"):
-                reader = BaseReader(auto.from_config(config, **options), folder)
-            weights = reader.in_nf4 or nf4.quantised_weights(reader.model, recipe.left_out)
-            model = nf4.load(reader.model, folder, weights, dtype, device)
-        else:
-            model = auto.from_pretrained(
-                folder, config=config, use_safetensors=True, use_kernels=False, **options
-            )
-    except (MemoryError, ConfigError):
+        model = auto.from_pretrained(
+            folder, config=config, use_safetensors=True, use_kernels=False, **options
+        )
+    except MemoryError:
         raise
     except Exception as error:  # safetensors and transformers share no kind of error.
         raise ConfigError(f"cannot load the model in {folder}: {error}") from None
@@ -154,7 +154,9 @@ def _leave_out(model: Any, path: str) -> None:
         setattr(model.get_submodule(parent), name, None)
 
 
-def _checkpoint_activations(model: Any) -> None:
-    """transformers renamed this between the releases that we support."""
-    enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
-    enable({"use_reentrant": False})
+def _checkpointed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+    if not torch.is_grad_enabled():
+        return forward(*args, **kwargs)
+    # Among its arguments, `checkpoint` finds the device whose random state it must restore.
+    given = (*args, *kwargs.values())
+    return checkpoint(lambda *_: forward(*args, **kwargs), *given, use_reentrant=False)

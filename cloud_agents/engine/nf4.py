@@ -1,28 +1,30 @@
-"""A frozen base in 4-bit NormalFloat with double quantisation, on bitsandbytes."""
+"""Weights in 4-bit NormalFloat with double quantisation, on bitsandbytes' kernels."""
 
 import json
 import logging
-import re
+import math
 import sys
-from contextlib import ExitStack
-from functools import cache, partial
+from collections.abc import Mapping, Sequence
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import safe_open
 from torch import Tensor, nn
 
-from cloud_agents.engine import files
-from cloud_agents.engine.architecture import QUANTIZATION, is_within
+from cloud_agents.engine.architecture import is_within
 from cloud_agents.engine.lazy import Lazy
 from cloud_agents.errors import ConfigError
-from cloud_agents.system import machine
 
+# A code has the packed `values` and each block's scale, under the names of bitsandbytes' files.
+Code = Mapping[str, Tensor]
+
+BYTES = 0.5 + 1 / 64 + 4 / 64 / 256  # A value, its block's scale, and that scale's scale.
 STATE = ".quant_state.bitsandbytes__nf4"
-PARTS = (STATE, ".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map")
+PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
+BLOCK, NESTED_BLOCK = 64, 256
+AT_ONCE = 2**18  # Quantising takes 20 bytes a value, and is quickest within the CPU's caches.
 
 
 def require_library() -> None:
@@ -57,23 +59,31 @@ def is_nf4(stored: dict[str, Any]) -> bool:
     return bool(stored.get("load_in_4bit") and stored.get("bnb_4bit_quant_type") == "nf4")
 
 
-def quantised_weights(skeleton: Any, left_out: list[str]) -> set[str]:
-    """Return the weights that transformers quantises. Experts in one tensor are not among them."""
+def linear_weights(skeleton: Any, left_out: list[str]) -> list[str]:
+    """Return the weights that transformers would quantise."""
+    from transformers.pytorch_utils import Conv1D
     from transformers.quantizers.base import HfQuantizer
     from transformers.quantizers.quantizers_utils import should_convert_module
 
     kept = HfQuantizer.get_modules_to_not_convert(skeleton, None, skeleton._keep_in_fp32_modules)
-    return {
+    return [
         f"{name}.weight"
-        for name in _layers(skeleton)
-        if should_convert_module(name, kept) and not is_within(name, left_out)
-    }
+        for name, layer in skeleton.named_modules()
+        if type(layer) in (nn.Linear, Conv1D)
+        and should_convert_module(name, kept)
+        and not is_within(name, left_out)
+    ]
 
 
-def _layers(model: Any) -> list[str]:
-    from transformers.pytorch_utils import Conv1D
-
-    return [name for name, each in model.named_modules() if type(each) in (nn.Linear, Conv1D)]
+def expert_weights(skeleton: Any, left_out: list[str]) -> list[str]:
+    """Return the tensors that each hold a matrix of every expert of a layer."""
+    return [
+        name
+        for path, module in skeleton.named_modules()
+        if "expert" in f"{path} {type(module).__name__}".lower() and not is_within(path, left_out)
+        for name, weight in module.named_parameters(path, recurse=False)
+        if weight.ndim == 3
+    ]
 
 
 def is_transposed(model: Any, weight: str) -> bool:
@@ -81,90 +91,91 @@ def is_transposed(model: Any, weight: str) -> bool:
     return type(model.get_submodule(weight.rpartition(".")[0])).__name__ == "Conv1D"
 
 
-def load(
-    skeleton: Any, folder: Path, weights: set[str], dtype: torch.dtype, device: torch.device
-) -> Any:
-    """Load the model that `skeleton` outlines, with these weights in NF4.
+def quantised(weight: Tensor) -> Code:
+    """Return the code that bitsandbytes gives the weight on a CPU with one thread."""
+    from bitsandbytes import functional
 
-    The files are read and not mapped, so that what has been quantised leaves memory.
-    """
-    from transformers import BitsAndBytesConfig
+    pieces = [
+        functional.quantize_4bit(piece.float(), blocksize=BLOCK, quant_type="nf4")
+        for piece in weight.reshape(-1).split(AT_ONCE)
+    ]
+    scales, threads = torch.cat([state.absmax for _, state in pieces]), torch.get_num_threads()
+    torch.set_num_threads(1)  # A sum's last bits depend on them.
+    offset = scales.mean()
+    torch.set_num_threads(threads)
+    absmax, nested = functional.quantize_blockwise(scales - offset, blocksize=NESTED_BLOCK)
+    return {
+        "values": torch.cat([values for values, _ in pieces]),
+        "absmax": absmax,
+        "quant_map": pieces[0][1].code,
+        "nested_absmax": nested.absmax,
+        "nested_quant_map": nested.code,
+        "nested_offset": offset,
+    }
 
+
+def dequantised(code: Code, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    from bitsandbytes import functional
+
+    values: Tensor = functional.dequantize_4bit(code["values"], _state(code, shape, dtype))
+    return values
+
+
+@torch.no_grad()
+def linear(inputs: Tensor, code: Code, shape: Sequence[int], bias: Tensor | None = None) -> Tensor:
+    """Multiply as a linear layer does. For a few rows a GPU does so without dequantising."""
+    from bitsandbytes.autograd._functions import matmul_4bit
+
+    state = _state(code, shape, inputs.dtype)
+    outputs: Tensor = matmul_4bit(inputs, code["values"], state, bias=bias)
+    return outputs
+
+
+def _state(code: Code, shape: Sequence[int], dtype: torch.dtype) -> Any:
+    from bitsandbytes.functional import QuantState
+
+    block = 1 << (math.ceil(math.prod(shape) / len(code["absmax"])) - 1).bit_length()
+    state = QuantState(code["absmax"], torch.Size(shape), code["quant_map"], max(block, BLOCK))
+    state.quant_type, state.dtype = "nf4", dtype
+    if "nested_absmax" in code:
+        state.nested, state.offset = True, code["nested_offset"]
+        state.state2 = QuantState(code["nested_absmax"], None, code["nested_quant_map"])
+        state.state2.blocksize, state.state2.dtype = NESTED_BLOCK, torch.float32
+    return state
+
+
+class SavedCode:
+    """This is a weight that a model's files hold in NF4, under several `keys`."""
+
+    def __init__(self, stored: Mapping[str, Lazy], key: str) -> None:
+        keys = {"values": key} | {part: f"{key}.{part}" for part in PARTS}
+        self._parts = {part: stored[each] for part, each in keys.items() if each in stored}
+        self._facts = json.loads(bytes(stored[key + STATE].read().numpy()))
+        self.keys = {*keys.values(), key + STATE}
+
+    def read(self) -> Code:
+        code = {part: each.read() for part, each in self._parts.items()}
+        code["values"] = code["values"].view(torch.uint8).view(-1, 1)
+        if "nested_absmax" in code:
+            code["nested_offset"] = torch.tensor(self._facts["nested_offset"])
+        return code
+
+    @property
+    def values(self) -> Lazy:
+        shape = tuple(self._facts["shape"])
+        return Lazy(shape, torch.float32, lambda: dequantised(self.read(), shape))
+
+
+def saved_codes(stored: Mapping[str, Lazy]) -> dict[str, SavedCode]:
+    keys = [key.removesuffix(STATE) for key in stored if key.endswith(STATE)]
+    return {key: SavedCode(stored, key) for key in keys}
+
+
+def require_kernels(device: torch.device) -> None:
     require_library()
-    _require_kernels(device)
-    config = skeleton.config
-    stored = json.loads((folder / "config.json").read_bytes()).get(QUANTIZATION)
-    wanted = BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        bnb_4bit_compute_dtype=dtype,
-        llm_int8_skip_modules=[
-            f"{re.escape(name)}$" for name in _layers(skeleton) if f"{name}.weight" not in weights
-        ],
-    )
-    if stored:  # By this transformers knows that the files are quantised already.
-        setattr(config, QUANTIZATION, wanted.to_dict())
-    with machine.keeping_no_large_blocks(), ExitStack() as stack:
-        slices: dict[str, Any] = {}
-        for path in files.weight_files(folder):
-            file = stack.enter_context(safe_open(path, "pt", backend="pread"))
-            slices |= {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118
-        model = type(skeleton).from_pretrained(
-            None,
-            config=config,
-            state_dict=slices,
-            dtype=dtype,
-            device_map={"": device},
-            quantization_config=None if stored else wanted,
-            use_kernels=False,
-        )
-    for parameter in model.parameters():  # Renamed tensors of such files come in the files' type.
-        if parameter.dtype in (torch.bfloat16, torch.float16):
-            parameter.data = parameter.data.to(dtype)
-    machine.release_freed_memory()
-    for module in model.modules():
-        # Otherwise an evaluation repacks the weights, and every later pass skips autograd.
-        if hasattr(module, "support_avx512bf16_for_cpu"):
-            module.support_avx512bf16_for_cpu = False
-    return model
-
-
-def as_trained_on(weight: Tensor, *, transposed: bool = False) -> Tensor:
-    """Return the fp32 values that a layer's weight has once it is quantised."""
-    from bitsandbytes import functional
-
-    if transposed:
-        return as_trained_on(weight.T.contiguous()).T
-    code = functional.quantize_4bit(weight.float(), compress_statistics=True, quant_type="nf4")
-    values: Tensor = functional.dequantize_4bit(*code)
-    return values
-
-
-def unpacked(stored: dict[str, Lazy]) -> tuple[dict[str, Lazy], set[str]]:
-    """Return a model's files with the fp32 values of what is saved in NF4, and those keys."""
-    keys, tensors = {key.removesuffix(STATE) for key in stored if key.endswith(STATE)}, dict(stored)
-    for key in keys:
-        shape = json.loads(bytes(stored[key + STATE].read().numpy()))["shape"]
-        state = {key + end: tensors.pop(key + end) for end in PARTS if key + end in stored}
-        values = stored[key].then(partial(_dequantised, state), shape)
-        tensors[key] = values._replace(dtype=torch.float32)
-    return tensors, keys
-
-
-def _dequantised(state: dict[str, Lazy], code: Tensor) -> Tensor:
-    from bitsandbytes import functional
-
-    parts = {name: each.read() for name, each in state.items()}
-    whole = functional.QuantState.from_dict(parts, torch.device("cpu"))
-    whole.dtype = torch.float32
-    values: Tensor = functional.dequantize_4bit(code, whole)
-    return values
-
-
-def _require_kernels(device: torch.device) -> None:
     try:
-        as_trained_on(torch.ones(64, 64, device=device))
+        code = {part: each.to(device) for part, each in quantised(torch.ones(64, 64)).items()}
+        dequantised(code, (64, 64))
     except Exception as error:  # Each of its backends fails in a way of its own.
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(

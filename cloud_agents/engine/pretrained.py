@@ -14,12 +14,12 @@ from cloud_agents.engine import files
 from cloud_agents.engine.adapters import Adapter, find_adapter
 from cloud_agents.engine.architecture import auto_class, whole_class
 from cloud_agents.engine.base_reader import BaseReader
+from cloud_agents.engine.files import PICKLED_WEIGHTS
 from cloud_agents.engine.network import base_reader, stored_tensors
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Base, Recipe
 from cloud_agents.system.files import PROCESSORS, atomic_folder
 
-PICKLED_WEIGHTS = "pytorch_model*.bin*"
 UNREAD = "0" * 64  # The hash of a base until its weights have been fetched.
 NAMED = 3  # Of the weights that a model's files lack.
 
@@ -83,11 +83,6 @@ def require_all_weights(recipe: Recipe, folder: Path, name: str) -> BaseReader:
                 f"config.json says {list(own.shape)}. Copy the model again, whole."
             )
     _require_none_missing(missing, reader.unused, name)
-    if any(len(reader.tensors[key].shape) > 2 for key in reader.in_nf4):
-        raise ConfigError(
-            f"model_id: {name} has its experts in NF4 one by one, which transformers 5 cannot "
-            "load. Name the original model."
-        )
     return reader
 
 

@@ -14,8 +14,11 @@ from torch import Tensor
 
 from cloud_agents.engine import attention, devices, kernels
 from cloud_agents.engine.batch import MicroBatch
+from cloud_agents.engine.frozen.base import FrozenBase
+from cloud_agents.engine.frozen.speed import describe_streaming
 from cloud_agents.engine.kernel_packages import KernelPackages
 from cloud_agents.engine.limits import Activity, Limits
+from cloud_agents.engine.loading import RESIDENT, Placement, loaded
 from cloud_agents.engine.local_steps import run_local_steps
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import GENERATOR, Network
@@ -71,8 +74,11 @@ class Replica:
         threads: int,
         loss: Loss,
         strategy: Callable[[Network, torch.device], Strategy] = SingleDevice,
+        base: FrozenBase | None = None,
+        placement: Placement = RESIDENT,
     ) -> None:
-        self.network = network
+        self.network, self.base, self._placement = network, base, placement
+        self._streaming: str | None = None
         self.precision = devices.choose_precision(recipe, device)
         self.loss_scales = devices.FP16_SCALES if self.precision == "fp16" else (1.0,)
         self.limits = Limits.for_network(network, device)
@@ -106,22 +112,26 @@ class Replica:
         device: torch.device,
         threads: int,
         loss: Loss,
+        placement: Placement = RESIDENT,
         *,
         trains: bool = True,
     ) -> Self:
         devices.use(device)
-        dtype = devices.stored_dtype(recipe, device)
-        network = Network.build(recipe, base, dtype=dtype, device=device)
-        replica = cls(
-            network, recipe, device, threads, loss, strategy=partial(SingleDevice, trains=trains)
-        )
+        network, frozen = loaded(recipe, base, device, placement.kept)
+        if placement.is_checkpointed:
+            network.checkpoint_activations()
+        strategy = partial(SingleDevice, trains=trains)
+        replica = cls(network, recipe, device, threads, loss, strategy, frozen, placement)
         if replica.advice:
             log.warning("%s", replica.advice)
+        with replica._working(train=False):
+            replica._tell_of_streaming()
         return replica
 
     @property
     def advice(self) -> str | None:
-        return self._packages.advice or self.strategy.advice
+        said = filter(None, (self._streaming, self._packages.advice or self.strategy.advice))
+        return " ".join(said) or None
 
     def memory(self) -> list[Memory]:
         return [devices.memory_in_use(self._device)]
@@ -131,6 +141,8 @@ class Replica:
         self.limits.max_sizes.clear()
 
     def perform(self, request: Request, progress: Progress = lambda: None) -> Output:
+        if self.base:
+            self.base.progress = progress
         return KINDS[request.job_type].method(self)(request, progress)
 
     def train(self, request: Request, progress: Progress) -> Output:
@@ -208,7 +220,7 @@ class Replica:
     @contextmanager
     def _working(self, train: bool) -> Iterator[None]:
         if self._training != train:
-            self.network.set_mode(train=train, dropout=self.loss.dropout)
+            self.network.model.train(train and self.loss.dropout)
             self._training = train
         # On a CPU, each layer's dequantised weight would leave a hole between the activations.
         frugal = self._recipe.quantization != "none" and self._device.type == "cpu"
@@ -260,12 +272,36 @@ class Replica:
         while True:
             self._begin_try(seed)
             try:
-                return work(self.limits.fitting(activity, size))
+                found = work(self.limits.fitting(activity, size))
             except (RuntimeError, MemoryError) as error:
-                if not (can_retry and self.limits.tighten(error, activity, size)):
+                if not (remedy := can_retry and self._remedy(error, activity, size)):
                     raise
-            # cuBLAS and cuDNN cannot use what lies free in torch's cache.
+            else:
+                self._tell_of_streaming()
+                return found
+            # The error held the pass's tensors, and cuBLAS cannot use what is in torch's cache.
             devices.release_memory()
+            remedy()
+
+    def _remedy(self, error: Exception, activity: Activity, size: int) -> Callable[[], None] | None:
+        """Return what to do before another try. Smaller passes come last, as they change bits."""
+        base, lacks_memory = self.base, devices.is_out_of_memory(error)
+        if lacks_memory and self.strategy.can_retry:
+            if activity == "training" and not self.network.is_checkpointed:
+                return self.network.checkpoint_activations
+            if base and base.can_shrink:
+                return base.shrink
+        if not self.limits.tighten(error, activity, size):
+            return None
+        # Beside smaller passes, the layers may fit again.
+        return partial(base.keep, self._placement.kept) if base and lacks_memory else lambda: None
+
+    def _tell_of_streaming(self) -> None:
+        if (base := self.base) and base.kept < len(base.layers) and not self._streaming:
+            place = self._recipe, self._device, self._placement.tokens
+            how = describe_streaming(base.layers, base.kept, *place)
+            self._streaming = f"The model does not fit the {self._device.type}, so it {how}."
+            log.warning("%s", self._streaming)
 
     def _begin_try(self, seed: int) -> None:
         torch.set_deterministic_debug_mode("error" if self.limits.deterministic else "default")

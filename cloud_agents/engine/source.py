@@ -16,6 +16,7 @@ from cloud_agents.engine import architecture, files, nf4
 from cloud_agents.engine.adapters import TOKENS, Adapter
 from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
+from cloud_agents.engine.loading import RESIDENT, Placement
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import GENERATOR, Network
 from cloud_agents.engine.packing import can_pack
@@ -40,7 +41,8 @@ class ModelSource(BaseModel):
 
     `base` and `folder` are the pretrained model, which agents may or may not need.
     `chat_template` is the text of one that the settings gave, since its file may go.
-    `stored_weights` are all that the base's files have, with any towers.
+    `stored_weights` are all that the base's files have, with any towers, and `stored_bytes` is
+    about the size of those files.
     """
 
     recipe: Recipe
@@ -54,6 +56,7 @@ class ModelSource(BaseModel):
     frozen_weights: int
     quantised_weights: int = 0
     stored_weights: int = 0
+    stored_bytes: int = 0
 
     @property
     def trained_weights(self) -> int:
@@ -62,6 +65,12 @@ class ModelSource(BaseModel):
     @property
     def exported_weights(self) -> int:
         return self.stored_weights or self.trained_weights + self.frozen_weights
+
+    @property
+    def download_bytes(self) -> int:
+        """Return what the Hub has yet to give."""
+        is_of_the_hub = self.base and self.base.hub_id
+        return files.lacking(self.folder, self.stored_bytes) if is_of_the_hub else 0
 
     def with_weights(self, config: Settings, earlier: Recipe | None = None) -> Self:
         """Download the pretrained weights, and return a source that has their hash.
@@ -74,21 +83,32 @@ class ModelSource(BaseModel):
         recipe = self.recipe.replace(base=self.recipe.base and base)
         reader = require_all_weights(recipe, folder, config.model_id)
         stored = sum(math.prod(each.shape) for each in reader.files_with(reader.tensors).values())
-        found = {"base": base, "folder": folder, "recipe": recipe, "stored_weights": stored}
+        found = {"base": base, "folder": folder, "stored_weights": stored}
+        found["stored_bytes"] = sum(path.stat().st_size for path in files.weight_files(folder))
         if reader.has_tables_apart() and not (earlier and earlier.architecture.get(TIED)):
             recipe = recipe.replace(architecture=_untied(recipe.architecture))
-            found |= _tensors_of(recipe, folder) | {"recipe": recipe}
-        return self.model_copy(update=found)
+            found |= _tensors_of(recipe, folder)
+        if reader.in_nf4 and not (earlier and earlier.quantised):  # The files know best.
+            experts = set(recipe.quantised) - set(nf4.linear_weights(reader.model, []))
+            recipe = recipe.replace(quantised=sorted(reader.in_nf4 | experts))
+            found["quantised_weights"] = _count(reader.model, recipe.quantised)
+        return self.model_copy(update=found | {"recipe": recipe})
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)
 
     def replica(
-        self, device: torch.device, threads: int, loss: Loss, *, trains: bool = True
+        self,
+        device: torch.device,
+        threads: int,
+        loss: Loss,
+        placement: Placement = RESIDENT,
+        *,
+        trains: bool = True,
     ) -> Replica:
         """Build the model in this process, as an agent does. Its weights are not yet filled."""
         base = self.folder if self.recipe.base else None
-        return Replica.build(self.recipe, base, device, threads, loss, trains=trains)
+        return Replica.build(self.recipe, base, device, threads, loss, placement, trains=trains)
 
     def locate(self) -> Path | None:
         """Return the pretrained model's folder, also if the checkpoint has changed machines."""
@@ -146,7 +166,8 @@ def describe(
             recipe = recipe.replace(left_out=[path for path in earlier.left_out if path in modules])
         else:
             recipe = _with_left_out(recipe, plain, folder, adapter)
-    tensors, quantised = _tensors_of(recipe, folder), _quantised(recipe, plain)
+    recipe = recipe.replace(quantised=_quantised(recipe, plain, earlier))
+    tensors = _tensors_of(recipe, folder)
     needs_base = tensors["frozen_weights"] or recipe.remote_code
     return ModelSource(
         recipe=recipe if needs_base else recipe.replace(base=None),
@@ -154,7 +175,8 @@ def describe(
         folder=folder,
         adapter=adapter.folder if adapter else None,
         vocab_size=text.vocab_size,
-        quantised_weights=sum(plain.get_parameter(name).numel() for name in quantised),
+        quantised_weights=_count(plain, recipe.quantised),
+        stored_bytes=_stored_bytes(whole, plain, recipe) if folder else 0,
         **tensors,
     )
 
@@ -168,17 +190,37 @@ def _tensors_of(recipe: Recipe, folder: Path | None) -> dict[str, Any]:
     }
 
 
-def _quantised(recipe: Recipe, plain: Any) -> set[str]:
+def _count(model: Any, names: Sequence[str]) -> int:
+    return sum(model.get_parameter(name).numel() for name in names)
+
+
+def _stored_bytes(config: Any, plain: Any, recipe: Recipe) -> int:
+    """Return the size of the base's files, as far as its config tells."""
+    stored, small = getattr(config, architecture.QUANTIZATION, None) or {}, 0
+    if stored:
+        find = nf4.linear_weights if nf4.is_nf4(stored) else nf4.expert_weights
+        small = _count(plain, find(plain, recipe.left_out))
+    each = (config.dtype or config.get_text_config().dtype or torch.float32).itemsize
+    return int(nf4.BYTES * small + each * (architecture.weights_in(plain) - small))
+
+
+def _quantised(recipe: Recipe, plain: Any, earlier: Recipe | None) -> list[str]:
+    """Return the weights to hold in NF4. A resumed run keeps its own: at first, no experts."""
     if not (recipe.lora and recipe.quantization == "nf4"):
-        return set()
-    weights = nf4.quantised_weights(plain, recipe.left_out)
+        return []
+    weights = nf4.linear_weights(plain, recipe.left_out)
+    if not (earlier and earlier.quantization == "nf4"):
+        weights += nf4.expert_weights(plain, recipe.left_out)
+    elif earlier.quantised:
+        names = dict(plain.named_parameters())
+        weights = [name for name in earlier.quantised if name in names]
     for name in recipe.lora.get("modules_to_save", ()):
         if any(f"{name}." in weight for weight in weights):
             raise ConfigError(
                 f"lora.modules_to_save: {name} is held in NF4, so it cannot be trained in full. "
                 "Name it in lora.target_modules instead."
             )
-    return weights
+    return sorted(weights)
 
 
 def _untied(config: dict[str, Any]) -> dict[str, Any]:

@@ -224,16 +224,13 @@ class Strategy(Protocol):
 
 
 class SingleDevice(Strategy):
-    """The whole model lies on one device. Unless it `trains`, its gradients take no memory."""
+    """The model computes on one device. Unless it `trains`, its gradients take no memory."""
 
     parameters: FlatParameters
     can_retry = True
 
     def __init__(self, network: Network, device: torch.device, trains: bool = True) -> None:
         layout = layout_of(network.trained())
-        for parameter in network.trained().values():  # Or the device would hold them twice.
-            parameter.data = parameter.new_empty(0)
-        network.model.to(device)
         self.parameters = FlatParameters(network.trained(), layout, device, trains)
 
     def run(self, runner: PassRunner, batches: Sequence[MicroBatch]) -> Counter[str]:

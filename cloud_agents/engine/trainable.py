@@ -36,9 +36,10 @@ DEQUANTISE = (
 
 def quantization_of(config: Settings, stored: dict[str, Any] | None) -> Quantization:
     """Return how the base is held, which is NF4 also where its files are. Refuse what cannot be."""
-    if stored and not nf4.is_nf4(stored):
-        raise _quantised_otherwise(config.model_id, str(stored.get("quant_method")))
-    if not stored and config.quantization == "none":
+    in_nf4, method = nf4.is_nf4(stored or {}), str((stored or {}).get("quant_method"))
+    if stored and not (in_nf4 or (method == "mxfp4" and config.lora)):
+        raise _quantised_otherwise(config.model_id, method)
+    if not in_nf4 and config.quantization == "none":
         return "none"
     if not config.lora:
         raise ConfigError(
@@ -51,7 +52,11 @@ def quantization_of(config: Settings, stored: dict[str, Any] | None) -> Quantiza
 
 
 def _quantised_otherwise(model_id: str, method: str) -> ConfigError:
-    cause = f"model_id: {model_id} is quantised with {method}, and only NF4 can be trained over."
+    cause = f"model_id: {model_id} is quantised with {method}, "
+    if method == "mxfp4":
+        cause += "on which only an adapter can be trained. Set lora: true, or else:"
+    else:
+        cause += "and only NF4 can be trained over."
     if method not in DEQUANTISED_BY:
         return ConfigError(f"{cause} Name the original model, or a copy of it in NF4.")
     words = ["python", "-c", DEQUANTISE.format(DEQUANTISED_BY[method]), model_id, "bf16-copy"]
@@ -70,8 +75,7 @@ def left_out_of(model: Any, recipe: Recipe, folder: Path | None) -> list[str]:
     uses = trial_pass(recipe.replace(lora=None, left_out=towers), folder)
     if not recipe.lora:
         return towers
-    unquantisable = uses.read if recipe.quantization == "nf4" else set()
-    return towers + sorted({*_read_by_kernels(model), *uses.unusual, *unquantisable})
+    return towers + sorted({*_read_by_kernels(model), *uses.unusual})
 
 
 def _require_causal(model: Any) -> None:

@@ -24,7 +24,7 @@ class LayerUses(TorchFunctionMode):
     """This notes how a pass uses the model's linear layers.
 
     An `unusual` one cannot have an adapter: it does more than multiply, or its weight is used
-    elsewhere too. Of those in `read`, the model looks at the weight's type, which NF4 changes.
+    elsewhere too.
     """
 
     def __init__(self, model: Any) -> None:
@@ -36,7 +36,6 @@ class LayerUses(TorchFunctionMode):
         }
         owners = Counter(id(layer.weight) for layer in layers.values())
         self.unusual = {path for path, layer in layers.items() if owners[id(layer.weight)] > 1}
-        self.read: set[str] = set()
         self._paths = {id(layer.weight): path for path, layer in layers.items()}
         self._in_a_layer = False
         for path, layer in layers.items():
@@ -53,9 +52,8 @@ class LayerUses(TorchFunctionMode):
 
     def __torch_function__(self, call: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = call(*args, **kwargs or {})
-        if not (self._in_a_layer or isinstance(result, torch.device)):
-            found = self.unusual if isinstance(result, Tensor) else self.read
-            found.update(self._paths[id(each)] for each in args if id(each) in self._paths)
+        if isinstance(result, Tensor) and not self._in_a_layer:
+            self.unusual.update(self._paths[id(each)] for each in args if id(each) in self._paths)
         return result
 
 

@@ -18,6 +18,7 @@ from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
 from cloud_agents.data import Corpus, prepare
 from cloud_agents.engine.tree_sum import TreeSum
 from cloud_agents.errors import ColumnsError, ConfigError
+from cloud_agents.jobs import Workload
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.score_functions import Function
 from cloud_agents.system import machine
@@ -32,6 +33,7 @@ from cloud_agents.training.loading import (
     require_named_code,
 )
 from cloud_agents.training.local_model import LocalModel
+from cloud_agents.training.room import local_replica
 from cloud_agents.transport.codecs import CODECS
 
 UNTRAINED = "0"
@@ -145,8 +147,12 @@ def measure(
         opened = opened._replace(config=config)
     if not len(corpus.held_out):
         raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
-    objective = plan_of(opened, corpus, scoring).objective()
-    replica = source.replica(device, machine.cores(), objective.loss, trains=False)
+    plan = plan_of(opened, corpus, scoring)
+    objective, passes = plan.objective(), plan.workload(source).passes
+    workload = Workload(passes=[each.without_gradient() for each in passes])
+    replica = local_replica(
+        config, source, workload, device, machine.cores(), objective.loss, trains=False
+    )
     tree, initial = TreeSum(source.layout, CODECS["none"]), cache(source.initial_weights)
     if checkpoint:
         step, weights = checkpoint.state.step, Flat(source.layout).fill(checkpoint.weights)

@@ -19,12 +19,14 @@ from cloud_agents.engine.architecture import context_of
 from cloud_agents.engine.generation import end_tokens
 from cloud_agents.errors import DataError
 from cloud_agents.inference.evaluation import open_model
-from cloud_agents.jobs import Sampling
+from cloud_agents.jobs import Sampling, Workload
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
 from cloud_agents.objectives.sft import NextToken
 from cloud_agents.system import machine
 from cloud_agents.system.text import NotTextError, decode, normalise
 from cloud_agents.training.loading import RunModel
+from cloud_agents.training.room import local_replica
+from cloud_agents.training.workload import generation
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow, in_parts
 
@@ -40,7 +42,10 @@ class Generator:
         self._config, self._source, self._tokenizer = config, source, tokenizer = model
         self.encoder, self.max_new_tokens = Encoder(tokenizer, config), config.max_new_tokens
         source.folder = source.locate()
-        self._replica = source.replica(device, machine.cores(), NextToken(), trains=False)
+        one = Workload(passes=[generation(config, source, config.max_length, 1)])
+        self._replica = local_replica(
+            config, source, one, device, machine.cores(), NextToken(), trains=False
+        )
         self._ends = end_tokens(source, self.encoder.end_tokens())
         self.context = context_of(self._replica.network.model.config)
 

@@ -41,7 +41,7 @@ class Supervisor:
         self._groups: list[Any] = []
         self._serving: dict[Any, tuple[int, str]] = {}
         self._client: CouchDBClient | None = None
-        self._on_gpus = False
+        self._on_gpus, self._sharers = False, 1
         self._out_of_memory = 0
 
     def run(self, orders: "queue.SimpleQueue[dict[str, Any]]") -> NoReturn:
@@ -57,7 +57,7 @@ class Supervisor:
             for slot in sorted(set(range(len(self._actors))) - busy):
                 name = f"{work['options']['name'][:24]}-{slot}"
                 id = agent_id(self._client.pool.login, name, Clock().nonce())
-                options = {**work["options"], "name": name}
+                options = {**work["options"], "name": name, "sharers": self._sharers}
                 call = self._actors[slot].serve.remote(work["connection"], options, id)
                 self._serving[call] = slot, id
             if not self._serving:  # The cluster has no room yet.
@@ -114,6 +114,8 @@ class Supervisor:
             largest = int(max(node["Resources"].get("CPU", 0) for node in ray.nodes()))
             cpus = max(1, min(devices * (self._order["threads"] if on_cluster else 1), largest))
             wanted, share = count or int(resources.get("CPU", 0)) // cpus, {"CPU": cpus, "GPU": 0}
+        places = gpus if self._on_gpus else sum(node["Alive"] for node in ray.nodes())
+        self._sharers = max(1, math.ceil(wanted / max(1, places)))
         while len(self._actors) < wanted:
             self._actors.append(self._actor(share))
 

@@ -84,6 +84,7 @@ class Services:
         return AgentOptions(
             device=config.agent_device,
             threads=config.agent_threads or 1,
+            memory_gb=config.agent_memory_gb,
             trust_remote_code=config.trust_remote_code,
             group=GroupOptions(config.agent_devices, config.agent_parallel),
         )

@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from cloud_agents.config import Settings
-from cloud_agents.reporting.units import as_arguments
 from cloud_agents.scheduler.roster import Roster
+from cloud_agents.system.units import as_arguments
 from cloud_agents.training.events import Listener
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.results import Share

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from cloud_agents.jobs import Heartbeat
 from cloud_agents.pool.progress import RunProgress, Wait
 from cloud_agents.reporting.observer import Snapshot
-from cloud_agents.reporting.units import duration, size
+from cloud_agents.system.units import duration, size
 
 LATE_FACTOR, LATE_SECONDS = 2.0, 1.0
 BUSY = {

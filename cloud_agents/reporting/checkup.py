@@ -17,6 +17,7 @@ from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import (
     CloudAgentsError,
     ConfigError,
+    DiskError,
     MissingError,
     NoPoolError,
     UnavailableError,
@@ -27,8 +28,8 @@ from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server, is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
-from cloud_agents.reporting.units import size
 from cloud_agents.system import machine
+from cloud_agents.system.units import size
 from cloud_agents.transport.stores import open_store
 
 LITTLE_DISK, NO_DISK = 5e9, 0.2e9
@@ -54,7 +55,7 @@ class Checkup:
             if only in (None, name):
                 try:
                     yield name, check()
-                except ConfigError as error:
+                except (ConfigError, DiskError) as error:
                     yield name, Finding("FAIL", " ".join(str(error).split()))
         if only not in (None, "login", "link"):
             return
@@ -91,12 +92,15 @@ class Checkup:
     def _memory(self) -> Finding:
         """Judge the run with rows of `max_length`, since the data may not be on this machine."""
         from cloud_agents.engine.devices import choose_device
-        from cloud_agents.reporting.fit import fit
+        from cloud_agents.engine.files import require_disk
+        from cloud_agents.reporting.fit import describe_disk, fit
         from cloud_agents.training.loading import describe_model
 
         config, device = self._config, choose_device(self._config.agent_device)
         found = fit(*describe_model(config), config.max_length, device)
         text = f"an agent needs up to about {size(found.needed)}, so {found.text}."
+        text += f" The base needs {describe_disk(found)} of the disk."
+        require_disk(*found.disk)
         return Finding("ok" if found.fits else "FAIL", text)
 
     def _disk(self) -> Finding:

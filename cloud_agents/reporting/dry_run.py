@@ -9,18 +9,16 @@ import yaml
 from cloud_agents.checkpoints.gguf.families import gguf_refusal
 from cloud_agents.config import Settings
 from cloud_agents.config.schema import OBJECTIVE_GROUPS
-from cloud_agents.data import Examples, render_example
+from cloud_agents.data import render_example
 from cloud_agents.engine.architecture import config_of
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.reporting.fit import fit
-from cloud_agents.reporting.units import size
+from cloud_agents.reporting.fit import describe_disk, fit
+from cloud_agents.system.units import size
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.preflight import checkpoint_size, coordinator_memory, disk_needed
 from cloud_agents.transport.codecs import CODECS, for_updates
-
-ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
 def describe_run(
@@ -46,7 +44,7 @@ def describe_run(
     if left_out := {re.sub(r"\.\d+\b", ".*", path) for path in source.recipe.left_out}:
         yield f"left as they are: {', '.join(sorted(left_out))}"
     device = choose_device(config.agent_device)
-    agent = fit(config, source, tokenizer, _longest(config, corpus.train), device)
+    agent = fit(config, source, tokenizer, plan.longest_row, device)
     yield f"memory of an agent: up to about {size(agent.needed)}, so {agent.text}"
     buffers = max(1, plan.leaves.levels(leaves))
     coordinator = BARE["cpu"] + coordinator_memory(config, source) + 4 * trained * buffers
@@ -55,7 +53,8 @@ def describe_run(
     down = for_updates(config.compression).size(trained) / config.steps_per_round
     yield f"bytes a step: {size(up)} up for each job, {size(down)} down to each agent"
     disk, each = disk_needed(config, plan, source), checkpoint_size(config, source)
-    yield f"disk: up to {size(disk)}, in checkpoints of {size(each)} and the exported model"
+    yield f"disk: up to {size(disk)}, in checkpoints of {size(each)} and the export"
+    yield f"disk for the base: {describe_disk(agent)}"
     refusal = gguf_refusal(config_of(source.recipe, source.folder), tokenizer)
     yield f"export to GGUF: {f'no, since {refusal}' if refusal else 'yes'}"
 
@@ -67,9 +66,3 @@ def describe_run(
     yield f"held out: {len(corpus.held_out) // config.rows_together}"
     yield f"examples: {plan.examples}"
     yield f"data_sha256: {corpus.sha256}"
-
-
-def _longest(config: Settings, rows: Examples) -> int:
-    if len(rows) > ROWS_MEASURED:
-        return config.max_length
-    return max(len(rows[index].tokens) for index in range(len(rows)))

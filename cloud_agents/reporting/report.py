@@ -11,7 +11,7 @@ from cloud_agents.config import Settings
 from cloud_agents.config.schema import listed
 from cloud_agents.reporting import svg
 from cloud_agents.reporting.history import History
-from cloud_agents.reporting.units import duration
+from cloud_agents.system.units import duration
 
 POLICY = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
 RELOAD_SECONDS, LONGEST_TEXT = 10, 500

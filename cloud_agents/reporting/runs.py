@@ -12,9 +12,9 @@ from cloud_agents.checkpoints.folder import FAILURE, SUMMARY
 from cloud_agents.checkpoints.journal import METRICS, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.errors import CloudAgentsError
-from cloud_agents.reporting.units import duration
 from cloud_agents.system.files import IDENTITY, listing
 from cloud_agents.system.ownership import OwnFiles
+from cloud_agents.system.units import duration
 
 DEPTH, LONGEST = 3, 40
 NO_SETTINGS = ("output_dir", "run_name")

@@ -11,7 +11,7 @@ from cloud_agents.jobs import DIED, Heartbeat, ShardSet
 from cloud_agents.reporting.causes import Cause, cause_of
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.observer import Snapshot
-from cloud_agents.reporting.units import duration, size
+from cloud_agents.system.units import duration, size
 
 FORMAT = 1
 PROGRESS = (

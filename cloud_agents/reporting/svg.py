@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from cloud_agents.reporting.history import Lane, Timeline
-from cloud_agents.reporting.units import duration
+from cloud_agents.system.units import duration
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 480, 210, 58, 24, 12
 LANES_LEFT, LANES_WIDTH, MAX_LANES = 130, 850, 200

@@ -77,10 +77,13 @@ def require_address_space() -> None:
             )
 
 
+def nearest_folder(path: Path) -> Path:
+    """Return the folder, or else the one in which it would be made."""
+    return next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
+
+
 def free_disk(path: Path) -> int:
-    """Return the free bytes where a folder is or would be."""
-    nearest = next(each for each in (path.resolve(), *path.resolve().parents) if each.exists())
-    return shutil.disk_usage(nearest).free
+    return shutil.disk_usage(nearest_folder(path)).free
 
 
 def resident() -> tuple[int, int]:

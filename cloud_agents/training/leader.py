@@ -91,7 +91,8 @@ def lead(run: TrainingRun, lease: Lease, claim: Leader, halt: Halt, *, alone: bo
 
 def _describe(run: TrainingRun, client: CouchDBClient) -> None:
     """Make the term's database, with all that an agent needs before its first job."""
-    document = run_document(run.plan.config, run.fingerprint.source, run.plan.steps)
+    plan, source = run.plan, run.fingerprint.source
+    document = run_document(plan.config, source, plan.workload(source), plan.steps)
     client.create_database(client.database, "jobs")
     client.add(client.database, [document])
     drop_old_databases(client)

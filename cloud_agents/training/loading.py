@@ -26,6 +26,7 @@ from cloud_agents.objectives.evaluation import require_questions
 from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, load_scores
 from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.training.plan import Plan
+from cloud_agents.training.room import require_room
 
 
 class LoadedRun(NamedTuple):
@@ -48,13 +49,22 @@ def load_run(
     config: Settings,
     progress: Callable[[int, int], None] | None = None,
     functions: Mapping[str, Function] | None = None,
+    *,
+    alone: bool = False,
+    dry: bool = False,
 ) -> LoadedRun:
-    """Return the plan of the run's jobs, its fingerprint and its tokenizer."""
+    """Return the plan of the run's jobs, its fingerprint and its tokenizer.
+
+    A run is `alone` if it has only the agents that it starts. A new `dry` one downloads no weights.
+    """
     scoring = load_scoring(config, functions)
     model = config, source, tokenizer = describe_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
     require_exportable(config, source, tokenizer)
-    model = _with_weights(model)
+    if source.download_bytes and not dry:
+        require_room(config, source, plan_of(model, corpus, scoring).workload(source), alone=alone)
+    if not (dry and source.download_bytes) or CheckpointStore(config.output_dir).paths():
+        model = _with_weights(model)
     source, plan = model.source, plan_of(model, corpus, scoring)
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
@@ -143,7 +153,8 @@ def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> RunModel:
     source = checkpoint.fingerprint.source
     if source.recipe.remote_code and not config.trust_remote_code:
         raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
-    stored = checkpoint.settings(trust_remote_code=config.trust_remote_code)
+    own = config.model_dump(include={"trust_remote_code", "agent_memory_gb"})
+    stored = checkpoint.settings(**own)
     kept, code = kept_base(config.output_dir), source.recipe.remote_code
     if kept and source.base and folder_sha256(kept, code) == source.base.sha256:
         source.folder, stored = kept, stored.model_copy(update={"model_id": str(kept)})

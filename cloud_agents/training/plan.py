@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
+from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -10,13 +11,16 @@ from cloud_agents.config import Settings
 from cloud_agents.data import Corpus
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.jobs import PROTOCOL, RUN_ID, Inner, Run
+from cloud_agents.jobs import PROTOCOL, RUN_ID, Inner, Run, Workload
 from cloud_agents.objectives import OBJECTIVES, Objective
 from cloud_agents.objectives.batches import Batches, Split
 from cloud_agents.objectives.objective import Cache, Model
 from cloud_agents.objectives.scoring import Scoring
+from cloud_agents.training.workload import workload_of
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
+
+ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
 class Round(NamedTuple):
@@ -41,6 +45,16 @@ class Plan(Batches):
         super().__init__(config, corpus, trained_weights)
         self.inner = _inner_optimizer(config, self.steps)
         self.scoring = Scoring()
+
+    def workload(self, source: ModelSource) -> Workload:
+        return workload_of(self.config, source, self.longest_row)
+
+    @cached_property
+    def longest_row(self) -> int:
+        parts = self.corpus.train, self.corpus.held_out
+        if sum(map(len, parts)) > ROWS_MEASURED:
+            return self.config.max_length
+        return max(len(rows[index].tokens) for rows in parts for index in range(len(rows)))
 
     def objective(self, cache: Cache | None = None, scoring: Scoring | None = None) -> Objective:
         return OBJECTIVES[self.config.objective](self, scoring or self.scoring, cache)
@@ -79,7 +93,7 @@ class Plan(Batches):
         return step - within + min((within // length + 1) * length, self.steps_per_epoch)
 
 
-def run_document(config: Settings, source: ModelSource, steps: int = 1) -> Run:
+def run_document(config: Settings, source: ModelSource, workload: Workload, steps: int = 1) -> Run:
     return Run(
         id=RUN_ID,
         protocol=PROTOCOL,
@@ -90,6 +104,8 @@ def run_document(config: Settings, source: ModelSource, steps: int = 1) -> Run:
         generates=config.generates,
         frozen_weights=source.frozen_weights,
         quantised_weights=source.quantised_weights,
+        base_bytes=source.stored_bytes,
+        workload=workload,
         codec=config.compression,
         inner=_inner_optimizer(config, steps),
     )

@@ -14,13 +14,12 @@ from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import FOLDER as CHECKPOINTS
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.engine import devices, memory
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 from cloud_agents.system.files import EXPORTED, TERMS
 from cloud_agents.system.ownership import OwnFiles
-from cloud_agents.training.plan import Plan, run_document
+from cloud_agents.training.plan import Plan
 from cloud_agents.training.saver import Summary, finished_summary
 
 RATE_JUMP = 1.5
@@ -69,24 +68,13 @@ def require_free_names(config: Settings) -> None:
     optional = {ANSWERS: config.generates, REFERENCE: config.objective_settings.has_reference}
     names = [TERMS, METRICS, LEDGER, EVENTS, SUMMARY, REPORT, PICTURE]
     paths = [root / name for name in (*names, *filter(optional.get, optional))]
-    exports = [root / "model", *([root / "adapter"] if config.lora else [])]
+    exports = [root / name for name in config.exports]
     paths += [path for path in (*exports, root / CHECKPOINTS) if not path.is_dir()]
     for folder in exports:
         paths += sorted({*own.under(folder), *(folder / name for name in EXPORTED)})
     # One that we wrote is damaged, and is set aside. One that opens may be resumed, and stays.
     paths += [path for path in CheckpointStore(root).unreadable() if not own.knows(path)]
     own.require_free(paths)
-
-
-def require_room_for_an_agent(config: Settings, source: ModelSource) -> None:
-    """Say what the agents that `train` starts on this machine would say, if they are all it has."""
-    is_local = config.agents != 0 and not (config.ray_address or config.couchdb_url)
-    if is_local and config.agent_devices == 1:
-        run, device = run_document(config, source), devices.choose_device(config.agent_device)
-        try:
-            devices.require_room(memory.for_weights(run, device), device)
-        except ConfigError as error:
-            raise ConfigError(f"no agent can train this model: {error}") from None
 
 
 def checkpoint_size(config: Settings, source: ModelSource) -> int:
@@ -109,7 +97,7 @@ def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
     count = min(epochs, config.keep_epochs or math.inf) + in_mid_epoch + best_and_newest
     value = export_dtype(source.recipe, config.export_dtype).itemsize
     adapter = 4 * source.trained_weights if config.lora else 0
-    export = value * source.exported_weights + adapter
+    export = adapter + (value * source.exported_weights if "model" in config.exports else 0)
     return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
 
 

@@ -15,6 +15,7 @@ from cloud_agents.tensor_ops import Flat, TensorOps
 from cloud_agents.training.local_model import LocalModel
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.reducer import mean_gradient
+from cloud_agents.training.room import local_replica
 from cloud_agents.training.weights import MasterWeights
 from cloud_agents.transport.codecs import CODECS
 
@@ -40,7 +41,8 @@ def replay(
     if config.mode == "async":
         raise ConfigError("a run in mode: async depends on timings, so it cannot be replayed")
     source, recorded, objective = fingerprint.source, end.state.profile, plan.objective()
-    replica = source.replica(device, (recorded and recorded.threads) or 1, objective.loss)
+    threads = (recorded and recorded.threads) or 1
+    replica = local_replica(config, source, plan.workload(source), device, threads, objective.loss)
     tree = TreeSum(source.layout, CODECS[config.compression], device)
     weights, total = MasterWeights(config, fingerprint, start), Flat(source.layout)
     target = Flat(source.layout).fill(end.weights)

@@ -16,6 +16,7 @@ from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.audit import Auditor
 from cloud_agents.training.checks import Checked, OutputRows, check
 from cloud_agents.training.plan import Plan, run_document
+from cloud_agents.training.room import local_replica
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Follower
 from cloud_agents.transport.vectors import CPU, CodedVector
@@ -42,7 +43,8 @@ class ResultReader:
     ) -> None:
         config = plan.config
         self.tree = TreeSum(source.layout, CODECS[config.compression])
-        self._plan, self._source, self._run = plan, source, run_document(config, source)
+        self._plan, self._source = plan, source
+        self._run = run_document(config, source, plan.workload(source))
         self._client, self._scheduler, self._state = term.client, scheduler, state
         self._auditor = Auditor(
             config.audit_fraction, term.clock, scheduler.roster.set_aside, state.end_exactness
@@ -121,5 +123,6 @@ class ResultReader:
 
     @cached_property
     def _replica(self) -> Replica:
-        threads = self._plan.config.agent_threads or 1
-        return self._source.replica(CPU, threads, self._plan.objective().loss)
+        config, loss = self._plan.config, self._plan.objective().loss
+        threads = config.agent_threads or 1
+        return local_replica(config, self._source, self._run.workload, CPU, threads, loss)

@@ -49,7 +49,7 @@ def finished_summary(
             )
         return None
     fingerprint.require_continues(earlier.fingerprint, root)
-    if has_summary and plan.is_over(earlier.state) and (root / "model").is_dir():
+    if has_summary and plan.is_over(earlier.state) and (root / plan.config.exports[-1]).is_dir():
         return dict(json.loads((root / SUMMARY).read_bytes()))
     return None
 

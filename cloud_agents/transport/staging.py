@@ -28,6 +28,35 @@ def to_device(values: np.ndarray, device: torch.device) -> Tensor:
     return moved
 
 
+class Upload:
+    """An upload begins when the device has done the work that is queued, and overlaps later work.
+
+    So it can take memory that this work has just given up.
+    """
+
+    def __init__(self, pinned: Tensor, device: torch.device) -> None:
+        self._done = None
+        if not is_discrete(device):
+            self._tensor = pinned.to(device)
+            return
+        backend, copies = torch.get_device_module(device), _copy_stream(device)
+        self._tensor = torch.empty(pinned.shape, dtype=pinned.dtype, device=device)
+        copies.wait_stream(backend.current_stream(device))
+        with backend.stream(copies):
+            self._tensor.copy_(pinned, non_blocking=True)
+            self._done = copies.record_event()
+
+    def wait(self) -> Tensor:
+        """Return the copy. The host waits for it, and so never runs far ahead of the device."""
+        if self._done:
+            self._done.synchronize()
+        return self._tensor
+
+    def __del__(self) -> None:
+        if self._done:  # Its memory must not be given out again while the copy still writes there.
+            self._done.synchronize()
+
+
 def to_host(tensors: Iterable[Tensor]) -> Iterator[Tensor]:
     """Yield the tensors in the host's memory. While the caller uses one, the next is on its way."""
     arriving: list[tuple[Tensor, torch.Event]] = []

@@ -169,7 +169,7 @@ class Scenario:
                 process.sleep(5)
             raise AssertionError(f"an agent gave up: {agent.halt.reason!r}")
 
-        def build(recipe, base, device, threads, loss):
+        def build(recipe, base, device, threads, loss, placement):
             return TimedReplica(loss, take_time)
 
         agent = Agent(pool, OPTIONS, process, build, open_store=lambda *_: store)

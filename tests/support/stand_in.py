@@ -51,6 +51,8 @@ def install():
     library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "PrivateUse1")
     library.impl("_has_compatible_shallow_copy_type", lambda *_: True, "AutogradPrivateUse1")
     Tensor.pin_memory, Tensor.record_stream = _pinned, _record_stream
+    torch.empty = partial(_empty, torch.empty)
+    torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its general kernels.
     _libraries.extend(stand_in_kernels.install(NAME, card))
     reset()
 
@@ -207,6 +209,13 @@ def _pinned(tensor):
     copy = tensor.clone()
     copy.untyped_storage().pinned = True
     return copy
+
+
+def _empty(own, *shape, pin_memory=False, **options):
+    tensor = own(*shape, **options)
+    if pin_memory:
+        tensor.untyped_storage().pinned = True
+    return tensor
 
 
 def _record_stream(tensor, stream):

@@ -14,6 +14,7 @@ import torch
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.config import load_settings
+from cloud_agents.engine.loading import RESIDENT
 from cloud_agents.pool.pool import Pool
 from cloud_agents.training.loading import load_run
 from tests.support import stand_in
@@ -80,15 +81,17 @@ def device():
     return torch.device(DEVICE)
 
 
-def replica_on(where, settings, trains=True):
+def replica_on(where, settings, trains=True, placement=RESIDENT):
     source = load_run(load_settings(settings))[1].source
-    replica = source.replica(where, 1, SFT, trains=trains)
+    replica = source.replica(where, 1, SFT, placement, trains=trains)
     replica.weights.values.copy_(source.initial_weights().values)
     return replica
 
 
-def start_agent(connection):
-    agent = Agent(Pool.open(connection), AgentOptions(name="card", device=DEVICE, threads=1))
+def start_agent(connection, **options):
+    agent = Agent(
+        Pool.open(connection), AgentOptions(name="card", device=DEVICE, threads=1, **options)
+    )
     stand_in.hand_over()  # It has tried the device, and none of its threads has begun.
     agent.start()
     agents.append(agent)

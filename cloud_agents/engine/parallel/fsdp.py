@@ -13,8 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, fully_shard
 from torch.distributed.tensor import DTensor
 
+from cloud_agents.engine.architecture import blocks_of
 from cloud_agents.engine.batch import MicroBatch
-from cloud_agents.engine.layers import blocks_of
 from cloud_agents.engine.network import HEADS, Network, base_reader
 from cloud_agents.engine.parallel.rank import ReplicaSpec, all_losses, all_sum, own_share
 from cloud_agents.engine.strategy import LocalParameters, PassRunner, Strategy, summed

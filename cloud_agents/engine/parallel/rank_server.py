@@ -14,7 +14,7 @@ from torch import Tensor
 
 from cloud_agents.engine import devices
 from cloud_agents.engine.limits import Limits
-from cloud_agents.engine.loading import weightless
+from cloud_agents.engine.loading import loaded, weightless
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.parallel.ddp import DataParallel
 from cloud_agents.engine.parallel.fsdp import FullySharded
@@ -68,13 +68,12 @@ class RankServer:
         devices.release_memory()
         torch.set_num_threads(spec.threads)
         recipe, options, device = spec.recipe, spec.options, self._device
-        dtype = devices.stored_dtype(recipe, device)
         if options.parallel == "ddp":
             machine.keep_freed_memory()
-            network = Network.build(recipe, spec.base, dtype=dtype, device=device)
+            network = loaded(recipe, spec.base, device)[0]
         else:
             machine.keep_no_large_blocks()
-            network = weightless(recipe, spec.base, dtype)
+            network = weightless(recipe, spec.base, devices.stored_dtype(recipe, device))
         layout = layout_of(network.trained())
         starts = accumulate(map(math.prod, layout.values()), initial=0)
         self._starts = dict(zip(layout, starts, strict=False))

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from cloud_agents.engine.layers import blocks_of, even_cuts, weights_in
+from cloud_agents.engine.architecture import blocks_of, weights_in
+from cloud_agents.engine.layers import even_cuts
 from cloud_agents.errors import ConfigError
 
 
