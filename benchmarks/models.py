@@ -1,6 +1,7 @@
 """Every causal and image-text model type of the installed transformers, tiny and random.
 
 Each is trained for two steps with LoRA, plain and over NF4, and its export is compared with PEFT's.
+Its gradient must have the same bits when its base is streamed.
 It prints a line for each type. It exits 1 if one is wrong, or fails after its weights were read.
 """
 
@@ -21,23 +22,25 @@ from typing import Any
 import torch
 import transformers
 from tiny_configs import tiny_configs
-from transformers import BitsAndBytesConfig
 from transformers.models.auto import modeling_auto
 
 from cloud_agents.config import Settings
 from cloud_agents.device_check.families import (
     TOKENS,
     export_gaps,
+    plain_base,
     save_random,
 )
 from cloud_agents.device_check.trials import Trial, Trials
 from cloud_agents.engine import nf4
 from cloud_agents.engine.architecture import auto_class, whole_class
+from cloud_agents.engine.loading import RESIDENT, Placement
 from cloud_agents.engine.loss import Loss, Recorder
 from cloud_agents.engine.network import CPU
 from cloud_agents.engine.packing import can_pack
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Sampling
+from cloud_agents.objectives.sft import NextToken
 from cloud_agents.training.loading import describe_model
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
@@ -109,16 +112,15 @@ def verdict(trials: Trials, base: str, config: Any, quantization: str) -> str:
 
 def compared(trial: Trial, base: str, config: Any) -> str:
     run = trial.coordinator.loaded
-    recipe, loading = run.fingerprint.source.recipe, {}
-    if recipe.quantization == "nf4":
-        loading["quantization_config"] = nf4_of_transformers(config, recipe.left_out)
-    gaps = export_gaps(base, trial.config.output_dir, **loading)
-    plain = auto_class(config).from_pretrained(base, dtype="float32", **loading)
+    quantised = run.fingerprint.source.recipe.quantised
+    gaps, plain = export_gaps(base, trial.config.output_dir, quantised), plain_base(base, quantised)
     rows = [run.plan.corpus.train[index] for index in run.plan.batch(1)]
     apart = abs(trial.steps()[0]["loss"] - plain_loss(plain, rows))
     if not (gaps.is_right and apart < 1e-4):
         return f"WRONG: {gaps}, losses {apart:.1e} apart"
-    return "ok" if loading else answered(trial, config)
+    if not streams(trial):
+        return "WRONG: streamed, its gradient has other bits"
+    return "ok" if trial.config.quantization == "nf4" else answered(trial, config)
 
 
 def answered(trial: Trial, config: Any) -> str:
@@ -137,17 +139,16 @@ def answered(trial: Trial, config: Any) -> str:
     return "ok" if ours.tolist() == theirs[0, TOKENS.shape[1] :].tolist() else "WRONG: its answer"
 
 
-def nf4_of_transformers(config: Any, left_out: list[str]) -> BitsAndBytesConfig:
-    from transformers.quantizers.base import get_keys_to_not_convert
-
-    with torch.device("meta"):
-        usual = get_keys_to_not_convert(auto_class(config).from_config(config))
-    return BitsAndBytesConfig(
-        load_in_4bit=True,
-        bnb_4bit_quant_type="nf4",
-        bnb_4bit_use_double_quant=True,
-        llm_int8_skip_modules=[*usual, *left_out],
-    )
+def streams(trial: Trial) -> bool:
+    """Say whether a streamed base gives a resident one's bits, in every adapter's gradient."""
+    run, gradients = trial.coordinator.loaded, []
+    rows = [run.plan.corpus.train[index] for index in run.plan.batch(1)]
+    for placement in (RESIDENT, Placement(is_checkpointed=True, kept=0)):
+        replica = run.fingerprint.source.replica(CPU, 1, NextToken(), placement)
+        replica.weights.fill(trial.weights)
+        replica.compute([TokenRow(*row[:2]) for row in rows], 2, 0, train=True)
+        gradients.append(replica.gradients.values)
+    return torch.equal(*gradients) and gradients[0].any()
 
 
 def examine(model_type: str, folder: Path) -> dict[str, Any]:

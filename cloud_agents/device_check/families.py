@@ -1,5 +1,6 @@
 """Tiny random models of this year's families, and whether a run's export is what it trained."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ from safetensors.torch import load_file
 
 from cloud_agents.data import load_tokenizer
 from cloud_agents.engine.architecture import auto_class, whole_class
+from cloud_agents.engine.nf4 import is_transposed
 
 TEXT: dict[str, Any] = {
     "num_hidden_layers": 2,
@@ -80,8 +82,23 @@ def save_random(config: Any, folder: Path, dtype: torch.dtype = torch.float32) -
 
 
 @torch.no_grad()
-def export_gaps(base: str, output: Path, **loading: Any) -> Gaps:
-    """Load `model/` as its base loads, and `adapter/` on the base, which `loading` may quantise."""
+def plain_base(base: str, quantised: Sequence[str] = ()) -> Any:
+    """Load the base in fp32. The `quantised` weights have been through bitsandbytes and back."""
+    config = transformers.AutoConfig.from_pretrained(base)
+    model = auto_class(config).from_pretrained(base, dtype="float32")
+    for name in quantised:
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
+        weight = model.get_parameter(name)
+        weight = weight.T if is_transposed(model, name) else weight
+        code = quantize_4bit(weight.contiguous(), compress_statistics=True, quant_type="nf4")
+        weight.copy_(dequantize_4bit(*code))
+    return model
+
+
+@torch.no_grad()
+def export_gaps(base: str, output: Path, quantised: Sequence[str] = ()) -> Gaps:
+    """Load `model/` as its base loads, and `adapter/` on the base."""
     from peft import PeftModel
 
     config = transformers.AutoConfig.from_pretrained(output / "model")
@@ -94,7 +111,7 @@ def export_gaps(base: str, output: Path, **loading: Any) -> Gaps:
     lost = before.keys() - after.keys()
     if wrong := [*report["missing_keys"], *report["mismatched_keys"], *lost]:
         raise ValueError(f"the export lacks {min(wrong)}")
-    plain = auto_class(config).from_pretrained(base, dtype="float32", **loading)
+    plain = plain_base(base, quantised)
     ours, untrained = (each(input_ids=TOKENS, use_cache=False).logits for each in (merged, plain))
     theirs = PeftModel.from_pretrained(plain, output / "adapter")(input_ids=TOKENS, use_cache=False)
     return Gaps(*((ours - each).abs().max().item() for each in (theirs.logits, untrained)))

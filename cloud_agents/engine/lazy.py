@@ -49,13 +49,16 @@ class Conversions:
 
 
 def tensors_in(folder: Path) -> dict[str, Lazy]:
-    """Return the tensors in a model's files."""
+    """Return the tensors in a model's files. Mapping one would take up to 2 MB of memory."""
+    from transformers.modeling_utils import str_to_torch_dtype
+
     found = {}
     for path in files.weight_files(folder):
-        with safe_open(path, "pt") as file:
+        with safe_open(path, "pt", backend="pread") as file:
             for name in file.keys():  # noqa: SIM118
-                mapped = file.get_tensor(name)
-                found[name] = Lazy(tuple(mapped.shape), mapped.dtype, partial(_read, path, name))
+                stored = file.get_slice(name)
+                dtype = str_to_torch_dtype[stored.get_dtype()]
+                found[name] = Lazy(tuple(stored.get_shape()), dtype, partial(_read, path, name))
     return found
 
 

@@ -17,9 +17,11 @@ from cloud_agents.engine.base_reader import BaseReader, grown
 from cloud_agents.engine.logits import OutputLayer
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe
+from cloud_agents.system import machine
 
 HEADS = "mtp_heads"
 RANDOM_KEYS = re.compile(r"(?!summary_|classifier_).*(drop|jitter)")
+BLOCKS_A_TRIM = 4
 CPU = torch.device("cpu")
 
 # torch has one random generator for a whole process, which may hold several agents.
@@ -69,6 +71,18 @@ class Network:
         for block in () if self.is_checkpointed else marked or architecture.blocks_of(self.model):
             block.forward = partial(_checkpointed, block.forward)
         self.is_checkpointed = True
+
+    def trim_heap_between_blocks(self) -> None:
+        """On a CPU, give back the holes between kept inputs. They would double a pass's memory."""
+
+        def trim(_: Any, __: Any, output: Any) -> None:
+            hidden = output[0] if isinstance(output, tuple) else output
+            if torch.is_tensor(hidden) and hidden.requires_grad:
+                machine.release_freed_memory()
+                hidden.register_hook(lambda _: machine.release_freed_memory())
+
+        for block in architecture.blocks_of(self.model)[::BLOCKS_A_TRIM]:
+            block.register_forward_hook(trim)
 
     @cached_property
     def output_layer(self) -> OutputLayer:

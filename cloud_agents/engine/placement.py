@@ -18,6 +18,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe, Run
 
 MARGIN = 1.05  # A peak may be so much above its estimate.
+FOR_PLANNING = 30_000_000  # A trace leaves so many bytes of code and tables behind.
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,7 @@ class Planner:
             if held + passes <= room:
                 return Estimate(held + passes, passes, Placement(tokens=tokens), True, caveat)
         passes, caveat = self._for_passes(run.recipe.replace(gradient_checkpointing=True))
-        rest = held + passes - sum(each.size for each in self.layers)
+        rest = held + FOR_PLANNING + passes - sum(each.size for each in self.layers)
         needs = [rest + room_for(self.layers, kept) for kept in range(len(self.layers) + 1)]
         fitting = [kept for kept, needed in enumerate(needs) if needed <= room]
         kept = max(fitting, default=needs.index(min(needs)))

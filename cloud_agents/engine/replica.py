@@ -120,6 +120,8 @@ class Replica:
         network, frozen = loaded(recipe, base, device, placement.kept)
         if placement.is_checkpointed:
             network.checkpoint_activations()
+            if device.type == "cpu":
+                network.trim_heap_between_blocks()
         strategy = partial(SingleDevice, trains=trains)
         replica = cls(network, recipe, device, threads, loss, strategy, frozen, placement)
         if replica.advice:

@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
 from cloud_agents.checkpoints.portable import save_config
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import load_settings
 from cloud_agents.device_check.families import (
     FAMILIES,
@@ -24,8 +25,11 @@ from cloud_agents.device_check.families import (
 )
 from cloud_agents.engine import architecture
 from cloud_agents.engine.architecture import whole_class
+from cloud_agents.engine.network import base_reader
+from cloud_agents.engine.pretrained import Pretrained
+from cloud_agents.engine.source import describe
 from cloud_agents.errors import ConfigError, StoppedError
-from cloud_agents.training.loading import load_run
+from cloud_agents.training.loading import describe_model, load_run
 from tests.support.lab import metrics, wait_until
 from tests.support.samples import pretrained, save_tokenizer
 
@@ -170,11 +174,24 @@ def test_dropout_acts_beside_fused_experts_and_peft_loads_the_adapter(lab):
     assert export_gaps(base, lab.output).is_right
 
 
-def test_experts_in_one_tensor_count_whole_under_nf4(run_settings):
-    settings = run_settings | pretrained(base := base_of("gpt_oss")) | SHORT
-    source = load_run(load_settings(settings | {"quantization": "nf4"})).fingerprint.source
-    attention = [t for key, t in weights(base).items() if key.endswith("_proj.weight")]
-    assert source.quantised_weights == sum(map(torch.numel, attention))
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_experts_are_held_in_nf4_and_exported_as_they_were_trained_on(lab, family):
+    train(lab, base := base_of(family), quantization="nf4")
+    recipe = CheckpointStore(lab.output).peek().fingerprint.source.recipe
+    assert sum(".experts." in name for name in recipe.quantised) == 4
+    assert export_gaps(base, lab.output, recipe.quantised).is_right
+
+
+def test_a_run_from_before_experts_were_quantised_keeps_them_whole(run_settings):
+    config = load_settings(
+        run_settings | pretrained(base_of("gpt_oss"), quantization="nf4") | SHORT
+    )
+    _, new, tokenizer = describe_model(config)
+    stored = new.recipe.replace(quantised=[])
+    resumed = describe(config, tokenizer, Pretrained(new.base, new.folder), earlier=stored)
+    attention = [name for name in new.recipe.quantised if "self_attn" in name]
+    assert resumed.recipe.quantised == attention != new.recipe.quantised
+    assert sorted(base_reader(stored, new.folder).quantised(stored)) == attention
 
 
 def test_training_goes_on_from_our_adapter_on_fused_experts(lab):

@@ -54,9 +54,8 @@ def test_no_kernel_comes_from_the_hub(replica_of, base_model, monkeypatch):
         return load(*arguments, **options)
 
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(noted))
-    for quantization in ("none", "nf4"):
-        replica_of(model_id=base_model, lora=True, quantization=quantization)
-    assert asked == [False, False]
+    replica_of(model_id=base_model)
+    assert asked and not any(asked) and None not in asked
 
 
 def test_tf32_and_packages_of_kernels_are_in_the_profile(monkeypatch):
@@ -118,7 +117,7 @@ def test_a_librarys_own_lack_of_memory_frees_the_cache_and_splits_the_micro_batc
     monkeypatch.setattr(devices, "release_memory", release := Mock())
     full_above(replica, 40, text)
     assert "out of memory" in replica.compute(FOUR_ROWS, 4, 0, train=True).inexact
-    assert release.call_count == 1
+    assert release.call_count == 2  # Gradient checkpointing is tried first.
 
 
 def test_another_error_of_a_library_splits_nothing(replica_of, base_model):

@@ -1,5 +1,6 @@
 """The estimate of an agent's memory, and what --dry-run and doctor make of it."""
 
+import re
 from itertools import accumulate
 from pathlib import Path
 from types import SimpleNamespace
@@ -152,7 +153,7 @@ def test_the_qlora_recipe_fits_12_gb_and_a_run_that_does_not_is_told_what_would(
     configs = [load_settings(QLORA, changes) for changes in ([], plain)]
     small, large = (fit(c, describe(c, None, BASE), None, 2048, CUDA) for c in configs)
     assert (small.fits, large.fits, round(small.needed / 1e9)) == (True, False, 9)
-    assert "gradient_checkpointing=true lora=true quantization=nf4 it needs" in large.text
+    assert re.search(r"With lora=true it needs [\d.]+ GB, streamed", large.text)
 
 
 def test_a_large_card_that_others_have_filled_is_too_small(card):

@@ -59,7 +59,7 @@ def test_a_base_that_is_saved_in_nf4_trains_as_the_one_that_it_was_made_from(lab
     assert "quantization_config" not in json.loads((lab.output / "model/config.json").read_text())
 
 
-def test_only_an_agent_loads_the_base_and_the_export_has_the_bases_type(lab, command, monkeypatch):
+def test_nobody_loads_the_base_whole_and_the_export_has_the_bases_type(lab, command, monkeypatch):
     load, loaded = PreTrainedModel.from_pretrained.__func__, []
 
     def noted(*arguments, **options):
@@ -70,10 +70,9 @@ def test_only_an_agent_loads_the_base_and_the_export_has_the_bases_type(lab, com
     monkeypatch.setattr(PreTrainedModel, "from_pretrained", classmethod(noted))
     lab.add_agent()
     lab.train(**pretrained(base, **QLORA, audit_fraction=1))
-    assert len(loaded) == 1
     assert command("export", *lab.command_line(export_dtype="fp16"), "--to", "other").status == 0
     assert command("generate", "7?", f"output_dir={lab.output}").status == 0
-    assert [model.is_loaded_in_4bit for model in loaded] == [True, True]
+    assert not loaded
     for folder, dtype in [(lab.output / "model", torch.bfloat16), (Path("other"), torch.float16)]:
         assert {each.dtype for each in load_file(folder / "model.safetensors").values()} == {dtype}
 

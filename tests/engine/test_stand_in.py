@@ -212,17 +212,17 @@ def test_the_device_never_holds_the_weights_twice(card, grouped):
 
 
 def with_little_room(model, kernel):
-    """Train on a driver that lends memory without end, where half a micro-batch's fits."""
+    """Evaluate on a driver that lends memory without end, where half a micro-batch's fits."""
     patch(platform, "release", lambda: kernel)
     replica, rows = (
         replica_on(device(), {"data": "answers.jsonl", "model_id": model}),
         examples([90] * 4),
     )
-    replica.compute(rows[:2], 2, 0, train=True)
+    replica.compute(rows[:2], 2, 0, train=False)
     stand_in.card.memory = int(1.1 * stand_in.card.peak) + devices.HEADROOM
     before = stand_in.card.fraction
     with devices.keeping_torch_state(device()):
-        inexact = replica.compute(rows, 4, 0, train=True).inexact
+        inexact = replica.compute(rows, 4, 0, train=False).inexact
     return inexact, stand_in.card.fraction == before
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from bitsandbytes.functional import quantize_4bit
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from safetensors.torch import load_file, save_file
 from transformers import AutoConfig
 
@@ -17,7 +17,7 @@ from cloud_agents.config import load_settings
 from cloud_agents.device_check.families import FAMILIES, TEXT, TOWER, save_random
 from cloud_agents.errors import ConfigError
 from cloud_agents.training.loading import describe_model, load_run
-from tests.support.samples import pretrained
+from tests.support.samples import examples, pretrained
 
 SMALL = {"tokenizer": "bytes", "lora": True}
 EXPERTS = TEXT | {"num_local_experts": 4, "num_experts_per_tok": 2}
@@ -79,44 +79,57 @@ def test_so_are_wrong_targets_bad_rows_and_a_config_that_would_not_export(
 
 
 @pytest.mark.parametrize(
-    ("kind", "sizes", "quantization", "layer"),
+    ("kind", "sizes", "layer"),
     [
-        ("phimoe", EXPERTS, "none", "mlp.router"),  # It returns a tuple.
-        ("rwkv", TEXT, "none", "attention.output"),  # The model scales its weight.
-        ("ergo", TEXT, "nf4", "self_attn.o_proj"),  # The model reads its type.
-        ("laguna", TEXT | {"num_experts": 4}, "none", "shared_experts.up_proj"),  # PEFT loses it.
+        ("phimoe", EXPERTS, "mlp.router"),  # It returns a tuple.
+        ("rwkv", TEXT, "attention.output"),  # The model scales its weight.
+        ("laguna", TEXT | {"num_experts": 4}, "shared_experts.up_proj"),  # PEFT loses it.
     ],
 )
-def test_a_layer_that_cannot_take_an_adapter_gets_none(kind, sizes, quantization, layer):
+def test_a_layer_that_cannot_take_an_adapter_gets_none(kind, sizes, layer):
     AutoConfig.for_model(kind, **sizes).save_pretrained("base")
-    settings = pretrained("base", quantization=quantization, max_length=8) | SMALL
+    settings = pretrained("base", max_length=8) | SMALL
     source = describe_model(load_settings(settings)).source
     assert any(path.endswith(layer) for path in source.recipe.left_out)
     assert source.layout and not any(layer in name for name in source.layout)
 
 
-def test_experts_that_are_in_nf4_one_by_one_are_refused_before_the_run(run_settings):
+def test_experts_that_are_in_nf4_one_by_one_train_as_the_values_that_they_hold(replica_of):
     base = Path(
         save_random(AutoConfig.for_model("qwen3_moe", **FAMILIES["qwen3_moe"]), Path("moe"))
     )
     tensors = load_file(base / "model.safetensors")
-    for key in [key for key in tensors if ".experts." in key]:
+    plain = dict(tensors)
+    for key in [key for key in tensors if "_proj." in key]:
         tensors[key], state = quantize_4bit(tensors[key], quant_type="nf4")
+        plain[key] = dequantize_4bit(tensors[key], state)
         tensors |= {
             f"{key}.{part}": each.clone() for part, each in state.as_dict(packed=True).items()
         }
+    save_file(plain, base / "model.safetensors")
+    expected = first_gradient(replica_of, base)
     save_file(tensors, base / "model.safetensors")
-    with pytest.raises(ConfigError, match="experts in NF4 one by one"):
-        load_run(load_settings(run_settings | pretrained(base) | SMALL))
+    mark_quantised(base, {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"})
+    assert 0 < (first_gradient(replica_of, base) - expected).norm() < 0.01 * expected.norm()
+
+
+def first_gradient(replica_of, base):
+    replica = replica_of(model_id=str(base), lora={"r": 4})
+    replica.compute(examples([30]), 1, 0, train=True)
+    return replica.gradients.values
+
+
+def mark_quantised(base, how):
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"quantization_config": how}))
 
 
 def in_mxfp4(tensors):
     for key in [key for key in tensors if key.endswith("_proj")]:
         experts, inputs, outputs = tensors.pop(key).shape
-        # Each half of a byte is the code of 1.0, and each scale is 2 to the power of -3.
         shape = experts, outputs, inputs // 32
-        tensors[f"{key}_blocks"] = torch.full((*shape, 16), 0x22, dtype=torch.uint8)
-        tensors[f"{key}_scales"] = torch.full(shape, 124, dtype=torch.uint8)
+        tensors[f"{key}_blocks"] = torch.randint(256, (*shape, 16), dtype=torch.uint8)
+        tensors[f"{key}_scales"] = torch.randint(120, 124, shape, dtype=torch.uint8)
     return {"quant_method": "mxfp4"}
 
 
@@ -134,20 +147,20 @@ def in_fp8(tensors):
 
 
 @pytest.mark.parametrize(("family", "quantise"), [("gpt_oss", in_mxfp4), ("mistral3", in_fp8)])
-def test_the_advised_command_makes_a_copy_that_trains(run_settings, monkeypatch, family, quantise):
+def test_the_advised_command_makes_a_copy_that_trains(replica_of, monkeypatch, family, quantise):
     base = Path(save_random(AutoConfig.for_model(family, **FAMILIES[family]), Path("it's")))
     stored = quantise(tensors := load_file(base / "model.safetensors"))
     save_file(tensors, base / "model.safetensors")
-    config = json.loads((base / "config.json").read_text())
-    config["quantization_config"] = stored
-    (base / "config.json").write_text(json.dumps(config))
+    mark_quantised(base, stored)
 
     with pytest.raises(ConfigError, match=f"quantised with {stored['quant_method']}") as refusal:
-        load_run(load_settings(run_settings | pretrained(base) | SMALL))
+        replica_of(model_id=str(base))
     _, flag, program, *arguments = shlex.split(str(refusal.value).splitlines()[-1])
     monkeypatch.setattr(sys, "argv", [flag, *arguments])
     exec(program, {})
-    assert load_run(load_settings(run_settings | pretrained(arguments[-1]) | SMALL))
+    assert (of_the_copy := first_gradient(replica_of, arguments[-1])).any()
+    if family == "gpt_oss":  # An adapter needs no copy.
+        assert torch.equal(first_gradient(replica_of, base), of_the_copy)
     copy = load_file(Path(arguments[-1], "model.safetensors"))
     down = [each for key, each in copy.items() if re.search(r"down_proj(.weight)?$", key)]
     assert sum(bool((each == 0.125).all()) for each in down) == TEXT["num_hidden_layers"]

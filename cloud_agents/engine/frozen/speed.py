@@ -1,8 +1,9 @@
 """What streaming costs, computed from the device's measured speed and a usual bandwidth."""
 
 import math
-import time
+import timeit
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -55,13 +56,14 @@ def _used_by_a_token(weight: Weight, recipe: Recipe) -> int:
 
 
 def _operations_a_second(device: torch.device, dtype: torch.dtype) -> float:
-    """Time ever larger products of matrices. The first of each size warms the device up."""
+    """Time ever larger products of matrices, each at its best."""
     side, seconds = 64, 0.0
     while seconds < LONG_ENOUGH_SECONDS and side < LARGEST_SIDE:
         side *= 2
         matrix = torch.zeros(side, side, dtype=dtype, device=device)
-        for _ in range(2):
-            began = time.perf_counter()
-            (matrix @ matrix)[0, 0].item()
-            seconds = time.perf_counter() - began
+        seconds = min(timeit.repeat(partial(_square, matrix), number=1, repeat=4))
     return 2 * side**3 / seconds
+
+
+def _square(matrix: torch.Tensor) -> None:
+    (matrix @ matrix)[0, 0].item()

@@ -85,7 +85,8 @@ class _PlaceholderBlock(nn.Module):
         super().__init__()
         self._stage, self._earlier = stage, earlier
         # A model may ask a block what kind of attention it has.
-        vars(self).update({k: v for k, v in vars(block).items() if not k.startswith("_")})
+        own = {k: v for k, v in vars(block).items() if not k.startswith("_") and k != "forward"}
+        vars(self).update(own)
 
     def forward(self, hidden_states: Tensor, *_: Any, **__: Any) -> Tensor | tuple[Tensor]:
         if not self._earlier:
