@@ -1,6 +1,7 @@
 """The rows of the table. Each tries one thing, and says what it measured."""
 
 import math
+import timeit
 from collections.abc import Callable, Mapping
 from functools import partial
 from importlib.util import find_spec
@@ -12,21 +13,26 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig
 
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
+from cloud_agents.config import Lora
 from cloud_agents.device_check.families import FAMILIES, export_gaps, save_random
 from cloud_agents.device_check.plain import plain_loop
 from cloud_agents.device_check.trials import PREFIX, SMALL, Trial, Trials
 from cloud_agents.engine import devices
+from cloud_agents.engine.loading import Placement
+from cloud_agents.engine.memory import request_of
 from cloud_agents.engine.replica import Replica
-from cloud_agents.jobs import Precision
+from cloud_agents.jobs import Pass, Precision
+from cloud_agents.objectives.sft import NextToken
 from cloud_agents.reporting.fit import fit
 from cloud_agents.system.units import size
-from cloud_agents.training.loading import LoadedRun
+from cloud_agents.training.loading import LoadedRun, load_model
 
 # How far the weights may end from a plain fp32 loop's, as a share of how far they moved.
 BUDGETS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.02}
 BILLION = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
 BILLION |= {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
 TIMED_STEPS = 4
+STREAMED = Placement(is_checkpointed=True, kept=0, tokens=512)
 
 
 class Finding(NamedTuple):
@@ -74,6 +80,21 @@ def family(name: str, trials: Trials) -> Finding:
     findings = _near_a_plain_loop(trials, trial), _same(two, one)
     is_right = gaps.is_right and all(each.result != "FAIL" for each in findings)
     return Finding("ok" if is_right else "FAIL", "; ".join([*(f.text for f in findings), text]))
+
+
+def streaming(name: str, trials: Trials, **changes: Any) -> Finding:
+    """Stream many more layers than there are buffers, with dropout, in the device's precision."""
+    if changes.get("quantization") and not find_spec("bitsandbytes"):
+        return Finding("skipped", "bitsandbytes is not installed")
+
+    def build(*arguments: Any) -> Replica:
+        recipe, base, device, threads, loss, _ = arguments
+        return Replica.build(recipe, base, device, threads, loss, STREAMED)
+
+    changes |= {"model_id": trials.model(name, SMALL | {"num_hidden_layers": 8}, torch.float32)}
+    changes |= {"lora": {"dropout": 0.1}, "precision": "auto", "max_steps": 3}
+    streamed = trials.run(f"{name}-streamed", build=build, **changes)
+    return _same(streamed, trials.run(f"{name}-resident", **changes))
 
 
 def kill_and_resume(trials: Trials) -> Finding:
@@ -161,6 +182,32 @@ def speed_and_memory(trials: Trials) -> Finding:
     )
 
 
+def streaming_speed(trials: Trials) -> Finding:
+    """Time passes with all layers streamed, and with none. On a GPU the model has 1B weights."""
+    device = trials.device
+    sizes = (SMALL if device.type == "cpu" else BILLION) | {"tie_word_embeddings": False}
+    precision = _own_precision(trials, trials.calm)
+    model = trials.model("streamed", sizes, devices.DTYPES[precision])
+    changes = {"model_id": model, "lora": Lora(), "precision": precision}
+    source, lengths = load_model(trials.calm.config.model_copy(update=changes)).source, (512, 2048)
+
+    def speeds(placement: Placement) -> list[float]:
+        devices.release_memory()
+        replica, found = source.replica(device, 1, NextToken(), placement), []
+        for length in lengths:
+            request = request_of(
+                Pass(kind="gradient_computation", examples=1, rows=1, length=length)
+            )
+            seconds = timeit.repeat(partial(replica.perform, request), number=1, repeat=TIMED_STEPS)
+            found.append(length / min(seconds))
+        return found
+
+    with devices.keeping_torch_state(device):
+        both = zip(lengths, speeds(STREAMED), speeds(STREAMED._replace(kept=None)), strict=True)
+    parts = (f"{ours:,.0f} tokens/s at {n}, {ours / own:.2f} of resident" for n, ours, own in both)
+    return Finding("measured", f"in {precision}: {'; '.join(parts)}")
+
+
 def _plain_speed(trial: Trial, device: torch.device) -> tuple[float, int]:
     """Return a plain loop's tokens a second, and its rows at once: all, where they fit."""
     rows, run = trial.config.global_batch, _loaded(trial)
@@ -216,10 +263,13 @@ CHECKS: dict[str, Callable[[Trials], Finding]] = {
     "lora": partial(against_a_plain_loop, "lora", lora={}),
     "nf4": partial(against_a_plain_loop, "nf4", lora={}, quantization="nf4"),
     "checkpointing": partial(against_a_plain_loop, "checkpointing", gradient_checkpointing=True),
+    "streaming": partial(streaming, "deep"),
+    "streaming-nf4": partial(streaming, "deep-nf4", quantization="nf4"),
     "fused-attention": fused_attention,
     "dpo": preferences,
     "grpo": reinforcement,
     "out-of-memory": out_of_memory,
     **{name: partial(family, name) for name in FAMILIES},
     "speed-and-memory": speed_and_memory,
+    "streaming-speed": streaming_speed,
 }

@@ -73,9 +73,8 @@ def rough_bound(run: Run, device: torch.device) -> float:
     """Return at once some twice the peak of a usual model. Far from its limits, that will do."""
     weights = run.frozen_weights + sum(map(math.prod, run.layout.values()))
     tokens = max(map(_tokens_in, run.workload.passes), default=0)
-    return float(
-        2 * between_passes(run, device) + ROUGH_BYTES_A_TOKEN * weights ** (2 / 3) * tokens
-    )
+    activations = ROUGH_BYTES_A_TOKEN * float(weights ** (2 / 3)) * tokens
+    return 2 * between_passes(run, device) + 4 * weights + activations  # Experts may be copied.
 
 
 def _tokens_in(each: Pass) -> int:

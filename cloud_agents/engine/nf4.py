@@ -76,11 +76,14 @@ def linear_weights(skeleton: Any, left_out: list[str]) -> list[str]:
 
 
 def expert_weights(skeleton: Any, left_out: list[str]) -> list[str]:
-    """Return the tensors that each hold a matrix of every expert of a layer."""
+    """Return the tensors that each hold a matrix of every expert of a layer.
+
+    The attribute marks transformers' common code for experts, which takes such a tensor whole.
+    """
     return [
         name
         for path, module in skeleton.named_modules()
-        if "expert" in f"{path} {type(module).__name__}".lower() and not is_within(path, left_out)
+        if hasattr(module, "is_transposed") and not is_within(path, left_out)
         for name, weight in module.named_parameters(path, recurse=False)
         if weight.ndim == 3
     ]

@@ -71,25 +71,25 @@ class Planner:
 
     @cached_property
     def estimate(self) -> Estimate:
-        run, room = self._run, self.budget.size / MARGIN
+        run, room = self._run, (self.budget.size - FOR_PLANNING) / MARGIN
         held, tokens = memory.between_passes(run, self._device), _tokens_in_training(run)
         if held <= room and not run.recipe.gradient_checkpointing:
             passes, caveat = self._for_passes(run.recipe, room - held)
             if held + passes <= room:
                 return Estimate(held + passes, passes, Placement(tokens=tokens), True, caveat)
         passes, caveat = self._for_passes(run.recipe.replace(gradient_checkpointing=True))
-        rest = held + FOR_PLANNING + passes - sum(each.size for each in self.layers)
-        needs = [rest + room_for(self.layers, kept) for kept in range(len(self.layers) + 1)]
+        rest, counts = held - sum(each.size for each in self.layers), range(len(self.layers) + 1)
+        needs = [rest + max(passes + room_for(self.layers, n), self._for_loading) for n in counts]
         fitting = [kept for kept, needed in enumerate(needs) if needed <= room]
         kept = max(fitting, default=needs.index(min(needs)))
         placement = Placement(True, kept if kept < len(self.layers) else None, tokens)
         return Estimate(needs[kept], passes, placement, bool(fitting), caveat)
 
-    def placement(self) -> Placement:
+    def placement(self, *, strict: bool = True) -> Placement:
         """Return where the layers go, or refuse the run.
 
-        Where only the passes seem too large, the agent may try: a GPU says when it has run out, and
-        what is free may grow. But nothing would keep it within a given size on a CPU.
+        Where only the passes seem too large, it may try: a GPU says when it has run out, and what
+        is free may grow. But a CPU would outgrow a given size, which is refused if `strict`.
         """
         if (
             not self.budget.given_gb
@@ -97,7 +97,7 @@ class Planner:
         ):
             return Placement(tokens=_tokens_in_training(self._run))
         needed, passes, placement, *_ = self.estimate
-        least = MARGIN * (needed if self._device.type == "cpu" else needed - passes)
+        least = budget_for(needed if strict and self._device.type == "cpu" else needed - passes)
         if least > self.budget.given:
             how = ", even with its base streamed layer by layer" if self.layers else ""
             raise ConfigError(
@@ -116,6 +116,13 @@ class Planner:
             return 0
         return sum(each.size for each in self.layers)
 
+    @property
+    def _for_loading(self) -> int:
+        """Return what a CPU needs to read and convert the largest weight."""
+        weights = (weight for each in self.layers for weight in each.weights)
+        largest = max((weight.plain_bytes for weight in weights), default=0)
+        return 2 * largest if self._device.type == "cpu" else 0
+
     def _for_passes(self, recipe: Recipe, limit: float = math.inf) -> tuple[int, str]:
         requests = list(map(memory.request_of, self._run.workload.passes))
         beside = _dequantised(self.layers) if recipe.quantised else 0
@@ -130,6 +137,11 @@ class Planner:
                 f". Activations are not counted, since the model cannot be traced ({cause})",
             )
         return traced + beside, ""
+
+
+def budget_for(estimate: int) -> float:
+    """Return the smallest budget that an estimate fits."""
+    return MARGIN * estimate + FOR_PLANNING
 
 
 def _tokens_in_training(run: Run) -> int:

@@ -8,6 +8,7 @@ import torch
 from cloud_agents.config import Lora, Settings
 from cloud_agents.engine import devices
 from cloud_agents.engine.frozen.speed import describe_streaming
+from cloud_agents.engine.placement import Planner
 from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
@@ -44,12 +45,16 @@ def fit(
         how = "resident, with gradient checkpointing" if is_added else "resident"
         text = f"it {'may fit' if caveat else 'fits'} {place}: {how}"
     else:
-        with devices.keeping_torch_state(device):
-            torch.set_num_threads(config.agent_threads or machine.agent_threads())
-            where = source.recipe, device, placement.tokens
-            how = describe_streaming(planner.layers, placement.kept, *where)
+        how = _streaming(config, source, planner)
         text = f"it {'may fit' if caveat else 'fits'} {place}: it {how}"
     return Fit(needed, fits, text + caveat, (source.download_bytes, planner.cache_bytes(placement)))
+
+
+def _streaming(config: Settings, source: ModelSource, planner: Planner) -> str:
+    (_, kept, tokens), device = planner.estimate.placement, planner.budget.device
+    with devices.keeping_torch_state(device):
+        torch.set_num_threads(config.agent_threads or machine.agent_threads())
+        return describe_streaming(planner.layers, kept or 0, source.recipe, device, tokens)
 
 
 def _advice(

@@ -52,6 +52,6 @@ def local_replica(
     placement = RESIDENT
     if source.recipe.lora:
         planner = planner_for(config, source, workload, device)
-        placement = planner.placement()
+        placement = planner.placement(strict=False)
         files.require_disk(0, planner.cache_bytes(placement))
     return source.replica(device, threads, loss, placement, trains=trains)

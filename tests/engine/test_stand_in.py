@@ -4,26 +4,28 @@ import io
 import json
 import platform
 import sys
-from contextlib import closing, redirect_stdout
+from contextlib import closing, redirect_stdout, suppress
 from pathlib import Path
 from types import ModuleType
 
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 
 from cloud_agents.agent.worker import Worker
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.cli.entry import execute
-from cloud_agents.engine import batch, devices
+from cloud_agents.engine import batch, devices, memory, nf4
+from cloud_agents.engine.loading import Placement
 from cloud_agents.engine.logits import LOGITS_AT_ONCE
 from cloud_agents.errors import JobFailedError
 from cloud_agents.transport import staging, vectors
 from tests.support import stand_in, stand_in_process
 from tests.support.families import saved
 from tests.support.lab import Lab, metrics, wait_until
-from tests.support.samples import examples, pretrained, save_model
+from tests.support.samples import examples, pretrained, save_model, smallest_budget
 from tests.support.stand_in_process import (
     DEVICE,
     device,
@@ -199,6 +201,62 @@ def there_and_back(left_out):
 def test_a_copy_needs_each_of_its_waits(card, left_out, fault):
     assert card.call(there_and_back, None) == ""
     assert fault in card.call(there_and_back, left_out)
+
+
+def streamed_and_resident(settings):
+    """Return the gradients' bytes, and the device's peaks."""
+    found = []
+    for placement in (Placement(is_checkpointed=True, kept=0), Placement(is_checkpointed=True)):
+        stand_in.reset()
+        replica = replica_on(device(), settings, placement=placement)
+        replica.weights.values.add_(0.01)
+        replica.compute(examples([8, 7]), 1, 0, train=True)
+        found.append((replica.gradients.values.cpu().numpy().tobytes(), stand_in.card.peak))
+    return found
+
+
+@pytest.fixture
+def deep(run_settings):
+    model = save_model(Path("deep"), num_hidden_layers=6, intermediate_size=1024)
+    return run_settings | {"model_id": str(model), "lora": {"r": 2, "dropout": 0.1}}
+
+
+@pytest.mark.parametrize("changes", [{}, {"quantization": "nf4"}], ids=["plain", "nf4"])
+def test_a_streamed_base_takes_two_layers_of_the_device_and_changes_no_bit(card, deep, changes):
+    (ours, our_peak), (theirs, their_peak) = card.call(streamed_and_resident, deep | changes)
+    layer = sum(t.nbytes for key, t in load_file("deep/model.safetensors").items() if ".0." in key)
+    assert ours == theirs
+    assert their_peak - our_peak > 3.9 * layer * (nf4.BYTES / 4 if changes else 1)
+
+
+@pytest.mark.parametrize("left_out", ["wait_stream", "synchronize"])
+def test_a_layers_upload_needs_each_of_its_waits(card, left_out):
+    assert card.call(uploaded, None) == ""
+    assert "races" in card.call(uploaded, left_out)
+
+
+def uploaded(left_out):
+    if left_out:
+        owner = stand_in.Stream if left_out == "wait_stream" else stand_in.Event
+        patch(owner, left_out, lambda *_: None)
+    with suppress(RuntimeError):
+        staging.Upload(torch.ones(4).pin_memory(), device()).wait().sum()
+    return "\n".join(take_refusals())
+
+
+def smallest_on_the_device(settings):
+    stand_in.hand_over()
+    return smallest_budget(settings, device())
+
+
+def test_an_agent_streams_on_the_device_to_keep_within_its_budget(card, lab, deep):
+    settings = deep | {"max_steps": 1, "scores": "exact", "max_new_tokens": 2}
+    budget = card.call(smallest_on_the_device, settings)
+    card.call(start_agent, lab.connection, memory_gb=budget)
+    assert lab.train(**settings)["bit_exact"]
+    assert "so it streams" in wait_until(lambda: lab.client.get_agents()[0][0].advice, 20)
+    allowed = card.call(read, "fraction") * card.call(read, "memory")
+    assert allowed == pytest.approx(budget * 1e9 - memory.BARE["gpu"])
 
 
 def peak_of_loading(model):

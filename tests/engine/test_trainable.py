@@ -161,6 +161,7 @@ def test_the_advised_command_makes_a_copy_that_trains(replica_of, monkeypatch, f
     assert (of_the_copy := first_gradient(replica_of, arguments[-1])).any()
     if family == "gpt_oss":  # An adapter needs no copy.
         assert torch.equal(first_gradient(replica_of, base), of_the_copy)
+        return
     copy = load_file(Path(arguments[-1], "model.safetensors"))
     down = [each for key, each in copy.items() if re.search(r"down_proj(.weight)?$", key)]
     assert sum(bool((each == 0.125).all()) for each in down) == TEXT["num_hidden_layers"]

@@ -8,9 +8,13 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from cloud_agents.config import load_settings
 from cloud_agents.data import Encoder, load_tokenizer
 from cloud_agents.data.conversation import USER, Conversation, Turn
+from cloud_agents.engine.placement import budget_for
 from cloud_agents.objectives.sft import NextToken
+from cloud_agents.training.loading import load_run
+from cloud_agents.training.room import planner_for
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
 
@@ -79,6 +83,14 @@ def pretrained(folder, **changes):
 
 def encode_prompt(text, tokenizer, config):
     return Encoder(tokenizer, config).prompt(Conversation([Turn(USER, text)]))
+
+
+def smallest_budget(settings, device):
+    """Return the GB at which an agent has to stream all that it can."""
+    plan, fingerprint, _ = load_run(load_settings(settings | {"agent_memory_gb": 1e-6}))
+    source = fingerprint.source
+    needed = planner_for(plan.config, source, plan.workload(source), device).estimate.needed
+    return (budget_for(needed) + 1) / 1e9
 
 
 def one_leaf(rows, batch_size, job_type="gradient_computation", seed=0, **more):

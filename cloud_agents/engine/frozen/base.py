@@ -65,10 +65,10 @@ class FrozenBase:
         with machine.keeping_no_large_blocks():
             if count < len(self.layers):
                 self._stream(range(count, len(self.layers)))
-            self.kept = min(self.kept, count)
-            while self.kept < count:
-                self._load(self.kept)
-                self.kept += 1
+            # The largest come first, while there is still room to convert them.
+            for index in sorted(range(self.kept, count), key=lambda n: -self.layers[n].size):
+                self._load(index)
+            self.kept = count
         machine.release_freed_memory()
 
     def _stream(self, indices: range) -> None:

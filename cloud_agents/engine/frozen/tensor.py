@@ -16,6 +16,7 @@ from cloud_agents.engine import nf4
 aten = torch.ops.aten
 # These only change the strides, so they need no values.
 REORDERINGS = (aten.t.default, aten.transpose.int, aten.permute.default, aten.detach.default)
+ROWS_A_MAPPING = 8
 
 # A weight has its `values`, and in NF4 the rest of its code.
 Parts = nf4.Code
@@ -54,7 +55,7 @@ class FrozenTensor(Tensor):
             if op in REORDERINGS:
                 return cls(first.source, op(first.outline, *args[1:]), first.device)
             if op is aten.embedding.default and first.source.on_host:
-                return op(first.source.on_host(), args[1].cpu(), *args[2:]).to(first.device)
+                return _looked_up(first.source.on_host, args[1])
             if op is aten.set_.source_Tensor and last is first:  # PEFT's adapters on experts do it.
                 return first
             if op._schema.is_mutable:
@@ -71,6 +72,12 @@ class FrozenTensor(Tensor):
             nf4.dequantised(parts, source.shape, self.dtype) if source.in_nf4 else parts["values"]
         )
         return whole.as_strided(self.shape, self.stride())
+
+
+def _looked_up(table: Callable[[], Tensor], tokens: Tensor) -> Tensor:
+    """Each row may bring 2 MB of the file into the process, so it is mapped anew for a few."""
+    rows = [table()[few] for few in tokens.cpu().flatten().split(ROWS_A_MAPPING)]
+    return torch.cat(rows).view(*tokens.shape, rows[0].shape[1]).to(tokens.device)
 
 
 def _is_linear_in_nf4(op: Any, args: Any) -> bool:
