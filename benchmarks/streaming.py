@@ -90,7 +90,7 @@ def depth(data: Path, folder: Path) -> None:
 
 
 def seven_billion(data: Path, folder: Path) -> None:
-    """This has the shape of Llama 2 7B. It needs 32 GB of disk."""
+    """This has the shape of Llama 2 7B. With the copies for its agent, it takes 60 GB of disk."""
     shape = llama(data, layers=32, width=4096, mlp=11008, heads=32)
     config = saved(shape, folder / "base", torch.bfloat16, vocabulary=32000)
     measured("7B", config | {"quantization": "nf4", "max_steps": 2}, folder, "--memory-gb", "3.5")

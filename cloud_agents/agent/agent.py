@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
-from cloud_agents.agent.base_model import obtain_base, require_disk
+from cloud_agents.agent.base_model import obtain_base, require_disk_for_base
 from cloud_agents.agent.heartbeat import Heartbeater, ProgressCounter, agent_id
 from cloud_agents.agent.holder import Holder
 from cloud_agents.agent.options import AgentOptions
@@ -19,7 +19,7 @@ from cloud_agents.agent.worker import LoadedModel, Worker
 from cloud_agents.checkpoints.shards.disk import ShardDisk
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.engine import devices, memory
-from cloud_agents.engine.loading import Placement
+from cloud_agents.engine.loading import RESIDENT, Placement
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.group import Groups
 from cloud_agents.engine.placement import Budget, Planner
@@ -43,9 +43,6 @@ from cloud_agents.transport.stores import open_store
 from cloud_agents.transport.tensors import Tensors
 
 FIRST_WAIT_SECONDS = 0.05
-ONE_DEVICE = (
-    "agent_memory_gb and --memory-gb are for an agent of one device. Start one for each device."
-)
 
 Build = Callable[[Recipe, Path | None, torch.device, int, Loss, Placement], Engine]
 OpenStore = Callable[[Pool, Leader], Chunks]
@@ -73,7 +70,7 @@ class Agent:
         self._device = devices.choose_device(options.device)
         if options.memory_gb:
             if options.group.is_group:
-                raise ConfigError(ONE_DEVICE)
+                raise ConfigError("--memory-gb is for one device. Start one agent for each device.")
             devices.limit(self._device, options.memory_gb * 1e9 - memory.BARE["gpu"])
         self._build, self._counter = build, ProgressCounter()
         group = options.group
@@ -199,17 +196,14 @@ class Agent:
     def _builder(self, run: Run, obtain: Callable[[], Path | None]) -> Callable[[], Engine]:
         """Refuse what does not fit before the download, unless the model's code comes with that."""
         options, loss = self._options, OBJECTIVES[run.objective].loss_type(**run.options)
-        if self._groups:
-            require_disk(run, options, 0)
-            return partial(self._groups.build, run, obtain(), loss)
         code = obtain() if run.recipe.remote_code else None
         planner = Planner(run, code, loss, Budget(self._device, options.memory_gb, options.sharers))
-        placement = planner.placement()
-        require_disk(run, options, planner.cache_bytes(placement))
-        base = code or obtain()
-        return partial(
-            self._build, run.recipe, base, self._device, options.threads, loss, placement
-        )
+        placement = RESIDENT if self._groups else planner.placement()
+        require_disk_for_base(run, options, planner.cache_bytes(placement))
+        base, threads = code or obtain(), options.threads
+        if self._groups:
+            return partial(self._groups.build, run, base, loss)
+        return partial(self._build, run.recipe, base, self._device, threads, loss, placement)
 
     def _vitals(self) -> dict[str, Any]:
         """Return what each heartbeat reads anew."""

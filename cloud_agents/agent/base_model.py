@@ -54,7 +54,7 @@ def obtain_base(
     return folder
 
 
-def require_disk(run: Run, options: AgentOptions, for_layers: int) -> None:
+def require_disk_for_base(run: Run, options: AgentOptions, for_layers: int) -> None:
     """Refuse a run whose base this machine lacks and cannot store, beside the layer cache."""
     base, of_the_hub, of_the_pool = run.recipe.base, 0, 0
     if base and not (options.model_folder or files.cached_folder(base.sha256).is_dir()):

@@ -57,6 +57,11 @@ def export_run(
         folder.require_space(dtype.itemsize * source.exported_weights)
         with folder.writing("model") as target:
             export.write_model(target, dtype)
+    else:  # A shorter run may have left one, which would pass for this step's.
+        for path in folder.files.under(folder.root / "model"):
+            folder.remove(path)
+        with suppress(OSError):
+            (folder.root / "model").rmdir()
 
 
 def export_dtype(recipe: Recipe, wanted: Precision | None) -> torch.dtype:

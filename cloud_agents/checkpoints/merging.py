@@ -69,7 +69,7 @@ def _lazy(tensors: dict[str, Tensor], *, paged: bool) -> dict[str, Lazy]:
 
 def _merged(model: Any, reader: BaseReader, recipe: Recipe) -> dict[str, Lazy]:
     """Change the base's tensors one by one. A quantised layer starts from its values in NF4."""
-    changed = {name: reader.as_trained_on(name) for name in reader.quantised(recipe)}
+    changed = {name: reader.as_trained_on(name) for name in reader.names_in_nf4(recipe)}
 
     def change(name: str, how: Any) -> None:
         before = changed.get(name := plain_name(name)) or reader.find(name)

@@ -26,16 +26,9 @@ NOT_DECISIVE = {
     *("local", "local_steps", "max_new_tokens"),
     # These are of the output, the agents and the pool.
     *("output_dir", "run_name", "scores", "eval_steps", "show_answers", "export_dtype"),
-    *(
-        "merge_adapter",
-        "save_steps",
-        "save_minutes",
-        "save_total_limit",
-        "keep_epochs",
-        "report_to",
-    ),
+    *("save_steps", "save_minutes", "save_total_limit", "keep_epochs", "report_to"),
     *("lease_seconds", "job_timeout", "reward_timeout", "audit_fraction", "checkpoint_replicas"),
-    *("pool", "tensor_store", "embedded_database", "open_to_lan", "ray_address"),
+    *("pool", "tensor_store", "embedded_database", "open_to_lan", "ray_address", "merge_adapter"),
     *(name for name in Settings.model_fields if name.startswith(("agent", "couchdb_"))),
 }
 # Holders know a run by a hash of its settings. So format 1 states these, and any other only

@@ -50,7 +50,7 @@ def _dry_run(config: Settings) -> None:
     from cloud_agents.reporting.trackers import require_trackers
     from cloud_agents.training.loading import load_run
     from cloud_agents.training.preflight import preflight
-    from cloud_agents.training.room import require_room
+    from cloud_agents.training.room import require_fit
 
     with display() as shown:
         require_trackers(config)
@@ -62,4 +62,4 @@ def _dry_run(config: Settings) -> None:
             print(plain(line), flush=True)
         if not preflight(config, plan, fingerprint):
             alone = not (standing or config.couchdb_url)
-            require_room(config, source, plan.workload(source), alone=alone)
+            require_fit(config, source, plan.workload(source), alone=alone)

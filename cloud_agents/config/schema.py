@@ -254,6 +254,11 @@ class Settings(Group):
                 "rewards and scores need answers, which a model that is split over devices "
                 "cannot generate. Set agent_parallel: ddp"
             )
+        if self.agent_memory_gb and (self.agent_devices > 1 or self.agent_parallel != "auto"):
+            raise ValueError(
+                "agent_memory_gb is for agents of one device. "
+                "Remove it, or agent_devices and agent_parallel"
+            )
         return self
 
     @property

@@ -93,7 +93,7 @@ class BaseReader:
     def find(self, name: str) -> Lazy:
         return self.tensors[self.stored_as(name)[0]]
 
-    def quantised(self, recipe: Recipe) -> list[str]:
+    def names_in_nf4(self, recipe: Recipe) -> list[str]:
         """Return the weights that a run holds in NF4. A checkpoint of format 1 names none."""
         if recipe.quantised or recipe.quantization == "none":
             return recipe.quantised
@@ -105,7 +105,7 @@ class BaseReader:
         if group and not group.converter and name in self.in_nf4:
             return self._codes[next(iter(group.keys))].read()
         values = self.find(name).read()
-        return nf4.quantised(values.T if nf4.is_transposed(self.model, name) else values)
+        return nf4.quantise(values.T if nf4.is_transposed(self.model, name) else values)
 
     def as_trained_on(self, name: str) -> Lazy:
         """Return the fp32 values that a weight has once it is in NF4."""
@@ -113,8 +113,8 @@ class BaseReader:
 
         def read() -> Tensor:
             if nf4.is_transposed(self.model, name):
-                return nf4.dequantised(self.code(name), shape[::-1]).T
-            return nf4.dequantised(self.code(name), shape)
+                return nf4.dequantise(self.code(name), shape[::-1]).T
+            return nf4.dequantise(self.code(name), shape)
 
         return Lazy(shape, torch.float32, read)
 

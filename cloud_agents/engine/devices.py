@@ -33,8 +33,8 @@ OUT_OF_MEMORY = re.compile(
 HEADROOM = 2**29  # Of a GPU's free memory, this is left to the libraries and the desktop.
 
 
-def choose_device(wanted: str = "auto") -> torch.device:
-    """Return the device, once it has shown that it computes. torch also lists those that cannot."""
+def named_device(wanted: str) -> torch.device:
+    """Return the device without touching it, which would take some of a GPU's memory for good."""
     # cuBLAS reads this as it starts, and without it does not repeat its results.
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
@@ -44,12 +44,17 @@ def choose_device(wanted: str = "auto") -> torch.device:
         present += [f"{other.type}:{index}" for index in range(torch.accelerator.device_count())]
     if name not in present:
         raise ConfigError(f'there is no device "{wanted}" here. Choose {" or ".join(present)}.')
-    if fault := fault_of(device := torch.device(name)):
+    return torch.device(name)
+
+
+def choose_device(wanted: str = "auto") -> torch.device:
+    """Return the device, once it has shown that it computes. torch also lists those that cannot."""
+    if fault := fault_of(device := named_device(wanted)):
         build = "a torch that is built for CUDA 12.6 (cu126), which runs on older cards and drivers"
         remedies = {"cuda": f"Update the driver, or install {build}", "mps": "Update macOS"}
         remedy = remedies.get(device.type, "Update the driver")
         raise ConfigError(
-            f"torch {torch.__version__} cannot compute on {name}: {fault}\n"
+            f"torch {torch.__version__} cannot compute on {device}: {fault}\n"
             f"{remedy}. To use the CPU instead, set agent_device=cpu."
         )
     return device

@@ -94,7 +94,7 @@ def is_transposed(model: Any, weight: str) -> bool:
     return type(model.get_submodule(weight.rpartition(".")[0])).__name__ == "Conv1D"
 
 
-def quantised(weight: Tensor) -> Code:
+def quantise(weight: Tensor) -> Code:
     """Return the code that bitsandbytes gives the weight on a CPU with one thread."""
     from bitsandbytes import functional
 
@@ -117,7 +117,7 @@ def quantised(weight: Tensor) -> Code:
     }
 
 
-def dequantised(code: Code, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+def dequantise(code: Code, shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     from bitsandbytes import functional
 
     values: Tensor = functional.dequantize_4bit(code["values"], _state(code, shape, dtype))
@@ -166,7 +166,7 @@ class SavedCode:
     @property
     def values(self) -> Lazy:
         shape = tuple(self._facts["shape"])
-        return Lazy(shape, torch.float32, lambda: dequantised(self.read(), shape))
+        return Lazy(shape, torch.float32, lambda: dequantise(self.read(), shape))
 
 
 def saved_codes(stored: Mapping[str, Lazy]) -> dict[str, SavedCode]:
@@ -177,8 +177,8 @@ def saved_codes(stored: Mapping[str, Lazy]) -> dict[str, SavedCode]:
 def require_kernels(device: torch.device) -> None:
     require_library()
     try:
-        code = {part: each.to(device) for part, each in quantised(torch.ones(64, 64)).items()}
-        dequantised(code, (64, 64))
+        code = {part: each.to(device) for part, each in quantise(torch.ones(64, 64)).items()}
+        dequantise(code, (64, 64))
     except Exception as error:  # Each of its backends fails in a way of its own.
         cause = str(error).strip().partition("\n")[0]
         raise ConfigError(

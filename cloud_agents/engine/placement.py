@@ -23,11 +23,15 @@ FOR_PLANNING = 30_000_000  # A trace leaves so many bytes of code and tables beh
 
 @dataclass(frozen=True)
 class Budget:
-    """An agent may use what is free on its device, or its part of that, and at most `given`."""
+    """An agent may use what is free on its device, or its part of that, and at most `given`.
+
+    A process that must not touch the device takes all of it for free: it has an `upper_bound`.
+    """
 
     device: torch.device
     given_gb: float | None = None
     sharers: int = 1
+    upper_bound: bool = False
 
     @property
     def given(self) -> float:
@@ -35,7 +39,8 @@ class Budget:
 
     @cached_property
     def size(self) -> float:
-        return min(self.given, memory.free(self.device) / self.sharers)
+        free = devices.memory(self.device) if self.upper_bound else memory.free(self.device)
+        return min(self.given, free / self.sharers)
 
 
 class Estimate(NamedTuple):
@@ -125,7 +130,7 @@ class Planner:
 
     def _for_passes(self, recipe: Recipe, limit: float = math.inf) -> tuple[int, str]:
         requests = list(map(memory.request_of, self._run.workload.passes))
-        beside = _dequantised(self.layers) if recipe.quantised else 0
+        beside = _bytes_dequantised(self.layers) if recipe.quantised else 0
         try:
             traced = memory.for_passes(
                 recipe, self._folder, self._loss, requests, self._device, limit
@@ -149,6 +154,6 @@ def _tokens_in_training(run: Run) -> int:
     return max((each.rows * each.length for each in training), default=0)
 
 
-def _dequantised(layers: Sequence[Layer]) -> int:
+def _bytes_dequantised(layers: Sequence[Layer]) -> int:
     """Return the bytes of the largest weight that a product has to dequantise."""
     return max((w.plain_bytes for each in layers for w in each.weights if w.in_nf4), default=0)

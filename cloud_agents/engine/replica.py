@@ -141,6 +141,9 @@ class Replica:
     def begin_run(self) -> None:
         """Forget what did not fit in an earlier run, which says nothing of this one's rows."""
         self.limits.max_sizes.clear()
+        if self.base and self._streaming and self.base.kept != self._placement.kept:
+            self._streaming = None
+            self.base.keep(self._placement.kept)
 
     def perform(self, request: Request, progress: Progress = lambda: None) -> Output:
         if self.base:

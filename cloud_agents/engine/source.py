@@ -18,7 +18,7 @@ from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
 from cloud_agents.engine.loading import RESIDENT, Placement
 from cloud_agents.engine.loss import Loss
-from cloud_agents.engine.network import GENERATOR, Network
+from cloud_agents.engine.network import GENERATOR, Network, base_reader
 from cloud_agents.engine.packing import can_pack
 from cloud_agents.engine.pretrained import (
     Pretrained,
@@ -93,6 +93,13 @@ class ModelSource(BaseModel):
             recipe = recipe.replace(quantised=sorted(reader.in_nf4 | experts))
             found["quantised_weights"] = _count(reader.model, recipe.quantised)
         return self.model_copy(update=found | {"recipe": recipe})
+
+    def with_quantised_names(self) -> Self:
+        """Return a source whose recipe names its weights in NF4, as those of format 1 do not."""
+        if self.recipe.quantization == "none" or self.recipe.quantised or self.folder is None:
+            return self
+        names = base_reader(self.recipe, self.folder).names_in_nf4(self.recipe)
+        return self.model_copy(update={"recipe": self.recipe.replace(quantised=names)})
 
     def initial_weights(self) -> Flat:
         return initial_weights(self.recipe, self.layout, self.folder, self.adapter)

@@ -99,7 +99,7 @@ class Checkup:
         config, device = self._config, choose_device(self._config.agent_device)
         found = fit(*describe_model(config), config.max_length, device)
         text = f"an agent needs up to about {size(found.needed)}, so {found.text}."
-        text += f" The base needs {describe_disk(found)} of the disk."
+        text += f" Disk for the base: {describe_disk(found)}."
         require_disk(*found.disk)
         return Finding("ok" if found.fits else "FAIL", text)
 

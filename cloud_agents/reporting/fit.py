@@ -8,13 +8,13 @@ import torch
 from cloud_agents.config import Lora, Settings
 from cloud_agents.engine import devices
 from cloud_agents.engine.frozen.speed import describe_streaming
-from cloud_agents.engine.placement import Planner
+from cloud_agents.engine.placement import Budget, Planner
 from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 from cloud_agents.system.units import as_arguments, size
-from cloud_agents.training.room import planner_for
+from cloud_agents.training.room import budget_of_an_agent, planner_for
 from cloud_agents.training.workload import workload_of
 
 SHORTEST_LENGTH = 256
@@ -33,13 +33,16 @@ def fit(
     config: Settings, source: ModelSource, tokenizer: Any, longest: int, device: torch.device
 ) -> Fit:
     """Judge the run's largest passes, with rows that have the `longest` length."""
-    planner = planner_for(config, source, workload_of(config, source, longest), device)
+    budget = budget_of_an_agent(config, device)
+    planner = planner_for(config, source, workload_of(config, source, longest), budget)
     needed, _, placement, fits, caveat = planner.estimate
-    room, is_given = size(planner.budget.size), planner.budget.size == planner.budget.given
-    place = f"the {room} of agent_memory_gb" if is_given else f"the {room} free"
-    place += f" on this machine's {device.type}"
+    place = f"the {size(budget.size)} free on this machine's {device.type}"
+    if budget.size == budget.given:
+        place = f"the {size(budget.size)} of agent_memory_gb"
+    elif budget.sharers > 1:
+        place += f" for each of {budget.sharers} agents"
     if not fits:
-        text = f"it does not fit {place}{_advice(config, source, tokenizer, longest, device)}"
+        text = f"it does not fit {place}{_advice(config, source, tokenizer, longest, budget)}"
     elif placement.kept is None:
         is_added = placement.is_checkpointed and not config.gradient_checkpointing
         how = "resident, with gradient checkpointing" if is_added else "resident"
@@ -58,7 +61,7 @@ def _streaming(config: Settings, source: ModelSource, planner: Planner) -> str:
 
 
 def _advice(
-    config: Settings, source: ModelSource, tokenizer: Any, longest: int, device: torch.device
+    config: Settings, source: ModelSource, tokenizer: Any, longest: int, budget: Budget
 ) -> str:
     pretrained = Pretrained(source.base, source.folder) if source.base and source.folder else None
     changes: dict[str, Any] = {}
@@ -69,11 +72,11 @@ def _advice(
         except ConfigError:  # The model or this installation does not allow that.
             continue
         changes |= change
-        found = planner_for(tried, changed, workload_of(tried, changed, longest), device).estimate
+        found = planner_for(tried, changed, workload_of(tried, changed, longest), budget).estimate
         if found.fits:
             how = "" if found.placement.kept is None else ", streamed"
             return f". With {as_arguments(changes)} it needs {size(found.needed)}{how}"
-    return ", with any settings. Free some memory, or choose a smaller model"
+    return ", with any settings. Give it more memory, or choose a smaller model"
 
 
 def describe_disk(found: Fit) -> str:

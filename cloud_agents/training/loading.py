@@ -26,7 +26,7 @@ from cloud_agents.objectives.evaluation import require_questions
 from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, load_scores
 from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.room import require_room
+from cloud_agents.training.room import require_fit
 
 
 class LoadedRun(NamedTuple):
@@ -62,7 +62,7 @@ def load_run(
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
     require_exportable(config, source, tokenizer)
     if source.download_bytes and not dry:
-        require_room(config, source, plan_of(model, corpus, scoring).workload(source), alone=alone)
+        require_fit(config, source, plan_of(model, corpus, scoring).workload(source), alone=alone)
     if not (dry and source.download_bytes) or CheckpointStore(config.output_dir).paths():
         model = _with_weights(model)
     source, plan = model.source, plan_of(model, corpus, scoring)

@@ -1,5 +1,7 @@
 """Whether a run's model fits this machine: its agents, its disk, or this process."""
 
+import math
+
 import torch
 
 from cloud_agents.config import Settings
@@ -12,25 +14,38 @@ from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Workload
 from cloud_agents.objectives import OBJECTIVES
+from cloud_agents.system import machine
 from cloud_agents.training.plan import run_document
 
 
 def planner_for(
-    config: Settings, source: ModelSource, workload: Workload, device: torch.device
+    config: Settings, source: ModelSource, workload: Workload, budget: Budget
 ) -> Planner:
     run = run_document(config, source, workload)
-    loss = OBJECTIVES[run.objective].loss_type(**run.options)
-    return Planner(run, source.folder, loss, Budget(device, config.agent_memory_gb))
+    return Planner(run, source.folder, OBJECTIVES[run.objective].loss_type(**run.options), budget)
 
 
-def require_room(config: Settings, source: ModelSource, workload: Workload, *, alone: bool) -> None:
+def budget_of_an_agent(config: Settings, device: torch.device) -> Budget:
+    """Return the budget of one that the run starts on this machine."""
+    if device.type == "cpu":
+        places, usual = 1, min(machine.cores(), machine.LOCAL_CPU_AGENTS)
+    else:
+        places = usual = max(1, torch.cuda.device_count())
+    agents = 1 if config.ray_address else usual if config.agents == "auto" else config.agents
+    return Budget(device, config.agent_memory_gb, max(1, math.ceil(agents / places)))
+
+
+def require_fit(config: Settings, source: ModelSource, workload: Workload, *, alone: bool) -> None:
     """Refuse a base that the disk cannot hold.
 
     If the run is `alone` with the agents that it starts here, also say what those would say.
     """
     cache = 0
     if alone and config.agents != 0 and config.agent_devices == 1 and not config.ray_address:
-        planner = planner_for(config, source, workload, devices.choose_device(config.agent_device))
+        budget = Budget(
+            devices.named_device(config.agent_device), config.agent_memory_gb, upper_bound=True
+        )
+        planner = planner_for(config, source, workload, budget)
         try:
             cache = planner.cache_bytes(planner.placement())
         except ConfigError as error:
@@ -49,9 +64,9 @@ def local_replica(
     trains: bool = True,
 ) -> Replica:
     """Build the model in this process, with its base streamed if an agent would have to."""
-    placement = RESIDENT
+    placement, source = RESIDENT, source.with_quantised_names()
     if source.recipe.lora:
-        planner = planner_for(config, source, workload, device)
+        planner = planner_for(config, source, workload, Budget(device, config.agent_memory_gb))
         placement = planner.placement(strict=False)
         files.require_disk(0, planner.cache_bytes(placement))
     return source.replica(device, threads, loss, placement, trains=trains)

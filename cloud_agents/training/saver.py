@@ -49,7 +49,8 @@ def finished_summary(
             )
         return None
     fingerprint.require_continues(earlier.fingerprint, root)
-    if has_summary and plan.is_over(earlier.state) and (root / plan.config.exports[-1]).is_dir():
+    is_exported = OwnFiles(root).under(root / plan.config.exports[-1])
+    if has_summary and plan.is_over(earlier.state) and is_exported:
         return dict(json.loads((root / SUMMARY).read_bytes()))
     return None
 

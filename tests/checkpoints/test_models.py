@@ -25,7 +25,6 @@ from cloud_agents.device_check.families import (
 )
 from cloud_agents.engine import architecture
 from cloud_agents.engine.architecture import whole_class
-from cloud_agents.engine.network import base_reader
 from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.source import describe
 from cloud_agents.errors import ConfigError, StoppedError
@@ -191,7 +190,8 @@ def test_a_run_from_before_experts_were_quantised_keeps_them_whole(run_settings)
     resumed = describe(config, tokenizer, Pretrained(new.base, new.folder), earlier=stored)
     attention = [name for name in new.recipe.quantised if "self_attn" in name]
     assert resumed.recipe.quantised == attention != new.recipe.quantised
-    assert sorted(base_reader(stored, new.folder).quantised(stored)) == attention
+    opened = new.model_copy(update={"recipe": stored}).with_quantised_names()
+    assert sorted(opened.recipe.quantised) == attention
 
 
 def test_training_goes_on_from_our_adapter_on_fused_experts(lab):

@@ -166,7 +166,7 @@ def test_doctor_and_a_dry_run_say_whether_the_run_fits(command, monkeypatch, row
     assert "so it fits the" in command("train", "--dry-run", *words).out
     full = psutil.virtual_memory()._replace(available=10**8)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: full)
-    ended = command("doctor", "--only", "memory", *words)
+    ended = command("doctor", "--only", "memory", "agents=1", *words)
     assert (ended.status, "not fit the 100 MB free on this machine's cpu" in ended.out) == (1, True)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -18,8 +19,8 @@ from cloud_agents.engine.placement import Budget, budget_for
 from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.fit import fit
 from cloud_agents.system import machine
-from cloud_agents.training.loading import describe_model
-from cloud_agents.training.room import planner_for
+from cloud_agents.training.loading import describe_model, load_run
+from cloud_agents.training.room import budget_of_an_agent, planner_for
 from cloud_agents.training.workload import workload_of
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained, save_model, smallest_budget
@@ -88,6 +89,7 @@ def test_with_only_its_adapter_a_run_is_finished_and_is_asked_and_measured_strea
     lab, settings, command, caplog
 ):
     lab.add_agent()
+    lab.train(**settings | {"max_steps": 1})  # Its model must not pass for the longer run's.
     summary = lab.train(**(settings := settings | {"merge_adapter": False}))
     assert (lab.output / "adapter").is_dir() and not (lab.output / "model").exists()
     assert lab.train(**settings) == summary
@@ -103,8 +105,8 @@ def test_with_only_its_adapter_a_run_is_finished_and_is_asked_and_measured_strea
 
 
 def planned(settings, gb):
-    config, source, _ = describe_model(load_settings(settings | {"agent_memory_gb": gb}))
-    return planner_for(config, source, workload_of(config, source, 256), CPU)
+    config, source, _ = describe_model(load_settings(settings))
+    return planner_for(config, source, workload_of(config, source, 256), Budget(CPU, gb))
 
 
 def test_a_smaller_budget_first_adds_checkpointing_and_then_keeps_fewer_layers(run_settings):
@@ -134,7 +136,8 @@ def test_more_layers_raise_the_smallest_budget_only_by_adapters_and_kept_inputs(
 
 def test_agents_that_are_launched_on_one_device_share_what_is_free(monkeypatch):
     monkeypatch.setattr(memory, "free", lambda _: 8e9)
-    assert [Budget(CPU, gb, 2).size for gb in (None, 3, 5)] == [4e9, 3e9, 4e9]
+    runs = (load_settings({"agents": 2, "agent_memory_gb": gb}) for gb in (None, 3, 5))
+    assert [budget_of_an_agent(config, CPU).size for config in runs] == [4e9, 3e9, 4e9]
 
 
 def test_the_recipe_streams_32b_on_a_card_of_12_gb(on_the_hub, monkeypatch):
@@ -193,6 +196,18 @@ def test_an_agent_without_room_stays_out_and_fetches_nothing(
     assert said in agent.reason and not list(cached_files())
 
 
+def test_before_a_download_the_coordinator_leaves_the_gpu_alone(on_the_hub, rows, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (8, 6))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: Mock(total_memory=12e9))
+    on_the_hub("llama", **LLAMA)
+    settings = {"data": rows, "model_id": "me/model", "tokenizer": "bytes", "lora": True}
+    with pytest.raises(ConfigError, match="even with its base streamed"):
+        load_run(load_settings(settings | {"agent_memory_gb": 0.7}), alone=True)
+
+
 def test_a_budget_is_refused_for_a_group_of_devices(lab):
-    with pytest.raises(ConfigError, match="Start one for each device"):
+    with pytest.raises(ConfigError, match="one agent for each device"):
         Agent(lab.pool, AgentOptions(memory_gb=4, group=GroupOptions(2, "ddp")))
+    with pytest.raises(ConfigError, match="agents of one device"):
+        load_settings({"agent_memory_gb": 4, "agent_devices": 2})

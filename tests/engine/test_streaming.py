@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from cloud_agents.config import load_settings
 from cloud_agents.device_check.families import FAMILIES, save_random
 from cloud_agents.engine import nf4
+from cloud_agents.engine.frozen.base import FrozenBase
 from cloud_agents.engine.frozen.cache import LayerCache, cached_files
 from cloud_agents.engine.frozen.stream import LayerStream
 from cloud_agents.engine.loading import Placement
@@ -171,9 +172,9 @@ def test_a_code_is_that_of_bitsandbytes_on_one_thread_whatever_the_threads():
     torch.set_num_threads(1)
     theirs = functional.quantize_4bit(weight, compress_statistics=True, quant_type="nf4")
     torch.set_num_threads(3)
-    ours = nf4.quantised(weight)
+    ours = nf4.quantise(weight)
     torch.set_num_threads(threads)
-    assert torch.equal(nf4.dequantised(ours, weight.shape), functional.dequantize_4bit(*theirs))
+    assert torch.equal(nf4.dequantise(ours, weight.shape), functional.dequantize_4bit(*theirs))
 
 
 def lacking_memory(replica, lacks):
@@ -189,6 +190,21 @@ def test_after_a_lack_of_memory_it_keeps_fewer_layers_and_the_same_bits(deep):
     replica = lacking_memory(deep(Placement(tokens=80)), lambda _: replica.base.kept > 6)
     assert all_results(replica) == all_results(deep(Placement()))
     assert replica.base.kept == 5 and "so it streams" in replica.advice
+    replica.begin_run()
+    assert (replica.base.kept, replica.advice) == (11, None)
+
+
+def test_layers_for_which_the_device_turns_out_to_have_no_room_are_streamed(deep, monkeypatch):
+    expected, load = gradient(deep(Placement())), FrozenBase._load
+
+    def only_the_first(base, index):
+        if index > 5:
+            raise torch.OutOfMemoryError
+        load(base, index)
+
+    monkeypatch.setattr(FrozenBase, "_load", only_the_first)
+    replica = deep(Placement())
+    assert replica.base.kept == 5 and torch.equal(gradient(replica), expected)
 
 
 @pytest.mark.parametrize("has_disk", [True, False])

@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 from cloud_agents.config import load_settings
 from cloud_agents.data import Encoder, load_tokenizer
 from cloud_agents.data.conversation import USER, Conversation, Turn
-from cloud_agents.engine.placement import budget_for
+from cloud_agents.engine.placement import Budget, budget_for
 from cloud_agents.objectives.sft import NextToken
 from cloud_agents.training.loading import load_run
 from cloud_agents.training.room import planner_for
@@ -87,9 +87,11 @@ def encode_prompt(text, tokenizer, config):
 
 def smallest_budget(settings, device):
     """Return the GB at which an agent has to stream all that it can."""
-    plan, fingerprint, _ = load_run(load_settings(settings | {"agent_memory_gb": 1e-6}))
+    plan, fingerprint, _ = load_run(load_settings(settings))
     source = fingerprint.source
-    needed = planner_for(plan.config, source, plan.workload(source), device).estimate.needed
+    needed = planner_for(
+        plan.config, source, plan.workload(source), Budget(device, 1e-6)
+    ).estimate.needed
     return (budget_for(needed) + 1) / 1e9
 
 

@@ -36,12 +36,12 @@ class FrozenBase:
     ) -> None:
         self._recipe, self._reader, self._device = recipe, reader, device
         self.progress: Callable[[], None] = lambda: None
-        if quantised := reader.quantised(recipe):
+        if recipe.quantised:
             nf4.require_kernels(device)
-        weights = weights_of(model, quantised, devices.stored_dtype(recipe, device))
+        weights = weights_of(model, recipe.quantised, devices.stored_dtype(recipe, device))
         stored = [each for each in weights if each.is_streamable and reader.has(each.name)]
         self.layers, self.kept = layers_of(model, stored, recipe), 0
-        self._uses_cache, self._has_disk = bool(quantised), True
+        self._uses_cache, self._has_disk = bool(recipe.quantised), True
         streamable = set(map(id, stored))
         for weight in weights:
             if id(weight) not in streamable:
@@ -52,24 +52,36 @@ class FrozenBase:
         return self.kept > 0 and self._has_disk
 
     def shrink(self) -> None:
-        """Keep an eighth of the layers fewer, unless the disk has no room for their cache."""
+        """Keep fewer layers, unless the disk has no room for their cache."""
         try:
-            self.keep(max(0, self.kept - math.ceil(len(self.layers) / 8)))
+            self.keep(self._fewer_than(self.kept))
         except DiskError as error:
             log.warning("%s", error)
             self._has_disk = False
 
     def keep(self, count: int | None = None) -> None:
-        """Have so many layers on the device, by default all of them."""
+        """Have so many layers on the device, by default all, or fewer if it runs out of memory."""
         count = len(self.layers) if count is None else min(count, len(self.layers))
         with machine.keeping_no_large_blocks():
-            if count < len(self.layers):
-                self._stream(range(count, len(self.layers)))
-            # The largest come first, while there is still room to convert them.
+            while not self._try_to_keep(count):
+                count = max(self.kept, self._fewer_than(count))
+        self.kept = count
+        machine.release_freed_memory()
+
+    def _fewer_than(self, count: int) -> int:
+        return max(0, count - math.ceil(len(self.layers) / 8))
+
+    def _try_to_keep(self, count: int) -> bool:
+        if count < len(self.layers):
+            self._stream(range(count, len(self.layers)))
+        try:  # The largest come first, while there is still room to convert them.
             for index in sorted(range(self.kept, count), key=lambda n: -self.layers[n].size):
                 self._load(index)
-            self.kept = count
-        machine.release_freed_memory()
+        except RuntimeError as error:
+            if not devices.is_out_of_memory(error):
+                raise
+            return False
+        return True
 
     def _stream(self, indices: range) -> None:
         cache, self._uses_cache = self._cache, True

@@ -4,6 +4,7 @@ import json
 import logging
 import math
 import mmap
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
@@ -58,7 +59,7 @@ class LayerCache:
     """
 
     def __init__(self, file: BinaryIO, spans: list[Span]) -> None:
-        self._file, self._spans = file, spans
+        self._file, self._spans, self._reading = file, spans, threading.Lock()
         weakref.finalize(self, file.close)
 
     @classmethod
@@ -94,13 +95,14 @@ class LayerCache:
         return torch.frombuffer(view, dtype=torch.uint8)
 
     def read(self, layer: int, into: Tensor) -> Tensor:
-        """Fill a buffer of the host with a layer's bytes. Only one thread may do so at a time."""
-        self._file.seek(self._spans[layer].start)
+        """Fill a buffer of the host with a layer's bytes."""
         rest = into.numpy().data
-        while rest:
-            if not (count := self._file.readinto(rest)):  # type: ignore[attr-defined]
-                raise DiskError(f"{self._file.name} was cut short. Start the agent again.")
-            rest = rest[count:]
+        with self._reading:
+            self._file.seek(self._spans[layer].start)
+            while rest:
+                if not (count := self._file.readinto(rest)):  # type: ignore[attr-defined]
+                    raise DiskError(f"{self._file.name} was cut short. Start the agent again.")
+                rest = rest[count:]
         return into
 
     def parts(self, layer: int, name: str, data: Tensor) -> Parts:

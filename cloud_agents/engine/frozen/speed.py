@@ -25,14 +25,14 @@ def describe_streaming(
 ) -> str:
     """Say what is streamed from where, and how fast that trains with `tokens` a micro-batch.
 
-    Without `tokens` it says how fast that generates.
+    Without `tokens` it says how long a pass without a gradient takes.
     """
     streamed = sum(each.size for each in layers[kept:] if not each.is_looked_up)
     source = "host memory" if streamed < machine.free_memory() else "disk"
     text = f"streams {size(streamed)} of the base's {size(sum(each.size for each in layers))}"
-    reading = streamed / BANDWIDTHS[source]
+    text, reading = f"{text} from {source}", streamed / BANDWIDTHS[source]
     if not tokens:
-        return f"{text} from {source}, so a token takes at least {duration(reading)} (computed)"
+        return f"{text}, so a pass or a generated token takes {duration(reading)} (computed)"
     weights = (weight for each in layers if not each.is_looked_up for weight in each.weights)
     used = sum(_used_by_a_token(weight, recipe) for weight in weights)
     token = OPERATIONS * used / _operations_a_second(device, devices.stored_dtype(recipe, device))
@@ -42,7 +42,7 @@ def describe_streaming(
     )
     advice = ". A larger batch_size is faster" if tokens < hidden else ""
     return (
-        f"{text} from {source}. Expect at most {float(f'{speed:.2g}'):,g} tokens a second "
+        f"{text}. Expect at most {float(f'{speed:.2g}'):,g} tokens a second "
         f"(computed). Transfers hide from {hidden:,} tokens a micro-batch, "
         f"and this run has up to {tokens:,}{advice}"
     )

@@ -69,7 +69,7 @@ class FrozenTensor(Tensor):
         source = self.source
         parts = source.parts()
         whole = (
-            nf4.dequantised(parts, source.shape, self.dtype) if source.in_nf4 else parts["values"]
+            nf4.dequantise(parts, source.shape, self.dtype) if source.in_nf4 else parts["values"]
         )
         return whole.as_strided(self.shape, self.stride())
 
