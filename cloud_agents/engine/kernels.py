@@ -96,7 +96,9 @@ def _forward(layer: Any, transposed: bool, inputs: Tensor) -> Tensor:
     return _linear(rows, weight, layer.bias).view(*inputs.shape[:-1], -1)
 
 
-def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    # With gaps in a weight, as in one head's keys, oneDNN takes a kernel 1,000 times as slow.
+    weight = weight if weight.T.is_contiguous() else weight.contiguous()
     outputs: Tensor = torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
     return outputs
 
@@ -105,14 +107,14 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         context.save_for_backward(inputs if weight.requires_grad else None, weight)
-        return _product(inputs, weight, bias)
+        return product(inputs, weight, bias)
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         inputs, weight = context.saved_tensors
         of_inputs, of_weight, of_bias = context.needs_input_grad
         return (
-            _product(gradient, weight.T) if of_inputs else None,
-            _product(gradient.T, inputs.T) if of_weight else None,
+            product(gradient, weight.T) if of_inputs else None,
+            product(gradient.T, inputs.T) if of_weight else None,
             gradient.sum(0) if of_bias else None,
         )

@@ -18,7 +18,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Recipe, Run
 
 MARGIN = 1.05  # A peak may be so much above its estimate.
-FOR_PLANNING = 30_000_000  # A trace leaves so many bytes of code and tables behind.
+LEFT_BEHIND = 60_000_000  # A trace and oneDNN's kernels leave so many bytes of code and tables.
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Planner:
 
     @cached_property
     def estimate(self) -> Estimate:
-        run, room = self._run, (self.budget.size - FOR_PLANNING) / MARGIN
+        run, room = self._run, (self.budget.size - LEFT_BEHIND) / MARGIN
         held, tokens = memory.between_passes(run, self._device), _tokens_in_training(run)
         if held <= room and not run.recipe.gradient_checkpointing:
             passes, caveat = self._for_passes(run.recipe, room - held)
@@ -146,7 +146,7 @@ class Planner:
 
 def budget_for(estimate: int) -> float:
     """Return the smallest budget that an estimate fits."""
-    return MARGIN * estimate + FOR_PLANNING
+    return MARGIN * estimate + LEFT_BEHIND
 
 
 def _tokens_in_training(run: Run) -> int:

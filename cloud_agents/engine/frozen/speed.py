@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 
-from cloud_agents.engine import devices
+from cloud_agents.engine import devices, kernels
 from cloud_agents.engine.frozen.layers import Layer, Weight
 from cloud_agents.jobs import Recipe
 from cloud_agents.system import machine
@@ -66,4 +66,5 @@ def _operations_a_second(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _square(matrix: torch.Tensor) -> None:
-    (matrix @ matrix)[0, 0].item()
+    multiply = kernels.product if kernels.suits_onednn(matrix) else torch.mm
+    multiply(matrix, matrix)[0, 0].item()
