@@ -13,7 +13,7 @@ from cloud_agents.data import Corpus, Question
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.jobs import Recipe
+from cloud_agents.jobs import Recipe, Workload
 from cloud_agents.objectives.score_functions import load_scores
 from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.tensor_ops import Flat, layout_of
@@ -85,8 +85,13 @@ class ToySource(ModelSource):
         weights.values.copy_(torch.arange(len(weights.values)).sin())
         return weights
 
-    def replica(self, device, threads, loss):
+    def replica(self, device, threads, loss, placement, trains):
         return TimedReplica(loss)
+
+
+class ToyPlan(Plan):
+    def workload(self, source):
+        return Workload()
 
 
 def export(weights, state, folder):
@@ -101,7 +106,7 @@ def training_run(config, store):
     weights = sum(each.numel() for each in Bigrams().parameters())
     source, plan = (
         ToySource(recipe=RECIPE, layout=layout, **sizes),
-        Plan(config, Corpus(*rows, "0"), weights),
+        ToyPlan(config, Corpus(*rows, "0"), weights),
     )
     rewards = load_scores("rewards", listed(config.rewards), {})
     plan.scoring = Scoring(

@@ -75,8 +75,8 @@ def test_a_run_without_agents_waits_and_says_how_to_add_one(lab, calm, caplog):
 
 
 def test_agents_of_two_profiles_end_bit_equality_and_say_so(lab, calm):
-    def two_threads(recipe, base, device, threads, loss):
-        return Replica.build(recipe, base, device, 2, loss)
+    def two_threads(recipe, base, device, threads, *rest):
+        return Replica.build(recipe, base, device, 2, *rest)
 
     meddle = lab.until_all_have_worked(2)
     lab.add_agent("one", meddle=meddle)

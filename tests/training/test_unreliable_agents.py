@@ -269,13 +269,15 @@ def test_an_earlier_releases_agent_is_refused_by_name_and_gets_no_job(lab, calm,
 
 
 def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, caplog, monkeypatch):
-    monkeypatch.setattr("cloud_agents.engine.devices.memory", lambda _: 100_000)
+    size = 100_000
+    for name in ("devices.memory", "memory.free"):
+        monkeypatch.setattr(f"cloud_agents.engine.{name}", lambda _: size)
     small = lab.add_agent("small")
     run = lab.start()
     wait_until(lambda: "stays out of this run" in caplog.text)
     heartbeat = lab.pool.documents.get(lab.pool.name, small.id)
     assert (heartbeat["state"], "has 0.0001 GB" in heartbeat["reason"]) == ("unfit", True)
-    monkeypatch.setattr("cloud_agents.engine.devices.memory", lambda _: 10**9)
+    size = 10**10
     lab.add_agent("large")
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
 
