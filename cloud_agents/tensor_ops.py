@@ -70,7 +70,7 @@ class TensorOps:
         for name in sorted(tensors):
             tensor = tensors[name].detach().cpu().contiguous()
             digest.update(f"{name}:{tuple(tensor.shape)}:".encode())
-            digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+            digest.update(bytes_of(tensor))
         return digest.hexdigest()
 
 
@@ -131,6 +131,10 @@ def copy(values: Tensor, into: Tensor) -> None:
         into.numpy()[...] = values.numpy()
     else:
         into.copy_(values)
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
 
 
 def layout_of(tensors: Named) -> Layout:

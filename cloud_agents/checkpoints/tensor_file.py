@@ -10,6 +10,7 @@ import torch
 from cloud_agents.engine.lazy import Lazy
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
+from cloud_agents.tensor_ops import bytes_of
 
 NAMES = {
     torch.float32: "F32",
@@ -44,7 +45,6 @@ def write_tensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype) -
     """Write the tensors, those of floating point in `dtype`."""
     types = {name: dtype if t.dtype.is_floating_point else t.dtype for name, t in tensors.items()}
     start, order = header({n: (types[n], t.shape) for n, t in tensors.items()}, {"format": "pt"})
-    machine.release_freed_memory()
     with (
         machine.keeping_no_large_blocks(),
         atomic_large_file(path) as partial,
@@ -52,5 +52,5 @@ def write_tensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype) -
     ):
         file.write(start)
         for name in order:
-            values = tensors[name].read().to(types[name]).reshape(-1).contiguous()
-            file.write(values.view(torch.uint8).numpy().data)
+            machine.release_freed_memory()  # Or each tensor's holes would add to the next's.
+            file.write(bytes_of(tensors[name].read().to(types[name])))

@@ -98,19 +98,23 @@ def quantise(weight: Tensor) -> Code:
     """Return the code that bitsandbytes gives the weight on a CPU with one thread."""
     from bitsandbytes import functional
 
-    pieces = [
-        functional.quantize_4bit(piece.float(), blocksize=BLOCK, quant_type="nf4")
-        for piece in weight.reshape(-1).split(AT_ONCE)
-    ]
-    scales, threads = torch.cat([state.absmax for _, state in pieces]), torch.get_num_threads()
+    values = torch.empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
+    scales = torch.empty(math.ceil(weight.numel() / BLOCK))
+    # Pieces that were kept to be joined would leave large holes in the heap.
+    pieces = weight.reshape(-1).split(AT_ONCE), values.split(AT_ONCE // 2)
+    for piece, own_values, own_scales in zip(*pieces, scales.split(AT_ONCE // BLOCK), strict=True):
+        packed, state = functional.quantize_4bit(piece.float(), blocksize=BLOCK, quant_type="nf4")
+        own_values.copy_(packed)
+        own_scales.copy_(state.absmax)
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)  # A sum's last bits depend on them.
     offset = scales.mean()
     torch.set_num_threads(threads)
     absmax, nested = functional.quantize_blockwise(scales - offset, blocksize=NESTED_BLOCK)
     return {
-        "values": torch.cat([values for values, _ in pieces]),
+        "values": values,
         "absmax": absmax,
-        "quant_map": pieces[0][1].code,
+        "quant_map": state.code,
         "nested_absmax": nested.absmax,
         "nested_quant_map": nested.code,
         "nested_offset": offset,

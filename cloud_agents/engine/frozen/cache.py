@@ -21,6 +21,7 @@ from cloud_agents.errors import DiskError
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
 from cloud_agents.system.locks import waiting_for
+from cloud_agents.tensor_ops import bytes_of
 
 FOLDER, SUFFIX = "layers-v1", ".layers"
 # A kernel's last bits may depend on an address. Allocators give multiples of this or of less.
@@ -136,7 +137,7 @@ def _write(
             for name, parts in layer:
                 span.weights[name] = {
                     part: Entry(
-                        start=append(_bytes(tensor), TENSOR_ALIGNMENT) - span.start,
+                        start=append(bytes_of(tensor), TENSOR_ALIGNMENT) - span.start,
                         dtype=str(tensor.dtype).removeprefix("torch."),
                         shape=tuple(tensor.shape),
                     )
@@ -144,15 +145,12 @@ def _write(
                 }
                 del parts  # The next weight needs its memory.
             span.size = append(b"", TENSOR_ALIGNMENT) - span.start
+            machine.release_freed_memory()
             progress()
         append(index := json.dumps([span.model_dump() for span in spans]).encode())
         append(len(index).to_bytes(LENGTH_BYTES, "little"))
         file.write(digest.digest())
     return spans
-
-
-def _bytes(tensor: Tensor) -> memoryview:
-    return tensor.reshape(-1).contiguous().view(torch.uint8).numpy().data
 
 
 def _spans_if_whole(path: Path, progress: Callable[[], None]) -> list[Span] | None:
