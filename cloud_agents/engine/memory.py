@@ -32,7 +32,7 @@ BARE = {"cpu": 450e6, "gpu": 700e6}
 # An allocator takes so many times the bytes of a pass's tensors, with the holes between them.
 HOLES = 1.2
 # On a CPU each token copies the cache, and a copy is too large for the hole that the last one left.
-HOLES_OF_A_CACHE = 2.0
+HOLES_OF_A_CACHE = 2.2
 # Over NF4, a replica on a CPU gives each large block back to the system.
 HOLES_OF_SMALL_BLOCKS = 1.05
 # A model's weights to the power of 2/3 are about its layers times its width times 15.
