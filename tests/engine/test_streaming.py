@@ -31,6 +31,12 @@ def this_years(family):
     return lambda: save_random(AutoConfig.for_model(family, **FAMILIES[family]), Path("base"))
 
 
+def hybrid_with_experts():
+    sizes = FAMILIES["qwen3_5"]["text_config"] | {"num_experts": 4, "num_experts_per_tok": 2}
+    sizes |= {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+    save_random(AutoConfig.for_model("qwen3_next", **sizes), Path("base"))
+
+
 CASES = {
     "dropout": (lambda: saved("base", "llama", attention_dropout=0.1, **DEEP), {}),
     "nf4": (lambda: saved("base", "qwen2", **DEEP), NF4),
@@ -44,6 +50,7 @@ CASES = {
     "experts": (this_years("qwen3_moe"), {}),
     "experts in nf4": (this_years("gpt_oss"), NF4),
     "hybrid": (this_years("qwen3_5"), NF4),
+    "hybrid with experts, in nf4": (hybrid_with_experts, NF4),
     "mamba": (this_years("granitemoehybrid"), {}),
 }
 
@@ -107,6 +114,13 @@ def test_every_adapters_gradient_and_every_answer_is_a_resident_agents(build, ca
 @pytest.mark.parametrize("placement", [Placement(True, 4), Placement(False, 0)])
 def test_so_it_is_with_some_layers_kept_or_without_checkpointing(deep, placement):
     assert all_results(deep(placement)) == all_results(deep(Placement()))
+
+
+def test_a_model_may_write_to_a_frozen_weight_only_what_it_holds(deep):
+    weight = deep(STREAMED).network.model.get_output_embeddings().weight
+    assert torch.equal(weight.data.clamp_(-120, 120), weight)
+    with pytest.raises(RuntimeError, match="changes its own frozen weights"):
+        weight.data.clamp_(0, 120)
 
 
 @pytest.mark.parametrize("settings", [{}, NF4], ids=["plain", "nf4"])

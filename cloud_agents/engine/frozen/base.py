@@ -109,8 +109,8 @@ class FrozenBase:
             parts = self._cache.parts(index, weight.name, data)
             if weight.in_nf4:
                 weight.put(self._frozen(weight, partial(dict, parts)))
-            else:
-                weight.put(nn.Parameter(parts["values"], requires_grad=False))
+            else:  # Without `data`, autograd would take a write to one view for a write to all.
+                weight.put(nn.Parameter(parts["values"].data, requires_grad=False))
 
     def _frozen(
         self, weight: Weight, parts: Callable[[], Parts], table: Callable[[], Tensor] | None = None

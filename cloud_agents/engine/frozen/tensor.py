@@ -58,8 +58,11 @@ class FrozenTensor(Tensor):
                 return _looked_up(first.source.on_host, args[1])
             if op is aten.set_.source_Tensor and last is first:  # PEFT's adapters on experts do it.
                 return first
-            if op._schema.is_mutable:
-                raise RuntimeError(f"the model changes its own frozen weights, with {op}")
+            if op._schema.is_mutable:  # Gemma 3n clamps weights that are within its bounds.
+                values = first.materialised()
+                if not torch.equal(op(values.clone(), *_real(args[1:]), **kwargs or {}), values):
+                    raise RuntimeError(f"the model changes its own frozen weights, with {op}")
+                return first
         if _is_linear_in_nf4(op, args) and not kwargs:
             *bias, inputs = map(_real, args[:-1])
             return nf4.linear(inputs, last.source.parts(), last.source.shape, *bias)
