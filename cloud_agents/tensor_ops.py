@@ -68,7 +68,7 @@ class TensorOps:
         """Return a hash of names, shapes and bits, whatever the mapping's order."""
         digest = hashlib.sha256()
         for name in sorted(tensors):
-            tensor = tensors[name].detach().cpu().contiguous()
+            tensor = tensors[name].detach().cpu()
             digest.update(f"{name}:{tuple(tensor.shape)}:".encode())
             digest.update(bytes_of(tensor))
         return digest.hexdigest()

@@ -101,8 +101,12 @@ def quantise(weight: Tensor) -> Code:
     values = torch.empty(math.ceil(weight.numel() / 2), 1, dtype=torch.uint8)
     scales = torch.empty(math.ceil(weight.numel() / BLOCK))
     # Pieces that were kept to be joined would leave large holes in the heap.
-    pieces = weight.reshape(-1).split(AT_ONCE), values.split(AT_ONCE // 2)
-    for piece, own_values, own_scales in zip(*pieces, scales.split(AT_ONCE // BLOCK), strict=True):
+    for piece, own_values, own_scales in zip(
+        weight.reshape(-1).split(AT_ONCE),
+        values.split(AT_ONCE // 2),
+        scales.split(AT_ONCE // BLOCK),
+        strict=True,
+    ):
         packed, state = functional.quantize_4bit(piece.float(), blocksize=BLOCK, quant_type="nf4")
         own_values.copy_(packed)
         own_scales.copy_(state.absmax)

@@ -277,7 +277,7 @@ def test_an_agent_that_cannot_fit_the_model_says_so_and_stays_out(lab, calm, cap
     wait_until(lambda: "stays out of this run" in caplog.text)
     heartbeat = lab.pool.documents.get(lab.pool.name, small.id)
     assert (heartbeat["state"], "has 0.0001 GB" in heartbeat["reason"]) == ("unfit", True)
-    size = 10**10
+    size = 10**9
     lab.add_agent("large")
     assert run.result(120)["weights_sha256"] == calm["weights_sha256"]
 
