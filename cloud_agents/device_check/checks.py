@@ -17,21 +17,21 @@ from cloud_agents.config import Lora
 from cloud_agents.device_check.families import FAMILIES, export_gaps, save_random
 from cloud_agents.device_check.plain import plain_loop
 from cloud_agents.device_check.trials import PREFIX, SMALL, Trial, Trials
-from cloud_agents.engine import devices
+from cloud_agents.engine import devices, memory
 from cloud_agents.engine.loading import Placement
-from cloud_agents.engine.memory import request_of
 from cloud_agents.engine.replica import Replica
 from cloud_agents.jobs import Pass, Precision
 from cloud_agents.objectives.sft import NextToken
 from cloud_agents.reporting.fit import fit
 from cloud_agents.system.units import size
 from cloud_agents.training.loading import LoadedRun, load_model
+from cloud_agents.transport.staging import is_discrete
 
 # How far the weights may end from a plain fp32 loop's, as a share of how far they moved.
 BUDGETS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.02}
 BILLION = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
 BILLION |= {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
-TIMED_STEPS = 4
+TIMED_STEPS = 8
 STREAMED = Placement(is_checkpointed=True, kept=0, tokens=512)
 
 
@@ -152,8 +152,8 @@ def out_of_memory(trials: Trials) -> Finding:
     return _near_a_plain_loop(trials, trial)
 
 
-def speed_and_memory(trials: Trials) -> Finding:
-    """Train LoRA with the default batch and one agent. On a GPU the model has 1B weights."""
+def speed_and_memory(name: str, trials: Trials, **changes: Any) -> Finding:
+    """Train LoRA on steps of 8 rows with one agent. On a GPU the model has 1B weights."""
     device = trials.device
     sizes, length = (SMALL, 128) if device.type == "cpu" else (BILLION, 512)
     precision = _own_precision(trials, trials.calm)
@@ -165,14 +165,19 @@ def speed_and_memory(trials: Trials) -> Finding:
         "learning_rate": 1e-4,
         "max_length": length,
         "optimizer": "adamw",
-        "max_steps": 10**5,
+        "max_steps": 10**4,
+        "keep_epochs": 1,
     }
-    with trials.started("timed", **settings) as trial, trials.agent_process(trial):
+    free = memory.free(device)
+    with trials.started(name, **settings | changes) as trial, trials.agent_process(trial):
         trial.wait_until(lambda: len(trial.steps()) > TIMED_STEPS)
+        peak = free - memory.free(device)  # A GPU's allocator keeps all that it has needed.
     lines, run = trial.steps(), _loaded(trial)
     ours = sum(line["tokens"] for line in lines[1:]) / (lines[-1]["elapsed"] - lines[0]["elapsed"])
     plain, rows = _plain_speed(trial, device)
-    peak = max(line["memory"]["agent"] for line in read_journal(trial.config.output_dir / LEDGER))
+    if not is_discrete(device):
+        jobs = read_journal(trial.config.output_dir / LEDGER)
+        peak = max(line["memory"]["agent"] for line in jobs)
     estimate = fit(trial.config, run.fingerprint.source, run.tokenizer, length, device).needed
     return Finding(
         "measured",
@@ -195,7 +200,7 @@ def streaming_speed(trials: Trials) -> Finding:
         devices.release_memory()
         replica, found = source.replica(device, 1, NextToken(), placement), []
         for length in lengths:
-            request = request_of(
+            request = memory.request_of(
                 Pass(kind="gradient_computation", examples=1, rows=1, length=length)
             )
             seconds = timeit.repeat(partial(replica.perform, request), number=1, repeat=TIMED_STEPS)
@@ -270,6 +275,7 @@ CHECKS: dict[str, Callable[[Trials], Finding]] = {
     "grpo": reinforcement,
     "out-of-memory": out_of_memory,
     **{name: partial(family, name) for name in FAMILIES},
-    "speed-and-memory": speed_and_memory,
+    "speed-and-memory": partial(speed_and_memory, "timed"),
+    "whole-batch-speed": partial(speed_and_memory, "whole", batch_size=8, global_batch_size=8),
     "streaming-speed": streaming_speed,
 }

@@ -1,7 +1,6 @@
 """Choosing the device and the precision, and naming the numeric profile that they make."""
 
 import gc
-import os
 import platform
 import re
 import sys
@@ -35,8 +34,6 @@ HEADROOM = 2**29  # Of a GPU's free memory, this is left to the libraries and th
 
 def named_device(wanted: str) -> torch.device:
     """Return the device without touching it, which would take some of a GPU's memory for good."""
-    # cuBLAS reads this as it starts, and without it does not repeat its results.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     name = {"auto": present[0], "cuda": "cuda:0"}.get(wanted, wanted)
@@ -100,6 +97,11 @@ def has_windows_driver() -> bool:
 def _given_fraction(device: torch.device) -> float:
     """Return the share of the memory to which the user had held this process."""
     return float(torch.get_device_module(device).get_per_process_memory_fraction(device))
+
+
+def is_idle(device: torch.device) -> bool:
+    """Say whether a GPU has already done all the work that it was given."""
+    return is_discrete(device) and torch.get_device_module(device).current_stream(device).query()
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -32,6 +32,13 @@ from cloud_agents.work.kinds import KINDS, Progress
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import TokenRow, counted_tokens, in_parts
 
+# A GPU that is done as soon as the last kernel is launched, so many times in a row, has room.
+IDLE_LEAVES = 8
+IDLE = (
+    "The GPU waits for the CPU, because a micro-batch is too small to fill it. "
+    "A larger batch_size is faster. Set global_batch_size beside it to keep the step as it is."
+)
+
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 
@@ -92,7 +99,7 @@ class Replica:
         self._device, self._threads = device, threads
         # The model's own flag will not do: PEFT wraps a base in one mode in a module of the other.
         self._training: bool | None = None
-        self._has_overflowed = False
+        self._has_overflowed, self._idle_leaves = False, 0
         self._packages = KernelPackages.for_model(network.model, device)
 
         kernels.fuse_activations(network.model)
@@ -132,7 +139,9 @@ class Replica:
 
     @property
     def advice(self) -> str | None:
-        said = filter(None, (self._streaming, self._packages.advice or self.strategy.advice))
+        is_idle = self._idle_leaves >= IDLE_LEAVES and not self._streaming
+        speed = self._packages.advice or self.strategy.advice or (IDLE if is_idle else None)
+        said = filter(None, (self._streaming, speed))
         return " ".join(said) or None
 
     def memory(self) -> list[Memory]:
@@ -141,6 +150,7 @@ class Replica:
     def begin_run(self) -> None:
         """Forget what did not fit in an earlier run, which says nothing of this one's rows."""
         self.limits.max_sizes.clear()
+        self._idle_leaves = 0
         if self.base and self._streaming and self.base.kept != self._placement.kept:
             self._streaming = None
             self.base.keep(self._placement.kept)
@@ -219,6 +229,8 @@ class Replica:
             unused = devices.random_state(self._device)
             losses = self._run_at_a_finite_scale(runner, batches, activity, seed)
             used_dropout = not torch.equal(unused, devices.random_state(self._device))
+        if train and self._idle_leaves < IDLE_LEAVES:
+            self._idle_leaves = self._idle_leaves + 1 if runner.device_waited else 0
         outcome = self._outcome(losses, counted_tokens(rows), activity)
         return outcome.replace(used_dropout=used_dropout)
 

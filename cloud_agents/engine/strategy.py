@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from cloud_agents.engine.batch import Batch, MicroBatch, by_length
-from cloud_agents.engine.devices import autocast
+from cloud_agents.engine.devices import autocast, is_idle
 from cloud_agents.engine.logits import log_probs
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.engine.network import Network
@@ -38,6 +38,7 @@ class PassRunner:
     progress: Callable[[], None]
     scale: float = 1.0
     max_size: int | None = None
+    device_waited: bool = False
 
     @property
     def with_router(self) -> bool:
@@ -115,7 +116,9 @@ class PassRunner:
         """
         if self.device.type == "cpu" and not (self.with_router or self._packs):
             batches = [part for batch in batches for part in by_length(batch)]
-        return summed([self.run_whole(batch) for batch in self.fitted(batches)])
+        passes = [self.run_whole(batch) for batch in self.fitted(batches)]
+        self.device_waited = is_idle(self.device)
+        return summed(passes)
 
     @property
     def _packs(self) -> bool:

@@ -118,7 +118,7 @@ def test_check_device_passes_on_a_cpu_and_writes_its_report():
         command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True
     )
     results = dict(re.findall(r"^\| ([\w-]+) \| (\w+) \|", ended.stdout, re.MULTILINE)[1:])
-    measured = dict.fromkeys(["speed-and-memory", "streaming-speed"], "measured")
+    measured = dict.fromkeys([name for name in CHECKS if "speed" in name], "measured")
     assert results == dict.fromkeys(CHECKS, "ok") | measured, ended.stdout
     report = json.loads(Path("check-device.json").read_text())
     assert {name: each["result"] for name, each in report["checks"].items()} == results

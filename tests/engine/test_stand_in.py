@@ -20,9 +20,10 @@ from cloud_agents.cli.entry import execute
 from cloud_agents.engine import batch, devices, memory, nf4
 from cloud_agents.engine.loading import Placement
 from cloud_agents.engine.logits import LOGITS_AT_ONCE
+from cloud_agents.engine.replica import IDLE_LEAVES
 from cloud_agents.errors import JobFailedError
 from cloud_agents.transport import staging, vectors
-from tests.support import stand_in, stand_in_process
+from tests.support import stand_in, stand_in_process, stand_in_streams
 from tests.support.families import saved
 from tests.support.lab import Lab, metrics, wait_until
 from tests.support.samples import examples, pretrained, save_model, smallest_budget
@@ -303,6 +304,20 @@ def test_an_agent_that_could_not_load_the_model_holds_none_of_it(card, lab):
     (agent,) = wait_until(lambda: [a for a in lab.client.get_agents()[0] if a.state == "unfit"])
     assert "out of memory" in agent.reason
     assert (card.call(read, "allocated"), card.call(read, "peak") > 2e6) == (0, True)
+
+
+def advice_after_leaves(settings, is_fast):
+    patches.setattr(stand_in_streams.Stream, "is_fast", is_fast)
+    replica = replica_on(device(), settings)
+    for _ in range(IDLE_LEAVES):
+        replica.compute(examples([9]), 1, 0, train=True)
+    return replica.advice
+
+
+@pytest.mark.parametrize("is_fast", [True, False])
+def test_only_a_gpu_that_waits_for_the_cpu_asks_for_larger_batches(card, run_settings, is_fast):
+    advice = card.call(advice_after_leaves, run_settings, is_fast)
+    assert ("larger batch_size" in (advice or "")) == is_fast
 
 
 def with_packages(installed):

@@ -33,6 +33,8 @@ class Event:
 class Stream:
     """`follows` counts, for each stream, the operations that end before this one's next."""
 
+    is_fast = False
+
     def __init__(self, device=None):
         self.follows, self.copies = Counter(), []
 
@@ -49,6 +51,9 @@ class Stream:
 
     def synchronize(self):
         self.record_event().synchronize()
+
+    def query(self):
+        return self.is_fast
 
     def is_after(self, operations):
         return all(

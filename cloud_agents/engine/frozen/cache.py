@@ -7,9 +7,12 @@ import mmap
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from io import FileIO
+from itertools import accumulate
 from pathlib import Path
-from typing import BinaryIO, Self
+from typing import Self
 
 import torch
 from blake3 import blake3
@@ -28,6 +31,7 @@ FOLDER, SUFFIX = "layers-v1", ".layers"
 TENSOR_ALIGNMENT = 512
 LAYER_ALIGNMENT = 2**16  # Every system can map a file from there.
 LENGTH_BYTES, HASH_BYTES, READ_BYTES = 8, 32, 2**22
+READERS = 4  # One thread copies from the system's file cache more slowly than PCIe carries.
 
 log = logging.getLogger(__name__)
 
@@ -59,9 +63,12 @@ class LayerCache:
     It stays open, so deleting or replacing it does not disturb a run.
     """
 
-    def __init__(self, file: BinaryIO, spans: list[Span]) -> None:
-        self._file, self._spans, self._reading = file, spans, threading.Lock()
-        weakref.finalize(self, file.close)
+    def __init__(self, path: Path, spans: list[Span]) -> None:
+        self._files = [path.open("rb", buffering=0) for _ in range(READERS)]
+        self._readers = ThreadPoolExecutor(READERS, "layers")
+        self._spans, self._reading = spans, threading.Lock()
+        for file in self._files:
+            weakref.finalize(self, file.close)
 
     @classmethod
     def open(
@@ -79,7 +86,7 @@ class LayerCache:
                     log.info("Writing the base's layers to %s%s.", path.parent, again)
                     path.unlink(missing_ok=True)
                     spans = _write(path, layers, progress)
-                return cls(path.open("rb", buffering=0), spans)
+                return cls(path, spans)
         except OSError as error:
             raise DiskError(
                 f"cannot keep the base's layers in {path.parent}: {error.strerror or error}. "
@@ -91,24 +98,30 @@ class LayerCache:
 
     def mapped(self, layer: int) -> Tensor:
         """Return a layer's bytes. They take memory only once read, and until the tensor is gone."""
-        span = self._spans[layer]
-        view = mmap.mmap(self._file.fileno(), span.size, access=mmap.ACCESS_COPY, offset=span.start)
+        span, file = self._spans[layer], self._files[0]
+        view = mmap.mmap(file.fileno(), span.size, access=mmap.ACCESS_COPY, offset=span.start)
         return torch.frombuffer(view, dtype=torch.uint8)
 
     def read(self, layer: int, into: Tensor) -> Tensor:
         """Fill a buffer of the host with a layer's bytes."""
-        rest = into.numpy().data
+        start, parts = self._spans[layer].start, into.tensor_split(READERS)
+        starts = accumulate(map(len, parts), initial=start)
         with self._reading:
-            self._file.seek(self._spans[layer].start)
-            while rest:
-                if not (count := self._file.readinto(rest)):  # type: ignore[attr-defined]
-                    raise DiskError(f"{self._file.name} was cut short. Start the agent again.")
-                rest = rest[count:]
+            list(self._readers.map(_fill, parts, self._files, starts))
         return into
 
     def parts(self, layer: int, name: str, data: Tensor) -> Parts:
         """Return a weight as views of its layer's bytes, wherever those are."""
         return {part: each.within(data) for part, each in self._spans[layer].weights[name].items()}
+
+
+def _fill(buffer: Tensor, file: FileIO, start: int) -> None:
+    rest = buffer.numpy().data
+    file.seek(start)
+    while rest:
+        if not (count := file.readinto(rest)):
+            raise DiskError(f"{file.name} was cut short. Start the agent again.")
+        rest = rest[count:]
 
 
 def cache_path(identity: Mapping[str, object]) -> Path:

@@ -13,8 +13,8 @@ from cloud_agents.jobs import Recipe
 from cloud_agents.system import machine
 from cloud_agents.system.units import duration, size
 
-# Bytes a second, of one thread that reads from the system's file cache or from an NVMe disk.
-BANDWIDTHS = {"host memory": 8e9, "disk": 2.5e9}
+# Bytes a second, from the system's file cache over PCIe, or from an NVMe disk.
+BANDWIDTHS = {"host memory": 12e9, "disk": 2.5e9}
 # A checkpointed pass multiplies by a frozen weight three times, and reads its layer twice.
 OPERATIONS, READS = 6, 2
 LONG_ENOUGH_SECONDS, LARGEST_SIDE = 0.01, 4096
