@@ -8,6 +8,7 @@ EXTRAS = {
     "s3": ["obstore>=0.12,<1"],
     "datasets": ["datasets>=5,<6"],
     "tensorboard": ["tensorboard>=2.18,<3"],
+    "documents": ["markitdown[docx,pdf]>=0.1.10,<0.2"],
 }
 DEVELOPMENT = [
     "greenlet",
@@ -18,10 +19,12 @@ DEVELOPMENT = [
     "ipykernel",
     "mypy",
     "nbclient",
+    "openai",
     "pytest",
     "pytest-timeout",
     "pytest-xdist",
     "ruff",
+    "scikit-learn",
     "selenium",
     "trl",
     "trustme",

@@ -13,6 +13,7 @@ from types import FrameType
 from typing import Any, Literal, overload
 
 from cloud_agents.config import Settings, load_settings
+from cloud_agents.config.data_sources import DataSource
 from cloud_agents.config.loader import ConfigSource
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import DataError, StoppedError, explaining_the_system
@@ -23,10 +24,10 @@ from cloud_agents.system.libraries import quieten
 from cloud_agents.system.ownership import numbered
 
 Metrics = dict[str, Any]
-Data = str | Path | Iterable[str | Path] | Iterable[Mapping[str, Any]]
+Data = str | Path | Iterable[str | Path | Mapping[str, Any]]
 Function = Callable[..., Any]
 Scores = str | Function | Sequence[str | Function]
-Prompt = str | list[dict[str, Any]]
+Prompt = str | Mapping[str, Any] | list[dict[str, Any]]
 
 
 def train(
@@ -77,13 +78,17 @@ def evaluate(
     given = _settings(config, settings | _named(functions, rewards=rewards, scores=scores))
 
     from cloud_agents.engine.devices import choose_device, keeping_torch_state
+    from cloud_agents.inference.batches import on_device
     from cloud_agents.inference.evaluation import measure
     from cloud_agents.reporting.evaluations import figures_of
 
     with explaining_the_system(), display() as shown, tempfile.TemporaryDirectory() as scratch:
-        files = None if data is None else _as_files(data, Path(scratch))
+        named = None if data is None else _as_files(data, Path(scratch))
+        files = load_settings({"eval_data": named}).eval_data
         with keeping_torch_state(device := choose_device(given.agent_device)):
-            found = measure(given, files, str(checkpoint), device, shown.computing, functions)
+            found = measure(
+                given, files, str(checkpoint), on_device(device), shown.computing, functions
+            )
     return figures_of(found) | {"answers": [each.as_record() for each in found.evaluation.answers]}
 
 
@@ -102,19 +107,18 @@ def generate(
     checkpoint: str | int = "last",
     **settings: Any,
 ) -> str | list[str]:
-    """Return the greedy answer to a text, or to each of a list of texts or of conversations."""
+    """Return the greedy answer to a text, or to each of a list of texts, rows or conversations."""
     given = _settings(config, settings)
 
     from cloud_agents.engine.devices import choose_device, keeping_torch_state
     from cloud_agents.inference.generation import Generator
+    from cloud_agents.inference.opening import open_model
 
     with explaining_the_system(), keeping_torch_state(device := choose_device(given.agent_device)):
-        generator = Generator.open(given, str(checkpoint), device)
+        generator = Generator(open_model(given, str(checkpoint)), device)
         each: list[Prompt] = [prompts] if isinstance(prompts, str) else prompts
         questions = [generator.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
-        answers = list(
-            generator.answers([question.tokens for question in questions], generator.max_new_tokens)
-        )
+        answers = list(generator.answers([question.tokens for question in questions]))
     return answers[0] if isinstance(prompts, str) else answers
 
 
@@ -162,12 +166,12 @@ def _named(functions: dict[str, Function], **given: Scores | None) -> dict[str, 
     return {key: names_of(some) for key, some in given.items() if some is not None}
 
 
-def _as_files(data: Data, root: Path) -> list[str]:
-    """Return the files' names. Rows become a file in `root`, which is named by its content."""
+def _as_files(data: Data, root: Path) -> list[Any]:
+    """Return the sources. Rows become a file in `root`, which is named by its content."""
     if isinstance(data, str | Path):
         return [str(data)]
-    if isinstance(data, list | tuple) and data and isinstance(data[0], str | Path):
-        return [str(each) for each in data]
+    if isinstance(data, list | tuple) and data and all(map(_is_source, data)):
+        return list(data)
     digest, folder = hashlib.sha256(), root / ROWS
     with explaining_the_system():
         folder.mkdir(parents=True, exist_ok=True)
@@ -179,6 +183,13 @@ def _as_files(data: Data, root: Path) -> list[str]:
             names = numbered(folder / f"rows-{digest.hexdigest()[:12]}.jsonl")
             free = (p for p in names if not p.exists() or filecmp.cmp(p, partial, shallow=False))
             return [str(partial.replace(next(free)))]
+
+
+def _is_source(entry: object) -> bool:
+    """Tell a source from a row, which may have a column called `path` too."""
+    if not isinstance(entry, Mapping):
+        return isinstance(entry, str | Path)
+    return "path" in entry and entry.keys() <= DataSource.model_fields.keys()
 
 
 def _line(row: object, number: int) -> bytes:

@@ -103,7 +103,7 @@ class Coordinator:
         from cloud_agents.reporting.reports import reports
         from cloud_agents.reporting.trackers import require_trackers, tracking
         from cloud_agents.training.agent_monitor import Launch
-        from cloud_agents.training.leader import TrainingRun, lead
+        from cloud_agents.training.leader import TrainingRun, train
         from cloud_agents.training.loading import load_run
         from cloud_agents.training.preflight import preflight
 
@@ -144,13 +144,13 @@ class Coordinator:
             reports=partial(reports, plan, shown, self._callbacks),
         )
         stack.enter_context(tracking(config, run_id))
-        self.loaded, claim = loaded, _claim(config, run_id, pool.connection, kind)
+        self.loaded, claim = loaded, claim_of(config, run_id, pool.connection, kind)
         self._on_begun()
         note_failure(root, None)
         if not self._services:  # The next in the queue need not wait for our trackers.
             stack.callback(services.release)
         try:
-            return lead(run, services.lease, claim, halt, alone=alone)
+            return train(run, services.lease, claim, halt, alone=alone)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
                 note_failure(root, error)
@@ -164,7 +164,9 @@ def with_agent_threads(config: Settings) -> Settings:
     return config.model_copy(update={"agent_threads": config.agent_threads or threads})
 
 
-def _claim(config: Settings, run_id: str, connection: Connection, store: TensorStoreKind) -> Leader:
+def claim_of(
+    config: Settings, run_id: str, connection: Connection, store: TensorStoreKind
+) -> Leader:
     """Return the leader document that each term fills in."""
     has_gateway = store in ("mapped", "gateway") and connection.url.startswith("http")
     return Leader(

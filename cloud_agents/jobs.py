@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PROTOCOL = 5
+PROTOCOL = 6
 LEADER_ID = "leader"
 RUN_ID = "run"
 BASE_ID = "base"
@@ -113,12 +113,16 @@ class Update(Record):
 
 
 class Sampling(Record):
-    """This is how a job generates `count` answers to each prompt. A temperature of 0 is greedy."""
+    """This is how a job generates `count` answers to each prompt. A temperature of 0 is greedy.
+
+    With `choices`, an answer is one of those sequences of tokens, and has its `confidence`.
+    """
 
     count: Count
     temperature: float
     max_new_tokens: Count
     ends: list[Count]
+    choices: list[list[Count]] = Field(default_factory=list)
 
 
 class Params(Record):

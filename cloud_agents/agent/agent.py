@@ -33,7 +33,7 @@ from cloud_agents.errors import (
     StoppedError,
 )
 from cloud_agents.jobs import BASE_ID, MAX_TEXT, BaseFiles, Heartbeat, Leader, Recipe, Run
-from cloud_agents.objectives import OBJECTIVES
+from cloud_agents.objectives import OBJECTIVES, loss_of
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
@@ -195,7 +195,7 @@ class Agent:
 
     def _builder(self, run: Run, obtain: Callable[[], Path | None]) -> Callable[[], Engine]:
         """Refuse what does not fit before the download, unless the model's code comes with that."""
-        options, loss = self._options, OBJECTIVES[run.objective].loss_type(**run.options)
+        options, loss = self._options, loss_of(run)
         code = obtain() if run.recipe.remote_code else None
         planner = Planner(run, code, loss, Budget(self._device, options.memory_gb, options.sharers))
         placement = RESIDENT if self._groups else planner.placement()

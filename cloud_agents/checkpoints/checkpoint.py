@@ -31,6 +31,8 @@ def storable(config: Settings) -> dict[str, Any]:
     def anchored(value: Any) -> Any:
         if isinstance(value, list):
             return [anchored(each) for each in value]
+        if isinstance(value, dict):
+            return value | {"path": anchored(value["path"])}
         if isinstance(value, str) and Path(value).exists():
             return str(Path(value).absolute())
         return value

@@ -1,5 +1,6 @@
 """Trained weights as folders that plain transformers and PEFT load."""
 
+import copy
 import json
 import shutil
 import tempfile
@@ -23,6 +24,7 @@ from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.tensor_file import write_tensors
 from cloud_agents.config import Settings
 from cloud_agents.data import Encoder
+from cloud_agents.data.tokenizer import make_default
 from cloud_agents.engine import files
 from cloud_agents.engine.architecture import auto_class, config_of
 from cloud_agents.engine.devices import DTYPES
@@ -35,6 +37,12 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Precision, Recipe
 from cloud_agents.system.files import PROCESSORS
 from cloud_agents.tensor_ops import Flat, TensorOps
+
+ASKING = {
+    "prompt_template": "Put your text in `prompt_template`, and send that as the user's turn.",
+    "system_prompt": "It was taught with `system_prompt`.",
+    "labels": "It was taught to answer with one of `labels`.",
+}
 
 
 def export_run(
@@ -117,10 +125,13 @@ class Export:
         weights: Mapping[str, Tensor],
         tokenizer: Any,
     ) -> None:
-        self._fingerprint, self._state, self.tokenizer = fingerprint, state, tokenizer
+        self._fingerprint, self._state, self.asked = fingerprint, state, config.for_prompts
+        self.tokenizer = tokenizer = copy.copy(tokenizer)
+        if (system := self.asked.system_prompt) and system != config.system_prompt:
+            make_default(tokenizer, system)
         self.sha256, self.recipe = TensorOps.sha256(weights), fingerprint.source.recipe
         self._is_mapped = isinstance(weights, PagedTensors)
-        self.encoder = Encoder(tokenizer, config)
+        self.encoder = Encoder(tokenizer, self.asked)
         self._ends = self.encoder.end_tokens()
         code = self._base if self.recipe.remote_code else None
         self._network = trained_network(self.recipe, weights, code)
@@ -189,4 +200,12 @@ class Export:
         return ModelCard(
             f"---\n{data.to_yaml()}\n---\n\n# A language model trained with Cloud Agents\n\n"
             f"It was trained {start}.\n\n```json\n{json.dumps(known, indent=2)}\n```\n"
+            + self._how_to_ask()
         )
+
+    def _how_to_ask(self) -> str:
+        if not (asking := self.asked.model_dump(include=set(ASKING), exclude_none=True)):
+            return ""
+        advice = " ".join(text for name, text in ASKING.items() if name in asking)
+        listing = json.dumps(asking, indent=2, ensure_ascii=False)
+        return f"\n## How to ask it\n\n{advice}\n\n```json\n{listing}\n```\n"

@@ -18,7 +18,8 @@ EVENTS = "events.jsonl"
 ANSWERS = "answers.jsonl"
 REFERENCE = "reference.jsonl"
 JOURNALS = (METRICS, LEDGER)  # Those that travel with a checkpoint.
-ANSWERS_SHOWN = 8
+ANSWERS_SHOWN, MISTAKES_SHOWN = 8, 12
+NO_FIGURES = ("step", "elapsed", "scores", "sources", "confusion")
 
 Line = dict[str, Any]
 
@@ -31,7 +32,7 @@ def read_journal(path: Path) -> Iterator[Line]:
 def figures(line: Line) -> dict[str, float]:
     """Return the numbers to draw of a line of `metrics.jsonl`. A score's name begins `eval_`."""
     scores = {f"eval_{name}": value for name, value in line.get("scores", {}).items()}
-    return scores | {key: line[key] for key in line if key not in ("step", "elapsed", "scores")}
+    return scores | {key: line[key] for key in line if key not in NO_FIGURES}
 
 
 def in_proportion(answers: Sequence[Line]) -> list[Line]:

@@ -1,6 +1,5 @@
 """How far a run has come, and which settings it may be resumed with."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ NOT_DECISIVE = {
     # These show in the hashes of the model, the data and the rewards.
     *("model_id", "model_revision", "trust_remote_code", "tokenizer", "special_tokens", "rewards"),
     *("data", "eval_data", "eval_fraction", "max_eval_examples", "columns", "chat_template"),
-    *("system_prompt", "encoding", "reread_data"),
+    *("system_prompt", "encoding", "reread_data", "prompt_template"),
     # These show in the global batch and the number of steps, or change only the last bits.
     *("global_batch_size", "batch_size", "gradient_accumulation_steps", "jobs_per_step"),
     *("num_epochs", "max_steps", "early_stopping_patience", "early_stopping_threshold"),
@@ -26,6 +25,7 @@ NOT_DECISIVE = {
     *("local", "local_steps", "max_new_tokens"),
     # These are of the output, the agents and the pool.
     *("output_dir", "run_name", "scores", "eval_steps", "show_answers", "export_dtype"),
+    *("labels", "metric_for_best_model", "greater_is_better"),
     *("save_steps", "save_minutes", "save_total_limit", "keep_epochs", "report_to"),
     *("lease_seconds", "job_timeout", "reward_timeout", "audit_fraction", "checkpoint_replicas"),
     *("pool", "tensor_store", "embedded_database", "open_to_lan", "ray_address", "merge_adapter"),
@@ -40,7 +40,7 @@ ALWAYS_STATED = {
     *("adam_epsilon", "max_grad_norm", "seed", "precision", "mode", "compression"),
 }
 DEFAULTS = Settings().model_dump(mode="json", exclude=NOT_DECISIVE) | {"the adapter": None}
-READING = 3
+READING = 4
 
 
 class RunFingerprint(BaseModel):
@@ -164,6 +164,7 @@ class RunState(BaseModel):
     scores: dict[str, float] = {}
     best_step: int | None = None
     best_eval_loss: float | None = None
+    best_scores: dict[str, float] = {}
     evaluations_without_gain: int = 0
     coordinator: str | None = None
     profile: Profile | None = None
@@ -185,15 +186,16 @@ class RunState(BaseModel):
         self.end_exactness(inexact)
         self.end_exactness(self.profile.difference(profile))
 
-    def note_evaluation(self, loss: float, scores: dict[str, float], threshold: float) -> None:
+    def note_evaluation(self, loss: float, scores: dict[str, float], config: Settings) -> None:
         self.evaluated_at, self.eval_loss, self.scores = self.step, loss, scores
         if not self.step:
             return
-        best = math.inf if self.best_eval_loss is None else self.best_eval_loss
-        gained = loss < best - threshold
+        merit = config.criterion.merit(loss, scores)
+        best = config.criterion.merit(self.best_eval_loss, self.best_scores)
+        gained = merit[0] > best[0] + config.early_stopping_threshold
         self.evaluations_without_gain = 0 if gained else self.evaluations_without_gain + 1
-        if loss < best:
-            self.best_step, self.best_eval_loss = self.step, loss
+        if merit > best:
+            self.best_step, self.best_eval_loss, self.best_scores = self.step, loss, scores
 
     def note_resume(
         self, earlier: RunFingerprint, fingerprint: RunFingerprint, coordinator: str

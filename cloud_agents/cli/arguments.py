@@ -24,9 +24,18 @@ from cloud_agents.system.text import decode
 if TYPE_CHECKING:
     import torch
 
+    from cloud_agents.inference.batches import Backend
+
 
 def settings_of(arguments: Namespace) -> Settings:
     return load_settings(arguments.config, arguments.overrides)
+
+
+def paths_among(arguments: Namespace) -> list[str]:
+    """Take out the words that are no `key=value`. A file's name may have an = in it too."""
+    paths = [each for each in arguments.overrides if "=" not in each or os.path.lexists(each)]
+    arguments.overrides = [each for each in arguments.overrides if each not in paths]
+    return paths
 
 
 def answer_limit(arguments: Namespace, config: Settings) -> int:
@@ -53,6 +62,17 @@ def device_of(arguments: Namespace, config: Settings) -> "torch.device":
     from cloud_agents.engine.devices import choose_device  # Most commands need no torch.
 
     return choose_device(_device_name(arguments, config))
+
+
+def backend_of(arguments: Namespace, config: Settings) -> "Backend":
+    from cloud_agents.inference.batches import on_device
+    from cloud_agents.pool_inference import on_the_pool
+
+    if arguments.pool:
+        return on_the_pool(
+            config.model_copy(update={"agent_device": _device_name(arguments, config)})
+        )
+    return on_device(device_of(arguments, config))
 
 
 def agent_options(arguments: Namespace) -> AgentOptions:

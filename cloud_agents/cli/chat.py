@@ -13,8 +13,8 @@ from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
 from cloud_agents.errors import DataError
 from cloud_agents.inference.generation import Generator
+from cloud_agents.inference.opening import open_model
 from cloud_agents.reporting.console import plain
-from cloud_agents.system.text import normalise
 
 ANEW, LEAVE = "/new", "/exit"
 HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
@@ -22,21 +22,24 @@ HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
 
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
-    generator = Generator.open(config, arguments.checkpoint, device_of(arguments, config))
-    limit = answer_limit(arguments, config)
+    opened, limit = open_model(config, arguments.checkpoint), answer_limit(arguments, config)
+    generator = Generator(opened, device_of(arguments, config), limit)
     turns: list[Turn] = []
     for line in _lines():
         if line == ANEW:
             turns.clear()
             continue
         try:
-            generator.question(line, "That line")
+            question = generator.question(line, "That line")
         except DataError as error:
             print(error, file=sys.stderr)
             continue
-        turns.append(Turn(USER, normalise(line)))
+        if generator.scoring.labels:  # A classifier takes each line alone.
+            print(plain(*generator.answers([question.tokens], arguments.temperature)), flush=True)
+            continue
+        turns.append(Turn(USER, generator.filled(line, "That line")))
         prompt = _fitted(generator, turns, limit)
-        turns.append(Turn(ASSISTANT, _streamed(generator, prompt, limit, arguments.temperature)))
+        turns.append(Turn(ASSISTANT, _streamed(generator, prompt, arguments.temperature)))
 
 
 def _lines() -> Iterator[str]:
@@ -64,9 +67,7 @@ def _fitted(generator: Generator, turns: list[Turn], max_new_tokens: int) -> lis
         print("(The oldest turn no longer fits, and is forgotten.)", file=sys.stderr)
 
 
-def _streamed(
-    generator: Generator, prompt: list[int], max_new_tokens: int, temperature: float
-) -> str:
+def _streamed(generator: Generator, prompt: list[int], temperature: float) -> str:
     tokens: list[int] = []
     shown = 0
 
@@ -77,8 +78,8 @@ def _streamed(
 
     def on_tokens(newest: torch.Tensor) -> None:
         tokens.append(int(newest))
-        show(generator.text(tokens).rstrip(HALF_A_LETTER))
+        show(generator.scoring.decode(tokens).rstrip(HALF_A_LETTER))
 
-    (answer,) = generator.answers([prompt], max_new_tokens, temperature, on_tokens)
+    (answer,) = generator.answers([prompt], temperature, on_tokens)
     show(answer + "\n")
     return answer

@@ -7,6 +7,7 @@ from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 from cloud_agents.checkpoints.identity import Identity, claim_identity
@@ -21,7 +22,7 @@ from cloud_agents.launch.embedded import administered_pool
 from cloud_agents.leadership.retention import job_databases
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.reporting.console import plain
-from cloud_agents.system.files import IDENTITY
+from cloud_agents.system.files import IDENTITY, listing
 from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.system.units import size
 from cloud_agents.transport.stores import reachable_stores
@@ -84,11 +85,13 @@ def _events(config: Settings) -> Removals:
 
 
 def _caches() -> Removals:
+    from cloud_agents.checkpoints.base import starts_folder
     from cloud_agents.data.cache import idle_entries  # The others need not wait for transformers.
     from cloud_agents.engine.frozen.cache import cached_files
+    from cloud_agents.inference.batches import idle_batches
 
-    for folder in idle_entries():
-        held = sum(path.stat().st_size for path in folder.iterdir())
+    for folder in chain(idle_entries(), idle_batches(), listing(starts_folder())):
+        held = sum(path.stat().st_size for path in folder.rglob("*"))
         yield f"{folder} ({size(held)})", partial(shutil.rmtree, folder)
     for path in cached_files():  # An agent that has one open goes on with it.
         yield f"{path} ({size(path.stat().st_size)})", path.unlink

@@ -57,7 +57,8 @@ def execute(argv: Sequence[str]) -> int:
             command = importlib.import_module(f"cloud_agents.cli.{arguments.command}")
             return int(command.run(arguments) or 0)
     except Interrupt as signalled:
-        _say("Stopped.")
+        can_resume = arguments.command == "evaluate" or getattr(arguments, "file", None)
+        _say("Stopped. Run the same command to resume." if can_resume else "Stopped.")
         return 128 + signalled.number
     except StoppedError as error:
         can_resume = arguments.command in ("train", "sweep")

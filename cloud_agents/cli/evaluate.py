@@ -2,28 +2,25 @@
 
 import json
 import logging
-import os
 from argparse import Namespace
 
-from cloud_agents.cli.arguments import device_of, settings_of
+from cloud_agents.cli.arguments import backend_of, paths_among, settings_of
 from cloud_agents.errors import ConfigError
 from cloud_agents.inference.evaluation import measure
-from cloud_agents.reporting.console import display, plain
-from cloud_agents.reporting.evaluations import figures_of, save_answers
+from cloud_agents.reporting.console import display
+from cloud_agents.reporting.evaluations import figures_of, save_answers, tables_of
 
 log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    # A file's name may have an = in it too.
-    files = [each for each in arguments.overrides if "=" not in each or os.path.lexists(each)]
-    arguments.overrides = [each for each in arguments.overrides if each not in files]
+    files = paths_among(arguments)
     if files[1:]:
         raise ConfigError("evaluate takes one file, or a pattern in quotes, and then key=value")
     config = settings_of(arguments)
-    device, file = device_of(arguments, config), next(iter(files), None)
+    backend, file = backend_of(arguments, config), next(iter(files), None)
     with display() as shown:
-        measured = measure(config, files or None, arguments.checkpoint, device, shown.computing)
+        measured = measure(config, file, arguments.checkpoint, backend, shown.computing)
         for note in measured.corpus.notes if file else ():
             log.warning("%s", note)
         if path := save_answers(measured, file):
@@ -31,11 +28,4 @@ def run(arguments: Namespace) -> None:
         else:
             log.info("To see and judge the model's answers too, set scores.")
     figures = figures_of(measured)
-    if arguments.json:
-        print(json.dumps(figures, indent=2))
-        return
-    rows = [(name, f"{figures[name]:,}") for name in ("step", "examples")]
-    means = [("eval_loss", figures["eval_loss"]), *figures["scores"].items()]
-    rows += [(plain(name), f"{value:.4f}") for name, value in means]
-    width = max(len(name) for name, _ in rows)
-    print("\n".join(f"{name:{width}}  {value:>10}" for name, value in rows))
+    print(json.dumps(figures, indent=2) if arguments.json else "\n\n".join(tables_of(figures)))

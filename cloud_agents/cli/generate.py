@@ -1,16 +1,18 @@
 """`cloud-agents generate`"""
 
 import json
-import logging
+import sys
 from argparse import Namespace
+from functools import partial
 from pathlib import Path
+from typing import TextIO
 
-from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
+from cloud_agents.cli.arguments import answer_limit, backend_of, device_of, settings_of
 from cloud_agents.errors import ConfigError
-from cloud_agents.inference.generation import Generator
+from cloud_agents.inference.generation import Generator, Prompter
+from cloud_agents.inference.opening import open_model
+from cloud_agents.objectives.scoring import Answer
 from cloud_agents.reporting.console import display, plain
-
-log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
@@ -21,22 +23,24 @@ def run(arguments: Namespace) -> None:
         arguments.prompt = words[0] if words else None
     if (arguments.prompt is None) == (arguments.file is None):
         raise ConfigError("give one prompt, or a file of them with --file")
+    if arguments.pool and not arguments.file:
+        raise ConfigError("--pool is for a file of prompts. Give --file, or drop --pool.")
     config = settings_of(arguments)
-    generator = Generator.open(config, arguments.checkpoint, device_of(arguments, config))
-    limit = answer_limit(arguments, config)
+    opened, limit = open_model(config, arguments.checkpoint), answer_limit(arguments, config)
     if arguments.prompt is not None:
-        (answer,) = generator.answers(
-            [generator.question(arguments.prompt, "the prompt").tokens], limit
-        )
+        generator = Generator(opened, device_of(arguments, config), limit)
+        (answer,) = generator.answers([generator.question(arguments.prompt, "the prompt").tokens])
         print(plain(answer))
         return
-    questions, notes = generator.questions_in(Path(arguments.file).expanduser())
-    with display():
-        for note in notes:
-            log.warning("%s", note)
-    answers = generator.answers([question.tokens for question in questions], limit)
-    for question, answer in zip(questions, answers, strict=True):
-        print(
-            json.dumps({"prompt": question.prompt, "answer": answer, "row": question.place}),
-            flush=True,
-        )
+    file, backend = Path(arguments.file).expanduser(), backend_of(arguments, config)
+    with display() as shown:
+        # On a terminal the answers show the progress, and a bar would be drawn over them.
+        progress = (lambda *_: None) if sys.stdout.isatty() else shown.computing
+        Prompter(opened, limit).answer_file(file, backend, partial(_print, sys.stdout), progress)
+
+
+def _print(output: TextIO, answer: Answer) -> None:
+    """`output` is given, since a progress bar puts its own in the place of `sys.stdout`."""
+    record = answer.as_record()
+    line = {key: record[key] for key in ("prompt", "answer", "row", "confidence") if key in record}
+    print(json.dumps(line), file=output, flush=True)

@@ -61,8 +61,10 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
 
     command("stop", "save and stop a run or a sweep, or take it out of the queue")
 
-    runs = commands.add_parser("runs", help="compare runs, in a table and in comparison.html")
-    runs.add_argument("folders", nargs="*", metavar="FOLDER", help="default: runs")
+    runs = command("runs", "compare the runs in each FOLDER (default: runs), in a table and a page")
+    runs.usage = "%(prog)s [FOLDER ...] [--evaluate FILE] [key=value ...] [options]"
+    runs.add_argument("--evaluate", metavar="FILE", help="measure each run and the base on it")
+    _checkpoint_flag(runs)
     runs.add_argument("--json", action="store_true", help="for programs")
 
     pool = commands.add_parser(
@@ -142,7 +144,10 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     evaluate.usage = "%(prog)s [FILE] [--config FILE] [key=value ...] [options]"
     _checkpoint_flag(evaluate)
     evaluate.add_argument("--json", action="store_true", help="for programs")
-    evaluate.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+    for each in (evaluate, runs):
+        each.add_argument("--device", default="auto", help="cpu, mps, cuda or cuda:N")
+    for each in (evaluate, generate, runs):
+        each.add_argument("--pool", action="store_true", help="have the pool's agents do the work")
 
     audit = command("audit", "replay the steps between two checkpoints, and compare hashes")
     audit.add_argument("--from", dest="start", metavar="C", help="default: the one before --to")
@@ -152,7 +157,9 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
     clean = command("clean", "remove a run from the database, or free what a flag names")
     clean.add_argument("--list", action="store_true", help="only say what would go")
     clean.add_argument("--databases", action="store_true", help="the pool's old job databases")
-    clean.add_argument("--cache", action="store_true", help="the token cache and the layer cache")
+    clean.add_argument(
+        "--cache", action="store_true", help="tokens, layers and what else can be made again"
+    )
     clean.add_argument("--events", action="store_true", help="each job's times in events.jsonl")
     clean.add_argument("--shard-dir", metavar="DIR", help="a holder's shards of finished runs")
     return parser, dict(commands.choices)

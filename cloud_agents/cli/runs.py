@@ -9,23 +9,27 @@ from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
+from cloud_agents.checkpoints.runs import RunRecord, find_runs, read_run
+from cloud_agents.cli.arguments import backend_of, paths_among, settings_of
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.launch.running import running
 from cloud_agents.reporting.comparison import page
 from cloud_agents.reporting.console import display, plain
-from cloud_agents.reporting.runs import Comparison, find_runs, read_run
+from cloud_agents.reporting.runs import Comparison
 from cloud_agents.system.ownership import OwnFiles
 
 FORMAT = 1
 PAGE = "comparison.html"
+NOT_IN_JSON = ("rows", "measure", "criterion")
 PIPED_SIZE = 120, 24
 
 log = logging.getLogger(__name__)
 
 
 def run(arguments: Namespace) -> None:
-    folders = [Path(each).expanduser() for each in arguments.folders]
+    folders = [Path(each).expanduser() for each in paths_among(arguments)]
+    config = settings_of(arguments)
     folders = folders or [Settings().output_dir.parent]
     roots: dict[Path, Path] = {}
     for folder in folders:
@@ -34,15 +38,42 @@ def run(arguments: Namespace) -> None:
         roots |= found
     parents = {folder.resolve().parent for folder in folders}
     place = folders[0] if not folders[1:] else Path() if len(parents) > 1 else folders[0].parent
-    show(list(roots.values()), place, as_json=arguments.json)
+    runs, file = records_of(list(roots.values())), arguments.evaluate
+    if file:
+        runs = _evaluated(runs, arguments, config)
+    elif arguments.pool or arguments.checkpoint != "last":
+        raise ConfigError("--pool and --checkpoint are for --evaluate FILE")
+    is_given = config.model_fields_set & {"metric_for_best_model", "greater_is_better"}
+    show(Comparison(runs, place, config.criterion if is_given else None, file), arguments.json)
 
 
-def show(roots: Sequence[Path], place: Path, *, as_json: bool = False) -> None:
-    """Print the runs' table, and write their page in `place`."""
+def records_of(roots: Sequence[Path]) -> list[RunRecord]:
     going = running()
-    runs = [read_run(root, is_running=any(each.has(root) for each in going)) for root in roots]
-    comparison = Comparison(runs, place)
-    own, path = OwnFiles(place), place / PAGE
+    return [read_run(root, is_running=any(each.has(root) for each in going)) for root in roots]
+
+
+def _evaluated(runs: list[RunRecord], arguments: Namespace, given: Settings) -> list[RunRecord]:
+    from cloud_agents.inference.comparison import evaluate_runs
+    from cloud_agents.inference.evaluation import Measured, measure
+
+    notes: dict[str, None] = {}
+
+    def measured(config: Settings, which: str) -> Measured:
+        backend = backend_of(arguments, config)
+        found = measure(config, arguments.evaluate, which, backend, shown.computing)
+        notes.update(dict.fromkeys(found.corpus.notes))
+        return found
+
+    with display() as shown:
+        runs = evaluate_runs(runs, given, arguments.checkpoint, measured)
+        for note in notes:
+            log.warning("%s", note)
+    return runs
+
+
+def show(comparison: Comparison, as_json: bool = False) -> None:
+    """Print the runs' table, and write their page."""
+    own, path = OwnFiles(comparison.place), comparison.place / PAGE
     try:  # First, since the table's reader may leave early.
         own.write(path := own.free_path(path), page(comparison).encode(errors="replace"))
         outcome = f"Their curves are in {path}"
@@ -50,14 +81,14 @@ def show(roots: Sequence[Path], place: Path, *, as_json: bool = False) -> None:
         outcome = f"Cannot write {path}: {error.strerror}."
     print(_json(comparison) if as_json else _table(comparison), flush=True)
     with display():
-        if comparison.warning:
-            log.warning("%s", comparison.warning)
+        for warning in filter(None, (comparison.warning, comparison.caveat)):
+            log.warning("%s", warning)
         log.info("%s", outcome)
 
 
 def _json(comparison: Comparison) -> str:
     runs = [
-        {key: value for key, value in asdict(run).items() if key not in ("rows", "measure")}
+        {key: value for key, value in asdict(run).items() if key not in NOT_IN_JSON}
         | {"output_dir": str(run.output_dir), "best": run is comparison.best}
         | {"settings": {key: run.settings.get(key) for key in comparison.differing}}
         for run in comparison.runs

@@ -41,9 +41,10 @@ def run(arguments: Namespace) -> int:
             log.info("Run %d of %d: %s", number, len(sweep.runs), config.output_dir.name)
             failures += not _train(config, services, begin)
 
-    from cloud_agents.cli.runs import show
+    from cloud_agents.cli.runs import records_of, show
+    from cloud_agents.reporting.runs import Comparison
 
-    show([config.output_dir for config in sweep.runs], root)
+    show(Comparison(records_of([config.output_dir for config in sweep.runs]), root))
     return int(failures > 0)
 
 

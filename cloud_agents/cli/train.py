@@ -39,7 +39,9 @@ def run(arguments: Namespace) -> int:
 
         print("Asking the model, as it was before and as it is now.", flush=True)
         plan, fingerprint, tokenizer = coordinator.loaded
-        for line in compare_answers(config, plan.corpus.held_out, fingerprint.source, tokenizer):
+        for line in compare_answers(
+            plan.config, plan.corpus.held_out, fingerprint.source, tokenizer
+        ):
             print(plain(line))
     return 0
 

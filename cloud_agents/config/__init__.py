@@ -2,8 +2,9 @@
 
 from functools import cache
 
+from cloud_agents.config.data_sources import Columns
 from cloud_agents.config.loader import load_settings
-from cloud_agents.config.schema import Columns, Lora, MultiTokenPrediction, Settings
+from cloud_agents.config.schema import Lora, MultiTokenPrediction, Settings
 
 __all__ = ["Columns", "Lora", "MultiTokenPrediction", "Settings", "load_settings", "settings"]
 

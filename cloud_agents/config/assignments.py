@@ -6,10 +6,19 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
 
 from cloud_agents.config import trainer_names
-from cloud_agents.config.fields import FIELDS, expand_home, interpret, is_free_form, untyped
+from cloud_agents.config.data_sources import DATA_KEYS, Columns, DataSource
+from cloud_agents.config.fields import (
+    FIELDS,
+    SOURCE_FIELDS,
+    expand_home,
+    interpret,
+    is_free_form,
+    requirement,
+    untyped,
+)
 from cloud_agents.config.yaml_tree import Bare, Section, key_for_display, parse_yaml
 from cloud_agents.errors import ConfigError
 from cloud_agents.system.text import NotTextError, decode
@@ -98,7 +107,7 @@ def from_argument(argument: str) -> list[Assignment]:
     value: object = Bare(text)
     if key == "couchdb_password":
         value = text or None
-    elif text.startswith(("[", "{", "'", '"')):
+    elif text.startswith(("'", '"') if key == "prompt_template" else ("[", "{", "'", '"')):
         value = parse_yaml(text, f"the value of {key}")
     return list(_assign(key, value, _COMMAND_LINE, _COMMAND_LINE))
 
@@ -130,9 +139,42 @@ def _assign(key: str, value: object, origin: str, where: str) -> Iterator[Assign
         yield from _flatten(value, origin, prefix=f"{key}.")
         return
     value = interpret(trainer_names.our_value(key, value), field)
+    if key in DATA_KEYS and isinstance(value, list | Mapping | BaseModel):
+        entries = value if isinstance(value, list) else [value]
+        value = [_source(key, entry, origin, where) for entry in entries]
     if field.is_group and "null" in field.kinds and isinstance(value, bool):
         value = {} if value else None
     yield Assignment(key, expand_home(value) if key in _MAY_BE_PATHS else value, where)
+
+
+def _source(key: str, entry: object, origin: str, where: str) -> object:
+    """Return an entry of `data` or `eval_data`. A wrong one is refused with its path."""
+    entry = entry.model_dump(exclude_unset=True) if isinstance(entry, BaseModel) else entry
+    if not isinstance(entry, Mapping):
+        return entry
+    if isinstance(entry, Section) and entry.lines and origin != _COMMAND_LINE:
+        where = f"{origin}, line {min(entry.lines.values())}"
+    subject = f"{where}: the source {entry.get('path') or 'in ' + key}"
+
+    def interpreted(mapping: Mapping[Any, object], prefix: str = "") -> dict[str, object]:
+        values: dict[str, object] = {}
+        for name, value in mapping.items():
+            if not (field := SOURCE_FIELDS.get(f"{prefix}{name}")) or "." in name:
+                known = ", ".join((Columns if prefix else DataSource).model_fields)
+                raise ConfigError(f'{subject} has no key "{prefix}{name}". It takes {known}.')
+            is_group = field.is_group and isinstance(value, Mapping)
+            values[name] = interpreted(value, f"{name}.") if is_group else interpret(value, field)  # type: ignore[arg-type]
+        return values
+
+    if key == "eval_data" and "weight" in entry:
+        raise ConfigError(f"{subject} has a weight, which is only for training. Remove it.")
+    values = interpreted(entry)
+    try:
+        return DataSource.model_validate(values | {"path": expand_home(values.get("path"))})
+    except ValidationError as error:
+        details = error.errors(include_input=False)[0]
+    name = ".".join(map(str, details["loc"]))
+    raise ConfigError(f"{subject}: {name} must be {requirement(SOURCE_FIELDS[name], details)}.")
 
 
 def _unknown(key: str, where: str) -> Unknown:

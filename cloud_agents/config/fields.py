@@ -7,6 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from pydantic_core import ErrorDetails
+
 from cloud_agents.config.schema import TRUTH, Settings
 from cloud_agents.config.yaml_tree import MAX_DEPTH, Bare
 from cloud_agents.errors import ConfigError
@@ -14,6 +16,7 @@ from cloud_agents.errors import ConfigError
 _NULLS = ("", "~", "null", "Null", "NULL")
 _WHOLE = re.compile(r"[-+]?\d{1,18}")
 _NUMBER = re.compile(r"[-+]?(\d+(\.\d*)?|\.\d+)(e[-+]?\d+)?")
+_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 _DESCRIPTIONS = {
     "boolean": "true or false",
     "integer": "a whole number",
@@ -67,6 +70,10 @@ FIELDS = dict(_fields_of(_SCHEMA))
 """Every setting by its dotted key."""
 
 
+SOURCE_FIELDS = dict(_fields_of(_SCHEMA["$defs"]["DataSource"]))
+"""Every key of an entry of `data` or `eval_data`."""
+
+
 def is_free_form(key: str) -> bool:
     """Tells whether the key lies in a group whose keys are left open, like `architecture`."""
     name, dot, _ = key.partition(".")
@@ -83,6 +90,17 @@ def interpret(value: object, field: Field) -> object:
     if isinstance(value, str) and value.lower() in field.choices:
         return value.lower()
     return value
+
+
+def requirement(field: Field, details: ErrorDetails) -> str:
+    """Say what a value that pydantic has refused must be."""
+    context = details.get("ctx", {})
+    if details["type"] == "value_error":
+        return str(context["error"])
+    if "pattern" in context:
+        return f"text that matches {context['pattern']}"
+    bounds = (f"{words} {context[name]}" for name, words in _BOUNDS.items() if name in context)
+    return next(bounds, field.description)
 
 
 def untyped(value: object, depth: int = 0) -> object:

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
-from pydantic_core import ErrorDetails
 
 from cloud_agents.config.assignments import (
     Assignment,
@@ -16,14 +15,13 @@ from cloud_agents.config.assignments import (
     from_mapping,
 )
 from cloud_agents.config.environment import from_environment
-from cloud_agents.config.fields import FIELDS, expand_home
+from cloud_agents.config.fields import FIELDS, expand_home, requirement
 from cloud_agents.config.schema import Settings
 from cloud_agents.errors import ConfigError
 
 ConfigSource = Settings | Mapping[str, Any] | str | Path | None
 Overrides = Sequence[str] | Mapping[str, Any]
 
-_BOUNDS = {"gt": "above", "ge": "at least", "lt": "below", "le": "at most"}
 _SECRET = ("couchdb_password", "couchdb_url")
 
 
@@ -112,7 +110,7 @@ def _validate(winners: Mapping[str, Assignment]) -> Settings:
     path = [str(part) for part in details["loc"]]
     for key in (".".join(path[:2]), ".".join(path[:1])):
         if key in winners and key in FIELDS:
-            raise _wrong_value(winners[key], _requirement(key, details))
+            raise _wrong_value(winners[key], requirement(FIELDS[key], details))
     raise ConfigError(details["msg"].removeprefix("Value error, "))
 
 
@@ -129,23 +127,13 @@ def _refuse_what_pydantic_would_take(assignment: Assignment) -> None:
         raise _wrong_value(assignment, field.description)
 
 
-def _requirement(key: str, details: ErrorDetails) -> str:
-    context = details.get("ctx", {})
-    if details["type"] == "value_error":
-        return str(context["error"])
-    if "pattern" in context:
-        return f"text that matches {context['pattern']}"
-    bounds = (f"{words} {context[name]}" for name, words in _BOUNDS.items() if name in context)
-    return next(bounds, FIELDS[key].description)
-
-
-def _wrong_value(assignment: Assignment, requirement: str) -> ConfigError:
+def _wrong_value(assignment: Assignment, wanted: str) -> ConfigError:
     key, value, origin = assignment
     if value is None:
-        return ConfigError(f"{origin}: {key} has no value. Give it {requirement}, or remove it.")
+        return ConfigError(f"{origin}: {key} has no value. Give it {wanted}, or remove it.")
     if key in _SECRET or not isinstance(value, str | int | float):
-        return ConfigError(f"{origin}: {key} must be {requirement}.")
-    return ConfigError(f"{origin}: {key} must be {requirement}, not {_quote(value)}.")
+        return ConfigError(f"{origin}: {key} must be {wanted}.")
+    return ConfigError(f"{origin}: {key} must be {wanted}, not {_quote(value)}.")
 
 
 def _quote(value: str | int | float) -> str:

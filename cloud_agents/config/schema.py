@@ -6,11 +6,15 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, SecretStr, field_validator, model_validator
 
+from cloud_agents.config.criterion import LOSS, Criterion
+from cloud_agents.config.data_sources import Columns, Data, DataSource, Template, sources_in
 from cloud_agents.config.groups import Amount, Count, Fraction, Group, Positive, Whole
 from cloud_agents.config.objectives import Dpo, Grpo, ObjectiveSettings, Sft
+from cloud_agents.system.text import normalise
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+MAX_LABELS = 1000
 BUILT_IN_SCORE = re.compile(r"(?s)exact|number|json|regex:.*")
 
 
@@ -30,17 +34,6 @@ class Lora(Group):
         """Return the keys, but those that version 0.1.0 lacked only where they are used."""
         later = {"modules_to_save": listed(self.modules_to_save), "use_rslora": self.use_rslora}
         return self.model_dump(exclude=set(later)) | {key: v for key, v in later.items() if v}
-
-
-class Columns(Group):
-    text: str | None = None
-    prompt: str | None = None
-    completion: str | None = None
-    messages: str | None = None
-    context: str | None = None
-    chosen: str | None = None
-    rejected: str | None = None
-    reference: str | None = None
 
 
 class MultiTokenPrediction(Group):
@@ -84,11 +77,13 @@ class Settings(Group):
     multi_token_prediction: MultiTokenPrediction | None = None
 
     # The data
-    data: str | list[str] | None = None
-    eval_data: str | list[str] | None = None
+    data: Data = None
+    eval_data: Data = None
     eval_fraction: Fraction = 0.05
     max_eval_examples: Count = 512
     columns: Columns = Columns()
+    prompt_template: Template | None = None
+    labels: str | list[str] | None = None
     max_length: Annotated[int, Field(ge=2)] = 512
     chat_template: bool | str | None = None
     system_prompt: str | None = None
@@ -114,6 +109,8 @@ class Settings(Group):
     max_steps: Count | None = None
     early_stopping_patience: Count | None = None
     early_stopping_threshold: Amount = 0.0
+    metric_for_best_model: str = LOSS
+    greater_is_better: bool | None = None
 
     # The optimizer
     optimizer: Literal["adamw", "sgd"] = "adamw"
@@ -185,6 +182,16 @@ class Settings(Group):
     def _take_a_truth_value(cls, value: bool | str | None) -> bool | str | None:
         return TRUTH.get(value.lower(), value) if isinstance(value, str) else value
 
+    @field_validator("labels")
+    @classmethod
+    def _check_labels(cls, labels: str | list[str] | None) -> str | list[str] | None:
+        if labels is None or labels == "auto":
+            return labels
+        texts = [normalise(label).strip() for label in listed(labels)]
+        if not 2 <= len(set(texts)) == len(texts) <= MAX_LABELS:
+            raise ValueError(f"auto, or a list of 2 to {MAX_LABELS:,} different answers: [yes, no]")
+        return texts
+
     @field_validator("report_to")
     @classmethod
     def _check_trackers(cls, names: str | list[str] | None) -> str | list[str] | None:
@@ -251,7 +258,7 @@ class Settings(Group):
             raise ValueError("multi_token_prediction and router_aux_loss_coef need objective: sft")
         if self.generates and self.agent_parallel in ("fsdp", "pipeline"):
             raise ValueError(
-                "rewards and scores need answers, which a model that is split over devices "
+                "rewards, scores and labels need answers, which a model that is split over devices "
                 "cannot generate. Set agent_parallel: ddp"
             )
         if self.agent_memory_gb and (self.agent_devices > 1 or self.agent_parallel != "auto"):
@@ -304,7 +311,34 @@ class Settings(Group):
 
     @property
     def generates(self) -> bool:
-        return self.objective_settings.has_rewards or bool(self.scores)
+        return self.objective_settings.has_rewards or bool(self.scores or self.labels)
+
+    @property
+    def criterion(self) -> Criterion:
+        """Return what makes a model the best. As in Hugging Face's Trainer, `eval_` is optional."""
+        metric, greater = self.metric_for_best_model.removeprefix("eval_"), self.greater_is_better
+        is_loss = metric.endswith("loss")
+        return Criterion(
+            LOSS if metric == "loss" else metric, not is_loss if greater is None else greater
+        )
+
+    def for_source(self, source: DataSource) -> Self:
+        return self.model_copy(update=source.own)
+
+    @property
+    def for_prompts(self) -> Self:
+        """Return the settings by which a typed prompt is asked.
+
+        Without a `prompt_template` of the run's, those are of the first source that has one, or
+        else of the first that has a system prompt where the run has none.
+        """
+        for name in ("prompt_template", "system_prompt"):
+            if getattr(self, name):
+                break
+            for source in sources_in(self.data):
+                if source.own.get(name):
+                    return self.for_source(source)
+        return self
 
     @property
     def rewards_read_columns(self) -> bool:

@@ -101,9 +101,9 @@ _ADVICE = {
     ("resume_from_checkpoint", "overwrite_output_dir"): (
         "Running the same command again resumes, and a new output_dir starts anew. Remove it."
     ),
-    ("load_best_model_at_end", "metric_for_best_model", "greater_is_better"): (
-        "The checkpoint with the lowest evaluation loss is always kept, and "
-        "`cloud-agents export` turns it into a model. Remove it."
+    ("load_best_model_at_end",): (
+        "The best checkpoint is always kept, and "
+        "`cloud-agents export --checkpoint best` turns it into a model. Remove it."
     ),
     ("push_to_hub", "hub_model_id"): "`cloud-agents export` pushes to the Hub. Remove it.",
     ("use_peft", "peft_config"): "Write  lora: true  or  lora: {r: 16, alpha: 32}",

@@ -18,26 +18,27 @@ from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_write
 from cloud_agents.system.locks import waiting_for
 
-VERSION = 4
+VERSION = 5
 """Raised whenever the same input would give other tokens, masks or notes, or another layout."""
 
 _MANIFEST = "manifest.json"
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.partial)?")
 
 
-class SourceReport(BaseModel):
+class InputReport(BaseModel):
+    rows: int
     is_stream: bool
     highest_token: int
     notes: list[str]
     newly_read: dict[str, int]
-    has_named_columns: bool | None  # A source without rows has no say.
+    has_named_columns: bool | None  # A file without rows has no say.
 
 
 class Manifest(BaseModel):
     examples: int
     tokens: int
     sha256: str
-    sources: list[SourceReport]
+    inputs: list[InputReport]
     lengths: dict[int, int]  # How many rows need each number of tokens.
 
 

@@ -2,22 +2,19 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from itertools import accumulate
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, islice
 from pathlib import Path
 
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
 from cloud_agents.data.cache import Entry, Manifest, cached
-from cloud_agents.data.encoder import SPARE_TOKENS, Encoder
-from cloud_agents.data.example import Corpus, Example
-from cloud_agents.data.shapes import Shapes
-from cloud_agents.data.sources import DataSource, find_sources
-from cloud_agents.data.split import Selection, rows_of, split
-from cloud_agents.data.tokenising import Tokenising
-from cloud_agents.errors import ColumnsError, ConfigError, DataError
+from cloud_agents.data.encoder import SPARE_TOKENS
+from cloud_agents.data.example import Corpus, Example, Examples, Mix
+from cloud_agents.data.sources import Source, open_sources, require_named_columns, write_examples
+from cloud_agents.data.split import Selection, Span, Weighted, hold_out, rows_of
+from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.work.rows import in_parts
 
 OnBytesRead = Callable[[int, int], None]
@@ -36,71 +33,96 @@ def prepare(
     if not config.data:
         raise ConfigError("data is not set. Name the file to train on:  data: rows.jsonl")
     notes: list[str] = []
-    groups = [find_sources("data", config.data, notes)]
-    if config.eval_data:
-        groups.append(find_sources("eval_data", config.eval_data, notes))
-
-    encoder = Encoder(tokenizer, config)
-    has_several = sum(map(len, groups)) > 1
-    tokenising = Tokenising(encoder, config, Shapes(config, has_several=has_several))
-    decisive = config.model_dump(include={"columns", "max_length", "encoding", "objective"})
-    # A question names its file, so it does not outlast a renaming as the tokens do.
-    names = config.generates and [source.name for group in groups for source in group]
-    recipe = [
-        encoder.fingerprint(),
-        decisive,
-        names,
-        config.rewards_read_columns,
-        has_several,
-        tokenising.judges,
-    ]
-    meter = _Meter(sum(source.size for group in groups for source in group), progress)
+    groups = open_sources(config, tokenizer, notes)
+    meter = _Meter(sum(source.size for sources in groups for source in sources), progress)
     entries = []
     for sources in groups:
-        entry = _entry(recipe, sources, partial(tokenising.write, sources, on_bytes=meter.reach))
+        entries.append(_entry(sources, meter.reach))
         meter.finish(sum(source.size for source in sources))
-        for source, report in zip(sources, entry.manifest.sources, strict=True):
-            _check_vocabulary(source.name, report.highest_token, vocab_size)
-            notes += [f"{source.name}: {note}" for note in report.notes]
-        entries.append(entry)
+    inputs = [(source, each) for group in groups for source in group for each in source.inputs]
+    reports = [report for entry in entries for report in entry.manifest.inputs]
+    for (_, each), report in zip(inputs, reports, strict=True):
+        _check_vocabulary(each.name, report.highest_token, vocab_size)
+        notes += [f"{each.name}: {note}" for note in report.notes]
+    require_named_columns([source for source, _ in inputs], reports)
 
-    reports = [report for entry in entries for report in entry.manifest.sources]
-    if {report.has_named_columns for report in reports} - {None} == {False}:
-        named = ", ".join(config.columns.model_dump(exclude_none=True).values())
-        raise ColumnsError(f"columns names {named}, and none of the files has that. Check it.")
-    train, held_out = split(config, *entries)
-    held_rows, together = [held_out[index] for index in range(len(held_out))], config.rows_together
-    if unused := sum(len(entry.examples) for entry in entries) - len(train) - len(held_out):
+    (train, held_out), together = _split(config, groups, entries), config.rows_together
+    held_rows = _listed(Mix(held_out))
+    used = len(Mix(train)) + len(held_rows)
+    if unused := sum(len(entry.examples) for entry in entries) - used:
         notes.append(
             f"{unused // together:,} of the held-out examples not used, "
             f"being beyond max_eval_examples ({config.max_eval_examples})"
         )
-    sha256 = _sha256(f"{entries[0].manifest.sha256} {len(train)}", held_rows)
-    unseen = _unseen_in_training(entries, held_rows, together)
-    if seen := len(held_rows) // together - len(unseen):
-        fate = ", so the evaluation flatters the model (name other rows in eval_data)"
-        if unseen and not config.eval_data:
-            fate, held_out = " are not evaluated on", Selection(held_out, rows_of(unseen, together))
-        count = f"{seen:,} of the {len(held_rows) // together:,} held-out examples"
-        notes.append(f"{count} also in the training data{fate}")
+    start = f"{entries[0].manifest.sha256} {len(Mix(train))}"
+    for number, source in enumerate(groups[0]):
+        if source.weight != 1 and len(rows := train[source.name]):
+            train[source.name] = own = Weighted(
+                rows, source.weight, together, [config.seed, number]
+            )
+            start += (
+                f" {number} {own.copies} {hashlib.sha256(own.part.astype('<i8').data).hexdigest()}"
+            )
+    held_out = _without_copies(held_out, entries, together, notes)
+    evaluated = Mix({name: rows for name, rows in held_out.items() if len(rows)})
     return Corpus(
-        train,
-        held_out,
-        sha256=sha256,
-        held_out_sha256=_sha256(config.objective, [held_out[n] for n in range(len(held_out))]),
+        Mix(train),
+        evaluated,
+        sha256=_sha256(start, held_rows),
+        held_out_sha256=_sha256(config.objective, _listed(evaluated)),
         notes=tuple(notes),
         lengths=_lengths(entries, config.max_length),
         newly_read=dict(sorted(each for report in reports for each in report.newly_read.items())),
     )
 
 
-def _unseen_in_training(entries: Sequence[Entry], rows: list[Example], together: int) -> list[int]:
-    """Return which of the held-out examples have no copy among those that are trained on."""
+def _split(
+    config: Settings, groups: Sequence[Sequence[Source]], entries: Sequence[Entry]
+) -> tuple[dict[str, Examples], dict[str, Examples]]:
+    def spans(sources: Sequence[Source], entry: Entry) -> Iterator[Span]:
+        reports, start = iter(entry.manifest.inputs), 0
+        for source in sources:
+            own = list(islice(reports, len(source.inputs)))
+            rows = range(start, start := start + sum(report.rows for report in own))
+            yield Span(source.name, rows, all(report.is_stream for report in own), source.kind)
+
+    fractions = (0.0, None) if config.eval_data else (config.eval_fraction,)
+    splits = [
+        hold_out(entry.examples, list(spans(sources, entry)), fraction, config)
+        for sources, entry, fraction in zip(groups, entries, fractions, strict=True)
+    ]
+    return splits[0][0], splits[-1][1]
+
+
+def _without_copies(
+    held_out: dict[str, Examples], entries: Sequence[Entry], together: int, notes: list[str]
+) -> dict[str, Examples]:
+    """Leave out the held-out examples that are trained on too, unless the user has named them."""
+    rows = _listed(Mix(held_out))
     keys = [(row.tokens.tobytes(), row.counted.tobytes()) for row in rows]
-    own = Counter(keys if len(entries) == 1 else ())
-    copies = entries[0].examples.copies_of(rows)
-    seen = [count > own[key] for count, key in zip(copies, keys, strict=True)]
-    return [n for n, example in enumerate(in_parts(seen, together)) if not all(example)]
+    own, copies = Counter(() if entries[1:] else keys), entries[0].examples.copies_of(rows)
+    is_copy = [count > own[key] for count, key in zip(copies, keys, strict=True)]
+    seen = list(map(all, in_parts(is_copy, together)))
+    if not any(seen):
+        return held_out
+    count = f"{sum(seen):,} of the {len(seen):,} held-out examples also in the training data"
+    if all(seen) or entries[1:]:
+        notes.append(
+            f"{count}, so the evaluation flatters the model (name other rows in eval_data)"
+        )
+        return held_out
+    notes.append(f"{count} are not evaluated on")
+    flags = iter(seen)
+    return {
+        name: Selection(
+            part, rows_of((n for n in range(len(part) // together) if not next(flags)), together)
+        )
+        for name, part in held_out.items()
+    }
+
+
+def _listed(rows: Examples) -> list[Example]:
+    return [rows[index] for index in range(len(rows))]
 
 
 def _lengths(entries: Sequence[Entry], max_length: int) -> str | None:
@@ -122,25 +144,24 @@ def _lengths(entries: Sequence[Entry], max_length: int) -> str | None:
     return f"{text}. max_length: {longest} would keep them all"
 
 
-def _entry(
-    recipe: object, sources: Sequence[DataSource], write: Callable[[Path], Manifest]
-) -> Entry:
+def _entry(sources: Sequence[Source], on_bytes: Callable[[int], None]) -> Entry:
     """Return the cache's entry. It is kept only if it was made from the bytes that key it."""
-    stamps = [source.stamp() for source in sources]
-    fingerprints = [source.fingerprint() for source in sources]
+    inputs = [each for source in sources for each in source.inputs]
+    stamps = [each.stamp() for each in inputs]
+    fingerprints = [each.fingerprint() for each in inputs]
 
     def write_unless_changed(folder: Path) -> Manifest:
         try:
-            return write(folder)
+            return write_examples(sources, folder, on_bytes)
         finally:  # A change also explains any error in the reading.
-            for source, stamp, fingerprint in zip(sources, stamps, fingerprints, strict=True):
-                if source.stamp() != stamp or source.fingerprint() != fingerprint:
+            for each, stamp, fingerprint in zip(inputs, stamps, fingerprints, strict=True):
+                if each.stamp() != stamp or each.fingerprint() != fingerprint:
                     raise DataError(
-                        f"{source.name} changed while it was read. "
+                        f"{each.name} changed while it was read. "
                         "Run the same command again once nothing writes to it."
                     )
 
-    return cached([recipe, fingerprints], write_unless_changed)
+    return cached([[source.recipe for source in sources], fingerprints], write_unless_changed)
 
 
 class _Meter:

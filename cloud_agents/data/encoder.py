@@ -1,10 +1,12 @@
 """Turns text into tokens, and marks those that count in the loss."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from itertools import compress
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,9 +16,9 @@ from cloud_agents.config import Settings
 from cloud_agents.data.chat import CALLS, RESULTS, TOOLS, Chat, Rendered
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn, alternating
 from cloud_agents.data.example import Example
-from cloud_agents.data.notes import RowNotes
+from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.rows import Content, UnusableError
-from cloud_agents.data.template import TemplateRefusedError
+from cloud_agents.data.template import QUESTION, TemplateRefusedError
 from cloud_agents.errors import ConfigError
 from cloud_agents.system.text import normalise
 
@@ -43,7 +45,7 @@ class Encoder:
                 "chat_template is true, but the tokenizer has no chat template. "
                 "Set  chat_template: chatml  or use the instruction-tuned model's tokenizer."
             )
-        self._tokenizer, self._config = tokenizer, config
+        self._tokenizer, self.config = tokenizer, config
         self.system = config.system_prompt and normalise(config.system_prompt)
         uses_template = tokenizer.chat_template and config.chat_template is not False
         self._chat = Chat(tokenizer) if uses_template else None
@@ -51,6 +53,13 @@ class Encoder:
         mask = [*probe["special_tokens_mask"], 0]
         self._start: list[int] = probe["input_ids"][: mask.index(0)]
 
+    def with_system(self, prompt: str | None) -> Self:
+        """Return an encoder with another system prompt, as a source may have."""
+        other = copy.copy(self)
+        other.system = prompt and normalise(prompt)
+        return other
+
+    @cached_property
     def fingerprint(self) -> str:
         """Return a hash of everything in the tokenizer that decides tokens or masks."""
         tokenizer = self._tokenizer
@@ -107,6 +116,12 @@ class Encoder:
         count = sum(end <= len(before) for _, end in encoding["offset_mapping"])
         return list(encoding["input_ids"][:count])
 
+    def answer(self, text: str) -> list[int]:
+        """Return the tokens that a model is taught to give after a prompt, to answer this."""
+        conversation = Conversation([QUESTION, Turn(ASSISTANT, text)])
+        tokens, counted = self._marked(conversation, RowNotes(Notes(), Place(1)))
+        return list(compress(tokens, counted))
+
     def stream(self, pieces: Iterable[str]) -> Iterator[NDArray[np.int32]]:
         """Return the tokens that the pieces would have as one text."""
         context = ""
@@ -125,15 +140,18 @@ class Encoder:
         elif isinstance(content, str):
             ids = self._ended(self._started(self._ids(self._enough(self._trimmed(content, notes)))))
             counted = np.ones(len(ids), dtype=np.bool_)
-        elif self._chat and self._chat.is_rendered(content):
-            ids, counted = self._as_rendered(self._chat, content, notes)
-        elif self._chat:
-            ids, counted = self._templated(self._chat, content.with_system(self.system), notes)
         else:
-            ids, counted = self._untemplated(content.with_system(self.system), notes)
-        counted[:1], length = False, self._config.max_length
+            ids, counted = self._marked(content, notes)
+        counted[:1], length = False, self.config.max_length
         example = Example(np.array(ids[:length], dtype=np.int32), counted[:length])
         return example, len(ids) if counted[length:].any() else min(len(ids), length)
+
+    def _marked(self, conversation: Conversation, notes: RowNotes) -> Marked:
+        if self._chat and self._chat.is_rendered(conversation):
+            return self._as_rendered(self._chat, conversation, notes)
+        if self._chat:
+            return self._templated(self._chat, conversation.with_system(self.system), notes)
+        return self._untemplated(conversation.with_system(self.system), notes)
 
     def _untemplated(self, conversation: Conversation, notes: RowNotes) -> Marked:
         if conversation.uses_tools:
@@ -195,9 +213,9 @@ class Encoder:
             counted |= (ends > span.start) & (starts < span.end)
             counted[-1:] |= span.end > len(text)
             # Each answer costs a rendering, and the rest will be cut off.
-            if counted[self._config.max_length :].any():
+            if counted[self.config.max_length :].any():
                 return encoding["input_ids"], counted
-        if span and self._config.rows_together > 1:  # As in TRL, a pair counts to its very end.
+        if span and self.config.rows_together > 1:  # As in TRL, a pair counts to its very end.
             counted |= ends > span.end
         if (
             span
@@ -224,7 +242,7 @@ class Encoder:
         """Return the text, or a start of it that has far more than `max_length` tokens."""
         size = _LONG_TEXT
         while 2 * size < len(text):
-            if len(self._ids(text[:size])) > self._config.max_length + SPARE_TOKENS:
+            if len(self._ids(text[:size])) > self.config.max_length + SPARE_TOKENS:
                 return text[:size]
             size *= 4
         return text

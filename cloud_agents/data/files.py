@@ -17,7 +17,10 @@ from cloud_agents.data.readers.workbook import read_workbook
 from cloud_agents.errors import DataError
 from cloud_agents.system.text import NotTextError, open_text
 
-Format = Literal["text", "tokens", "json", "delimited", "workbook", "parquet"]
+Format = Literal[
+    "text", "tokens", "json", "delimited", "workbook", "parquet", "pdf", "html", "word", "rst"
+]
+DOCUMENTS = ("pdf", "html", "word", "rst")
 
 EXTENSIONS: dict[str, Format] = {
     **dict.fromkeys((".txt", ".text", ".md", ".markdown"), "text"),
@@ -26,6 +29,10 @@ EXTENSIONS: dict[str, Format] = {
     **dict.fromkeys((".xlsx", ".xlsm"), "workbook"),
     ".parquet": "parquet",
     ".bin": "tokens",
+    ".pdf": "pdf",
+    **dict.fromkeys((".html", ".htm", ".xhtml"), "html"),
+    ".docx": "word",
+    ".rst": "rst",
 }
 _ROW_READERS = {
     "json": read_json,
@@ -74,7 +81,7 @@ class DataFile:
 
     def holds_rows(self, reading: Reading) -> bool:
         if self.format != "text":
-            return self.format != "tokens"
+            return self.format in _ROW_READERS
         # Excel's "Text" and "Unicode Text" are tables with tabs, under the extension .txt.
         with self.open() as stream:
             names = open_text(stream, reading.encoding).readline(1000).split("\t")

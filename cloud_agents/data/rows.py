@@ -25,6 +25,7 @@ from cloud_agents.data.notes import RowNotes
 from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
 from cloud_agents.data.shapes import Shape, Shapes
 from cloud_agents.errors import ColumnsError
+from cloud_agents.system.text import normalise
 
 IGNORED_LABEL = -100
 _SAMPLE_ROWS = 8
@@ -44,17 +45,18 @@ def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> It
     seen: set[str] = set()
 
     @lru_cache(maxsize=256)
-    def shape_of(names: tuple[str, ...]) -> tuple[Shape, bool]:
+    def shape_of(names: tuple[str, ...]) -> tuple[Shape, Shapes]:
         # JSON leaves out the keys of empty cells, so such a row takes the shape of the first rows.
         own = shapes.for_columns(usual)
         is_whole = own.is_header(names) and not own.lacks_what_others_have(names, usual)
         shape = own.recognise(names if is_whole else usual, reading.name)
         if own is not shapes:
             reading.notes.remark(f"read by its own columns, {', '.join(shape.values())}")
-        return shape, own is shapes
+        return shape, own
 
     for record in chain(head, records):
-        row = Row(record, *shape_of(tuple(record.cells)), reading)
+        shape, own = shape_of(tuple(record.cells))
+        row = Row(record, shape, shapes if own is shapes else None, reading)
         for part in (part for part in shapes.given if row.is_named and part not in seen):
             column, dot, _ = row.shape[part].partition(".")
             if dot and row.shape[part] not in row.cells and row.cell(part) is None:
@@ -67,7 +69,7 @@ def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> It
         column, _, inside = shapes.given[part].partition(".")
         raise ColumnsError(
             f'{reading.name} has no "{inside}" in its column "{column}", '
-            f"which columns.{part} names.{keys}"
+            f"which {shapes.setting_of(part)} names.{keys}"
         )
 
 
@@ -80,13 +82,17 @@ def _characters(content: Content) -> int:
 class Row:
     """This is a record with its shape.
 
-    It `is_named` unless `columns` is for other files. Once it is read, `is_chat` says that the
-    file gives its prompt as messages.
+    It `is_named` unless `columns` and `prompt_template` are for other files. Once it is read,
+    `is_chat` says that the file gives its prompt as messages, and `filling` has a template's cells.
     """
 
-    def __init__(self, record: Record, shape: Shape, is_named: bool, reading: Reading) -> None:
+    def __init__(
+        self, record: Record, shape: Shape, named: Shapes | None, reading: Reading
+    ) -> None:
         self.place, self.cells = record
-        self.shape, self.is_named, self._reading = shape, is_named, reading
+        self.shape, self.is_named, self._reading = shape, named is not None, reading
+        self._template, self._slots = (named.template, named.slots) if named else (None, {})
+        self.filling: dict[str, str] = {}
         self.notes = RowNotes(reading.notes, self.place)
         self._label = truth_of(self.cell("label"))
         self.is_chat = "messages" in shape
@@ -138,6 +144,8 @@ class Row:
             "prompt": "to put it in the prompt, name it in columns.context",
             "text": "to teach it as the answer, name columns.prompt and columns.completion",
         }
+        if self._template:
+            remedies["prompt"] = "to put it in the prompt, name it in prompt_template"
         remedy = next((remedies[part] for part in remedies if part in self.shape), "")
         for name, value in self.cells.items():
             if name not in used and not is_empty(value):
@@ -148,8 +156,14 @@ class Row:
 
     def _prompt(self) -> list[Turn]:
         """Return the turns before the answer. Only those of a history are learned."""
-        turns = self._turns("prompt", USER)
-        self.is_chat = not isinstance(self.cell("prompt"), str) or turns[1:] != []
+        if self._template:
+            self.filling = {name: text_of(self.cell(part)) for name, part in self._slots.items()}
+            if not "".join(self.filling.values()).strip():
+                raise UnusableError("nothing for prompt_template")
+            turns = [Turn(USER, normalise(self._template.fill(self.filling.__getitem__)))]
+        else:
+            turns = self._turns("prompt", USER)
+            self.is_chat = not isinstance(self.cell("prompt"), str) or turns[1:] != []
         if any(turn.is_answer for turn in turns):
             self.notes.newly_read("answers inside a prompt")
         passages = [text_of(self.cell(part)) for part in ("input", "context")]

@@ -1,11 +1,13 @@
 """Recognises from a row's column names which of them hold the text to train on."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import yaml
 
 from cloud_agents.config import Columns, Settings
 from cloud_agents.config.objectives import ExampleKind
+from cloud_agents.config.prompt_template import PromptTemplate
 from cloud_agents.data.cells import fold
 from cloud_agents.errors import ColumnsError, DataError
 
@@ -26,20 +28,32 @@ _CHATS = ("messages", "conversations", "conversation")
 _PAIR = {"chosen": "chosen", "rejected": "rejected"}
 
 
-def _tiers(example: ExampleKind) -> list[list[Shape]]:
-    """Return the shapes in ranks. One is taken only if none of an earlier rank fits."""
+def _tiers(example: ExampleKind, has_labels: bool, has_template: bool) -> list[list[Shape]]:
+    """Return the shapes in ranks. One is taken only if none of an earlier rank fits.
+
+    Labels and a template both say that a row is a prompt with an answer, even if it is `text`.
+    """
+    texts = ["text"] if has_labels or has_template else []
     if example == "prompt":
-        return [[{"prompt": name}] for name in _PROMPTS] + [[{"messages": n}] for n in _CHATS]
+        prompts = [[{"prompt": name}] for name in (*_PROMPTS, *texts)]
+        return prompts + [[{"messages": name}] for name in _CHATS]
     if example == "pair":
         return [
-            *([{"prompt": name, **_PAIR}] for name in (*_CHATS, *_PROMPTS)),
+            *([{"prompt": name, **_PAIR}] for name in (*_CHATS, *_PROMPTS, *texts)),
             [_PAIR],
             [{"chosen": "messages", "rejected": "rejected_messages"}],
             [{"chosen": "messages", "rejected": "rejected_response"}],
         ]
+
+    def answered(prompts: Iterable[str], answers: Sequence[str]) -> list[list[Shape]]:
+        return [[{"prompt": name, "completion": each} for each in answers] for name in prompts]
+
     return [
+        *answered(texts, _ANSWERS),
+        *answered(texts if has_labels else (), _OUTPUTS),
         _USUAL,
-        *([{"prompt": name, "completion": answer} for answer in _ANSWERS] for name in _PROMPTS),
+        *answered(_PROMPTS, _ANSWERS),
+        *answered((*_PROMPTS, *texts) if texts else (), _OUTPUTS),
         [{"messages": "conversation"}],
         [{"tokens": "input_ids"}],
         [{"prompt": name, "completion": "completion"} for name in _CHATS],
@@ -72,17 +86,26 @@ _OPTIONAL = {"context", "reference"}
 class Shapes:
     """A run accepts these shapes: the one that `columns` names, or else the known ones.
 
+    `slots` has the part of a row for each name in the `template`.
     If it `has_several` files, one that lacks the named columns may have a known shape: `usual`.
     """
 
     def __init__(self, config: Settings, *, has_several: bool = False) -> None:
         self.given = given = config.columns.model_dump(exclude_none=True)
-        unnamed = config.model_copy(update={"columns": Columns()})
-        self.usual = Shapes(unnamed) if has_several and given else None
+        self.template = PromptTemplate(text) if (text := config.prompt_template) else None
+        self.slots = _slots(self.template) if self.template else {}
+        # A slot takes the column of its name, but {prompt} takes the row's prompt.
+        self._in_slots = {part: name for name, part in self.slots.items() if name != part}
+        given |= self._in_slots
+        unnamed = config.model_copy(update={"columns": Columns(), "prompt_template": None})
+        self.usual = Shapes(unnamed) if has_several and (given or self.template) else None
         self._example = example = config.objective_settings.example
-        self._optional = {part: name for part, name in given.items() if part in _OPTIONAL}
-        self._named = named = {part: name for part, name in given.items() if part not in _OPTIONAL}
-        tiers = _tiers(example)
+        self._answers = _OUTPUTS if config.labels else _ANSWERS
+        self._optional = {p: name for p, name in given.items() if p in _OPTIONAL or p[0] == "{"}
+        self._named = named = {p: name for p, name in given.items() if p not in self._optional}
+        tiers = _tiers(example, bool(config.labels), bool(self.template))
+        if self.template:
+            tiers = [[shape for shape in tier if "prompt" in shape] for tier in tiers]
         names_one_side = named.keys() == {"completion"} and fold(named["completion"]) in _PAIR
         if example == "sequence" and names_one_side:
             tiers.append([named])  # It may hold a whole conversation.
@@ -90,10 +113,14 @@ class Shapes:
         self._ranks = list(filter(None, ranks))
         if not self._ranks:
             usual = _TO_NAME[example]
+            template = ". A prompt_template makes the prompt" if self.template else ""
             raise ColumnsError(
                 f"columns names {' and '.join(named)}, which do not go together with "
-                f"objective: {config.objective}. Name {usual}."
+                f"objective: {config.objective}. Name {usual}{template}."
             )
+
+    def setting_of(self, part: str) -> str:
+        return "prompt_template" if part in self._in_slots else f"columns.{part}"
 
     def is_header(self, names: Sequence[str]) -> bool:
         is_usual = self.usual and self.usual.is_header(names)
@@ -114,6 +141,12 @@ class Shapes:
 
     def recognise(self, names: Sequence[str], source: str) -> Shape:
         """Return the shape of a row with these columns, spelt as the file spells them."""
+        for part, name in (self._in_slots | self._optional).items():
+            if not _find(name, names) and (part in self._in_slots or self._matches(names)):
+                raise ColumnsError(
+                    f'{source} has no column "{name}", which {self.setting_of(part)} names. '
+                    f"Its columns are {_listed(names)}."
+                )
         matches = self._matches(names)
         if self._holds_pairs(names) and not any("completion" in match for match in matches):
             raise DataError(
@@ -136,12 +169,6 @@ class Shapes:
                 f"columns.context is added to a prompt, and {source} has no column for one. "
                 "Remove the setting, or put the text in the rows' own."
             )
-        for part, name in self._optional.items():
-            if not _find(name, names):
-                raise ColumnsError(
-                    f'{source} has no column "{name}", which columns.{part} names. '
-                    f"Its columns are {_listed(names)}."
-                )
         return _as_spelt(wanted, names, source)
 
     def _beside(self, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str, str]]:
@@ -149,7 +176,7 @@ class Shapes:
         known: dict[str, tuple[str, ...]] = dict(_BESIDE_TOKENS) if "tokens" in shape else {}
         if not shape.keys() & {"text", "tokens"}:
             known |= _BESIDE_TURNS | (_BESIDE_A_PROMPT if "prompt" in shape else {})
-            answers = _ANSWERS if self._example == "prompt" else ()
+            answers = self._answers if self._example == "prompt" else ()
             known["reference"] = ("reference", "ground_truth", *answers, _VERL)
         if fold(shape.get("prompt", "")) == "instruction":
             known["input"] = ("input",)
@@ -160,7 +187,7 @@ class Shapes:
                 yield part, name
 
     def _holds_pairs(self, names: Sequence[str]) -> bool:
-        is_unasked = self._example == "sequence" and not self._named
+        is_unasked = self._example == "sequence" and self._named.keys() <= self._in_slots.keys()
         return is_unasked and set(_PAIR) <= set(map(fold, names))
 
     def _matches(self, names: Sequence[str]) -> list[Shape]:
@@ -195,14 +222,8 @@ class Shapes:
         }
         advice = f"Name them in the config:  {_setting(example)}"
         if self.usual:
-            renamed = ", ".join(
-                f'"{example[part]}" to "{name}"'
-                for part, name in nearest.items()
-                if name != example[part]
-            )
-            advice += (
-                f"\nIf another of the files needs columns as it is, rename {renamed} in this one."
-            )
+            entry = _flow({"path": source, "columns": example})
+            advice = f"Give this file columns of its own, in its place in the list:  {entry}"
         return ColumnsError(
             f'{source} has no column "{missing}". Its columns are {_listed(names)}.\n{advice}'
         )
@@ -240,7 +261,15 @@ def _listed(names: Sequence[str]) -> str:
 
 
 def _setting(shape: Shape) -> str:
-    flow = yaml.safe_dump(
-        shape, default_flow_style=True, sort_keys=False, allow_unicode=True, width=1000
-    )
-    return f"columns: {flow.strip()}"
+    return f"columns: {_flow(shape)}"
+
+
+def _flow(value: object) -> str:
+    options: dict[str, Any] = {"default_flow_style": True, "sort_keys": False, "width": 1000}
+    return str(yaml.safe_dump(value, allow_unicode=True, **options)).strip()
+
+
+def _slots(template: PromptTemplate) -> dict[str, str]:
+    """Return the part of a row for each name in the template. One of them is its prompt."""
+    first, *others = sorted(template.columns, key=lambda name: name != "prompt")
+    return {first: "prompt"} | {name: f"{{{name}}}" for name in others}

@@ -1,86 +1,119 @@
-"""Finds what `data` names: files, patterns, folders and data sets."""
+"""A run's sources, each with its files and its way of reading them."""
 
-import difflib
-import glob
-from collections.abc import Iterable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from cloud_agents.config.schema import listed
-from cloud_agents.data.files import EXTENSIONS, DataFile, format_of
-from cloud_agents.data.hub import HubDataset, find_dataset
-from cloud_agents.errors import ConfigError
+from transformers import PreTrainedTokenizerBase
 
-DataSource = DataFile | HubDataset
+from cloud_agents.config import Settings
+from cloud_agents.config.data_sources import DATA_KEYS, READ_BY, DataSource, sources_in
+from cloud_agents.config.prompt_template import PromptTemplate
+from cloud_agents.data.cache import InputReport, Manifest
+from cloud_agents.data.encoder import Encoder
+from cloud_agents.data.files import DOCUMENTS, DataFile
+from cloud_agents.data.inputs import Input, find_inputs
+from cloud_agents.data.packed import PackedWriter
+from cloud_agents.data.shapes import Shapes
+from cloud_agents.data.tokenising import Tokenising
+from cloud_agents.errors import ColumnsError, DataError
 
-_SPLITS = {"data": ("train",), "eval_data": ("validation", "test")}
-_FORMATS = f"Use one of {', '.join(EXTENSIONS)}; text formats may be gzipped."
-_PAPERWORK = ("readme", "license", "licence")
 
+class Source:
+    """`recipe` has all that decides its examples, apart from the bytes of its `inputs`.
 
-def find_sources(key: str, names: str | list[str], notes: list[str]) -> list[DataSource]:
-    """Return the sources that the setting `key` names, in order.
-
-    What is left out goes into `notes`.
+    The run's `columns` may be for only some of its `files`, and a source's for some of its own.
     """
-    sources: list[DataSource] = []
-    for name in listed(names):
+
+    def __init__(
+        self, name: str, entry: DataSource, inputs: list[Input], run: Encoder, files: int
+    ) -> None:
+        self.name, self.weight, self.inputs = name, entry.weight, inputs
+        self.size, self.config = sum(each.size for each in inputs), run.config.for_source(entry)
+        self.names_columns = bool(entry.own.keys() & {"columns", "prompt_template"})
+        config, has_several = self.config, (len(inputs) if self.names_columns else files) > 1
         try:
-            sources += _resolve(key, name, notes)
-        except OSError as error:
-            raise ConfigError(f"{key}: {name} cannot be read: {error.strerror}.") from None
-    return sources
+            shapes = Shapes(config, has_several=has_several)
+        except ColumnsError as error:
+            raise ColumnsError(f"{name}: {error}" if self.names_columns else str(error)) from None
+        encoder = run.with_system(config.system_prompt)
+        self.tokenising = Tokenising(encoder, config, shapes)
+        has_documents = any(isinstance(f, DataFile) and f.format in DOCUMENTS for f in inputs)
+        self.kind = config.model_dump(include=set(READ_BY)), has_documents
+        self.recipe = [
+            run.fingerprint,
+            config.model_dump(include={*READ_BY, "max_length", "encoding", "objective"}),
+            # A question names its file, so it does not outlast a renaming as the tokens do.
+            [config.generates and each.name for each in inputs],
+            [config.rewards_read_columns, bool(config.labels), has_several],
+            self.tokenising.judges,
+        ]
 
 
-def _resolve(key: str, name: str, notes: list[str]) -> Iterable[DataSource]:
-    path = Path(name)
-    if path.is_file():
-        if not (file_format := format_of(path)):
-            raise ConfigError(f"{key}: the format of {name} is not known. {_FORMATS}")
-        return [DataFile(path, file_format)]
-    if not format_of(path) and (dataset := find_dataset(name, _SPLITS[key])):
-        return [dataset]
-    matches = [path] if path.is_dir() else _matches(name)
-    if not matches:
-        raise _missing(key, path)
-    found = [file for match in matches for file in _files_at(match, notes)]
-    if not found:
-        raise ConfigError(f"{key}: {name} holds no data files. {_FORMATS}")
-    return found
+def open_sources(
+    config: Settings, tokenizer: PreTrainedTokenizerBase, notes: list[str]
+) -> list[list[Source]]:
+    """Return those of `data`, and those of `eval_data` if it is set."""
+    is_text = config.objective_settings.example == "sequence"
+    groups = [
+        [(each, find_inputs(key, each.path, notes, with_documents=is_text)) for each in entries]
+        for key in DATA_KEYS
+        if (entries := sources_in(getattr(config, key)))
+    ]
+    encoder = Encoder(tokenizer, config)
+    files = sum(len(inputs) for group in groups for _, inputs in group)
+    opened: list[list[Source]] = []
+    for group in groups:
+        seen, sources = Counter[str](), []
+        for entry, inputs in group:
+            seen[entry.path] += 1
+            name = entry.path + (f" ({seen[entry.path]})" if seen[entry.path] > 1 else "")
+            sources.append(Source(name, entry, inputs, encoder, files))
+        opened.append(sources)
+    return opened
 
 
-def _matches(pattern: str) -> list[Path]:
-    paths = sorted(map(Path, glob.glob(pattern, recursive=True)))  # noqa: PTH207 (may be absolute)
-    # `**` matches a folder and also everything in it.
-    return [path for path in paths if not ("**" in pattern and path.is_dir())]
+def write_examples(
+    sources: Sequence[Source], folder: Path, on_bytes: Callable[[int], None]
+) -> Manifest:
+    """Fill an entry of the cache. `on_bytes` is told how many of the files' bytes are read."""
+    reports, done = [], 0
+    inputs = [(source.tokenising, each) for source in sources for each in source.inputs]
+    with PackedWriter(folder) as writer:
+        for tokenising, each in inputs:
+            reports.append(tokenising.write(each, writer, lambda: on_bytes(done + each.position)))  # noqa: B023
+            done += each.size
+    if not writer.examples:
+        notes = zip(inputs, reports, strict=True)
+        reasons = [f"{each.name}: {n[:300]}" for (_, each), report in notes for n in report.notes]
+        remedy = "Raise max_length." if "max_length" in "".join(reasons) else "Check the file."
+        raise DataError("\n".join([f"There is nothing to train on. {remedy}", *reasons[:10]]))
+    return Manifest(
+        examples=writer.examples,
+        tokens=writer.tokens,
+        sha256=writer.sha256,
+        inputs=reports,
+        lengths=sum((source.tokenising.lengths for source in sources), Counter[int]()),
+    )
 
 
-def _files_at(path: Path, notes: list[str]) -> list[DataFile]:
-    candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
-    files, skipped = [], []
-    for candidate in candidates:
-        if not candidate.is_file() or _is_hidden(candidate.relative_to(path).parts or [path.name]):
-            continue
-        file_format = format_of(candidate)
-        if file_format and candidate.stem.lower() not in _PAPERWORK:
-            files.append(DataFile(candidate, file_format))
-        else:
-            skipped.append(str(candidate))
-    if skipped:
-        notes.append(f"skipped, not being data: {', '.join(skipped)}")
-    return files
-
-
-def _is_hidden(parts: Iterable[str]) -> bool:
-    """Excel keeps a lock file, ~$name.xlsx, beside each open workbook."""
-    return any(part.startswith((".", "~$", "__MACOSX")) for part in parts)
-
-
-def _missing(key: str, path: Path) -> ConfigError:
-    neighbours = [entry.name for entry in path.parent.iterdir()] if path.parent.is_dir() else []
-    if path.exists():
-        return ConfigError(f"{key}: {path} is a pipe or a device. Save its content in a file.")
-    if nearest := difflib.get_close_matches(path.name, neighbours, n=1):
-        remedy = f"Did you mean {path.parent / nearest[0]}?"
-    else:
-        remedy = f"Paths are relative to the working directory, {Path.cwd()}."
-    return ConfigError(f"{key}: nothing is found at {path}. {remedy}")
+def require_named_columns(sources: Sequence[Source], reports: Sequence[InputReport]) -> None:
+    """Refuse columns or a template that fit none of their files. Each report has its source."""
+    fits: dict[Source | None, list[tuple[Source, bool]]] = defaultdict(list)
+    for source, report in zip(sources, reports, strict=True):
+        if report.has_named_columns is not None:
+            fits[source if source.names_columns else None].append(
+                (source, report.has_named_columns)
+            )
+    for owner, found in fits.items():
+        if not any(is_named for _, is_named in found):
+            config = found[0][0].config
+            columns = ", ".join(config.columns.model_dump(exclude_none=True).values())
+            named = [f"columns names {columns}"] if columns else []
+            if config.prompt_template:
+                slots = ", ".join(PromptTemplate(config.prompt_template).columns)
+                named.append(f"prompt_template names {slots}")
+            where = f"{owner.name}: " if owner else ""
+            raise ColumnsError(
+                f"{where}{' and '.join(named)}, and none of the files has that. Check it."
+            )

@@ -34,6 +34,16 @@ _SYSTEM_AS_THE_USERS = """{%- set own = messages[0]["role"] == "system" -%}
 {%- set first = {"role": "user", "content": system + "\\n\\n" + turns[0]["content"]} -%}
 {%- set messages = [first] + turns[1:] -%}
 {%- endif %}"""
+_FILLING = """{%- set filled = namespace(turns=[]) -%}
+{%- for turn in messages -%}
+{%- if turn["role"] == "user" and turn["content"] is string -%}
+{%- set own = {"role": "user", "content": BEFORE + turn["content"] + AFTER} -%}
+{%- set filled.turns = filled.turns + [own] -%}
+{%- else -%}
+{%- set filled.turns = filled.turns + [turn] -%}
+{%- endif -%}
+{%- endfor -%}
+{%- set messages = filled.turns %}"""
 _REMEDY = "Name the tokenizer in the config:  tokenizer: HUB_ID, a folder or bytes"
 
 
@@ -100,7 +110,7 @@ def adapt(tokenizer: PreTrainedTokenizerBase, config: Settings, template: str | 
             added = AddedToken(token, special=token in special, normalized=False)
             tokenizer.add_tokens([added], special_tokens=added.special)
     if config.system_prompt and config.chat_template is not False:
-        _make_default(tokenizer, normalise(config.system_prompt))
+        make_default(tokenizer, config.system_prompt)
     vocabulary = tokenizer.get_vocab() if tokens else {}
     return sorted({vocabulary[token] for token in tokens})
 
@@ -114,16 +124,23 @@ def _between_turns(tokenizer: PreTrainedTokenizerBase) -> str:
     return ""
 
 
-def _make_default(tokenizer: PreTrainedTokenizerBase, system: str) -> None:
+def make_default(tokenizer: PreTrainedTokenizerBase, system: str) -> None:
     """Have the template add the system turn, so that any program asks as the model was taught."""
     if not isinstance(own := tokenizer.chat_template, str):
         return
-    prefix = _DEFAULT_SYSTEM
+    prefix, system = _DEFAULT_SYSTEM, normalise(system)
     try:
         Template(tokenizer).apply(Conversation([Turn(SYSTEM, system), QUESTION]))
     except TemplateRefusedError:
         prefix = _SYSTEM_AS_THE_USERS
     tokenizer.chat_template = prefix.replace("TEXT", json.dumps(system, ensure_ascii=False)) + own
+
+
+def filling_turns(template: str, before: str, after: str) -> str:
+    """Return a chat template that first puts each user's text between these two."""
+    texts = {"BEFORE": before, "AFTER": after}
+    spelt = re.sub("BEFORE|AFTER", lambda n: json.dumps(texts[n[0]], ensure_ascii=False), _FILLING)
+    return spelt + template
 
 
 def _check_location(name: str) -> None:

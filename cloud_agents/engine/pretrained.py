@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -32,14 +33,19 @@ class Pretrained(NamedTuple):
     adapter: Adapter | None = None
 
 
-def locate_pretrained(config: Settings, earlier: Base | None) -> Pretrained | None:
-    """Find or download the model's config. `earlier` keeps a resumed run on its first commit."""
+def locate_pretrained(
+    config: Settings, earlier: Base | None, own_copy: Callable[[str], str]
+) -> Pretrained | None:
+    """Find or download the model's config.
+
+    `earlier` keeps a resumed run on its first commit, and `own_copy` on its adapter's first base.
+    """
     if config.architecture is not None:
         return None
     is_known = earlier and earlier.hub_id == config.model_id
     if adapter := None if is_known else find_adapter(config):
         config = config.model_copy(
-            update={"model_id": adapter.base, "model_revision": adapter.revision}
+            update={"model_id": own_copy(adapter.base), "model_revision": adapter.revision}
         )
     commit = earlier.commit if earlier and earlier.hub_id == config.model_id else None
     folder, hub_id = Path(config.model_id).resolve(), None

@@ -195,7 +195,7 @@ class Replica:
             model, device = self.network.model, self._device
             with devices.autocast(self.precision, device):
                 return [
-                    TokenRow.uncounted(answer)
+                    answer
                     for part in in_parts(prompts, size)
                     for answer in generate_answers(model, part, sampling, device, tell)
                 ]

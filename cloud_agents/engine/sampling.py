@@ -1,8 +1,10 @@
 """Generating answers in batches. transformers keeps the cache and does the stopping."""
 
 import inspect
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from itertools import groupby
 from typing import Any
 
@@ -15,6 +17,7 @@ from cloud_agents.engine.architecture import context_of
 from cloud_agents.engine.packing import can_pack
 from cloud_agents.jobs import Sampling
 from cloud_agents.transport.staging import to_device
+from cloud_agents.work.rows import TokenRow
 
 Tokens = NDArray[np.int32]
 
@@ -25,7 +28,7 @@ def generate_answers(
     sampling: Sampling,
     device: torch.device,
     on_tokens: Callable[[Tensor], None],
-) -> Iterator[Tokens]:
+) -> Iterator[TokenRow]:
     """Yield each prompt's answers, with their end tokens. None outgrows the model's context."""
     context = context_of(model.config) or np.inf
 
@@ -39,11 +42,42 @@ def generate_answers(
 
     for most, alike in groupby(prompts, room):
         inputs = _inputs(model, list(alike), sampling.count, device)
+        start = inputs["input_ids"].shape[1]
+        choosing = [_Choosing(sampling.choices, start)] if sampling.choices else []
         with _generating(model, sampling, most) as unwrapped:
-            output = unwrapped.generate(**inputs, stopping_criteria=[report])
-        for answer in output[:, inputs["input_ids"].shape[1] :].cpu().numpy():
+            output = unwrapped.generate(
+                **inputs, stopping_criteria=[report], logits_processor=choosing
+            )
+        for number, answer in enumerate(output[:, start:].cpu().numpy()):
             ends = np.flatnonzero(np.isin(answer, sampling.ends))
-            yield answer[: ends[0] + 1 if len(ends) else None].astype(np.int32)
+            row = TokenRow.uncounted(answer[: ends[0] + 1 if len(ends) else None])
+            yield row.with_arrays(confidence=choosing[0].confidences[number]) if choosing else row
+
+
+class _Choosing:
+    """Leaves an answer only the tokens with which one of the choices goes on.
+
+    Its confidence is the product of each token's probability among those that were left.
+    """
+
+    def __init__(self, choices: Sequence[Sequence[int]], start: int) -> None:
+        self._start, self._log_probs = start, list[Tensor]()
+        self._after: dict[tuple[int, ...], set[int]] = defaultdict(set)
+        for choice in choices:
+            for length, token in enumerate(choice):
+                self._after[tuple(choice[:length])].add(token)
+
+    def __call__(self, tokens: Tensor, logits: Tensor) -> Tensor:
+        is_barred = np.ones(logits.shape, np.bool_)
+        for row, answer in zip(is_barred, tokens[:, self._start :].cpu().tolist(), strict=True):
+            row[list(self._after.get(tuple(answer), [0]))] = False  # One that is over is padded.
+        logits = logits.masked_fill(to_device(is_barred, logits.device), -torch.inf)
+        self._log_probs.append(logits.log_softmax(-1).amax(-1))
+        return logits
+
+    @cached_property
+    def confidences(self) -> NDArray[np.float32]:
+        return torch.stack(self._log_probs).sum(0).exp().float().cpu().numpy()
 
 
 def _inputs(

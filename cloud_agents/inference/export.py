@@ -13,7 +13,6 @@ import torch
 from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
 from cloud_agents.checkpoints.export import Export, export_dtype
 from cloud_agents.checkpoints.shards.files import run_key
-from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.engine.devices import DTYPES
 from cloud_agents.errors import ConfigError, DiskError
@@ -21,7 +20,7 @@ from cloud_agents.system import machine
 from cloud_agents.system.files import EXPORTED, listing, visible
 from cloud_agents.system.ownership import OwnFiles, numbered
 from cloud_agents.system.released import released_gguf
-from cloud_agents.training.loading import open_checkpoint
+from cloud_agents.training.run_model import find_checkpoint, open_checkpoint
 
 GGUF_TYPES = ("f16", "q8_0", "q4_0")
 GGUF_FILES = ("model.gguf", "Modelfile")
@@ -37,7 +36,7 @@ def export_checkpoint(
     config: Settings, which: str, to: str | Path | None, *, adapter: bool, gguf: str | None
 ) -> Exported:
     _check(adapter=adapter, gguf=gguf)
-    checkpoint = Checkpoint.read(CheckpointStore(config.output_dir).find(which), frugal=True)
+    checkpoint = Checkpoint.read(find_checkpoint(config, which), frugal=True)
     if adapter and checkpoint.fingerprint.source.recipe.lora is None:
         raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
     stored, source, tokenizer = open_checkpoint(checkpoint, config)

@@ -1,75 +1,97 @@
 """Generating with a checkpoint, whose prompts are encoded exactly as in training."""
 
+import hashlib
+import logging
 import secrets
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 
-from cloud_agents.checkpoints.checkpoint import Checkpoint
-from cloud_agents.config import Columns, Settings
-from cloud_agents.data import Encoder, Question, prepare
-from cloud_agents.data.cells import MalformedError
+from cloud_agents.config import Columns
+from cloud_agents.config.prompt_template import PromptTemplate
+from cloud_agents.config.schema import listed
+from cloud_agents.data import Encoder, Question
+from cloud_agents.data.cells import MalformedError, cell_at, text_of
 from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.template import TemplateRefusedError
-from cloud_agents.engine.architecture import context_of
+from cloud_agents.engine.architecture import config_of, context_of
 from cloud_agents.engine.generation import end_tokens
-from cloud_agents.errors import DataError
-from cloud_agents.inference.evaluation import open_model
-from cloud_agents.jobs import Sampling, Workload
+from cloud_agents.errors import ConfigError, DataError
+from cloud_agents.inference.batches import Backend, OnProgress, inference
+from cloud_agents.inference.opening import Opened
+from cloud_agents.jobs import Workload
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
+from cloud_agents.objectives.labels import Labels
+from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.objectives.sft import NextToken
 from cloud_agents.system import machine
 from cloud_agents.system.text import NotTextError, decode, normalise
-from cloud_agents.training.loading import RunModel
 from cloud_agents.training.room import local_replica
 from cloud_agents.training.workload import generation
-from cloud_agents.work.request import Request
+from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import Leaf, TokenRow, in_parts
 
-Prompt = str | list[dict[str, Any]]
+Prompt = str | Mapping[str, Any] | list[dict[str, Any]]
 
 LONGEST_PROMPT = 2**20
+ASKED = {"prompt", "messages", "context"}
+
+log = logging.getLogger(__name__)
 
 
-class Generator:
-    """A generator holds a run's model as its agents do, so a quantised base stays quantised."""
+class Prompter:
+    """A prompter turns texts and files into a model's questions, and its tokens into answers."""
 
-    def __init__(self, model: RunModel, device: torch.device) -> None:
-        self._config, self._source, self._tokenizer = config, source, tokenizer = model
-        self.encoder, self.max_new_tokens = Encoder(tokenizer, config), config.max_new_tokens
+    def __init__(self, opened: Opened, max_new_tokens: int | None = None) -> None:
+        limit = {"max_new_tokens": max_new_tokens or opened.config.max_new_tokens}
+        self.opened = opened._replace(config=opened.config.model_copy(update=limit))
+        config, source = self.opened.asked, opened.source
         source.folder = source.locate()
-        one = Workload(passes=[generation(config, source, config.max_length, 1)])
-        self._replica = local_replica(
-            config, source, one, device, machine.cores(), NextToken(), trains=False
+        self.encoder, self.size = (
+            Encoder(opened.tokenizer, config),
+            ANSWERS_FOR_A_ROW * config.BATCH_SIZE,
         )
-        self._ends = end_tokens(source, self.encoder.end_tokens())
-        self.context = context_of(self._replica.network.model.config)
+        self.context = context_of(config_of(source.recipe, source.folder))
+        self._template = PromptTemplate(text) if (text := config.prompt_template) else None
+        if config.labels == "auto":
+            raise ConfigError("labels: auto needs training rows. Set data, or list the labels.")
+        ends = end_tokens(source, self.encoder.end_tokens())
+        self.scoring = Scoring(
+            decode=lambda tokens: self.encoder.decode(tokens, ends),
+            ends=ends,
+            labels=Labels(listed(config.labels), self.encoder, ends) if config.labels else None,
+            max_new_tokens=config.max_new_tokens,
+        )
 
-    @classmethod
-    def open(cls, given: Settings, which: str, device: torch.device) -> Self:
-        model, checkpoint = open_model(given, which)
-        generator = cls(model, device)
-        generator.load(checkpoint)
-        return generator
-
-    def load(self, checkpoint: Checkpoint | None) -> None:
-        """Take a checkpoint's weights, or with None those before the first step."""
-        weights = checkpoint.weights if checkpoint else self._source.initial_weights().named
-        self._replica.weights.fill(weights)
+    def filled(self, prompt: str | Mapping[str, Any], place: str) -> str:
+        """Return the user's turn for a text, or for the cells of the template's columns."""
+        columns = self._template.columns if self._template else ["prompt"]
+        if isinstance(prompt, str) and columns[1:]:
+            raise ConfigError(
+                f"prompt_template has the columns {', '.join(columns)}, and {place} is one text. "
+                "Give rows with --file, or ask as you type with prompt_template=null."
+            )
+        cells = {columns[0]: prompt} if isinstance(prompt, str) else prompt
+        for name in (name for name in columns if cell_at(cells, name) is None):
+            raise DataError(f'{place} has no "{name}"')
+        texts = {name: text_of(cell_at(cells, name)) for name in columns}
+        return (
+            normalise(self._template.fill(texts.__getitem__)) if self._template else texts["prompt"]
+        )
 
     def question(self, prompt: Prompt, place: str) -> Question:
-        """Return the question for a text or a list of messages."""
+        """Return the question for a text, a row's cells or a list of messages."""
         try:
             if isinstance(prompt, str):
-                turns = [Turn(USER, normalise(prompt))]
-            else:
+                prompt.encode()
+            if isinstance(prompt, list):
                 turns = conversation_in(prompt, RowNotes(Notes(), Place(1)))
-            for turn in turns:
-                turn.content.encode()
+            else:
+                turns = [Turn(USER, self.filled(prompt, place))]
             tokens = self.encoder.prompt(Conversation(turns))
         except UnicodeEncodeError:
             raise DataError(f"{place} is not UTF-8. Check the terminal's encoding.") from None
@@ -82,51 +104,104 @@ class Generator:
                 f"{place} has {len(tokens):,} tokens, and the model reads at most "
                 f"{self.context:,} with its answer. Shorten it."
             )
-        return Question(place, tokens, prompt, None, {})
+        return Question(
+            place, tokens, turns[-1].content if isinstance(prompt, Mapping) else prompt, None, {}
+        )
 
-    def questions_in(self, file: Path) -> tuple[list[Question], Sequence[str]]:
-        """Return a file's questions and the notes on its rows. A text file has one on each line."""
+    def request(self, prompts: Sequence[Sequence[int]], temperature: float = 0.0) -> Request:
+        labels = self.scoring.labels
+        sampling = labels.sampling if labels else self.scoring.sampling()
+        leaf = Leaf(
+            list(map(TokenRow.uncounted, prompts)), secrets.randbits(32) if temperature else 0
+        )
+        return Request(
+            "generation", [leaf], self.size, sampling=sampling.replace(temperature=temperature)
+        )
+
+    def answer_file(
+        self, file: Path, backend: Backend, take: Callable[[Answer], None], on_progress: OnProgress
+    ) -> None:
+        """Give `take` the answer to each of a file's prompts, in their order."""
+        count, question = self._questions_in(file)
+        parts, digest, longest = in_parts(range(count), self.size), hashlib.sha256(), 1
+        for tokens in (question(index).tokens for index in range(count)):
+            digest.update(repr(tokens).encode())
+            longest = max(longest, len(tokens))
+        answered = iter(parts)
+
+        def request(number: int) -> Request:
+            prompts = [question(index).tokens for index in parts[number]]
+            return self.request(prompts)._replace(name="answers", first=number)
+
+        def hand_on(output: Output) -> None:
+            for answer in self.scoring.answers(list(map(question, next(answered))), output.rows):
+                take(answer)
+
+        config, source = self.opened.config, self.opened.source
+        workload = Workload(
+            passes=[generation(config, source, longest, min(count, self.size) or 1)]
+        )
+        rows = [digest.hexdigest(), config.labels]
+        with inference(self.opened, workload, rows, backend, on_progress) as model:
+            model.each(len(parts), request, hand_on)
+
+    def _questions_in(self, file: Path) -> tuple[int, Callable[[int], Question]]:
+        """Return their number, and each by its index. A text file has one on each line."""
         if file.suffix.lower() in (".txt", ".text"):
             try:
                 lines = enumerate(decode(file.read_bytes()).split("\n"), 1)
             except (OSError, NotTextError) as error:
                 raise DataError(f"{file}: {getattr(error, 'strerror', error)}") from None
             asked = [self.question(text, f"{file}, line {n}") for n, text in lines if text.strip()]
-            return asked, ()
-        own = self._config.columns
-        named = Columns(prompt=own.prompt, messages=own.messages, context=own.context)
-        try:
-            return self._rows_in(file, named)
-        except DataError:  # Prompts need not come under the training data's headings.
-            if named == Columns():
-                raise
-            return self._rows_in(file, Columns())
+            return len(asked), asked.__getitem__
+        whole = {"objective": "grpo", "max_length": self.context or LONGEST_PROMPT}
+        ways = [
+            config.model_copy(update=whole | {"columns": columns})
+            for with_own in (True, False)  # Prompts need not be under the training data's headings.
+            for config in self.opened.readings()
+            for columns in [Columns(**config.columns.model_dump(include=ASKED) if with_own else {})]
+        ]
+        _, corpus = self.opened.read(str(file), ways)
+        for note in corpus.notes:
+            log.warning("%s", note)
+
+        def question(index: int) -> Question:
+            found = corpus.train.question(index)
+            assert found
+            return found
+
+        return len(corpus.train), question
+
+
+class Generator(Prompter):
+    """A generator holds a run's model as its agents do, so a quantised base stays quantised."""
+
+    def __init__(
+        self, opened: Opened, device: torch.device, max_new_tokens: int | None = None
+    ) -> None:
+        super().__init__(opened, max_new_tokens)
+        config, source = opened.config, opened.source
+        one = Workload(passes=[generation(config, source, config.max_length, 1)])
+        self._replica = local_replica(
+            config, source, one, device, machine.cores(), NextToken(), trains=False
+        )
+        self.load(opened)
+
+    def load(self, opened: Opened) -> None:
+        """Take the weights of another step of the same run."""
+        checkpoint = opened.checkpoint
+        self._replica.weights.fill(checkpoint.weights if checkpoint else opened.weights().named)
 
     def answers(
         self,
         prompts: Sequence[Sequence[int]],
-        max_new_tokens: int,
         temperature: float = 0.0,
         on_tokens: Callable[[torch.Tensor], None] | None = None,
     ) -> Iterator[str]:
         """Yield the answers in order."""
-        size = ANSWERS_FOR_A_ROW * self._config.BATCH_SIZE
-        sampling = Sampling(
-            count=1, temperature=temperature, max_new_tokens=max_new_tokens, ends=self._ends
-        )
-        for rows in in_parts([TokenRow.uncounted(prompt) for prompt in prompts], size):
-            leaf = Leaf(rows, secrets.randbits(32))
-            request = Request("generation", [leaf], size, sampling=sampling)
-            for answer in self._replica.generate(request, lambda: None, on_tokens).rows:
-                yield self.text(answer.tokens.tolist())
-
-    def text(self, tokens: Sequence[int]) -> str:
-        return self.encoder.decode(tokens, self._ends)
-
-    def _rows_in(self, file: Path, columns: Columns) -> tuple[list[Question], Sequence[str]]:
-        whole = {"data": str(file), "eval_data": None, "eval_fraction": 0, "columns": columns}
-        asked = {"objective": "grpo", "max_length": self.context or LONGEST_PROMPT}
-        config = self._config.model_copy(update=whole | asked)
-        corpus = prepare(config, self._tokenizer, vocab_size=self._source.vocab_size)
-        questions = map(corpus.train.question, range(len(corpus.train)))
-        return list(filter(None, questions)), corpus.notes
+        text = self.scoring.labels.decode if self.scoring.labels else self.scoring.decode
+        for part in in_parts(prompts, self.size):
+            output = self._replica.generate(
+                self.request(part, temperature), lambda: None, on_tokens
+            )
+            yield from (text(row.tokens.tolist()) for row in output.rows)

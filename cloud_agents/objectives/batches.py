@@ -72,9 +72,10 @@ class Batches:
         return self._split(self.corpus.train, self.batch(step), step, trains)
 
     @cached_property
-    def held_out(self) -> Split:
-        examples = range(len(self.corpus.held_out) // self.config.rows_together)
-        return self._split(self.corpus.held_out, examples, 0, trains=False)
+    def held_out(self) -> list[Split]:
+        """Return a split of each source's held-out rows."""
+        sources, together = self.corpus.held_out.sources.values(), self.config.rows_together
+        return [self._split(rows, range(len(rows) // together), 0, False) for rows in sources]
 
     def seeded(self, step: int, parts: Iterable[Sequence[TokenRow]]) -> list[Leaf]:
         """Return a leaf for each part, with a seed of its own."""

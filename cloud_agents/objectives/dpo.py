@@ -17,7 +17,7 @@ from torch.nn import functional
 from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.objectives.batches import Split
-from cloud_agents.objectives.objective import TEST, Metrics, Model, Objective
+from cloud_agents.objectives.objective import Means, Model, Objective, held_out_requests
 from cloud_agents.objectives.scoring import Answer
 from cloud_agents.work.request import Output
 from cloud_agents.work.rows import TokenRow
@@ -61,7 +61,8 @@ class DirectPreference(Objective):
     """A pair's reference always comes from its leaf of the first pass, so it has the same bits."""
 
     loss_type = Preference
-    _held_out: Split | None = None
+    evaluated_figures = Preference.figures
+    _held_out: Sequence[Split] = ()
 
     def batch(self, step: int, model: Model) -> Split:
         while self._lacks(step):
@@ -69,12 +70,14 @@ class DirectPreference(Objective):
         split = self.batches.split(step)
         return split.with_arrays(reference=self._known[split.examples].ravel())
 
-    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
-        if self._held_out is None:
-            split = self.batches.held_out
-            (output,) = model.run(split.request("reference", step, f"{TEST}-reference"))
-            self._held_out = split.with_arrays(reference=_sums(output))
-        return self.held_out_metrics(step, model, self._held_out)
+    def evaluate(self, step: int, model: Model, answers: Sequence[Sequence[Answer]]) -> list[Means]:
+        if not self._held_out:
+            splits = self.batches.held_out
+            pairs = zip(
+                splits, model.run(*held_out_requests("reference", step, splits)), strict=True
+            )
+            self._held_out = [split.with_arrays(reference=_sums(own)) for split, own in pairs]
+        return self.held_out_means(step, model, self._held_out)
 
     @cached_property
     def _known(self) -> np.ndarray:

@@ -18,7 +18,7 @@ from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.jobs import Outcome
 from cloud_agents.objectives.batches import Split
-from cloud_agents.objectives.objective import Metrics, Model, Objective
+from cloud_agents.objectives.objective import Means, Metrics, Model, Objective
 from cloud_agents.objectives.scoring import Answer
 from cloud_agents.work.rows import TokenRow
 
@@ -69,9 +69,10 @@ class GroupRelative(Objective):
         (output,) = model.run(split.request("reference", step, "reference"))
         return split.with_arrays(reference=[row.arrays["log_probs"] for row in output.rows])
 
-    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
+    def evaluate(self, step: int, model: Model, answers: Sequence[Sequence[Answer]]) -> list[Means]:
         """Give minus the mean reward as the loss, so that lower is better here too."""
-        return {"loss": 0 - _mean([self._reward(answer) for answer in answers])}
+        rewards = [[self._reward(answer) for answer in own] for own in answers]
+        return [Means({"loss": 0 - _mean(own)}, max(1, np.isfinite(own).sum())) for own in rewards]
 
     def metrics(self, outcome: Outcome | None, rows: Sequence[TokenRow]) -> Metrics:
         rewards = [float(row.arrays["reward"][0]) for row in rows]

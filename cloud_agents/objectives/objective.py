@@ -2,10 +2,11 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, ClassVar, Protocol
+from itertools import accumulate
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from cloud_agents.engine.loss import Loss
-from cloud_agents.jobs import Outcome
+from cloud_agents.jobs import JobType, Outcome
 from cloud_agents.objectives.batches import Batches, Split
 from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.work.request import Output, Request
@@ -14,6 +15,13 @@ from cloud_agents.work.rows import TokenRow
 TEST = "test"  # The names of an evaluation's requests begin so.
 
 Metrics = dict[str, float]
+
+
+class Means(NamedTuple):
+    """These are means over one source's held-out rows."""
+
+    metrics: Metrics
+    divisor: int
 
 
 class Model(Protocol):
@@ -35,6 +43,7 @@ class Objective(ABC):
     """An objective makes a run's rows on the coordinator. The agents need only its loss."""
 
     loss_type: ClassVar[Callable[..., Loss]]
+    evaluated_figures: ClassVar[Sequence[str]] = ()
 
     def __init__(self, batches: Batches, scoring: Scoring, cache: Cache | None = None) -> None:
         self.batches, self.scoring, self.cache = batches, scoring, cache
@@ -45,8 +54,8 @@ class Objective(ABC):
         """Return the step's rows. It may wait while the model generates or scores them."""
 
     @abstractmethod
-    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
-        """Return `loss` and further figures of the held-out rows, which gave these answers."""
+    def evaluate(self, step: int, model: Model, answers: Sequence[Sequence[Answer]]) -> list[Means]:
+        """Return `loss` and further figures of each held-out source, which gave these answers."""
 
     def metrics(self, outcome: Outcome | None, rows: Sequence[TokenRow]) -> Metrics:
         """Return the means over these rows. Skipped rows alone have no outcome."""
@@ -55,6 +64,17 @@ class Objective(ABC):
         sums |= {name: extra[name] for name in self.loss.figures if name in extra}
         return {name: total / self.loss.divisor(rows) for name, total in sums.items()}
 
-    def held_out_metrics(self, step: int, model: Model, split: Split) -> Metrics:
-        (output,) = model.run(split.request("evaluation", step, TEST))
-        return self.metrics(output.outcome, split.rows)
+    def held_out_means(self, step: int, model: Model, splits: Sequence[Split]) -> list[Means]:
+        outputs = model.run(*held_out_requests("evaluation", step, splits))
+        return [
+            Means(self.metrics(output.outcome, split.rows), self.loss.divisor(split.rows))
+            for split, output in zip(splits, outputs, strict=True)
+        ]
+
+
+def held_out_requests(kind: JobType, step: int, splits: Sequence[Split]) -> list[Request]:
+    """Return a request for each source. Leaves are numbered on, so that jobs' keys differ."""
+    name = TEST if kind == "evaluation" else f"{TEST}-{kind}"
+    firsts = accumulate((len(split.leaves) for split in splits), initial=0)
+    pairs = zip(splits, firsts, strict=False)
+    return [split.request(kind, step, name)._replace(first=first) for split, first in pairs]

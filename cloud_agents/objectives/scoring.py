@@ -19,6 +19,7 @@ import numpy as np
 from cloud_agents.data import Question
 from cloud_agents.errors import ScoreError
 from cloud_agents.jobs import Sampling
+from cloud_agents.objectives.labels import Labels
 from cloud_agents.objectives.score_functions import Score, explained
 from cloud_agents.scores.readings import BEGINS_REASONING, ends_in_reasoning
 from cloud_agents.system import user_code
@@ -38,6 +39,11 @@ class Answer(NamedTuple):
     tokens: list[int]
     text: str
     scores: dict[str, float | None]
+    confidence: float | None = None
+
+    @property
+    def is_label(self) -> bool:
+        return self.confidence is not None
 
     @property
     def completion(self) -> str | list[dict[str, str]]:
@@ -47,8 +53,9 @@ class Answer(NamedTuple):
 
     def as_record(self) -> dict[str, Any]:
         question = self.question
-        texts = {"prompt": question.prompt, "answer": self.text, "reference": question.reference}
-        return {"row": question.place, **texts, "scores": self.scores}
+        texts = {"prompt": question.shown, "answer": self.text, "reference": question.reference}
+        sure = {} if self.confidence is None else {"confidence": round(self.confidence, 4)}
+        return {"row": question.place, **texts, **sure, "scores": self.scores}
 
 
 class _UnusableError(Exception):
@@ -96,6 +103,7 @@ class Scoring:
     scores: Sequence[Score] = ()
     decode: Callable[[Sequence[int]], str] = str
     ends: Sequence[int] = ()
+    labels: Labels | None = None
     max_new_tokens: int = 1
     steps: int = 1
     steps_per_epoch: int = 1
@@ -114,12 +122,15 @@ class Scoring:
         return Sampling(count=count, temperature=temperature, max_new_tokens=most, ends=ends)
 
     def answers(self, questions: Sequence[Question], rows: Sequence[TokenRow]) -> list[Answer]:
-        generated = [row.tokens.tolist() for row in rows]
-        count = len(generated) // len(questions)
-        return [
-            Answer(questions[index // count], tokens, self.decode(tokens), {})
-            for index, tokens in enumerate(generated)
-        ]
+        count, answers = len(rows) // len(questions), []
+        for index, row in enumerate(rows):
+            question, tokens = questions[index // count], row.tokens.tolist()
+            if self.labels and row.arrays:
+                text, confidence = self.labels.decode(tokens), row.arrays["confidence"].item()
+            else:
+                text, confidence = self.decode(tokens), None
+            answers.append(Answer(question, tokens, text, {}, confidence))
+        return answers
 
     def scored(self, scores: Sequence[Score], answers: Sequence[Answer], step: int) -> list[Answer]:
         with self.watch():
@@ -213,10 +224,14 @@ class Scoring:
 
 
 def means(answers: Sequence[Answer]) -> dict[str, float]:
-    """Return each score's mean over the answers that it has judged."""
+    return {name: fmean(values) for name, values in judged(answers).items()}
+
+
+def judged(answers: Sequence[Answer]) -> dict[str, list[float]]:
+    """Return each score's values, of the answers that it has judged."""
     names = answers[0].scores if answers else {}
     known = {n: [v for answer in answers if (v := answer.scores[n]) is not None] for n in names}
-    return {name: fmean(values) for name, values in known.items() if values}
+    return {name: values for name, values in known.items() if values}
 
 
 def _accepted(score: Score, arguments: dict[str, Any]) -> dict[str, Any]:

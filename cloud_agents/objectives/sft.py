@@ -7,7 +7,7 @@ from torch import Tensor
 from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.objectives.batches import Split
-from cloud_agents.objectives.objective import Metrics, Model, Objective
+from cloud_agents.objectives.objective import Means, Model, Objective
 from cloud_agents.objectives.scoring import Answer
 
 
@@ -26,5 +26,5 @@ class Supervised(Objective):
     def batch(self, step: int, model: Model) -> Split:
         return self.batches.split(step)
 
-    def evaluate(self, step: int, model: Model, answers: Sequence[Answer]) -> Metrics:
-        return self.held_out_metrics(step, model, self.batches.held_out)
+    def evaluate(self, step: int, model: Model, answers: Sequence[Sequence[Answer]]) -> list[Means]:
+        return self.held_out_means(step, model, self.batches.held_out)

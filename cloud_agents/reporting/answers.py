@@ -10,7 +10,7 @@ from cloud_agents.data import Examples
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.inference.generation import Generator
-from cloud_agents.training.loading import RunModel
+from cloud_agents.inference.opening import Opened
 
 STREAM_PROMPT = 16  # Tokens of a window that serve as its prompt.
 SHORTEST, LONGEST = 32, 256
@@ -29,13 +29,14 @@ def compare_answers(
     if not rows:
         return
     answers = {}
-    generator = Generator(RunModel(config, source, tokenizer), choose_device(config.agent_device))
     last = Checkpoint.read(CheckpointStore(config.output_dir).find("last"))
     longest = max(len(wanted) or config.max_new_tokens for _, wanted in rows)
     most = min(LONGEST, max(SHORTEST, longest + 8))
+    opened = Opened(config, source, tokenizer, last)
+    generator = Generator(opened, choose_device(config.agent_device), most)
     for label in ("before", "after") if source.base else ("after",):
-        generator.load(last if label == "after" else None)
-        answers[label] = list(generator.answers([prompt for prompt, _ in rows], most))
+        generator.load(opened._replace(checkpoint=last if label == "after" else None))
+        answers[label] = list(generator.answers([prompt for prompt, _ in rows]))
 
     for index, (prompt, wanted) in enumerate(rows):
         texts = {

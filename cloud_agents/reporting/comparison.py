@@ -4,10 +4,11 @@ from collections import defaultdict
 from html import escape
 
 from cloud_agents.checkpoints.journal import METRICS, figures, read_journal
+from cloud_agents.checkpoints.runs import BASE, RunRecord
 from cloud_agents.reporting import svg
 from cloud_agents.reporting.history import MAX_SCORES, Curve
 from cloud_agents.reporting.report import head, swatch
-from cloud_agents.reporting.runs import Comparison, RunRecord
+from cloud_agents.reporting.runs import Comparison
 
 COLOURS = 8  # More could not be told apart, so the other runs are grey.
 DIVERGED = 1.25  # A loss is drawn up to so many times the highest first one.
@@ -25,11 +26,13 @@ def page(comparison: Comparison) -> str:
         f"body:has(.r{n}:hover) svg .r{n} {{ opacity: 1; stroke-width: 3 }}"
         for n in range(len(runs))
     )
-    order = "" if warning else "The lowest evaluation loss comes first. "
+    order = "" if warning else f"The run with {escape(str(comparison.criterion))} comes first. "
+    warnings = (f'<p class="warning">{escape(w)}</p>' for w in (warning, comparison.caveat) if w)
     return f"""{head("Runs")}
 <style>{stress}</style>
 <h1>Runs: {len(runs)} <span class="quiet">in {escape(str(comparison.place))}</span></h1>
-{f'<p class="warning">{warning}</p>' if warning else ""}
+{"".join(warnings)}
+{_on_one_file(comparison)}
 <div class="charts">{"".join(charts)}</div>
 <p class="quiet">{order}Point at a row to find its curves.</p>
 <div class="wide"><table class="runs"><tr>{heads}{rows}</table></div>
@@ -37,9 +40,30 @@ def page(comparison: Comparison) -> str:
 """
 
 
+def _on_one_file(comparison: Comparison) -> str:
+    """Draw each score with its interval, and introduce the curves, which are of other rows."""
+    if not comparison.file:
+        return ""
+    charts = []
+    for name in comparison.scores[:MAX_SCORES]:
+        bars = [
+            svg.Range(
+                run.scores[name],
+                *run.intervals[name],
+                f"{_kind(n)} run r{n}",
+                comparison.name_of(run),
+            )
+            for n, run in enumerate(comparison.runs)
+            if name in run.intervals
+        ]
+        charts += [f"<section><h2>{escape(name)}</h2>{svg.ranges(bars)}</section>"] if bars else []
+    return f"""<p>The table and the bars are of {escape(comparison.file)}, with 95% intervals.
+The curves are of each run's own rows.</p><div class="charts">{"".join(charts)}</div>"""
+
+
 def _curves(run: RunRecord) -> dict[str, Curve]:
     curves: dict[str, Curve] = defaultdict(Curve)
-    for line in read_journal(run.output_dir / METRICS):
+    for line in () if run.state == BASE else read_journal(run.output_dir / METRICS):
         for key, value in figures(line).items():
             curves[key].add(line["step"], value)
     return curves

@@ -1,15 +1,19 @@
 """What a run would do, told without starting it."""
 
+import json
 import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import yaml
 
 from cloud_agents.checkpoints.gguf.families import gguf_refusal
 from cloud_agents.config import Settings
+from cloud_agents.config.data_sources import sources_in
 from cloud_agents.config.schema import OBJECTIVE_GROUPS
-from cloud_agents.data import render_example
+from cloud_agents.data import Corpus, Examples, render_example
+from cloud_agents.data.split import Weighted
 from cloud_agents.engine.architecture import config_of
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
@@ -58,11 +62,41 @@ def describe_run(
     refusal = gguf_refusal(config_of(source.recipe, source.folder), tokenizer)
     yield f"export to GGUF: {f'no, since {refusal}' if refusal else 'yes'}"
 
-    first = (render_example(corpus.train[row], tokenizer) for row in range(config.rows_together))
-    yield "\n# The first example\n" + "\n\nrather than\n\n".join(first) + "\n"
+    yield from _sources(config, corpus, tokenizer)
+    if config.labels:
+        yield f"labels: {json.dumps(config.labels, ensure_ascii=False)}"
     yield from (f"note: {note}" for note in corpus.notes)
     if corpus.lengths:
         yield f"lengths: {corpus.lengths}"
     yield f"held out: {len(corpus.held_out) // config.rows_together}"
     yield f"examples: {plan.examples}"
     yield f"data_sha256: {corpus.sha256}"
+
+
+def _sources(config: Settings, corpus: Corpus, tokenizer: Any) -> Iterator[str]:
+    """Yield an example of each source. Of several, also say how much of a pass each one is."""
+    together, sources = config.rows_together, corpus.train.sources
+
+    def example(rows: Examples) -> str:
+        first = (render_example(rows[row], tokenizer) for row in range(min(together, len(rows))))
+        return "\n\nrather than\n\n".join(first) + "\n"
+
+    entries = sources_in(config.data)
+    if len(entries) == 1 and entries[0].weight == 1:
+        yield f"\n# The first example\n{example(corpus.train)}"
+        return
+    tokens = np.zeros((len(sources), 2), np.int64)
+    for own, rows in zip(tokens, sources.values(), strict=True):
+        for row in (rows[index] for index in range(len(rows))):
+            own += len(row.tokens), row.counted.sum()
+    shares = tokens / tokens.sum(0).clip(1)
+    for entry, (name, rows), share in zip(entries, sources.items(), shares, strict=True):
+        held_out = () if config.eval_data else corpus.held_out.sources.get(name, ())
+        distinct = len(rows.rows if isinstance(rows, Weighted) else rows)
+        yield f"\n# The source {name}"
+        yield (
+            f"rows: {distinct // together:,} with a weight of {entry.weight:g}, so "
+            f"{len(rows) // together:,} in a pass, and {len(held_out) // together:,} more held out"
+        )
+        yield "share of tokens: {:.1%}, and {:.1%} of those that count in the loss".format(*share)
+        yield example(rows)

@@ -124,7 +124,10 @@ class Timeline:
 
 
 class History:
-    """`answers` are the first evaluation's and the last's. `shares` counts each agent's leaves."""
+    """`answers` are the first evaluation's and the last's. `shares` counts each agent's leaves.
+
+    `evaluation` is the last one's line of metrics.
+    """
 
     def __init__(self, root: Path) -> None:
         self.curves: dict[str, Curve] = defaultdict(Curve)
@@ -133,6 +136,7 @@ class History:
         self.shares: Counter[str] = Counter()
         self.speedups: deque[float] = deque(maxlen=RECENT_ROUNDS)
         self.answers: dict[int, list[Line]] = {}
+        self.evaluation: Line = {}
         self._tails = {name: Tail(root / name) for name in (METRICS, LEDGER, EVENTS, ANSWERS)}
         if OwnFiles(root).is_foreign(root / ANSWERS):  # A run without scores needs no such file.
             self._tails[ANSWERS] = Tail(Path(os.devnull))
@@ -151,6 +155,7 @@ class History:
     def catch_up(self) -> None:
         for line in self._tails[METRICS].new_lines():
             self.step, self.scores = line["step"], line.get("scores", self.scores)
+            self.evaluation = line if "eval_loss" in line else self.evaluation
             for key, value in figures(line).items():
                 self.curves[key].add(self.step, value)
         for line in self._tails[LEDGER].new_lines():

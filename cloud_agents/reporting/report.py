@@ -1,15 +1,17 @@
 """`report.html`: one page with no script, which asks the network for nothing."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from html import escape
 from importlib.resources import files
 from operator import itemgetter
 from statistics import median
 
-from cloud_agents.checkpoints.journal import in_proportion
+from cloud_agents.checkpoints.journal import Line, in_proportion
 from cloud_agents.config import Settings
-from cloud_agents.config.schema import listed
+from cloud_agents.config.data_sources import DATA_KEYS, sources_in
 from cloud_agents.reporting import svg
+from cloud_agents.reporting.confusion import matrix
 from cloud_agents.reporting.history import History
 from cloud_agents.system.units import duration
 
@@ -40,6 +42,9 @@ def page(history: History, config: Settings, steps: int, state: str) -> str:
 <p>{_shortened(_subject(config))}</p>
 <dl>{_facts(history, steps)}</dl>
 <div class="charts">{"".join(_chart(history, *each) for each in history.charts().items())}</div>
+{_sources(history)}
+{matrix(history.evaluation.get("confusion", {}))}
+{_mistakes(history)}
 {_answers(history)}
 <h2>Agents{" ".join(keys)}</h2>
 {svg.timeline(history.timeline)}
@@ -55,10 +60,10 @@ def _subject(config: Settings) -> str:
     if config.architecture:
         model = f"A new {config.architecture['model_type']} model"
     how = f"{config.objective.upper()}{' and LoRA' if config.lora else ''}"
-    evaluated = (
-        f", and evaluated on {', '.join(listed(config.eval_data))}" if config.eval_data else ""
+    data, held_out = (", ".join(s.path for s in sources_in(getattr(config, k))) for k in DATA_KEYS)
+    return f"{model}, trained with {how} on {data}" + (
+        f", and evaluated on {held_out}" if held_out else ""
     )
-    return f"{model}, trained with {how} on {', '.join(listed(config.data))}{evaluated}"
 
 
 def _facts(history: History, steps: int) -> str:
@@ -85,18 +90,50 @@ def _chart(history: History, title: str, labels: dict[str, str]) -> str:
     return f"<section><h2>{escape(title)}{' '.join(keys)}</h2>{drawn}</section>"
 
 
+def _sources(history: History) -> str:
+    if not (sources := history.evaluation.get("sources")):
+        return ""
+    rows = []
+    for name, own in sources.items():
+        values = [own["eval_loss"], *map(own["scores"].get, history.scores)]
+        rows.append(
+            [name, f"{own['examples']:,}", *("" if v is None else f"{v:.4f}" for v in values)]
+        )
+    heads = ["source", "examples", "evaluation loss", *history.scores]
+    return f'<h2>Sources</h2><div class="wide">{_table(heads, rows)}</div>'
+
+
+def _mistakes(history: History) -> str:
+    last = history.answers.get(history.evaluation.get("step", 0), [])
+    rows = [
+        [_prompt(line), line["reference"], line["answer"], f"{line['confidence']:.0%}", line["row"]]
+        for line in last
+        if "worst" in line
+    ]
+    table = _table(["prompt", "label", "answer", "confidence", "row"], rows, "texts")
+    return f"<h2>The most confident mistakes</h2>{table}" if rows else ""
+
+
+def _table(heads: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> str:
+    body = ("<tr>" + "".join(f"<td>{_shortened(cell)}" for cell in row) for row in rows)
+    first = "".join(f"<th>{escape(head)}" for head in heads)
+    return f'<table class="{kind}"><tr>{first}{"".join(body)}</table>'
+
+
+def _prompt(line: Line) -> str:
+    return line["prompt"] if isinstance(line["prompt"], str) else str(line["prompt"][-1]["content"])
+
+
 def _answers(history: History) -> str:
     if not history.answers:
         return ""
     heads = "".join(f"<th>at step {step:,}" for step in history.answers)
     rows = []
     *earlier, last = history.answers.values()
-    for shown in in_proportion(last):
+    for shown in in_proportion([line for line in last if "worst" not in line]):
         asked = itemgetter("prompt", "reference")
         before = (next((e for e in each if asked(e) == asked(shown)), None) for each in earlier)
-        prompt = shown["prompt"]
-        prompt = prompt if isinstance(prompt, str) else prompt[-1]["content"]
-        cells = [_shortened(prompt), _shortened(shown["reference"])]
+        cells = [_shortened(_prompt(shown)), _shortened(shown["reference"])]
         for line in (each or {"answer": "", "scores": {}} for each in (*before, shown)):
             scores = ", ".join(f"{n} {v:.3g}" for n, v in line["scores"].items() if v is not None)
             cells += [f'{_shortened(line["answer"])}<div class="quiet">{escape(scores)}</div>']

@@ -14,6 +14,7 @@ from cloud_agents.system.units import duration
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 480, 210, 58, 24, 12
 LANES_LEFT, LANES_WIDTH, MAX_LANES = 130, 850, 200
 FEW_POINTS = 40
+RANGE_LEFT, RANGE_HEIGHT = 190, 22
 CLOCK_STEPS = (1, 2, 5, 10, 30, 60, 120, 300, 600, 1800, 3600, 7200, 21600, 43200, 86400)
 MARKS = {
     "died": ("M-4-4l8 8m0-8l-8 8", "died"),
@@ -59,6 +60,36 @@ def chart(lines: Sequence[Series], last_step: int, ceiling: float | None = None)
         dots = points if len(points) * len(lines) <= 2 * FEW_POINTS or not points[1:] else []
         parts += [f'<circle class="{line.kind}" cx="{a}" cy="{b}" r="2"/>' for a, b in dots]
     return _svg(WIDTH, HEIGHT, parts)
+
+
+class Range(NamedTuple):
+    """A range is a value with its interval. `kind` has its CSS classes."""
+
+    value: float
+    low: float
+    high: float
+    kind: str
+    title: str
+
+
+def ranges(bars: Sequence[Range]) -> str:
+    low, high = min(bar.low for bar in bars), max(bar.high for bar in bars)
+    high, bottom = max(high, low + 1e-9), RANGE_HEIGHT * len(bars)
+
+    def x(value: float) -> float:
+        return round(RANGE_LEFT + (value - low) / (high - low) * (WIDTH - RANGE_LEFT - MARGIN), 1)
+
+    parts = []
+    for tick in _ticks(low, high):
+        parts.append(f'<path class="grid" d="M{x(tick)} 0V{bottom}"/>')
+        parts.append(_text(x(tick), bottom + 16, f"{tick:.5g}", "middle"))
+    for number, bar in enumerate(bars):
+        y = RANGE_HEIGHT * number + RANGE_HEIGHT // 2
+        title = bar.title if len(bar.title) <= 30 else f"…{bar.title[-29:]}"
+        parts.append(_text(RANGE_LEFT - 8, y + 4, title, "end"))
+        parts.append(f'<path class="line {bar.kind}" d="M{x(bar.low)} {y}H{x(bar.high)}"/>')
+        parts.append(f'<circle class="{bar.kind}" cx="{x(bar.value)}" cy="{y}" r="3"/>')
+    return _svg(WIDTH, bottom + BOTTOM, parts)
 
 
 def timeline(line: Timeline) -> str:

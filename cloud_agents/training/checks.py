@@ -90,7 +90,8 @@ def _rows(stored: Manifest, request: Request, tensors: Tensors, vocabulary: int)
     tensors.get(stored, packed := np.empty(stored.length, np.uint8))
     rows = [row for leaf in unpack(packed) for row in leaf.rows]
     if len(rows) != len(lengths) or not all(
-        kind.is_sound(row, length, vocabulary) for row, length in zip(rows, lengths, strict=True)
+        kind.is_sound(request, row, length, vocabulary)
+        for row, length in zip(rows, lengths, strict=True)
     ):
         raise BadResultError(f"the output is not that of this {request.job_type} job")
     return OutputRows(rows)

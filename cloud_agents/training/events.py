@@ -12,7 +12,6 @@ from cloud_agents.checkpoints.journal import EVENTS, Journal, Line
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.objectives import Objective
 from cloud_agents.objectives.evaluation import Evaluation
-from cloud_agents.objectives.scoring import Answer
 from cloud_agents.pool.progress import Phase
 from cloud_agents.training.reducer import Mean
 from cloud_agents.training.results import Share
@@ -29,8 +28,8 @@ class Listener:
     def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
         """These jobs have led to this step, in so many seconds."""
 
-    def on_answers(self, step: int, answers: Sequence[Answer]) -> None:
-        """An evaluation has scored these."""
+    def on_evaluation(self, step: int, found: Evaluation) -> None:
+        """An evaluation is over. Its line of `metrics.jsonl` follows."""
 
     def on_metrics(self, line: Line) -> None:
         """This is the next line of `metrics.jsonl`."""
@@ -83,8 +82,10 @@ class Events:
     def evaluated(self, found: Evaluation) -> None:
         step = self._state.step
         for listener in self.listeners:
-            listener.on_answers(step, found.answers)
-        more = {"perplexity": perplexity(found.loss, self._config), "scores": found.scores}
+            listener.on_evaluation(step, found)
+        more: Line = {"perplexity": perplexity(found.loss, self._config), "scores": found.scores}
+        confusion = found.confusion
+        more |= {"sources": found.by_source(), "confusion": confusion and confusion.by_true_label()}
         line = {"step": step, "eval_loss": found.loss} | {k: v for k, v in more.items() if v}
         self._tell(line | {"elapsed": self._elapsed()})
 

@@ -8,6 +8,7 @@ from cloud_agents.checkpoints.journal import (
     ANSWERS,
     LEDGER,
     METRICS,
+    MISTAKES_SHOWN,
     REFERENCE,
     Journal,
     Line,
@@ -16,7 +17,7 @@ from cloud_agents.checkpoints.journal import (
 )
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.jobs import Outcome, Profile
-from cloud_agents.objectives.scoring import Answer
+from cloud_agents.objectives.evaluation import Evaluation
 from cloud_agents.scheduler.roster import Roster
 from cloud_agents.system.machine import resident
 from cloud_agents.training.events import Listener, speedup
@@ -51,11 +52,13 @@ class Journals(Listener):
         line = {"step": step, "agents": [share.agent for share in trained], "memory": memory}
         self._open[LEDGER].append(line | {"shares": leaves, "speedup": speedup(shares, seconds)})
 
-    def on_answers(self, step: int, answers: Sequence[Answer]) -> None:
+    def on_evaluation(self, step: int, found: Evaluation) -> None:
         """Keep all of the first evaluation, since any of those rows may be shown with the last."""
-        lines = [{"step": step, **answer.as_record()} for answer in answers]
+        lines = [{"step": step, **answer.as_record()} for answer in found.answers]
         for line in lines if self._state.evaluated_at is None else in_proportion(lines):
             self._open[ANSWERS].append(line)
+        for answer in found.mistakes()[:MISTAKES_SHOWN]:
+            self._open[ANSWERS].append({"step": step, "worst": True, **answer.as_record()})
 
     def on_metrics(self, line: Line) -> None:
         self._open[LEDGER].cut_back()

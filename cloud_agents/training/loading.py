@@ -3,30 +3,29 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from cloud_agents.checkpoints.base import kept_base, with_kept_base
-from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.base import own_copy
 from cloud_agents.checkpoints.export import require_exportable
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
-from cloud_agents.data import Corpus, Encoder, load_tokenizer, prepare
-from cloud_agents.data.tokenizer import adapt, has_tokenizer, template_of
-from cloud_agents.engine.adapters import base_named_by
-from cloud_agents.engine.files import folder_sha256
+from cloud_agents.data import Corpus, Encoder, prepare
+from cloud_agents.data.tokenizer import adapt, template_of
 from cloud_agents.engine.generation import end_tokens
 from cloud_agents.engine.pretrained import locate_pretrained
-from cloud_agents.engine.source import ModelSource, describe
+from cloud_agents.engine.source import describe
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Base
-from cloud_agents.objectives.evaluation import require_questions
+from cloud_agents.objectives.evaluation import require_metric, require_questions
+from cloud_agents.objectives.labels import Labels, unknown_labels, with_labels
 from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, load_scores
 from cloud_agents.objectives.scoring import Scoring
+from cloud_agents.scores.classification import ACCURACY, MACRO_F1
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.room import require_fit
+from cloud_agents.training.run_model import RunModel, tokenizer_of
+from cloud_agents.training.start import starting_point
 
 
 class LoadedRun(NamedTuple):
@@ -34,14 +33,6 @@ class LoadedRun(NamedTuple):
 
     plan: Plan
     fingerprint: RunFingerprint
-    tokenizer: Any
-
-
-class RunModel(NamedTuple):
-    """`config` has the settings that follow from the model too, such as an adapter's."""
-
-    config: Settings
-    source: ModelSource
     tokenizer: Any
 
 
@@ -60,12 +51,14 @@ def load_run(
     scoring = load_scoring(config, functions)
     model = config, source, tokenizer = describe_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
+    model = model._replace(config=(config := with_labels(config, corpus.train)))
     require_exportable(config, source, tokenizer)
     if source.download_bytes and not dry:
         require_fit(config, source, plan_of(model, corpus, scoring).workload(source), alone=alone)
     if not (dry and source.download_bytes) or CheckpointStore(config.output_dir).paths():
         model = _with_weights(model)
     source, plan = model.source, plan_of(model, corpus, scoring)
+    require_metric(plan.objective())
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
     fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
@@ -86,24 +79,32 @@ def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> 
         load_scores(setting, listed(getattr(config, setting)), functions or {})
         for setting in ("rewards", "scores")
     )
+    for name in {score.name for score in (*rewards, *scores)} & {ACCURACY, MACRO_F1}:
+        if config.labels:
+            raise ConfigError(f"labels gives a score called {name}. Rename your function.")
     return Scoring(
         rewards, scores, max_new_tokens=config.max_new_tokens, timeout=config.reward_timeout
     )
 
 
 def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
-    plan = Plan(model.config, corpus, model.source.trained_weights)
-    if scoring.all:
-        encoder = Encoder(model.tokenizer, model.config)
+    config = model.config
+    plan = Plan(config, corpus, model.source.trained_weights)
+    if config.generates:
+        encoder = Encoder(model.tokenizer, config)
         ends = end_tokens(model.source, encoder.end_tokens())
+        labels = Labels(listed(config.labels), encoder, ends) if config.labels else None
         plan.scoring = replace(
             scoring,
             decode=partial(encoder.decode, ends=ends),
             ends=ends,
+            labels=labels,
             steps=plan.steps,
             steps_per_epoch=plan.steps_per_epoch,
         )
-        require_questions(plan, scoring)
+        require_questions(plan, plan.scoring)
+        if labels:
+            plan.corpus = replace(corpus, notes=(*corpus.notes, *unknown_labels(corpus, labels)))
     return plan
 
 
@@ -116,15 +117,16 @@ def describe_model(config: Settings) -> RunModel:
     earlier, pinned = CheckpointStore(config.output_dir).peek(), None
     if earlier and earlier.config["model_revision"] == config.model_revision:
         pinned = earlier.fingerprint.source.base
-    pretrained = locate_pretrained(kept := with_kept_base(config), pinned)
+    began = earlier.fingerprint.source if earlier else None
+    start = starting_point(config, began)
+    pretrained = locate_pretrained(start, pinned, partial(own_copy, config.output_dir, began))
     if pretrained and pretrained.adapter:
         config = pretrained.adapter.applied_to(config)
     base, adapter = (pretrained.base, pretrained.adapter) if pretrained else (None, None)
-    tokenizer = _tokenizer(kept, base, adapter.folder if adapter else None)
+    tokenizer = tokenizer_of(start, base, adapter.folder if adapter else None)
     template = template_of(config)
     tokens = adapt(tokenizer, config, template)
-    resumed = earlier.fingerprint.source.recipe if earlier else None
-    source = describe(config, tokenizer, pretrained, tokens, resumed)
+    source = describe(config, tokenizer, pretrained, tokens, began.recipe if began else None)
     source.chat_template = template
     return RunModel(config, source, tokenizer)
 
@@ -143,36 +145,3 @@ def require_named_code(stored: Settings, given: Settings) -> None:
                 f"the run's {setting} are code in {text}. To allow it, give the run's --config, "
                 f"or {setting}={text}"
             )
-
-
-def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> RunModel:
-    """Return its settings, source and tokenizer. The source names the run's own copy of the base.
-
-    Only the user, never the file, can allow a model's code.
-    """
-    source = checkpoint.fingerprint.source
-    if source.recipe.remote_code and not config.trust_remote_code:
-        raise ConfigError("this model brings code of its own. Allow it: trust_remote_code=true")
-    own = config.model_dump(include={"trust_remote_code", "agent_memory_gb"})
-    stored = checkpoint.settings(**own)
-    kept, code = kept_base(config.output_dir), source.recipe.remote_code
-    if kept and source.base and folder_sha256(kept, code) == source.base.sha256:
-        source.folder, stored = kept, stored.model_copy(update={"model_id": str(kept)})
-    tokenizer = _tokenizer(stored, source.base, source.adapter)
-    adapt(tokenizer, stored, source.chat_template)
-    return RunModel(stored, source, tokenizer)
-
-
-def _tokenizer(config: Settings, base: Base | None, adapter: Path | None) -> Any:
-    """Load the one that the settings name, or else the adapter's, or else the base's."""
-    name, revision = config.tokenizer, None
-    if name is None and config.architecture is not None:
-        raise ConfigError(
-            "a model from scratch needs a tokenizer. Set tokenizer: bytes, a Hub id or a folder."
-        )
-    if name is None and adapter and has_tokenizer(adapter):
-        name = str(adapter)
-    elif name is None:
-        name = base_named_by(adapter) if adapter else config.model_id
-        revision = (base and base.commit) or (None if adapter else config.model_revision)
-    return load_tokenizer(name, revision=revision, trust_remote_code=config.trust_remote_code)

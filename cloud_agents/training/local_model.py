@@ -12,13 +12,14 @@ from cloud_agents.work.request import Output, Request
 
 @dataclass
 class LocalModel:
-    """This computes each request as one agent would. `on_leaf` hears how many are done, of all."""
+    """This computes each request as one agent would. In a replay, the model `is_changing`."""
 
     replica: Replica
     tree: TreeSum
     weights: Flat
     initial_weights: Callable[[], Flat]
-    on_leaf: Callable[[int, int], None] = lambda done, total: None
+    is_changing: bool = True
+    _loaded: Flat | None = None
 
     def run(self, *requests: Request) -> list[Output]:
         return list(map(self.compute, requests))
@@ -27,13 +28,8 @@ class LocalModel:
         """Return the request's output. Its gradient lasts only until the next request."""
         is_initial = KINDS[request.job_type].uses_initial_weights
         weights = self.initial_weights() if is_initial else self.weights
-        self.replica.weights.values.copy_(weights.values)
+        if self.is_changing or weights is not self._loaded:
+            self.replica.weights.values.copy_(weights.values)
+            self._loaded = weights
 
-        def leaf(node: range) -> Output | None:
-            if len(node) > 1:
-                return None
-            output = self.tree.compute(self.replica, request, node, lambda: None)
-            self.on_leaf(node.stop, len(request.leaves))
-            return output
-
-        return self.tree.add_up(request.root, leaf)
+        return self.tree.compute(self.replica, request, request.root, lambda: None)

@@ -1,6 +1,6 @@
 """A published version of the weights, which the pool's agents compute with."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,7 +8,6 @@ from cloud_agents.checkpoints.term import Term
 from cloud_agents.jobs import Params
 from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.training.publisher import Publisher
 from cloud_agents.training.results import ResultReader
 from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Output, Request
@@ -22,12 +21,12 @@ class PoolModel:
     term: Term
     scheduler: Scheduler
     reader: ResultReader
-    publisher: Publisher
     version: Params
+    publish_reference: Callable[[], Params]
 
     def submit(self, requests: Sequence[Request], after: Future | None = None) -> list[Future]:
         is_initial = any(KINDS[request.job_type].uses_initial_weights for request in requests)
-        version = self.publisher.publish_reference() if is_initial else self.version
+        version = self.publish_reference() if is_initial else self.version
         stores = [partial(self._store, request, version) for request in requests]
         return self.scheduler.submit(requests, self.term.clock.side_by_side(stores), after)
 

@@ -5,17 +5,18 @@ from typing import NamedTuple
 
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.checkpoints.term import Term
+from cloud_agents.config import Settings
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.engine.tree_sum import Rounded, TreeSum
 from cloud_agents.errors import BadResultError, MissingError
-from cloud_agents.jobs import Job, JobType
+from cloud_agents.jobs import Job, JobType, Run
+from cloud_agents.objectives import loss_of
 from cloud_agents.objectives.objective import TEST
 from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.audit import Auditor
 from cloud_agents.training.checks import Checked, OutputRows, check
-from cloud_agents.training.plan import Plan, run_document
 from cloud_agents.training.room import local_replica
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Follower
@@ -39,12 +40,16 @@ class ResultReader:
     """A reader counts only results that have passed their checks, and any audit."""
 
     def __init__(
-        self, plan: Plan, source: ModelSource, state: RunState, term: Term, scheduler: Scheduler
+        self,
+        config: Settings,
+        source: ModelSource,
+        run: Run,
+        state: RunState,
+        term: Term,
+        scheduler: Scheduler,
     ) -> None:
-        config = plan.config
         self.tree = TreeSum(source.layout, CODECS[config.compression])
-        self._plan, self._source = plan, source
-        self._run = run_document(config, source, plan.workload(source))
+        self._config, self._source, self._run = config, source, run
         self._client, self._scheduler, self._state = term.client, scheduler, state
         self._auditor = Auditor(
             config.audit_fraction, term.clock, scheduler.roster.set_aside, state.end_exactness
@@ -74,7 +79,7 @@ class ResultReader:
         output = self.tree.add_up(future.node, given)
         self._scheduler.close(future, counted)
         # An evaluation bears on the weights only if it may stop the run.
-        if not future.request.name.startswith(TEST) or self._plan.config.early_stopping_patience:
+        if not future.request.name.startswith(TEST) or self._config.early_stopping_patience:
             self._state.note_profile(output.outcome.profile, output.outcome.inexact)
         return output
 
@@ -123,6 +128,6 @@ class ResultReader:
 
     @cached_property
     def _replica(self) -> Replica:
-        config, loss = self._plan.config, self._plan.objective().loss
+        config, loss = self._config, loss_of(self._run)
         threads = config.agent_threads or 1
         return local_replica(config, self._source, self._run.workload, CPU, threads, loss)

@@ -13,7 +13,7 @@ from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Workload
-from cloud_agents.objectives import OBJECTIVES
+from cloud_agents.objectives import loss_of
 from cloud_agents.system import machine
 from cloud_agents.training.plan import run_document
 
@@ -22,7 +22,7 @@ def planner_for(
     config: Settings, source: ModelSource, workload: Workload, budget: Budget
 ) -> Planner:
     run = run_document(config, source, workload)
-    return Planner(run, source.folder, OBJECTIVES[run.objective].loss_type(**run.options), budget)
+    return Planner(run, source.folder, loss_of(run), budget)
 
 
 def budget_of_an_agent(config: Settings, device: torch.device) -> Budget:

@@ -186,7 +186,7 @@ class Saver:
     def _summary(self) -> Summary:
         state = self.state
         copied = {"examples", "tokens", "eval_loss", "seconds", "bytes_up", "bytes_down"}
-        copied |= {"jobs_reissued", "best_step", "best_eval_loss", "scores"}
+        copied |= {"jobs_reissued", "best_step", "best_eval_loss", "best_scores", "scores"}
         return {
             "format": SUMMARY_FORMAT,
             "steps": state.step,

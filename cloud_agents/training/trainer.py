@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from cloud_agents.checkpoints.term import Term
-from cloud_agents.jobs import Params
+from cloud_agents.jobs import Params, Run
 from cloud_agents.objectives.evaluation import evaluate
 from cloud_agents.objectives.objective import Cache
 from cloud_agents.objectives.scoring import RepeatCheck
@@ -23,11 +23,12 @@ class Trainer:
     """The trainer takes a run from the checkpoint that its saver has loaded to its last step."""
 
     def __init__(
-        self, term: Term, saver: Saver, scheduler: Scheduler, events: Events, cache: Cache
+        self, term: Term, run: Run, saver: Saver, scheduler: Scheduler, events: Events, cache: Cache
     ) -> None:
         self.term, self.saver, self.scheduler, self.events = term, saver, scheduler, events
         self.plan, self.state, self.weights = saver.plan, saver.state, saver.weights
-        self.reader = ResultReader(self.plan, saver.fingerprint.source, self.state, term, scheduler)
+        source = saver.fingerprint.source
+        self.reader = ResultReader(self.plan.config, source, run, self.state, term, scheduler)
         self.publisher = Publisher(self.plan, self.state, self.weights, term, scheduler)
         repeats = RepeatCheck(self.state.end_exactness) if self.state.step else None
         scoring = replace(
@@ -70,8 +71,7 @@ class Trainer:
         found = evaluate(self.objective, model, self.state.step)
         self.reader.take_shares()  # They are no part of the next step.
         self.events.evaluated(found)
-        threshold = self.plan.config.early_stopping_threshold
-        self.state.note_evaluation(found.loss, found.scores, threshold)
+        self.state.note_evaluation(found.loss, found.scores, self.plan.config)
 
     def _count(self, mean: Mean) -> None:
         state, (steps, requests, _), rows = self.state, mean.round, mean.round.rows
@@ -88,4 +88,6 @@ class Trainer:
         return SyncMode(self.plan, self.objective, self._model(previous) if previous else None)
 
     def _model(self, version: Params) -> PoolModel:
-        return PoolModel(self.term, self.scheduler, self.reader, self.publisher, version)
+        return PoolModel(
+            self.term, self.scheduler, self.reader, version, self.publisher.publish_reference
+        )

@@ -25,7 +25,7 @@ class Kind(NamedTuple):
     has_gradient: bool = False
     uses_initial_weights: bool = False
     lengths: Callable[[Request], Sequence[int]] | None = None
-    is_sound: Callable[[TokenRow, int, int], bool] = lambda row, length, vocabulary: True
+    is_sound: Callable[[Request, TokenRow, int, int], bool] = lambda *_: True
 
 
 def _answer_lengths(request: Request) -> list[int]:
@@ -33,16 +33,20 @@ def _answer_lengths(request: Request) -> list[int]:
     return [request.sampling.max_new_tokens] * (request.sampling.count * len(request.rows))
 
 
-def _is_answer(row: TokenRow, length: int, vocabulary: int) -> bool:
-    tokens = row.tokens
-    has_shape = (tokens.dtype.name, tokens.ndim) == ("int32", 1) and 0 < len(tokens) <= length
-    return has_shape and not row.arrays and 0 <= tokens.min() <= tokens.max() < vocabulary
+def _is_answer(request: Request, row: TokenRow, length: int, vocabulary: int) -> bool:
+    tokens, choices = row.tokens, request.sampling and request.sampling.choices
+    if (tokens.dtype.name, tokens.ndim) != ("int32", 1) or not 0 < len(tokens) <= length:
+        return False
+    if choices:
+        answer = tokens.tolist()
+        return _has_only(row, "confidence", 1) and any(c[: len(answer)] == answer for c in choices)
+    return not row.arrays and 0 <= tokens.min() <= tokens.max() < vocabulary
 
 
-def _is_log_probs(row: TokenRow, length: int, vocabulary: int) -> bool:
+def _has_only(row: TokenRow, name: str, length: int) -> bool:
+    """Say whether the row's one further array has this name, and so many finite numbers."""
     shapes = {name: (values.dtype.name, values.shape) for name, values in row.arrays.items()}
-    has_shape = shapes == {"log_probs": ("float32", (length,))}
-    return has_shape and bool(np.isfinite(row.arrays["log_probs"]).all())
+    return shapes == {name: ("float32", (length,))} and bool(np.isfinite(row.arrays[name]).all())
 
 
 KINDS: dict[JobType, Kind] = {
@@ -58,6 +62,6 @@ KINDS: dict[JobType, Kind] = {
         attrgetter("log_probs"),
         uses_initial_weights=True,
         lengths=lambda request: [int(row.counted.sum()) for row in request.rows],
-        is_sound=_is_log_probs,
+        is_sound=lambda _, row, length, __: _has_only(row, "log_probs", length),
     ),
 }

@@ -11,9 +11,11 @@ from contextlib import suppress
 from itertools import pairwise, product
 from typing import Any
 
+from cloud_agents.config.prompt_template import PromptTemplate
 from cloud_agents.data import Encoder
 from cloud_agents.data.conversation import ASSISTANT, SYSTEM, TOOL, USER, Call, Conversation, Turn
 from cloud_agents.data.template import TemplateRefusedError
+from cloud_agents.system.text import normalise
 
 _SLOT = re.compile(r"zq\d([a-z]+)0qz")
 
@@ -61,6 +63,8 @@ class Layout:
 
     def __init__(self, encoder: Encoder, start: str) -> None:
         self._encoder, self._start = encoder, start
+        before, after = around_a_prompt(encoder)
+        self._turns = _TURNS | {"u": Turn(USER, before + _mark("user") + after)}
         self.heads = {
             (has_system, False): _head(self._pieces("su" if has_system else "u"))
             for has_system in (False, True)
@@ -70,7 +74,7 @@ class Layout:
             self.joins = dict(_joins(self._pieces(letters))) | self.joins
 
     def _text(self, letters: str, tools: int) -> str:
-        conversation = Conversation([_TURNS[letter] for letter in letters], [_TOOL] * tools)
+        conversation = Conversation([self._turns[letter] for letter in letters], [_TOOL] * tools)
         return self._encoder.request(conversation).removeprefix(self._start)
 
     def _pieces(self, letters: str, tools: int = 0) -> list[str]:
@@ -136,6 +140,12 @@ class ToolLayout(Layout):
             pairs = ["key", "value"] * len(call.arguments)
             slots += ["name", *(["arguments"] if self.has_json_arguments else pairs)]
         return slots
+
+
+def around_a_prompt(encoder: Encoder) -> tuple[str, str]:
+    """Return the `prompt_template`'s text before a user's and after it, if it has one slot."""
+    texts = PromptTemplate(normalise(encoder.config.prompt_template or "")).texts
+    return (texts[0], texts[1]) if len(texts) == 2 else ("", "")
 
 
 def _tool_form(text: str) -> tuple[bool, int, str]:

@@ -1,10 +1,12 @@
 """Ollama's `Modelfile`, which has it ask and answer as the run's evaluations did."""
 
+import json
 import logging
 
 from cloud_agents.checkpoints.gguf.family import Family
 from cloud_agents.checkpoints.gguf.go_template import go_template, quoted
-from cloud_agents.checkpoints.gguf.layout import Layout, ToolLayout
+from cloud_agents.checkpoints.gguf.layout import Layout, ToolLayout, around_a_prompt
+from cloud_agents.config.prompt_template import PromptTemplate
 from cloud_agents.data import Encoder
 from cloud_agents.data.conversation import Conversation
 from cloud_agents.data.template import QUESTION
@@ -29,14 +31,20 @@ def modelfile(encoder: Encoder, family: Family, start: str) -> str:
         f"PARAMETER num_ctx {min(CONTEXT, family.context)}",
         "# Written by cloud-agents.",
     ]
+    template = encoder.config.prompt_template
+    if template and (family.name == "gemma4" or len(PromptTemplate(template).slots) > 1):
+        log.warning("Ollama cannot fill this prompt_template. Fill it yourself in each request.")
+        lines.insert(1, f"# Fill this into each request: {json.dumps(template)}")
     return "\n".join(lines) + "\n"
 
 
 def _template(encoder: Encoder, start: str) -> list[str]:
     """Tools are left out unless Ollama can also read the model's calls."""
     if not encoder.has_template:
-        system = "{{ " + quoted(f"{encoder.system}\n\n") + " }}" if encoder.system else ""
-        return ['TEMPLATE """' + system + '{{ .Prompt }}"""']
+        before, after = around_a_prompt(encoder)
+        before = f"{encoder.system}\n\n{before}" if encoder.system else before
+        parts = [before and quoted(before), ".Prompt", after and quoted(after)]
+        return ['TEMPLATE """' + "".join(f"{{{{ {part} }}}}" for part in parts if part) + '"""']
     layout = ToolLayout.if_regular(encoder, start)
     parser = []
     if layout and layout.joins["user>name"].endswith("<tool_call>\n<function="):

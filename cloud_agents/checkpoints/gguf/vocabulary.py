@@ -6,9 +6,11 @@ from contextlib import suppress
 from gguf import GGUFWriter, TokenType
 
 from cloud_agents.checkpoints.export import Export
+from cloud_agents.checkpoints.gguf.layout import around_a_prompt
 from cloud_agents.checkpoints.gguf.splitting import Splitting
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
 from cloud_agents.data.template import A_CALL, A_TOOL, QUESTION, Template, TemplateRefusedError
+from cloud_agents.data.tokenizer import filling_turns
 from cloud_agents.engine.generation import ends_of
 
 ASKED = Conversation([Turn(USER, "a")])
@@ -61,7 +63,8 @@ class Vocabulary:
         writer.add_array("tokenizer.ggml.eos_token_ids", self._ends)  # Ollama's own key.
         writer.add_add_eos_token(False)
         if encoder.has_template:
-            writer.add_chat_template(tokenizer.get_chat_template())
+            template, around = tokenizer.get_chat_template(), around_a_prompt(encoder)
+            writer.add_chat_template(filling_turns(template, *around) if any(around) else template)
 
     def _tokens(self) -> list[tuple[str, TokenType]]:
         """Return a token for each row of the embeddings, of which there may be spare ones."""

@@ -1,0 +1,75 @@
+"""Leading a pool as a series of terms. Each takes the pool and a folder, and resumes from it."""
+
+import logging
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple, TypeVar
+
+from cloud_agents.checkpoints.folder import TermFolder
+from cloud_agents.checkpoints.term import Term
+from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import ConfigError, DeposedError, MissingError
+from cloud_agents.jobs import Leader, Run
+from cloud_agents.leadership.lease import Lease
+from cloud_agents.leadership.retention import drop_old_databases
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system.clock import Halt
+from cloud_agents.training.agent_monitor import Launch
+from cloud_agents.transport.chunks import Chunks
+
+MAX_FOLDER_DISPUTES = 3
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+class Work(NamedTuple):
+    """This is what the pool is wanted for. `last_term` may raise to give up the turn."""
+
+    run: Run
+    folder: Path
+    store: Chunks
+    launch: Launch
+    last_term: Callable[[], int]
+
+
+def lead(
+    work: Work, serve: Callable[[Term], T], lease: Lease, claim: Leader, halt: Halt, *, alone: bool
+) -> T:
+    """Serve term after term until one returns. `alone` says that a lock keeps out other leaders."""
+    root, clock, disputes = work.folder, lease.clock, 0
+    while True:
+        term_halt, folder = Halt(halt), None
+        try:
+            leader = lease.acquire(claim, term_halt, work.last_term, alone=alone)
+            client = CouchDBClient(lease.pool, RetryPolicy(clock, term_halt), leader, work.store)
+            folder = TermFolder(root, leader.term)
+            _describe(work.run, client)
+            lease.open(leader, client.database, term_halt)
+            work.launch.serve()
+            return serve(Term(client, folder, clock, term_halt))
+        except DeposedError as error:
+            log.warning("This coordinator no longer leads the run: %s.", error)
+            # If we lost the folder but not the pool, its taker is not one of this pool's.
+            disputes += lease.release()
+        except MissingError as error:
+            if folder:
+                folder.require_in_place()
+            log.warning("The database has lost this run, and gets it anew (%s).", error)
+            clock.sleep(1)
+        finally:
+            term_halt.request(DeposedError("the term is over"))
+        if disputes >= MAX_FOLDER_DISPUTES:
+            raise ConfigError(
+                f"a coordinator of another pool also writes to {root}. "
+                "Stop one of the two, or give each its own output_dir."
+            )
+
+
+def _describe(run: Run, client: CouchDBClient) -> None:
+    """Make the term's database, with all that an agent needs before its first job."""
+    client.create_database(client.database, "jobs")
+    client.add(client.database, [run])
+    drop_old_databases(client)
+    if link := client.pool.link_to_jobs(client.database):
+        log.info("The jobs are at %s", link)

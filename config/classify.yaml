@@ -1,0 +1,21 @@
+# Sorts a shop's support messages into ten topics. The rows are model-written and model-labelled.
+model_id: HuggingFaceTB/SmolLM2-135M-Instruct
+lora: {r: 16, alpha: 32}
+
+data:
+  - config/data/support/tickets.csv
+  - path: config/data/support/emails.csv
+    columns: {prompt: Message, completion: Topic}
+eval_data: config/data/support/test.csv
+prompt_template: "Give the topic of this message to a shop.\n\n{prompt}"
+labels: auto
+
+global_batch_size: 16
+num_epochs: 4
+learning_rate: 2e-3
+warmup_steps: 4
+
+eval_steps: 17
+metric_for_best_model: macro_f1
+
+output_dir: runs/classify
