@@ -31,7 +31,7 @@ class DataSource(Group):
     columns: Columns = Columns()
     prompt_template: Template | None = None
     system_prompt: Text = ""
-    weight: Annotated[float, Field(gt=0, le=1000)] = 1.0
+    weight: Annotated[float, Field(gt=0, le=1000, strict=True)] = 1.0
 
     @property
     def own(self) -> dict[str, Any]:

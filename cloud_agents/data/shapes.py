@@ -164,6 +164,12 @@ class Shapes:
         if "text" in matches[0] and not self._named:
             _refuse_an_unused_answer(names, source)
         wanted = dict(self._beside(matches[0], names)) | matches[0] | self._optional
+        answers = {fold(wanted[part]) for part in wanted.keys() & {"completion", *_PAIR}}
+        for name in (name for name in self.slots if fold(name) in answers):
+            raise DataError(
+                f"prompt_template has {{{name}}}, which is the answer in {source}. Take it out: "
+                "the answer follows the prompt by itself."
+            )
         if "context" in wanted and "prompt" not in wanted:
             raise DataError(
                 f"columns.context is added to a prompt, and {source} has no column for one. "

@@ -8,11 +8,11 @@ import pytest
 from transformers import AutoConfig
 
 from cloud_agents.checkpoints.gguf.families import FAMILIES
-from cloud_agents.checkpoints.gguf.layout import ToolLayout
+from cloud_agents.checkpoints.gguf.layout import ToolLayout, around_a_prompt
 from cloud_agents.checkpoints.gguf.modelfile import modelfile
 from cloud_agents.config import Settings
 from cloud_agents.data import Encoder, load_tokenizer
-from cloud_agents.data.tokenizer import adapt, template_of
+from cloud_agents.data.tokenizer import adapt, filling_turns, template_of
 
 TOOLS = [{"type": "function", "function": {"name": name}} for name in ("add", "now", "say")]
 ADD = {"type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
@@ -39,6 +39,20 @@ def encoder_of(text=None, **settings):
 def written(text=None, model_type="llama", **settings):
     family = FAMILIES[model_type](AutoConfig.for_model(model_type))
     return modelfile(encoder_of(text, **settings)[0], family, "")
+
+
+def test_both_templates_put_a_users_text_into_the_prompt_template():
+    encoder, tokenizer = encoder_of(prompt_template='Sort "{text}" {{ now }}\n%}')
+    turns = [{"role": role, "content": "Q"} for role in ("user", "assistant", "user")]
+    user = {"role": "user", "content": 'Sort "Q" { now }\n%}'}
+    asking = {"add_generation_prompt": True, "tokenize": False}
+    wanted = tokenizer.apply_chat_template([user, turns[1], user], **asking)
+    jinja = filling_turns(tokenizer.chat_template, *around_a_prompt(encoder))
+    assert tokenizer.apply_chat_template(turns, chat_template=jinja, **asking) == wanted
+    layout = ToolLayout(encoder, "")
+    joins = (layout.joins[name] for name in ("user>text", "text>user", "user>end"))
+    assert "Q".join([*layout.heads[False, False], *joins]) == wanted
+    assert '# Fill this into each request: "{a}\\n{b}"' in written(prompt_template="{a}\n{b}")
 
 
 def test_a_layout_writes_a_conversation_with_tools_as_the_template_does():

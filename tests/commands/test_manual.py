@@ -62,7 +62,8 @@ def test_a_pages_commands_work_in_its_order(page, lab, command, files_of_the_rea
     for name, *words in commands_in(page):
         arguments = build_parser()[1][name].parse_intermixed_args(words)
         if name in ("init", "runs"):
-            assert command(name, *words).status == 0
+            ended = command(name, *words)
+            assert ended.status == 0, ended.err
         elif name == "pool":  # tests/stack starts it.
             assert Address(listen=arguments.listen, url=arguments.url).hosts()
         elif name in ("agent", "launch"):  # These never end. tests/stack starts them.
@@ -73,7 +74,8 @@ def test_a_pages_commands_work_in_its_order(page, lab, command, files_of_the_rea
             scratch = (
                 "architecture" in Path(arguments.config or ROOT / "config/train.yaml").read_text()
             )
-            model = [] if scratch else ["model_id=base"]
+            has_own = scratch or any(word.startswith("model_id=") for word in words)
+            model = [] if has_own else ["model_id=base"]
             ended = command(name, *(w for w in words if w != "--watch"), *pool, *small, *model)
             assert ended.status == 0, ended.err
 

@@ -85,7 +85,7 @@ def test_a_max_length_that_leaves_no_answer_says_to_raise_it(load):
         ({"data": "folder/typo"}, "nothing is found at folder/typo"),
         ({"data": "*.csv"}, "nothing is found"),
         ({"data": "folder"}, "holds no data files"),
-        ({"data": "rows.docx"}, "format of rows.docx is not known"),
+        ({"data": "rows.odt"}, "format of rows.odt is not known"),
         ({"data": "rows.jsonl", "eval_data": "x.csv"}, "eval_data: nothing is found"),
         ({"data": "rows.jsonl", "columns": {"text": "a", "prompt": "b"}}, "do not go together"),
         ({"data": "rows.jsonl", "chat_template": True}, "has no chat template"),
@@ -94,7 +94,7 @@ def test_a_max_length_that_leaves_no_answer_says_to_raise_it(load):
 def test_a_wrong_setting_is_named(settings, expected, load):
     Path("folder").mkdir()
     Path("rows.jsonl").write_text(ROW)
-    Path("rows.docx").write_text(ROW)
+    Path("rows.odt").write_text(ROW)
     with pytest.raises(ConfigError, match=expected):
         load(**settings)
 

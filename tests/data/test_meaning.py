@@ -146,7 +146,9 @@ def test_of_two_files_one_may_need_columns(load, shown):
     assert shown(load(german, eval_data=usual, columns=columns).held_out) == ["c[[d$]]"]
 
     french = written("fr.csv", "Demande,Réponse\ne,f\n")
-    with pytest.raises(DataError, match='rename "Demande" to "Frage", "Réponse" to "Antwort"'):
+    with pytest.raises(
+        DataError, match=r"{path: fr\.csv, columns: {prompt: Demande, completion: Réponse}}"
+    ):
         load([german, french], columns=columns)
     with pytest.raises(DataError, match="none of the files"):
         load([usual, usual], columns=columns)

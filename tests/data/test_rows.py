@@ -102,9 +102,9 @@ def test_a_cell_may_be_longer_than_the_csv_modules_default_limit(load):
 
 def test_files_that_a_folder_leaves_out_are_listed(load):
     Path("d").mkdir()
-    for name in ("a.txt", "README.md", "b.pdf"):
+    for name in ("a.txt", "README.md", "b.png"):
         Path("d", name).write_text("some words")
-    assert load("d").notes == ("skipped, not being data: d/README.md, d/b.pdf",)
+    assert load("d").notes == ("skipped, not being data: d/README.md, d/b.png",)
 
 
 def test_spaces_after_commas_are_layout_though_the_first_cell_is_quoted(load, shown):

@@ -53,7 +53,7 @@ def _converted(content: bytes, kind: str, encoding: str | None) -> str:
         "html": converters.HtmlConverter,
         "word": converters.DocxConverter,
     }[kind]
-    return converter().convert(io.BytesIO(content), StreamInfo(), **AS_TYPED).markdown
+    return str(converter().convert(io.BytesIO(content), StreamInfo(), **AS_TYPED).markdown)
 
 
 def _problem(error: Exception, content: bytes, name: str) -> str:
