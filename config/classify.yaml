@@ -10,12 +10,12 @@ eval_data: config/data/support/test.csv
 prompt_template: "Give the topic of this message to a shop.\n\n{prompt}"
 labels: auto
 
-global_batch_size: 16
+global_batch_size: 8
 num_epochs: 4
-learning_rate: 2e-3
+learning_rate: 1e-3
 warmup_steps: 4
 
-eval_steps: 17
+eval_steps: 33
 metric_for_best_model: macro_f1
 
 output_dir: runs/classify

@@ -15,12 +15,12 @@ max_length: 128
 prompt_template: "Give the topic of this message to a shop.\n\n{prompt}"
 labels: auto
 
-global_batch_size: 16
+global_batch_size: 8
 num_epochs: 2
 learning_rate: 1e-3
 warmup_steps: 4
 
-eval_steps: 9
+eval_steps: 18
 metric_for_best_model: macro_f1
 
 output_dir: runs/mixed

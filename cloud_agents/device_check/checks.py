@@ -124,6 +124,18 @@ def reinforcement(trials: Trials) -> Finding:
     return _learns(trials, "grpo", "reward", learning_rate=0.003, **settings)
 
 
+def classifier(trials: Trials) -> Finding:
+    """Have one agent and two learn labels and choose among them."""
+    labels = ["no", "not yet", "yes"]
+    rows = [{"text": "abc"[n % 3] * 9 + f" {n}", "label": labels[n % 3]} for n in range(96)]
+    settings: dict[str, Any] = {"data": trials.rows("labelled", rows), "labels": labels}
+    settings |= {"eval_fraction": 0.25, "max_steps": 80, "optimizer": "adamw"}
+    one, two = (trials.run(f"labels-{n}", n, learning_rate=0.003, **settings) for n in (1, 2))
+    same, accuracy = _same(two, one), one.summary["scores"]["accuracy"]
+    is_right = accuracy > 0.9 and one.summary["scores"] == two.summary["scores"]
+    return Finding(same.result if is_right else "FAIL", f"accuracy {accuracy:.2f}; {same.text}")
+
+
 def _learns(trials: Trials, objective: str, metric: str, **changes: Any) -> Finding:
     """Check that the metric rises, and that one agent and two give the same bits."""
     one, two = (trials.run(f"{objective}-{n}", n, objective=objective, **changes) for n in (1, 2))
@@ -273,6 +285,7 @@ CHECKS: dict[str, Callable[[Trials], Finding]] = {
     "fused-attention": fused_attention,
     "dpo": preferences,
     "grpo": reinforcement,
+    "labels": classifier,
     "out-of-memory": out_of_memory,
     **{name: partial(family, name) for name in FAMILIES},
     "speed-and-memory": partial(speed_and_memory, "timed"),

@@ -1,6 +1,7 @@
 """A classifier's labels: which they are, their tokens, and the rows that have none of them."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 from cloud_agents.config import Settings
 from cloud_agents.config.schema import MAX_LABELS
@@ -16,8 +17,8 @@ class Labels:
 
     def __init__(self, names: Sequence[str], encoder: Encoder, ends: Sequence[int]) -> None:
         self.names, self._by_tokens = frozenset(names), dict[tuple[int, ...], str]()
-        for name in names:
-            own = [*encoder.answer(name), ends[0]]
+        for space, name in product(("", " "), names):  # Rows may have one before their answer.
+            own = [*encoder.answer(space + name), ends[0]]
             tokens = tuple(own[: 1 + min(own.index(end) for end in ends if end in own)])
             if self._by_tokens.setdefault(tokens, name) != name:
                 raise ConfigError(f'labels: the tokenizer cannot tell "{name}" from the others')

@@ -20,6 +20,7 @@ from tests.support.samples import pretrained, save_model
 
 # One begins as another does, and one is markup.
 LABELS = ["<b>", "no", "not yet"]
+SPELLINGS = [*LABELS, *(f" {label}" for label in LABELS)]
 TEMPLATE = "Sort {prompt}:"
 
 
@@ -58,13 +59,13 @@ def chosen_by_a_plain_loop(folder, text):
     model, end = AutoModelForCausalLM.from_pretrained(folder), "<|im_end|>"
     turns = [{"role": "user", "content": TEMPLATE.format(prompt=text)}]
     tokens = tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
-    left, confidence = {label: tokenizer.encode(label + end) for label in LABELS}, 1.0
+    left, confidence = {text: tokenizer.encode(text + end) for text in SPELLINGS}, 1.0
     while all(left.values()):
         allowed = sorted({own[0] for own in left.values()})
         best = model(torch.tensor([tokens])).logits[0, -1, allowed].softmax(0).max(0)
         tokens, confidence = [*tokens, allowed[best.indices]], confidence * best.values.item()
         left = {label: own[1:] for label, own in left.items() if own[0] == tokens[-1]}
-    return *left, pytest.approx(confidence, abs=1e-3)
+    return next(iter(left)).strip(), pytest.approx(confidence, abs=1e-3)
 
 
 def test_every_answer_is_a_label_and_is_asked_as_in_training(trained, lab, command, monkeypatch):

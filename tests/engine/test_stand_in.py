@@ -56,6 +56,11 @@ RUNS = {
         TRAINS,
         0.02,
     ),
+    "labels": (
+        {"labels": "auto"},
+        TRAINS | {"generation"},
+        1e-4,
+    ),
     "dpo": ({"objective": "dpo", "data": "pairs.jsonl"}, TRAINS | {"reference"}, 1e-4),
     "grpo": (
         GRPO | {"data": "prompts.jsonl", "grpo": {"num_generations": 4, "beta": 0.1}},
