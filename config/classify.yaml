@@ -11,11 +11,11 @@ prompt_template: "Give the topic of this message to a shop.\n\n{prompt}"
 labels: auto
 
 global_batch_size: 8
-num_epochs: 4
+num_epochs: 3
 learning_rate: 1e-3
 warmup_steps: 4
 
-eval_steps: 33
+eval_steps: 53
 metric_for_best_model: macro_f1
 
 output_dir: runs/classify

@@ -20,7 +20,7 @@ num_epochs: 2
 learning_rate: 1e-3
 warmup_steps: 4
 
-eval_steps: 18
+eval_steps: 27
 metric_for_best_model: macro_f1
 
 output_dir: runs/mixed

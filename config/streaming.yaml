@@ -1,7 +1,7 @@
 # A 32B model on a card of 12 GB: the layers that do not fit are streamed. It needs
 #   scripts/install nf4
 #   ./scripts/train --config config/streaming.yaml data=my-rows.jsonl --dry-run
-# It has not run on a GPU. docs/large-models.md has the computed memory, disk and speed.
+# docs/large-models.md has its memory, disk and speed, which are computed and not measured.
 model_id: unsloth/Qwen2.5-32B-Instruct-bnb-4bit  # Saved in NF4: 19 GB, where the original has 65.
 lora: {r: 16, alpha: 32}
 merge_adapter: false

@@ -17,13 +17,14 @@ from cloud_agents.system.libraries import quieten
 
 
 def check(wanted: str, only: list[str] | None, path: Path) -> int:
-    from cloud_agents.device_check.checks import CHECKS, Finding
+    from cloud_agents.device_check.checks import CHECKS, ON_REQUEST, Finding
     from cloud_agents.device_check.trials import Trials
     from cloud_agents.engine import devices
     from cloud_agents.jobs import PROTOCOL
 
-    if unknown := set(only or ()) - CHECKS.keys():
-        raise CloudAgentsError(f"there is no check {min(unknown)}. Choose from {', '.join(CHECKS)}")
+    known = CHECKS | ON_REQUEST
+    if unknown := set(only or ()) - known.keys():
+        raise CloudAgentsError(f"there is no check {min(unknown)}. Choose from {', '.join(known)}")
     device = devices.choose_device(wanted)
     _require_ours(path)
     report: dict[str, Any] = {
@@ -42,7 +43,7 @@ def check(wanted: str, only: list[str] | None, path: Path) -> int:
         trials = Trials(Path(folder), device)
         for name in only or CHECKS:
             try:
-                finding = CHECKS[name](trials)
+                finding = known[name](trials)
             except Exception as error:  # One fault must not hide the other rows.
                 finding = Finding("FAIL", _cause(error))
             print(f"| {name} | {finding.result} | {finding.text} |", flush=True)

@@ -31,6 +31,8 @@ from cloud_agents.transport.staging import is_discrete
 BUDGETS = {"fp32": 1e-3, "bf16": 0.1, "fp16": 0.02}
 BILLION = {"num_hidden_layers": 16, "hidden_size": 2048, "intermediate_size": 8192}
 BILLION |= {"vocab_size": 128_256, "num_attention_heads": 32, "num_key_value_heads": 8}
+EIGHT_BILLION = BILLION | {"num_hidden_layers": 32, "hidden_size": 4096, "intermediate_size": 14336}
+EIGHT_BILLION |= {"tie_word_embeddings": False}
 TIMED_STEPS = 8
 STREAMED = Placement(is_checkpointed=True, kept=0, tokens=512)
 
@@ -164,10 +166,12 @@ def out_of_memory(trials: Trials) -> Finding:
     return _near_a_plain_loop(trials, trial)
 
 
-def speed_and_memory(name: str, trials: Trials, **changes: Any) -> Finding:
-    """Train LoRA on steps of 8 rows with one agent. On a GPU the model has 1B weights."""
+def speed_and_memory(
+    name: str, trials: Trials, sizes: dict[str, Any] = BILLION, **changes: Any
+) -> Finding:
+    """Train LoRA on steps of 8 rows with one agent. On a CPU the model is tiny."""
     device = trials.device
-    sizes, length = (SMALL, 128) if device.type == "cpu" else (BILLION, 512)
+    sizes, length = (SMALL, 128) if device.type == "cpu" else (sizes, 512)
     precision = _own_precision(trials, trials.calm)
     settings = {
         "model_id": trials.model("timed", sizes, devices.DTYPES[precision]),
@@ -290,5 +294,12 @@ CHECKS: dict[str, Callable[[Trials], Finding]] = {
     **{name: partial(family, name) for name in FAMILIES},
     "speed-and-memory": partial(speed_and_memory, "timed"),
     "whole-batch-speed": partial(speed_and_memory, "whole", batch_size=8, global_batch_size=8),
+    "speed-in-3-gb": partial(speed_and_memory, "budget", agent_memory_gb=3),
     "streaming-speed": streaming_speed,
+}
+# These take minutes, and 22 GB of disk.
+_in_nf4 = partial(speed_and_memory, sizes=EIGHT_BILLION, quantization="nf4")
+ON_REQUEST: dict[str, Callable[[Trials], Finding]] = {
+    "8b": partial(_in_nf4, "8b"),
+    "8b-in-5-gb": partial(_in_nf4, "8b-budget", agent_memory_gb=5),
 }

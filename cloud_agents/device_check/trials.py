@@ -143,7 +143,8 @@ class Trials:
         """Give the run an agent in a process of its own, which is killed when the block ends."""
         command = [sys.executable, "-m", "cloud_agents.cli", "agent", "--threads", "1"]
         place = ["--device", str(self.device), f"output_dir={trial.config.output_dir}"]
-        with subprocess.Popen([*command, *place, "couchdb_url=null"]) as process:
+        own = ["couchdb_url=null", f"agent_memory_gb={trial.config.agent_memory_gb}"]
+        with subprocess.Popen([*command, *place, *own]) as process:
             try:
                 yield
             finally:

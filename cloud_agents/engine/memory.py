@@ -28,7 +28,7 @@ from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
 
 # On the host this is Python with its libraries, and on a GPU its context and workspaces.
-BARE = {"cpu": 450e6, "gpu": 700e6}
+BARE = {"cpu": 450e6, "gpu": 900e6}
 # An allocator takes so many times the bytes of a pass's tensors, with the holes between them.
 HOLES = 1.2
 # On a CPU each token copies the cache, and a copy is too large for the hole that the last one left.
