@@ -8,6 +8,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from difflib import get_close_matches
 from pathlib import Path
 from types import FrameType
 from typing import Any, Literal, overload
@@ -93,7 +94,7 @@ def evaluate(
 
 
 @overload
-def generate(prompts: str, **settings: Any) -> str: ...
+def generate(prompts: str | Mapping[str, Any], **settings: Any) -> str: ...
 
 
 @overload
@@ -101,13 +102,13 @@ def generate(prompts: list[Prompt], **settings: Any) -> list[str]: ...
 
 
 def generate(
-    prompts: str | list[Prompt],
+    prompts: str | Mapping[str, Any] | list[Prompt],
     *,
     config: ConfigSource = None,
     checkpoint: str | int = "last",
     **settings: Any,
 ) -> str | list[str]:
-    """Return the greedy answer to a text, or to each of a list of texts, rows or conversations."""
+    """Return the greedy answer to a text or a row, or to each of a list of those or of chats."""
     given = _settings(config, settings)
 
     from cloud_agents.engine.devices import choose_device, keeping_torch_state
@@ -116,10 +117,10 @@ def generate(
 
     with explaining_the_system(), keeping_torch_state(device := choose_device(given.agent_device)):
         generator = Generator(open_model(given, str(checkpoint)), device)
-        each: list[Prompt] = [prompts] if isinstance(prompts, str) else prompts
+        each: list[Prompt] = [prompts] if isinstance(prompts, str | Mapping) else prompts
         questions = [generator.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
         answers = list(generator.answers([question.tokens for question in questions]))
-    return answers[0] if isinstance(prompts, str) else answers
+    return answers[0] if isinstance(prompts, str | Mapping) else answers
 
 
 def export(
@@ -168,9 +169,9 @@ def _named(functions: dict[str, Function], **given: Scores | None) -> dict[str, 
 
 def _as_files(data: Data, root: Path) -> list[Any]:
     """Return the sources. Rows become a file in `root`, which is named by its content."""
-    if isinstance(data, str | Path):
-        return [str(data)]
-    if isinstance(data, list | tuple) and data and all(map(_is_source, data)):
+    if isinstance(data, str | Path | Mapping):
+        return [data]
+    if isinstance(data, list | tuple) and data and _is_source(data[0]):
         return list(data)
     digest, folder = hashlib.sha256(), root / ROWS
     with explaining_the_system():
@@ -189,7 +190,8 @@ def _is_source(entry: object) -> bool:
     """Tell a source from a row, which may have a column called `path` too."""
     if not isinstance(entry, Mapping):
         return isinstance(entry, str | Path)
-    return "path" in entry and entry.keys() <= DataSource.model_fields.keys()
+    known = list(DataSource.model_fields)  # One that is misspelt is refused later, by its name.
+    return "path" in entry and all(get_close_matches(str(key), known, 1, 0.75) for key in entry)
 
 
 def _line(row: object, number: int) -> bytes:

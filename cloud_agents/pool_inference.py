@@ -16,6 +16,7 @@ from cloud_agents.errors import DeposedError
 from cloud_agents.inference.batches import PLAIN, Backend, Batches, Compute
 from cloud_agents.inference.opening import Opened
 from cloud_agents.jobs import Params, Run
+from cloud_agents.launch.running import announced
 from cloud_agents.launch.services import Services
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.pool.standing import standing_pool
@@ -47,7 +48,7 @@ def on_the_pool(given: Settings) -> Backend:
             config = config.model_copy(update={"pool": True, "output_dir": folder})
         elif not (config.output_dir / IDENTITY).exists():  # A run's own has its invited machines.
             config = config.model_copy(update={"output_dir": folder})
-        with closing(Services(config)) as services:
+        with announced(folder), closing(Services(config)) as services:
             services.launch()
             halt, pool = Halt(services.halt), services.pool
             kind, store = RetryPolicy(Clock(), halt).call(choose_store, pool, config.tensor_store)

@@ -11,7 +11,7 @@ from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.folder import FAILURE, SUMMARY
 from cloud_agents.checkpoints.journal import METRICS, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
-from cloud_agents.config.criterion import Criterion
+from cloud_agents.config.criterion import LOSS, Criterion
 from cloud_agents.errors import CloudAgentsError
 from cloud_agents.scores.intervals import Interval
 from cloud_agents.system.files import IDENTITY, listing
@@ -66,9 +66,11 @@ class Ranking:
                 "evaluated by the same objective, loss and rewards"
             )
         elif any(not run.rows & known[0].rows for run in known):
-            self.warning = NOT_COMPARABLE.format("evaluated on the same rows")
+            self.warning = NOT_COMPARABLE.format("evaluated on the same rows and tokens")
+            self.warning += " runs --evaluate FILE compares them."
         elif len(criteria) > 1:
-            self.warning = NOT_COMPARABLE.format("given the same metric_for_best_model")
+            self.warning = NOT_COMPARABLE.format("given the same metric")
+            self.warning += " Choose one: metric_for_best_model=NAME."
         ranked = sorted(runs, key=lambda run: self.criterion.merit(*run.at_its_best), reverse=True)
         self.runs = list(runs) if self.warning else ranked
         valued = (r for r in ranked if r.rows and self.criterion.value(*r.at_its_best) is not None)
@@ -104,7 +106,9 @@ def read_run(root: Path, *, is_running: bool = False) -> RunRecord:
             state, run.criterion = checkpoint.state, config.criterion
             run.best_step, run.best_eval_loss = state.best_step, state.best_eval_loss
             run.best_scores = state.best_scores
-            run.rows = set(filter(None, hashes))
+            # A score, unlike a loss, can be compared between templates and tokenizers.
+            asked = fingerprint.questions_sha256 if run.criterion.metric != LOSS else None
+            run.rows = set(filter(None, [*hashes, asked]))
             run.measure = json.dumps([config.objective, loss], sort_keys=True)
     return run
 

@@ -60,6 +60,7 @@ class RunFingerprint(BaseModel):
     source: ModelSource = Field(validation_alias="origin", serialization_alias="origin")
     rewards: dict[str, str] = {}
     held_out_sha256: str | None = None
+    questions_sha256: str | None = None
     reading: int = 1
     newly_read: Mapping[str, int] = Field(default_factory=dict, exclude=True)
     has_fixed_jobs: bool = Field(default=False, exclude=True)

@@ -24,6 +24,7 @@ def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
     opened, limit = open_model(config, arguments.checkpoint), answer_limit(arguments, config)
     generator = Generator(opened, device_of(arguments, config), limit)
+    generator.filled("", "a line")  # A template that no line can fill is refused at once.
     turns: list[Turn] = []
     for line in _lines():
         if line == ANEW:

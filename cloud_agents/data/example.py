@@ -1,5 +1,7 @@
 """What the data becomes: sequences of tokens, each marked as counted in the loss or not."""
 
+import hashlib
+import json
 from bisect import bisect_right
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -72,6 +74,12 @@ class Mix:
 def questions_in(rows: Examples) -> Iterator[Question]:
     questions = map(rows.question, range(len(rows)))
     return (question for question in questions if question and question.tokens)
+
+
+def questions_sha256(rows: Examples) -> str | None:
+    """Hash the questions as the files have them, whatever their template and tokens."""
+    asked = [[question.shown, question.reference] for question in questions_in(rows)]
+    return hashlib.sha256(json.dumps(asked).encode()).hexdigest() if asked else None
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ _PAPERWORK = ("readme", "license", "licence")
 def find_inputs(key: str, name: str, notes: list[str], *, with_documents: bool) -> list[Input]:
     """Return, in order, what a source of the setting `key` names. `notes` gets what is left out.
 
-    A folder's documents are left out where the objective needs rows.
+    Without `with_documents`, those that lie beside other files are left out.
     """
     try:
         return _resolve(key, name, notes, with_documents)
@@ -38,10 +38,18 @@ def _resolve(key: str, name: str, notes: list[str], with_documents: bool) -> lis
     matches = [path] if path.is_dir() else _matches(name)
     if not matches:
         raise _missing(key, path)
-    found: list[Input] = [f for match in matches for f in _files_at(match, notes, with_documents)]
-    if not found:
+    files = [file for match in matches for file in _files_at(match, notes)]
+    rows = [file for file in files if file.format not in DOCUMENTS]
+    if (
+        rows
+        and not with_documents
+        and (skipped := [f.name for f in files if f.format in DOCUMENTS])
+    ):
+        notes.append(f"skipped, since this objective needs rows: {', '.join(skipped)}")
+        files = rows
+    if not files:
         raise ConfigError(f"{key}: {name} holds no data files. {_FORMATS}")
-    return found
+    return list(files)
 
 
 def _matches(pattern: str) -> list[Path]:
@@ -50,15 +58,14 @@ def _matches(pattern: str) -> list[Path]:
     return [path for path in paths if not ("**" in pattern and path.is_dir())]
 
 
-def _files_at(path: Path, notes: list[str], with_documents: bool) -> list[DataFile]:
+def _files_at(path: Path, notes: list[str]) -> list[DataFile]:
     candidates = sorted(path.rglob("*")) if path.is_dir() else [path]
     files, skipped = [], []
     for candidate in candidates:
         if not candidate.is_file() or _is_hidden(candidate.relative_to(path).parts or [path.name]):
             continue
         file_format = format_of(candidate)
-        is_wanted = with_documents or file_format not in DOCUMENTS
-        if file_format and is_wanted and candidate.stem.lower() not in _PAPERWORK:
+        if file_format and candidate.stem.lower() not in _PAPERWORK:
             files.append(DataFile(candidate, file_format))
         else:
             skipped.append(str(candidate))

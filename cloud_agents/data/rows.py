@@ -51,12 +51,13 @@ def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> It
         is_whole = own.is_header(names) and not own.lacks_what_others_have(names, usual)
         shape = own.recognise(names if is_whole else usual, reading.name)
         if own is not shapes:
-            reading.notes.remark(f"read by its own columns, {', '.join(shape.values())}")
+            lost = ", and without prompt_template" if shapes.template and not own.template else ""
+            reading.notes.remark(f"read by its own columns, {', '.join(shape.values())}{lost}")
         return shape, own
 
     for record in chain(head, records):
         shape, own = shape_of(tuple(record.cells))
-        row = Row(record, shape, shapes if own is shapes else None, reading)
+        row = Row(record, shape, own, own is shapes, reading)
         for part in (part for part in shapes.given if row.is_named and part not in seen):
             column, dot, _ = row.shape[part].partition(".")
             if dot and row.shape[part] not in row.cells and row.cell(part) is None:
@@ -87,11 +88,11 @@ class Row:
     """
 
     def __init__(
-        self, record: Record, shape: Shape, named: Shapes | None, reading: Reading
+        self, record: Record, shape: Shape, shapes: Shapes, is_named: bool, reading: Reading
     ) -> None:
         self.place, self.cells = record
-        self.shape, self.is_named, self._reading = shape, named is not None, reading
-        self._template, self._slots = (named.template, named.slots) if named else (None, {})
+        self.shape, self.is_named, self._reading = shape, is_named, reading
+        self._template, self._slots = shapes.template, shapes.slots
         self.filling: dict[str, str] = {}
         self.notes = RowNotes(reading.notes, self.place)
         self._label = truth_of(self.cell("label"))

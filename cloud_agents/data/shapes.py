@@ -80,6 +80,7 @@ _VERL = "reward_model.ground_truth"
 # Beside `text`, one of these is most likely what the model should answer.
 _CLASSES = ("label", "labels", "label text", "category", "class", "intent", "sentiment")
 _OUTPUTS = (*_ANSWERS, *_CLASSES, "target", "summary", "translation")
+_NO_TEMPLATE = {"prompt_template": None}
 _OPTIONAL = {"context", "reference"}
 
 
@@ -88,6 +89,7 @@ class Shapes:
 
     `slots` has the part of a row for each name in the `template`.
     If it `has_several` files, one that lacks the named columns may have a known shape: `usual`.
+    That keeps the template, unless the file cannot fill it.
     """
 
     def __init__(self, config: Settings, *, has_several: bool = False) -> None:
@@ -96,9 +98,10 @@ class Shapes:
         self.slots = _slots(self.template) if self.template else {}
         # A slot takes the column of its name, but {prompt} takes the row's prompt.
         self._in_slots = {part: name for name, part in self.slots.items() if name != part}
+        unnamed = config.model_copy(update={"columns": Columns()} if given else _NO_TEMPLATE)
+        is_named = has_several and (given or self.template)
+        self.usual = Shapes(unnamed, has_several=True) if is_named else None
         given |= self._in_slots
-        unnamed = config.model_copy(update={"columns": Columns(), "prompt_template": None})
-        self.usual = Shapes(unnamed) if has_several and (given or self.template) else None
         self._example = example = config.objective_settings.example
         self._answers = _OUTPUTS if config.labels else _ANSWERS
         self._optional = {p: name for p, name in given.items() if p in _OPTIONAL or p[0] == "{"}
@@ -129,8 +132,9 @@ class Shapes:
     def for_columns(self, names: Sequence[str]) -> "Shapes":
         """Return the shapes by which a row with these columns is read."""
         has_named = all(_find(name, names) for name in self._optional.values())
-        if self.usual and not (has_named and self._matches(names)) and self.usual._matches(names):
-            return self.usual
+        if self.usual and not (has_named and self._matches(names)):
+            own = self.usual.for_columns(names)
+            return own if own._matches(names) else self
         return self
 
     def lacks_what_others_have(self, names: Sequence[str], others: Sequence[str]) -> bool:

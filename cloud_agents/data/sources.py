@@ -13,7 +13,10 @@ from cloud_agents.data.cache import InputReport, Manifest
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.files import DOCUMENTS, DataFile
 from cloud_agents.data.inputs import Input, find_inputs
+from cloud_agents.data.notes import Notes
 from cloud_agents.data.packed import PackedWriter
+from cloud_agents.data.readers.record import Reading
+from cloud_agents.data.rows import read_rows
 from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.tokenising import Tokenising
 from cloud_agents.errors import ColumnsError, DataError
@@ -117,3 +120,14 @@ def require_named_columns(sources: Sequence[Source], reports: Sequence[InputRepo
             raise ColumnsError(
                 f"{where}{' and '.join(named)}, and none of the files has that. Check it."
             )
+
+
+def can_read(file: Input, config: Settings) -> bool:
+    """Say whether these settings find their columns in the file. Only its start is read."""
+    try:
+        reading = Reading(file.name, Notes(), (shapes := Shapes(config)).is_header, config.encoding)
+        if not isinstance(file, DataFile) or file.holds_rows(reading):
+            next(read_rows(file.records(reading), shapes, reading), None)
+    except DataError:
+        return False
+    return True

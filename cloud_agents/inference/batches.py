@@ -137,6 +137,8 @@ def inference(
             started = backend(opened._replace(source=source), run, folder)
             yield Inference(folder, lambda: stack.enter_context(started), on_progress)
         shutil.rmtree(folder)
+        with suppress(OSError):  # Windows keeps a file that is open.
+            folder.with_suffix(".lock").unlink()
 
 
 def idle_batches() -> Iterator[Path]:

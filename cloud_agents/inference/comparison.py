@@ -9,7 +9,8 @@ from cloud_agents.checkpoints.base import kept_adapter, kept_base
 from cloud_agents.checkpoints.runs import BASE, RunRecord
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Columns, Settings
-from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
+from cloud_agents.config.data_sources import DATA_KEYS
+from cloud_agents.config.schema import listed
 from cloud_agents.errors import ColumnsError, ConfigError, InputError
 from cloud_agents.inference.evaluation import Measured
 from cloud_agents.inference.opening import OF_THE_MODEL, UNTRAINED
@@ -20,7 +21,8 @@ from cloud_agents.scores.classification import MACRO_F1
 from cloud_agents.training.loading import require_named_code
 
 # A config that is given for all runs has these of only one.
-OF_ONE_RUN = {*OF_THE_MODEL, "data", "eval_data", "metric_for_best_model", "greater_is_better"}
+OF_ONE_RUN = {*OF_THE_MODEL, *DATA_KEYS, "prompt_template"}
+OF_ONE_RUN |= {"metric_for_best_model", "greater_is_better"}
 
 log = logging.getLogger(__name__)
 
@@ -47,18 +49,24 @@ def evaluate_runs(
     starts = {(repr(sources[r].base), sources[r].adapter): r for r in reversed(first)}
     columns: list[Columns] = []
 
+    errors: list[str] = []
+
+    def measured_by_any_columns(config: Settings, which: str) -> Measured:
+        try:
+            return measure(config, which)
+        except ColumnsError:  # A later stage may never have read a file like this one.
+            if not columns:
+                raise
+            return measure(config.model_copy(update={"columns": columns[0]}), which)
+
     def measured(record: RunRecord, root: Path, which: str) -> RunRecord:
         config = shared.model_copy(update={"output_dir": root})
         log.info("Evaluating %s.", f"the base of {root}" if record.state == BASE else root)
         try:
-            try:
-                found = measure(config, which)
-            except ColumnsError:  # A later stage may never have read a file like this one.
-                if not columns:
-                    raise
-                found = measure(config.model_copy(update={"columns": columns[0]}), which)
+            found = measured_by_any_columns(config, which)
         except InputError as error:
-            raise ConfigError(f"{root}: {error}") from None
+            errors.append(f"{root}: {error}")
+            return _blank(record)
         columns.append(found.config.columns)
         return replace(
             _blank(record),
@@ -74,10 +82,12 @@ def evaluate_runs(
         name = stored[root].config["model_id"] if sources[root].base else "untrained"
         record = RunRecord(Path(name), BASE, criterion=stored[root].settings().criterion)
         bases.append(measured(record, root, UNTRAINED))
-    return bases + [
-        measured(run, run.output_dir, which) if run.output_dir in stored else _blank(run)
-        for run in runs
-    ]
+    own = [measured(r, r.output_dir, which) if r.output_dir in stored else _blank(r) for r in runs]
+    if not columns:
+        raise ConfigError(errors[0])
+    for error in dict.fromkeys(errors):
+        log.warning("%s", error)
+    return bases + own
 
 
 def _shared(configs: Sequence[Settings], given: Settings) -> Settings:
@@ -95,11 +105,6 @@ def _shared(configs: Sequence[Settings], given: Settings) -> Settings:
     if own.get("labels") == "auto" and labels:
         del own["labels"]
     if not is_alike:  # Then the loss is the cross-entropy of the file's answers.
-        own = {
-            name: value
-            for name, value in own.items()
-            if name not in {"objective", "rewards", *OBJECTIVE_GROUPS}
-        }
         found["objective"] = "sft"
     return Settings().model_copy(update=found | own)
 

@@ -1,7 +1,8 @@
 """Measuring a run's model on rows."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 from cloud_agents.config import Columns, Settings
@@ -9,7 +10,8 @@ from cloud_agents.config.data_sources import Data
 from cloud_agents.data import Corpus, prepare
 from cloud_agents.errors import ConfigError
 from cloud_agents.inference.batches import Backend, OnProgress, inference
-from cloud_agents.inference.opening import Opened, open_model
+from cloud_agents.inference.opening import open_model
+from cloud_agents.inference.reading import Adaptation, read_all
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.labels import with_labels
 from cloud_agents.objectives.score_functions import Function
@@ -44,7 +46,7 @@ def measure(
     if data is None:
         corpus = prepare(config, tokenizer, vocab_size=source.vocab_size)
     else:
-        config, corpus = opened.read(data, list(_ways(opened)))
+        config, corpus = read_all(opened, data, _adaptations(config))
         if config.objective != opened.config.objective:
             log.info("These rows are no pairs, so eval_loss is their answers' cross-entropy.")
     if not len(corpus.held_out):
@@ -57,10 +59,13 @@ def measure(
     return Measured(opened.step, plan.corpus, config, found)
 
 
-def _ways(opened: Opened) -> Iterator[Settings]:
-    """Yield the ways to read a file. For a run on pairs, it may have just one answer in a row."""
-    yield from opened.readings()
-    for config in opened.readings() if opened.config.rows_together > 1 else ():
+def _adaptations(run: Settings) -> list[Adaptation]:
+    """Return how to read a file. For a run on pairs, it may have just one answer in a row."""
+
+    def single(config: Settings, keeps_columns: bool) -> Settings:
         named = config.columns.model_copy(update={"chosen": None, "rejected": None})
-        for columns in (named, Columns()):
-            yield config.model_copy(update={"objective": "sft", "columns": columns})
+        columns = named if keeps_columns else Columns()
+        return config.model_copy(update={"objective": "sft", "columns": columns})
+
+    singles = [partial(single, keeps_columns=each) for each in (True, False)]
+    return [lambda config: config, *(singles if run.rows_together > 1 else ())]

@@ -4,12 +4,13 @@ import hashlib
 import logging
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from cloud_agents.config import Columns
+from cloud_agents.config import Columns, Settings
 from cloud_agents.config.prompt_template import PromptTemplate
 from cloud_agents.config.schema import listed
 from cloud_agents.data import Encoder, Question
@@ -23,6 +24,7 @@ from cloud_agents.engine.generation import end_tokens
 from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.inference.batches import Backend, OnProgress, inference
 from cloud_agents.inference.opening import Opened
+from cloud_agents.inference.reading import read_all
 from cloud_agents.jobs import Workload
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
 from cloud_agents.objectives.labels import Labels
@@ -72,8 +74,8 @@ class Prompter:
         columns = self._template.columns if self._template else ["prompt"]
         if isinstance(prompt, str) and columns[1:]:
             raise ConfigError(
-                f"prompt_template has the columns {', '.join(columns)}, and {place} is one text. "
-                "Give rows with --file, or ask as you type with prompt_template=null."
+                f"one text cannot fill the columns of prompt_template: {', '.join(columns)}. Ask "
+                "as you type with prompt_template=null, or give a file of rows to generate --file."
             )
         cells = {columns[0]: prompt} if isinstance(prompt, str) else prompt
         for name in (name for name in columns if cell_at(cells, name) is None):
@@ -155,13 +157,14 @@ class Prompter:
             asked = [self.question(text, f"{file}, line {n}") for n, text in lines if text.strip()]
             return len(asked), asked.__getitem__
         whole = {"objective": "grpo", "max_length": self.context or LONGEST_PROMPT}
-        ways = [
-            config.model_copy(update=whole | {"columns": columns})
-            for with_own in (True, False)  # Prompts need not be under the training data's headings.
-            for config in self.opened.readings()
-            for columns in [Columns(**config.columns.model_dump(include=ASKED) if with_own else {})]
-        ]
-        _, corpus = self.opened.read(str(file), ways)
+
+        def as_prompts(parts: set[str], config: Settings) -> Settings:
+            columns = Columns(**config.columns.model_dump(include=parts))
+            return config.model_copy(update=whole | {"columns": columns})
+
+        # Prompts need not come under the training data's headings.
+        adaptations = [partial(as_prompts, parts) for parts in (ASKED, set())]
+        _, corpus = read_all(self.opened, str(file), adaptations)
         for note in corpus.notes:
             log.warning("%s", note)
 

@@ -1,9 +1,6 @@
-"""Opening a run's model with the settings that a user may change, and reading files as it did."""
+"""Opening a run's model, with the settings that a user may change."""
 
-import logging
 import os
-from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,9 +9,9 @@ from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.data_sources import DATA_KEYS, READ_BY, Data, DataSource, sources_in
 from cloud_agents.config.schema import OBJECTIVE_GROUPS
-from cloud_agents.data import Corpus, prepare
+from cloud_agents.data import prepare
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.errors import ColumnsError, ConfigError
+from cloud_agents.errors import ConfigError
 from cloud_agents.objectives.labels import with_labels
 from cloud_agents.system.files import ROWS
 from cloud_agents.tensor_ops import Flat
@@ -29,8 +26,6 @@ OPEN_TO_CHANGE = {
     *("max_length", "batch_size", "prompt_template", "labels"),
 }
 OF_THE_MODEL = ("model_id", "architecture", "tokenizer", "chat_template", "system_prompt")
-
-log = logging.getLogger(__name__)
 
 
 class Opened(NamedTuple):
@@ -57,27 +52,6 @@ class Opened(NamedTuple):
         if self.checkpoint:
             return Flat(self.source.layout).fill(self.checkpoint.weights)
         return self.source.initial_weights()
-
-    def readings(self) -> Iterator[Settings]:
-        """Yield the ways in which the run has read rows, the most particular first."""
-        config = self.config
-        sources = [each for key in DATA_KEYS for each in sources_in(getattr(config, key))]
-        own = [config.for_source(source) for source in sources if source.own]
-        for each in sorted([*own, config], key=lambda each: not each.prompt_template):
-            yield each.model_copy(update=self.overrides)
-
-    def read(self, data: Data, ways: Sequence[Settings]) -> tuple[Settings, Corpus]:
-        """Hold out all of these rows, as read by the first of the ways that fits their columns."""
-        refusals = []
-        for config in ways:
-            whole = config.model_copy(update={"data": data, "eval_data": None, "eval_fraction": 0})
-            try:
-                corpus = prepare(whole, self.tokenizer, vocab_size=self.source.vocab_size)
-            except ColumnsError as error:
-                refusals.append(error)
-            else:
-                return config, replace(corpus, held_out=corpus.train)
-        raise refusals[0]
 
 
 def open_model(given: Settings, which: str) -> Opened:

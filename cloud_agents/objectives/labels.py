@@ -44,8 +44,11 @@ def label_of(question: Question) -> str | None:
     return (question.reference or "").strip() or None
 
 
-def with_labels(config: Settings, rows: Examples) -> Settings:
-    """Return the settings with the rows' distinct answers in place of `labels: auto`."""
+def with_labels(config: Settings, rows: Examples, taught: Sequence[str] = ()) -> Settings:
+    """Return the settings with the rows' distinct answers in place of `labels: auto`.
+
+    If those are only some of what the model has been `taught`, it keeps all of that.
+    """
     if config.labels != "auto":
         return config
     names: set[str] = set()
@@ -53,6 +56,7 @@ def with_labels(config: Settings, rows: Examples) -> Settings:
         names.add(label)
         if len(names) > MAX_LABELS:
             break
+    names = set(taught) if names <= set(taught) else names
     if not 2 <= len(names) <= MAX_LABELS:
         found = f"over {MAX_LABELS:,}" if len(names) > 1 else len(names)
         raise ConfigError(

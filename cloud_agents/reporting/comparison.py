@@ -20,7 +20,7 @@ def page(comparison: Comparison) -> str:
     titles = {"eval_loss": "Evaluation loss", "loss": "Training loss", "reward": "Reward"}
     titles |= {f"eval_{name}": name for name in comparison.scores[:MAX_SCORES]}
     charts = (_chart(comparison, curves, key, title) for key, title in titles.items())
-    heads = "".join(f"<th>{escape(text)}" for text in comparison.heads())
+    heads = "".join(f"<th>{escape(text)}" for text in _ordered(comparison, comparison.heads()))
     rows = "".join(_row(comparison, number) for number in range(len(runs)))
     stress = "".join(
         f"body:has(.r{n}:hover) svg .r{n} {{ opacity: 1; stroke-width: 3 }}"
@@ -87,7 +87,13 @@ def _chart(comparison: Comparison, curves: list[dict[str, Curve]], key: str, tit
     return f"<section><h2>{escape(title)}</h2>{drawn}</section>"
 
 
+def _ordered(comparison: Comparison, cells: list[str]) -> list[str]:
+    """Put a test file's figures before the settings, of which stages differ in many."""
+    end = 1 + len(comparison.differing)
+    return [cells[0], *cells[end:], *cells[1:end]] if comparison.file else cells
+
+
 def _row(comparison: Comparison, number: int) -> str:
-    name, *cells = map(escape, comparison.cells(comparison.runs[number]))
+    name, *cells = map(escape, _ordered(comparison, comparison.cells(comparison.runs[number])))
     key = f'<span class="key"><svg viewBox="0 0 12 12">{swatch(_kind(number))}</svg></span>'
     return f'<tr class="run r{number}"><td>{key}{name}' + "".join(f"<td>{cell}" for cell in cells)

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from cloud_agents.checkpoints.runs import BASE, Ranking, RunRecord
 from cloud_agents.config.criterion import Criterion
@@ -70,7 +71,14 @@ class Comparison(Ranking):
         scores = [_score(run, name) for name in self.scores]
         figures = [*losses, *([best] if self._has_peaked else []), *scores]
         name = self.name_of(run) + (" (best)" if run is self.best else "")
-        return [name, *settings, run.state, f"{run.step:,}", *figures, duration(run.seconds)]
+        return [
+            name,
+            *settings,
+            run.state,
+            f"{run.step:,}",
+            *figures,
+            "" if run.state == BASE else duration(run.seconds),
+        ]
 
 
 def _score(run: RunRecord, name: str) -> str:
@@ -83,9 +91,16 @@ def _number(value: float | None, places: int = 4) -> str:
     return "" if value is None else f"{value:.{places}f}" if abs(value) < 1e4 else f"{value:.3g}"
 
 
+def _source(entry: str | dict[str, Any]) -> str:
+    own: dict[str, Any] = {"path": entry} if isinstance(entry, str) else entry
+    return Path(own["path"]).name + (f" x{own['weight']:g}" if "weight" in own else "")
+
+
 def _spelt(value: object) -> str:
     if isinstance(value, str):
         return value if len(value) <= LONGEST else f"…{value[-LONGEST:]}"
     if isinstance(value, float):
         return f"{value:g}"
+    if isinstance(value, list) and any(isinstance(each, dict) for each in value):
+        return _spelt(", ".join(map(_source, value)))
     return "none" if value is None else _spelt(json.dumps(value, ensure_ascii=False))

@@ -85,7 +85,7 @@ def ranges(bars: Sequence[Range]) -> str:
         parts.append(_text(x(tick), bottom + 16, f"{tick:.5g}", "middle"))
     for number, bar in enumerate(bars):
         y = RANGE_HEIGHT * number + RANGE_HEIGHT // 2
-        title = bar.title if len(bar.title) <= 30 else f"…{bar.title[-29:]}"
+        title = bar.title if len(bar.title) <= 26 else f"…{bar.title[-25:]}"
         parts.append(_text(RANGE_LEFT - 8, y + 4, title, "end"))
         parts.append(f'<path class="line {bar.kind}" d="M{x(bar.low)} {y}H{x(bar.high)}"/>')
         parts.append(f'<circle class="{bar.kind}" cx="{x(bar.value)}" cy="{y}" r="3"/>')

@@ -41,7 +41,9 @@ def _tracker(name: str, config: Settings, run_id: str) -> Iterator[None]:
     with own.open_log(own.root / f"{name}.log", anew=True) as errors:
         child = Child("cloud_agents.reporting.tracker_process", env=QUIET | os.environ, log=errors)
     run = {"id": run_id, "name": config.name, "root": str(config.output_dir.absolute())}
-    child.send({"tracker": name, **run, "settings": storable(config), "grace": LAST_SECONDS})
+    settings = storable(config)
+    del settings["labels"]  # With `auto`, they are text of the rows.
+    child.send({"tracker": name, **run, "settings": settings, "grace": LAST_SECONDS})
 
     def listen() -> None:
         for message in child.messages():

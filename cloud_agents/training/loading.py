@@ -12,6 +12,7 @@ from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.config.schema import OBJECTIVE_GROUPS, listed
 from cloud_agents.data import Corpus, Encoder, prepare
+from cloud_agents.data.example import questions_sha256
 from cloud_agents.data.tokenizer import adapt, template_of
 from cloud_agents.engine.generation import end_tokens
 from cloud_agents.engine.pretrained import locate_pretrained
@@ -25,7 +26,7 @@ from cloud_agents.scores.classification import ACCURACY, MACRO_F1
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.room import require_fit
 from cloud_agents.training.run_model import RunModel, tokenizer_of
-from cloud_agents.training.start import starting_point
+from cloud_agents.training.start import labels_taught, starting_point
 
 
 class LoadedRun(NamedTuple):
@@ -51,7 +52,8 @@ def load_run(
     scoring = load_scoring(config, functions)
     model = config, source, tokenizer = describe_model(config)
     corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, progress=progress)
-    model = model._replace(config=(config := with_labels(config, corpus.train)))
+    config = with_labels(config, corpus.train, labels_taught(source))
+    model = model._replace(config=config)
     require_exportable(config, source, tokenizer)
     if source.download_bytes and not dry:
         require_fit(config, source, plan_of(model, corpus, scoring).workload(source), alone=alone)
@@ -61,6 +63,7 @@ def load_run(
     require_metric(plan.objective())
     fingerprint = RunFingerprint.from_settings(config, source, corpus.sha256, plan.steps)
     fingerprint.newly_read, fingerprint.held_out_sha256 = corpus.newly_read, corpus.held_out_sha256
+    fingerprint.questions_sha256 = questions_sha256(corpus.held_out)
     fingerprint.rewards = {reward.name: reward.source for reward in scoring.rewards}
     fingerprint.has_fixed_jobs = plan.leaves.are_jobs
     return LoadedRun(plan, fingerprint, tokenizer)

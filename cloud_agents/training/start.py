@@ -1,6 +1,7 @@
 """Going on from another run: its checkpoint becomes the model, or the adapter, to start from."""
 
 import hashlib
+import json
 import logging
 from pathlib import Path
 
@@ -10,12 +11,14 @@ from cloud_agents.checkpoints.export import Export, export_dtype
 from cloud_agents.checkpoints.runs import Ranking, find_runs, read_run
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
+from cloud_agents.config.schema import listed
 from cloud_agents.engine.adapters import CONFIG
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.system.files import atomic_folder
 from cloud_agents.training.run_model import open_checkpoint
 
+LABELS = ".labels"
 TOKEN_SETTINGS = ("special_tokens", "chat_template")
 
 log = logging.getLogger(__name__)
@@ -30,6 +33,14 @@ def starting_point(config: Settings, began: ModelSource | None) -> Settings:
     changes = {} if model == name else {"model_id": model, "model_revision": None}
     tokenizer = config.tokenizer and own_copy(root, began, config.tokenizer)
     return config.model_copy(update=changes | {"tokenizer": tokenizer})
+
+
+def labels_taught(source: ModelSource) -> list[str]:
+    """Return the labels of the run that this one goes on from."""
+    folder = source.adapter or source.folder
+    return (
+        json.loads((folder / LABELS).read_bytes()) if folder and (folder / LABELS).exists() else []
+    )
 
 
 def _run_in(config: Settings) -> Path | None:
@@ -72,6 +83,7 @@ def _exported(run: Path, config: Settings) -> Path:
                     export.write_adapter(partial)
                 else:
                     export.write_model(partial, export_dtype(source.recipe, None))
+                (partial / LABELS).write_text(json.dumps(listed(stored.labels)), "utf-8")
     except OSError as error:
         raise DiskError(
             f"cannot write the model to go on from in {starts_folder()}: "

@@ -15,6 +15,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import cloud_agents
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import Settings
+from cloud_agents.errors import ConfigError
+from cloud_agents.inference.opening import open_model
+from cloud_agents.inference.reading import read_all
 from tests.support.lab import metrics
 from tests.support.samples import pretrained, save_model
 
@@ -148,6 +151,52 @@ def test_a_source_without_labels_is_trained_on_and_not_classified(lab):
     }
 
 
+def test_each_file_is_asked_with_the_template_of_the_source_that_it_is_like(lab):
+    write("other.csv", "text,label", range(60, 66))
+    Path("tests").mkdir()
+    write("tests/1.csv", "text,label", range(3))
+    write("tests/2.csv", "Satz,Art", range(3))
+    other = {"path": "other.csv", "prompt_template": "Translate {prompt}"}
+    lab.add_agent()
+    lab.train(data=[other, "a.csv", lab.settings["data"][1] | {"prompt_template": "Nun {Satz}"}])
+
+    def asked(data):
+        _, corpus = read_all(
+            open_model(Settings(output_dir=lab.output), "last"), data, [lambda c: c]
+        )
+        return [rows.question(0).prompt for rows in corpus.held_out.sources.values()]
+
+    assert asked(["a.csv", "other.csv"]) == ["Sort xxx0:", "Translate xxx60"]
+    assert asked("tests") == ["Sort xxx0:", "Nun xxx0"]
+
+
+def test_a_sweep_over_templates_has_a_best_run_and_each_keeps_its_own(lab, command, caplog):
+    lab.add_agent()
+    config = lab.command_line(metric_for_best_model="accuracy")
+    ended = command("sweep", *config, "prompt_template=A {prompt},B {prompt}", "output_dir=sweep")
+    assert "(best)" in ended.out
+    lab.train(output_dir="sweep/unevaluated", eval_fraction=0, max_steps=1)
+    words = ["runs", "sweep", "--evaluate", "test.csv", "--json", "--checkpoint", "best"]
+    plain, configured = (json.loads(command(*words, *more).out)["runs"] for more in ([], config))
+    losses = [{run["output_dir"]: run["eval_loss"] for run in each} for each in (plain, configured)]
+    assert losses[0] == losses[1]
+    assert (len(set(losses[0].values())), losses[0]["sweep/unevaluated"]) == (4, None)
+    assert "sweep/unevaluated: no checkpoint is the best" in caplog.text
+
+
+def test_a_program_gives_sources_and_rows_as_dicts(lab):
+    lab.add_agent()
+    settings = {name: value for name, value in lab.settings.items() if name != "data"}
+    with pytest.raises(ConfigError, match=r'the source a\.csv has no key "wieght"'):
+        cloud_agents.train(data=[{"path": "a.csv", "wieght": 2}], **settings)
+    settings["prompt_template"] = "{text} {more}"
+    rows = [{"path": "a.csv", "text": "a", "more": n, "label": LABELS[n % 2]} for n in range(8)]
+    cloud_agents.train(data=rows, **settings)
+    assert cloud_agents.generate({"text": "a", "more": 1}, output_dir=lab.output) in LABELS
+    with pytest.raises(ConfigError, match="one text cannot fill the columns of prompt_template"):
+        cloud_agents.generate("a", output_dir=lab.output)
+
+
 def test_a_dry_run_shows_each_source(lab, command):
     data = ["a.csv", lab.settings["data"][1] | {"weight": 2}]
     out = command("train", "--dry-run", *lab.command_line(data=data)).out
@@ -190,7 +239,7 @@ def test_the_best_step_and_patience_go_by_the_metric(settings, best, without_gai
 
 def test_a_sweep_its_best_run_and_dpo_from_it_stand_in_one_table(lab, command, caplog):
     caplog.set_level("INFO")
-    Path("pairs.csv").write_text("text,chosen,rejected\nxxx,<b>,no\nyyy,no,<b>\nzzz,not yet,no\n")
+    Path("pairs.csv").write_text("text,chosen,rejected\nxxx,<b>,no\nyyy,no,<b>\n")
     lab.add_agent()
     config = lab.command_line(metric_for_best_model="macro_f1", eval_steps=1)
     ended = command("sweep", *config, "learning_rate=1e-9,3e-3", "output_dir=runs/sweep")
@@ -205,6 +254,7 @@ def test_a_sweep_its_best_run_and_dpo_from_it_stand_in_one_table(lab, command, c
     going_on = ["model_id=runs/sweep", "model_revision=best", "objective=dpo", "data=pairs.csv"]
     ended = command("train", *config, *going_on, "eval_data=pairs.csv", "output_dir=runs/dpo")
     assert f"step {summaries[best]['best_step']} of {best}" in caplog.text, ended.err
+    assert "not yet" in Path("runs/dpo/model/README.md").read_text()  # No pair has this label.
     ended = command("runs", "runs", "--evaluate", "test.csv", "--checkpoint", "best", "--json")
     rows = {Path(row["output_dir"]).name: row for row in json.loads(ended.out)["runs"]}
     assert rows.keys() == {"base", "dpo", *(run.name for run in summaries)}, ended.err

@@ -116,4 +116,11 @@ def test_without_the_extra_a_document_names_the_command(load, folder, monkeypatc
 def test_an_objective_that_needs_rows_skips_a_folders_documents(load, folder):
     (folder / "pairs.csv").write_text("prompt,chosen,rejected\nq,a,b\n")
     write_pdf(folder / "about.pdf", TEXT)
-    assert load("docs", objective="dpo").notes == ("skipped, not being data: docs/about.pdf",)
+    assert load("docs", objective="dpo").notes == (
+        "skipped, since this objective needs rows: docs/about.pdf",
+    )
+    (folder / "pairs.csv").unlink()
+    with pytest.raises(
+        DataError, match=r"about\.pdf is one long text, and this objective needs rows"
+    ):
+        load("docs", objective="dpo")

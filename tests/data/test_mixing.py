@@ -37,6 +37,17 @@ def test_each_source_is_read_in_its_own_way_and_a_cells_braces_stay_text(mix, sh
     )
 
 
+def test_a_file_that_lacks_the_named_columns_keeps_the_template_if_it_can_fill_it(mix, shown):
+    Path("notes.jsonl").write_text('{"messages": [{"role": "assistant", "content": "Hi"}]}')
+    named = {"columns": {"prompt": "Frage", "completion": "Antwort"}}
+    corpus = mix("de.csv", "a.csv", "notes.jsonl", **named, prompt_template="Q: {prompt} ")
+    assert shown(corpus.train.sources["a.csv"])[0] == "Q: a0 [[x$]]"
+    assert (
+        "notes.jsonl: read by its own columns, messages, and without prompt_template"
+        in corpus.notes
+    )
+
+
 def test_a_template_gives_what_the_same_prompts_in_a_file_would(mix):
     Path("filled.csv").write_text("prompt,completion\n" + "".join(f"<a{n}>,x\n" for n in range(40)))
     assert mix("a.csv", prompt_template="<{prompt}>").sha256 == mix("filled.csv").sha256

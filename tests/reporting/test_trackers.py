@@ -50,6 +50,7 @@ def test_a_resumed_run_continues_its_run_in_each_tracker(lab):
     assert losses == lab.losses()
     assert (run.info.status, run.data.params["num_epochs"]) == ("FINISHED", "2")
     assert lab.settings["couchdb_password"] not in str(run.data.params)
+    assert "labels" not in run.data.params
     first, second = sorted(lab.output.glob("wandb/offline-*/*.wandb"))
     assert first.name == second.name
     assert in_wandb(first) + in_wandb(second) == lab.losses()
