@@ -2,12 +2,19 @@
 
 from typing import Annotated, Any
 
-from pydantic import AfterValidator, Field, SerializerFunctionWrapHandler, model_serializer
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    SerializerFunctionWrapHandler,
+    model_serializer,
+)
 
 from cloud_agents.config.groups import Group
 from cloud_agents.config.prompt_template import require_a_column
 
 Text = Annotated[str, Field(min_length=1)]
+NoTruthValue = BeforeValidator(lambda value: str(value) if isinstance(value, bool) else value)
 Template = Annotated[str, AfterValidator(require_a_column)]
 DATA_KEYS = ("data", "eval_data")
 READ_BY = ("columns", "prompt_template", "system_prompt")
@@ -31,7 +38,7 @@ class DataSource(Group):
     columns: Columns = Columns()
     prompt_template: Template | None = None
     system_prompt: Text = ""
-    weight: Annotated[float, Field(gt=0, le=1000, strict=True)] = 1.0
+    weight: Annotated[float, Field(gt=0, le=1000), NoTruthValue] = 1.0
 
     @property
     def own(self) -> dict[str, Any]:

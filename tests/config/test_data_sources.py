@@ -38,7 +38,9 @@ def test_a_source_has_the_runs_settings_where_it_gives_none():
 
 
 def test_one_source_needs_no_list_and_a_typed_template_no_quotes():
-    config = load_settings(None, ["data={path: a.csv, weight: 2}", "prompt_template={q}, or not?"])
+    config = load_settings(
+        None, ["data={path: a.csv, weight: '2'}", "prompt_template={q}, or not?"]
+    )
     assert (sources_in(config.data)[0].weight, config.prompt_template) == (2, "{q}, or not?")
 
 
