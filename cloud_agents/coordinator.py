@@ -103,7 +103,7 @@ class Coordinator:
         from cloud_agents.reporting.reports import reports
         from cloud_agents.reporting.trackers import require_trackers, tracking
         from cloud_agents.training.agent_monitor import Launch
-        from cloud_agents.training.leader import TrainingRun, train
+        from cloud_agents.training.leader import TrainingRun, lead_run
         from cloud_agents.training.loading import load_run
         from cloud_agents.training.preflight import preflight
 
@@ -150,7 +150,7 @@ class Coordinator:
         if not self._services:  # The next in the queue need not wait for our trackers.
             stack.callback(services.release)
         try:
-            return train(run, services.lease, claim, halt, alone=alone)
+            return lead_run(run, services.lease, claim, halt, alone=alone)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
                 note_failure(root, error)

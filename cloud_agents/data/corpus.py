@@ -57,12 +57,8 @@ def prepare(
     start = f"{entries[0].manifest.sha256} {len(Mix(train))}"
     for number, source in enumerate(groups[0]):
         if source.weight != 1 and len(rows := train[source.name]):
-            train[source.name] = own = Weighted(
-                rows, source.weight, together, [config.seed, number]
-            )
-            start += (
-                f" {number} {own.copies} {hashlib.sha256(own.part.astype('<i8').data).hexdigest()}"
-            )
+            weighted = Weighted(rows, source.weight, together, seed=[config.seed, number])
+            train[source.name], start = weighted, f"{start} {number} {weighted.fingerprint}"
     held_out = _without_copies(held_out, entries, together, notes)
     evaluated = Mix({name: rows for name, rows in held_out.items() if len(rows)})
     return Corpus(

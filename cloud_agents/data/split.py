@@ -46,12 +46,13 @@ class Weighted:
 
     def __init__(self, rows: Examples, weight: float, together: int, seed: Sequence[int]) -> None:
         total = len(rows) // together
-        self.rows, (self.copies, rest) = rows, divmod(max(1, round(weight * total)), total)
+        self.rows, (self._copies, rest) = rows, divmod(max(1, round(weight * total)), total)
         chosen = np.sort(np.random.RandomState(seed).permutation(total)[:rest])
-        self.part = (together * chosen[:, None] + np.arange(together)).ravel()
+        self._part = (together * chosen[:, None] + np.arange(together)).ravel().astype("<i8")
+        self.fingerprint = f"{self._copies} {hashlib.sha256(self._part.data).hexdigest()}"
 
     def __len__(self) -> int:
-        return self.copies * len(self.rows) + len(self.part)
+        return self._copies * len(self.rows) + len(self._part)
 
     def __getitem__(self, index: int, /) -> Example:
         return self.rows[self._among_all(index)]
@@ -61,7 +62,7 @@ class Weighted:
 
     def _among_all(self, index: int) -> int:
         copy, within = divmod(range(len(self))[index], len(self.rows))
-        return within if copy < self.copies else int(self.part[within])
+        return within if copy < self._copies else int(self._part[within])
 
 
 class Span(NamedTuple):

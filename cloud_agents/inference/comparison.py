@@ -48,7 +48,6 @@ def evaluate_runs(
     first = [r for r in stored if not (kept_base(r) or kept_adapter(r, sources[r]))] or list(stored)
     starts = {(repr(sources[r].base), sources[r].adapter): r for r in reversed(first)}
     columns: list[Columns] = []
-
     errors: list[str] = []
 
     def measured_by_any_columns(config: Settings, which: str) -> Measured:

@@ -43,7 +43,7 @@ class _FinishedError(Exception):
     """Another coordinator has finished the run. The argument is its summary."""
 
 
-def train(run: TrainingRun, lease: Lease, claim: Leader, halt: Halt, *, alone: bool) -> Summary:
+def lead_run(run: TrainingRun, lease: Lease, claim: Leader, halt: Halt, *, alone: bool) -> Summary:
     """Lead the pool until the run is over, and leave the lease for the caller to release."""
     plan, source, root = run.plan, run.fingerprint.source, run.plan.config.output_dir
     document = run_document(plan.config, source, plan.workload(source), plan.steps)

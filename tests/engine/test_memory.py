@@ -135,7 +135,7 @@ def test_the_cache_of_all_answers_to_a_pass_of_prompts_is_counted(card):
 
 
 def test_a_cache_that_does_not_fit_is_told_shorter_answers(card):
-    card(0.9)
+    card(1.13)
     small = {"batch_size": 1, "gradient_checkpointing": True, "quantization": "nf4"}
     run = described("llama", {"head_dim": 256}, **GRPO | small, max_new_tokens=2000)
     assert "With max_new_tokens=" in fit(*run, None, 24, CUDA).text

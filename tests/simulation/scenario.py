@@ -28,6 +28,7 @@ from cloud_agents.leadership.lease import Lease
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.system.clock import Halt
+from cloud_agents.training.leader import lead_run
 from cloud_agents.training.results import ResultReader
 from cloud_agents.transport.objects import ObjectChunks
 from cloud_agents.transport.store_folder import create_store
@@ -143,7 +144,7 @@ class Scenario:
         def train():
             run = training_run(self.config, store)
             lease = Lease(pool, process)
-            summary = train(run, lease, CLAIM, Halt(), alone=False)
+            summary = lead_run(run, lease, CLAIM, Halt(), alone=False)
             lease.release()
             self.summaries.append(summary)
             process.dead = True
