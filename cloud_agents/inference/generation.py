@@ -90,10 +90,10 @@ class Prompter:
         try:
             if isinstance(prompt, str):
                 prompt.encode()
-            if isinstance(prompt, list):
-                turns = conversation_in(prompt, RowNotes(Notes(), Place(1)))
-            else:
+            if isinstance(prompt, str | Mapping):
                 turns = [Turn(USER, self.filled(prompt, place))]
+            else:
+                turns = conversation_in(prompt, RowNotes(Notes(), Place(1)))
             tokens = self.encoder.prompt(Conversation(turns))
         except UnicodeEncodeError:
             raise DataError(f"{place} is not UTF-8. Check the terminal's encoding.") from None

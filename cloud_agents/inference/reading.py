@@ -20,7 +20,7 @@ def read_all(
 ) -> tuple[Settings, Corpus]:
     """Hold out all these rows, under the first adaptation that finds the columns of each file."""
     entries = [
-        (entry, find_inputs("eval_data", entry.path, [], with_documents=True))
+        (entry, find_inputs("data", entry.path, [], with_documents=True))
         for entry in sources_in(data)
     ]
 

@@ -6,6 +6,7 @@ import re
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 import torch
 import yaml
@@ -15,7 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import cloud_agents
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import Settings
-from cloud_agents.errors import ConfigError
+from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.inference.opening import open_model
 from cloud_agents.inference.reading import read_all
 from tests.support.lab import metrics
@@ -168,6 +169,19 @@ def test_each_file_is_asked_with_the_template_of_the_source_that_it_is_like(lab)
 
     assert asked(["a.csv", "other.csv"]) == ["Sort xxx0:", "Translate xxx60"]
     assert asked("tests") == ["Sort xxx0:", "Nun xxx0"]
+
+
+def test_a_data_set_with_only_a_train_split_is_evaluated_like_its_file(trained, lab, command):
+    datasets.DatasetDict(train=datasets.Dataset.from_csv("test.csv")).save_to_disk("set")
+    run = f"output_dir={lab.output}"
+    of_set, of_file = (command("evaluate", name, run).out for name in ("set", "test.csv"))
+    assert "macro" in of_file.lower()
+    assert of_set == of_file
+
+
+def test_a_prompt_that_is_no_text_row_or_conversation_is_refused(trained, lab):
+    with pytest.raises(DataError, match=r"prompt 2: .*message"):
+        cloud_agents.generate(["xxx", 42], output_dir=lab.output)
 
 
 def test_a_sweep_over_templates_has_a_best_run_and_each_keeps_its_own(lab, command, caplog):
