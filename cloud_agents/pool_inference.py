@@ -13,7 +13,7 @@ from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.coordinator import claim_of, with_agent_threads
 from cloud_agents.errors import DeposedError
-from cloud_agents.inference.batches import PLAIN, Backend, Batches, Compute
+from cloud_agents.inference.batches import PLAIN, Backend, BatchQueue, Compute
 from cloud_agents.inference.opening import Opened
 from cloud_agents.jobs import Params, Run
 from cloud_agents.launch.running import announced
@@ -57,7 +57,7 @@ def on_the_pool(given: Settings) -> Backend:
             work = Work(run, folder, store, launch, partial(last_term, folder))
             claim = claim_of(config, folder.name[:8], pool.connection, kind)
 
-            def compute(batches: Batches) -> None:
+            def compute(batches: BatchQueue) -> None:
                 term = partial(_compute, config, opened, work, batches)
                 lead(work, term, services.lease, claim, halt, alone=services.external is None)
 
@@ -66,7 +66,7 @@ def on_the_pool(given: Settings) -> Backend:
     return backend
 
 
-def _compute(config: Settings, opened: Opened, work: Work, batches: Batches, term: Term) -> None:
+def _compute(config: Settings, opened: Opened, work: Work, batches: BatchQueue, term: Term) -> None:
     """Have the agents do the batches that are left, for as long as this term lasts."""
     client, source = term.client, opened.source
     config = config.model_copy(update=PLAIN)

@@ -66,9 +66,10 @@ def device_of(arguments: Namespace, config: Settings) -> "torch.device":
 
 def backend_of(arguments: Namespace, config: Settings) -> "Backend":
     from cloud_agents.inference.batches import on_device
-    from cloud_agents.pool_inference import on_the_pool
 
     if arguments.pool:
+        from cloud_agents.pool_inference import on_the_pool
+
         return on_the_pool(
             config.model_copy(update={"agent_device": _device_name(arguments, config)})
         )

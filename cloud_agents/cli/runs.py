@@ -12,6 +12,7 @@ from pathlib import Path
 from cloud_agents.checkpoints.runs import RunRecord, find_runs, read_run
 from cloud_agents.cli.arguments import backend_of, paths_among, settings_of
 from cloud_agents.config import Settings
+from cloud_agents.config.criterion import CRITERION_KEYS
 from cloud_agents.errors import ConfigError
 from cloud_agents.launch.running import running
 from cloud_agents.reporting.comparison import page
@@ -43,7 +44,7 @@ def run(arguments: Namespace) -> None:
         runs = _evaluated(runs, arguments, config)
     elif arguments.pool or arguments.checkpoint != "last":
         raise ConfigError("--pool and --checkpoint are for --evaluate FILE")
-    is_given = config.model_fields_set & {"metric_for_best_model", "greater_is_better"}
+    is_given = config.model_fields_set & CRITERION_KEYS
     show(Comparison(runs, place, config.criterion if is_given else None, file), arguments.json)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 LOSS = "eval_loss"
+CRITERION_KEYS = {"metric_for_best_model", "greater_is_better"}
 
 
 class Criterion(NamedTuple):

@@ -5,18 +5,16 @@ import json
 import re
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
 from pydantic import BaseModel
 
 from cloud_agents.data.packed import PackedExamples
 from cloud_agents.errors import DiskError
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_write
-from cloud_agents.system.locks import waiting_for
+from cloud_agents.system.locks import idle, waiting_for
 
 VERSION = 5
 """Raised whenever the same input would give other tokens, masks or notes, or another layout."""
@@ -70,10 +68,11 @@ def idle_entries() -> Iterator[Path]:
     A run whose entry is gone makes it again from its data.
     """
     mapped = machine.mapped_files()
-    for folder in sorted(machine.cache_folder().resolve().glob("tokens-v*/*/")):
-        if _ENTRY.fullmatch(folder.name) and folder.is_dir() and not mapped & set(folder.iterdir()):
-            with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
-                yield folder
+    yield from idle(
+        folder
+        for folder in sorted(machine.cache_folder().resolve().glob("tokens-v*/*/"))
+        if _ENTRY.fullmatch(folder.name) and folder.is_dir() and not mapped & set(folder.iterdir())
+    )
 
 
 def _open(folder: Path) -> Entry:

@@ -59,7 +59,7 @@ def prepare(
         if source.weight != 1 and len(rows := train[source.name]):
             weighted = Weighted(rows, source.weight, together, seed=[config.seed, number])
             train[source.name], start = weighted, f"{start} {number} {weighted.fingerprint}"
-    held_out = _without_copies(held_out, entries, together, notes)
+    held_out = _without_copies(held_out, held_rows, entries, together, notes)
     evaluated = Mix({name: rows for name, rows in held_out.items() if len(rows)})
     return Corpus(
         Mix(train),
@@ -91,10 +91,13 @@ def _split(
 
 
 def _without_copies(
-    held_out: dict[str, Examples], entries: Sequence[Entry], together: int, notes: list[str]
+    held_out: dict[str, Examples],
+    rows: list[Example],
+    entries: Sequence[Entry],
+    together: int,
+    notes: list[str],
 ) -> dict[str, Examples]:
     """Leave out the held-out examples that are trained on too, unless the user has named them."""
-    rows = _listed(Mix(held_out))
     keys = [(row.tokens.tobytes(), row.counted.tobytes()) for row in rows]
     own, copies = Counter(() if entries[1:] else keys), entries[0].examples.copies_of(rows)
     is_copy = [count > own[key] for count, key in zip(copies, keys, strict=True)]

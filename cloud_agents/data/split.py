@@ -42,7 +42,7 @@ class Selection:
 
 
 class Weighted:
-    """These are a source's rows as a pass has them: whole `copies`, and a seeded part of one."""
+    """These are a source's rows as a pass has them: whole copies, and a seeded part of one."""
 
     def __init__(self, rows: Examples, weight: float, together: int, seed: Sequence[int]) -> None:
         total = len(rows) // together

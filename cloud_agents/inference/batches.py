@@ -11,7 +11,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock, Timeout
 
 from cloud_agents.engine.tree_sum import TreeSum
 from cloud_agents.errors import BadResultError
@@ -20,12 +19,13 @@ from cloud_agents.jobs import Outcome, Run, Workload
 from cloud_agents.objectives import loss_of
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_write
-from cloud_agents.system.locks import waiting_for
+from cloud_agents.system.locks import idle, waiting_for
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.local_model import LocalModel
 from cloud_agents.training.plan import run_document
 from cloud_agents.training.room import local_replica
 from cloud_agents.transport.codecs import CODECS
+from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import Leaf, pack, unpack
 
@@ -38,7 +38,7 @@ OnProgress = Callable[[int, int], None]
 log = logging.getLogger(__name__)
 
 
-class Batches:
+class BatchQueue:
     """These are `total` requests of one leaf each. `take` gets each one's output once, in order."""
 
     def __init__(
@@ -63,7 +63,7 @@ class Batches:
     def finish(self, output: Output) -> None:
         """Take the output of the first request that is not done."""
         rows = pack([Leaf(output.rows)]).tobytes() if output.rows else b""
-        with atomic_write(self._path(), fsync=False) as partial:
+        with atomic_write(self._path(self._request(self.done)), fsync=False) as partial:
             partial.write_bytes(output.outcome.model_dump_json().encode() + b"\n" + rows)
         self._take(output)
         self.done += 1
@@ -71,19 +71,19 @@ class Batches:
 
     def _saved(self) -> Output | None:
         with suppress(FileNotFoundError, ValueError, BadResultError):  # A crash may have cut it.
-            line, packed = self._path().read_bytes().split(b"\n", 1)
-            has_rows = self._request(self.done).job_type != "evaluation"
+            request = self._request(self.done)
+            line, packed = self._path(request).read_bytes().split(b"\n", 1)
+            has_rows = KINDS[request.job_type].lengths is not None
             rows = unpack(np.frombuffer(packed, np.uint8))[0].rows if has_rows else ()
             return Output(Outcome.model_validate_json(line), rows)
         return None
 
-    def _path(self) -> Path:
-        request = self._request(self.done)
+    def _path(self, request: Request) -> Path:
         how = repr((request.job_type, request.batch_size, request.sampling)).encode()
         return self._folder / hashlib.sha256(how + pack(request.leaves).tobytes()).hexdigest()
 
 
-Compute = Callable[[Batches], None]
+Compute = Callable[[BatchQueue], None]
 # It gets the model, what an agent would be told of it, and a folder of its own.
 Backend = Callable[[Opened, Run, Path], AbstractContextManager[Compute]]
 
@@ -97,7 +97,7 @@ class Inference:
     def each(
         self, total: int, request: Callable[[int], Request], take: Callable[[Output], None]
     ) -> None:
-        batches = Batches(total, request, take, self._folder, self._on_progress)
+        batches = BatchQueue(total, request, take, self._folder, self._on_progress)
         if batches.done < total:
             self._start()(batches)
 
@@ -143,9 +143,7 @@ def inference(
 
 def idle_batches() -> Iterator[Path]:
     """Yield, under its lock, the folder of each command that was stopped."""
-    for folder in sorted((machine.cache_folder() / FOLDER).glob(f"{'[0-9a-f]' * 32}/")):
-        with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
-            yield folder
+    yield from idle(sorted((machine.cache_folder() / FOLDER).glob(f"{'[0-9a-f]' * 32}/")))
 
 
 def on_device(device: torch.device) -> Backend:
@@ -156,9 +154,11 @@ def on_device(device: torch.device) -> Backend:
             config, source, run.workload, device, machine.cores(), loss, trains=False
         )
         tree = TreeSum(source.layout, CODECS["none"])
-        model = LocalModel(replica, tree, opened.weights(), cache(source.initial_weights), False)
+        model = LocalModel(
+            replica, tree, opened.weights(), cache(source.initial_weights), is_changing=False
+        )
 
-        def compute(batches: Batches) -> None:
+        def compute(batches: BatchQueue) -> None:
             for request in batches.rest():
                 batches.finish(model.compute(request))
 

@@ -9,6 +9,7 @@ from cloud_agents.checkpoints.base import kept_adapter, kept_base
 from cloud_agents.checkpoints.runs import BASE, RunRecord
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Columns, Settings
+from cloud_agents.config.criterion import CRITERION_KEYS
 from cloud_agents.config.data_sources import DATA_KEYS
 from cloud_agents.config.schema import listed
 from cloud_agents.errors import ColumnsError, ConfigError, InputError
@@ -21,8 +22,7 @@ from cloud_agents.scores.classification import MACRO_F1
 from cloud_agents.training.loading import require_named_code
 
 # A config that is given for all runs has these of only one.
-OF_ONE_RUN = {*OF_THE_MODEL, *DATA_KEYS, "prompt_template"}
-OF_ONE_RUN |= {"metric_for_best_model", "greater_is_better"}
+OF_ONE_RUN = {*OF_THE_MODEL, *DATA_KEYS, *CRITERION_KEYS, "prompt_template"}
 
 log = logging.getLogger(__name__)
 

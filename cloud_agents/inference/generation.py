@@ -12,7 +12,6 @@ import torch
 
 from cloud_agents.config import Columns, Settings
 from cloud_agents.config.prompt_template import PromptTemplate
-from cloud_agents.config.schema import listed
 from cloud_agents.data import Encoder, Question
 from cloud_agents.data.cells import MalformedError, cell_at, text_of
 from cloud_agents.data.conversation import USER, Conversation, Turn
@@ -20,18 +19,17 @@ from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.template import TemplateRefusedError
 from cloud_agents.engine.architecture import config_of, context_of
-from cloud_agents.engine.generation import end_tokens
 from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.inference.batches import Backend, OnProgress, inference
 from cloud_agents.inference.opening import Opened
 from cloud_agents.inference.reading import read_all
 from cloud_agents.jobs import Workload
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
-from cloud_agents.objectives.labels import Labels
 from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.objectives.sft import NextToken
 from cloud_agents.system import machine
 from cloud_agents.system.text import NotTextError, decode, normalise
+from cloud_agents.training.loading import with_decoding
 from cloud_agents.training.room import local_replica
 from cloud_agents.training.workload import generation
 from cloud_agents.work.request import Output, Request
@@ -53,21 +51,14 @@ class Prompter:
         self.opened = opened._replace(config=opened.config.model_copy(update=limit))
         config, source = self.opened.asked, opened.source
         source.folder = source.locate()
-        self.encoder, self.size = (
-            Encoder(opened.tokenizer, config),
-            ANSWERS_FOR_A_ROW * config.BATCH_SIZE,
-        )
+        self.encoder = Encoder(opened.tokenizer, config)
+        self.size = ANSWERS_FOR_A_ROW * config.BATCH_SIZE
         self.context = context_of(config_of(source.recipe, source.folder))
         self._template = PromptTemplate(text) if (text := config.prompt_template) else None
         if config.labels == "auto":
             raise ConfigError("labels: auto needs training rows. Set data, or list the labels.")
-        ends = end_tokens(source, self.encoder.end_tokens())
-        self.scoring = Scoring(
-            decode=lambda tokens: self.encoder.decode(tokens, ends),
-            ends=ends,
-            labels=Labels(listed(config.labels), self.encoder, ends) if config.labels else None,
-            max_new_tokens=config.max_new_tokens,
-        )
+        unscored = Scoring(max_new_tokens=config.max_new_tokens)
+        self.scoring = with_decoding(unscored, config, source, self.encoder)
 
     def filled(self, prompt: str | Mapping[str, Any], place: str) -> str:
         """Return the user's turn for a text, or for the cells of the template's columns."""

@@ -19,7 +19,7 @@ import numpy as np
 from cloud_agents.data import Question
 from cloud_agents.errors import ScoreError
 from cloud_agents.jobs import Sampling
-from cloud_agents.objectives.labels import Labels
+from cloud_agents.objectives.labels import ROWS_NAMED, Labels
 from cloud_agents.objectives.score_functions import Score, explained
 from cloud_agents.scores.readings import BEGINS_REASONING, ends_in_reasoning
 from cloud_agents.system import user_code
@@ -27,7 +27,6 @@ from cloud_agents.system.clock import Halt
 from cloud_agents.work.rows import TokenRow
 
 LARGEST = 1e30  # A reward travels in fp32.
-ROWS_NAMED = 8
 
 Values = list[float | None]
 

@@ -1,8 +1,8 @@
 """Lock files, which keep this machine's processes apart: one waits, or is refused."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
@@ -27,6 +27,13 @@ def waiting_for(path: Path, work: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def idle(folders: Iterable[Path]) -> Iterator[Path]:
+    """Yield, under its lock, each folder whose lock file, which lies beside it, is free."""
+    for folder in folders:
+        with suppress(Timeout), FileLock(folder.with_suffix(".lock"), timeout=0):
+            yield folder
 
 
 def take_lock(path: Path, refusal: Exception, seconds: float = 0) -> "AcquireReturnProxy[FileLock]":

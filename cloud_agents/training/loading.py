@@ -16,7 +16,7 @@ from cloud_agents.data.example import questions_sha256
 from cloud_agents.data.tokenizer import adapt, template_of
 from cloud_agents.engine.generation import end_tokens
 from cloud_agents.engine.pretrained import locate_pretrained
-from cloud_agents.engine.source import describe
+from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
 from cloud_agents.objectives.evaluation import require_metric, require_questions
 from cloud_agents.objectives.labels import Labels, unknown_labels, with_labels
@@ -82,9 +82,9 @@ def load_scoring(config: Settings, functions: Mapping[str, Function] | None) -> 
         load_scores(setting, listed(getattr(config, setting)), functions or {})
         for setting in ("rewards", "scores")
     )
-    for name in {score.name for score in (*rewards, *scores)} & {ACCURACY, MACRO_F1}:
-        if config.labels:
-            raise ConfigError(f"labels gives a score called {name}. Rename your function.")
+    taken = {score.name for score in (*rewards, *scores)} & {ACCURACY, MACRO_F1}
+    if config.labels and taken:
+        raise ConfigError(f"labels gives a score called {min(taken)}. Rename your function.")
     return Scoring(
         rewards, scores, max_new_tokens=config.max_new_tokens, timeout=config.reward_timeout
     )
@@ -94,21 +94,23 @@ def plan_of(model: RunModel, corpus: Corpus, scoring: Scoring) -> Plan:
     config = model.config
     plan = Plan(config, corpus, model.source.trained_weights)
     if config.generates:
-        encoder = Encoder(model.tokenizer, config)
-        ends = end_tokens(model.source, encoder.end_tokens())
-        labels = Labels(listed(config.labels), encoder, ends) if config.labels else None
-        plan.scoring = replace(
-            scoring,
-            decode=partial(encoder.decode, ends=ends),
-            ends=ends,
-            labels=labels,
-            steps=plan.steps,
-            steps_per_epoch=plan.steps_per_epoch,
+        scoring = replace(scoring, steps=plan.steps, steps_per_epoch=plan.steps_per_epoch)
+        plan.scoring = with_decoding(
+            scoring, config, model.source, Encoder(model.tokenizer, config)
         )
         require_questions(plan, plan.scoring)
-        if labels:
+        if labels := plan.scoring.labels:
             plan.corpus = replace(corpus, notes=(*corpus.notes, *unknown_labels(corpus, labels)))
     return plan
+
+
+def with_decoding(
+    scoring: Scoring, config: Settings, source: ModelSource, encoder: Encoder
+) -> Scoring:
+    """Add where the model's answers end, and how they turn into texts or labels."""
+    ends = end_tokens(source, encoder.end_tokens())
+    labels = Labels(listed(config.labels), encoder, ends) if config.labels else None
+    return replace(scoring, decode=partial(encoder.decode, ends=ends), ends=ends, labels=labels)
 
 
 def load_model(config: Settings) -> RunModel:

@@ -7,6 +7,7 @@ from cloud_agents.checkpoints.base import kept_adapter, kept_base
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
+from cloud_agents.config.criterion import CRITERION_KEYS
 from cloud_agents.data import load_tokenizer
 from cloud_agents.data.tokenizer import adapt, has_tokenizer
 from cloud_agents.engine.adapters import base_named_by
@@ -64,7 +65,7 @@ def tokenizer_of(config: Settings, base: Base | None, adapter: Path | None) -> A
 def find_checkpoint(given: Settings, which: str) -> Path:
     """Return its path. Only the run's own criterion has had its best checkpoint kept."""
     store = CheckpointStore(given.output_dir)
-    is_asked = given.model_fields_set & {"metric_for_best_model", "greater_is_better"}
+    is_asked = given.model_fields_set & CRITERION_KEYS
     newest = store.peek() if which == "best" and is_asked else None
     if newest and (own := newest.settings().criterion) != given.criterion:
         raise ConfigError(

@@ -8,7 +8,7 @@ import pytest
 
 from cloud_agents.cli.entry import Interrupt
 from cloud_agents.engine.replica import Replica
-from cloud_agents.inference.batches import FOLDER, Batches
+from cloud_agents.inference.batches import FOLDER, BatchQueue
 from cloud_agents.jobs import Result
 from cloud_agents.system import machine
 from tests.support.lab import wait_until
@@ -85,7 +85,7 @@ def test_it_waits_for_its_turn_behind_a_run(asking, lab, command, caplog):
 
 @pytest.mark.parametrize("flags", [[], ["--pool"]], ids=["here", "pool"])
 def test_a_stopped_file_resumes_and_is_whole(asking, lab, command, monkeypatch, flags):
-    whole, finish, generate, asked = command(*asking).out, Batches.finish, Replica.generate, []
+    whole, finish, generate, asked = command(*asking).out, BatchQueue.finish, Replica.generate, []
 
     def until_three(batches, output):
         if batches.done == 3:
@@ -98,7 +98,7 @@ def test_a_stopped_file_resumes_and_is_whole(asking, lab, command, monkeypatch, 
 
     agent = lab.add_agent()
     with monkeypatch.context() as patch:
-        patch.setattr(Batches, "finish", until_three)
+        patch.setattr(BatchQueue, "finish", until_three)
         ended = command(*asking, *flags)
     assert (ended.status, "Run the same command to resume" in ended.err) == (130, True)
     assert whole.startswith(ended.out)
