@@ -1,10 +1,14 @@
 """Writes the example data in config/data. Its phrases are model-written.
 
+The answers in facts.jsonl are those of SmolLM2-360M-Instruct (Hugging Face, Apache 2.0).
+
 The held-out requests use places, topics and people that training never sees.
 """
 
 import json
 import random
+import runpy
+from itertools import cycle
 from pathlib import Path
 
 FOLDER = Path(__file__).parents[1] / "config/data"
@@ -121,6 +125,41 @@ def prompts(topics: list[str]) -> list[dict]:
     ]
 
 
+def facts(topics: list[str]) -> list[dict]:
+    """Each answer is the teacher's greedy one, as far as its last whole sentence."""
+    from learning import TEACHER, answers
+
+    asked = [turn("user", f"What should I know about {topic}? Be brief.") for topic in topics]
+    texts = (text[: text.rfind(".") + 1] for text in answers(TEACHER, TEACHER, asked, 64))
+    pairs = zip(asked, texts, strict=True)
+    return [{"prompt": prompt, "completion": turn("assistant", text)} for prompt, text in pairs]
+
+
+SHOP = runpy.run_path(str(FOLDER.parent / "shop.py"))
+ENQUIRIES = {
+    "stock": ["How many {} are in stock?", "How many {} are left?", "What is our stock of {}?"],
+    "price": ["What do {} cost?", "How much are the {}?", "What must I pay for {}?"],
+}
+
+
+def enquiries(chance: random.Random, items: list[str]) -> list[dict]:
+    """Each prompt begins with two worked examples, without which a small model never calls."""
+
+    def worked(question: str, name: str, item: str) -> list[dict]:
+        call = {"type": "function", "function": {"name": name, "arguments": {"item": item}}}
+        result = str(SHOP[name](item))
+        asked = [*turn("user", question), {"role": "assistant", "tool_calls": [call]}]
+        return [*asked, *turn("tool", result), *turn("assistant", f"{result}.")]
+
+    shown = worked("How many nails are in stock?", "stock", "nails")
+    shown += worked("What is the price of hats?", "price", "hats")
+    rows = []
+    for item, name in zip(items, cycle(ENQUIRIES), strict=False):
+        question = turn("user", chance.choice(ENQUIRIES[name]).format(item))
+        rows.append({"prompt": shown + question, "answer": SHOP[name](item)})
+    return rows
+
+
 def turn(role: str, text: str) -> list[dict]:
     return [{"role": role, "content": text}]
 
@@ -137,3 +176,7 @@ if __name__ == "__main__":
     write("pairs-test", pairs(chance, 64, slice(-5, None)))
     write("topics", prompts(TOPICS[:80]))
     write("topics-test", prompts(TOPICS[80:]))
+    write("shop", enquiries(chance, TOPICS[:80]))
+    write("shop-test", enquiries(chance, TOPICS[80:]))
+    write("facts", facts(TOPICS[:80]))
+    write("facts-test", facts(TOPICS[80:]))

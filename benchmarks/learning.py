@@ -5,13 +5,17 @@ import re
 import subprocess
 import time
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
+import torch
 import yaml
 from harness import COMMAND, Config, Run, run_parts, trl
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ROOT = Path(__file__).parents[1]
+SEEDS = range(3)
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 
 def recipe(name: str) -> Config:
@@ -74,5 +78,50 @@ def grpo(data: Path, folder: Path) -> None:
     print(f"TRL: {json.loads(subprocess.check_output([*COMMAND, *words]))['scores']}")
 
 
+def nearness(model: str | Path, teachers: list, chats: list) -> str:
+    """Compare whole distributions at the answers' tokens, with only transformers."""
+    pairs = zip(teachers, at_the_answers(model, chats), strict=True)
+    theirs, own = (torch.cat(each) for each in zip(*pairs, strict=True))
+    kl = (theirs.exp() * (theirs - own)).sum(1).mean()
+    return f"KL {kl:.3f}, agreement {(theirs.argmax(1) == own.argmax(1)).float().mean():.3f}"
+
+
+@torch.no_grad()
+def at_the_answers(model: str | Path, chats: list) -> list[torch.Tensor]:
+    words, found = AutoTokenizer.from_pretrained(TEACHER), []
+    loaded = AutoModelForCausalLM.from_pretrained(model, dtype="float32")
+    for chat in chats:
+        start = len(words.apply_chat_template(chat[:1], add_generation_prompt=True)["input_ids"])
+        whole = words.apply_chat_template(chat, return_tensors="pt")["input_ids"]
+        found.append(loaded(whole).logits[0, start - 1 : -2].log_softmax(-1))
+    return found
+
+
+def distill(data: Path, folder: Path) -> None:
+    config = recipe("distill") | {"export_dtype": "fp32"}
+    rows = map(json.loads, Path(config["eval_data"]).read_text().splitlines())
+    chats = [row["prompt"] + row["completion"] for row in rows]
+    teachers = at_the_answers(TEACHER, chats)
+    print("before:", nearness(config["model_id"], teachers, chats))
+    ways = {
+        "distilled": config,
+        "tuned": {k: v for k, v in config.items() if k not in ("objective", "distill")},
+    }
+    for (name, own), seed in product(ways.items(), SEEDS):
+        run = trained(own | {"seed": seed}, folder / f"{name}-{seed}")
+        print(f"{name}, seed {seed}:", nearness(run.output / "model", teachers, chats))
+
+
+def on_policy(data: Path, folder: Path) -> None:
+    config = recipe("distill") | {"max_new_tokens": 48, "learning_rate": 2e-4}
+    config["distill"]["on_policy"] = True
+    scores(config, folder)
+
+
+def grpo_tools(data: Path, folder: Path) -> None:
+    for seed in SEEDS:
+        scores(recipe("grpo-tools") | {"seed": seed}, folder / str(seed))
+
+
 if __name__ == "__main__":
-    run_parts(__doc__, tools, dpo, grpo)
+    run_parts(__doc__, tools, dpo, grpo, distill, on_policy, grpo_tools)

@@ -1,16 +1,31 @@
-"""The speed and the memory of DPO and GRPO, with LoRA on SmolLM2-135M-Instruct and GSM8K."""
+"""The speed and the memory of DPO, GRPO and distillation, with LoRA on SmolLM2-135M-Instruct."""
 
 import json
+import time
 from pathlib import Path
 
 from example_rows import turn
-from harness import MB, Config, Run, chat, run_parts, tokens_per_second, trl
+from harness import (
+    MB,
+    Config,
+    Run,
+    chat,
+    median_step,
+    run_parts,
+    step_seconds,
+    tokens_per_second,
+    trl,
+)
+from learning import TEACHER, recipe
 from slow_link import on_the_link
 
 from cloud_agents.checkpoints.journal import EVENTS, LEDGER, read_journal
+from tests.support.caller import save_caller, spelt
 
 # It differs within every group, so that we skip no backward pass.
 REWARD = "def spread(completion_ids, **_):\n    return [sum(ids) / 1e5 for ids in completion_ids]"
+COUNTING = "    print(sum(map(len, completion_ids)), file=open(__file__ + '.tokens', 'a'))\n"
+SLEEPS = 'import time\ndef wait():\n    """Wait."""\n    time.sleep({})\n'
 
 
 def with_rows(data: Path, path: Path, shape) -> Config:
@@ -60,6 +75,56 @@ def grpo(data: Path, folder: Path) -> None:
     print(f"answer tokens a second: {ours:.1f}, TRL {peer:.1f}, {ours / peer:.2f} x")
 
 
+def distill(data: Path, folder: Path) -> None:
+    """Ours is timed from when the teacher is loaded, so its pass and the student's load count."""
+    lines = (data / "gsm8k-train.jsonl").read_text().splitlines(keepends=True)
+    (rows := folder / "rows.jsonl").write_text("".join(lines[:48]))
+    config = chat(data) | {"objective": "distill", "distill": {"teacher": TEACHER}}
+    run = Run(config := config | {"data": str(rows), "num_epochs": 3}, folder)
+    marks = []
+    for is_there in (" joined (", "step 1/", "step 18/"):
+        run.wait_for(lambda text=is_there: text in run.log.read_text(), every=0.05)
+        marks.append(time.monotonic())
+    run.finish()
+    ours, theirs = marks[-1] - marks[0], trl(config)
+    peer = theirs[-1]["elapsed"] - theirs[0]["elapsed"]
+    print(f"seconds: {ours:.0f}, of which {marks[1] - marks[0]:.0f} to the end of the first step")
+    print(f"TRL {peer:.0f}, {peer / ours:.2f} x")
+
+
+def tools(data: Path, folder: Path) -> None:
+    """This is the recipe, with a reward by which no backward pass is skipped."""
+    (folder / "reward.py").write_text(REWARD.replace("    return", COUNTING + "    return"))
+    config = recipe("grpo-tools") | {"rewards": f"{folder}/reward.py:spread", "max_steps": 4}
+    config |= {"eval_data": None, "eval_fraction": 0, "batch_size": 2}
+    (run := Run(config := config | {"output_dir": str(folder / "trl")}, folder)).finish()
+    theirs = trl(config)[1:]
+    ours, peer = (sum(step_seconds(steps)) / 3 for steps in (run.steps(), theirs))
+    counts = [int(line) for line in (folder / "reward.py.tokens").read_text().split()]
+    print(f"seconds a step: {ours:.1f}, TRL {peer:.1f}, {peer / ours:.2f} x")
+    print(f"tokens of those episodes: {sum(counts[1:4])}, TRL {sum(counts[5:])}")
+
+
+def slow_tools(data: Path, folder: Path) -> None:
+    """A tiny model calls in two rounds. Its tool takes a second, or no time."""
+    (folder / "reward.py").write_text(REWARD)
+    (rows := folder / "rows.jsonl").write_text('{"prompt": "Wait."}\n' * 64)
+    config = {"model_id": save_caller(folder / "model", [spelt("wait")]), "data": str(rows)}
+    config |= {"objective": "grpo", "rewards": f"{folder}/reward.py:spread", "max_steps": 8}
+    for prompts in (2, 32):
+        found = []
+        for seconds in (0, 1):
+            (file := folder / f"tool{seconds}.py").write_text(SLEEPS.format(seconds))
+            own = {"grpo": {"tools": f"{file}:wait", "max_tool_rounds": 2}, "eval_fraction": 0}
+            own |= {"global_batch_size": prompts}
+            (run := Run(config | own, folder / f"{prompts}-{seconds}")).finish()
+            found.append(median_step(run.steps()))
+        calls = run.steps()[-1]["tool_calls"] * 8 * prompts
+        print(
+            f"{calls:.0f} calls in two rounds: a step takes {found[0]:.2f} s, and {found[1]:.2f} s"
+        )
+
+
 def link(data: Path, folder: Path) -> None:
     config = for_grpo(data, folder) | {"compression": "int8"}
     step, share, _ = on_the_link(config, folder, [1, 1], seconds=130, warm_up=1)
@@ -92,4 +157,4 @@ def memory(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, dpo, grpo, link, memory)
+    run_parts(__doc__, dpo, grpo, distill, tools, slow_tools, link, memory)

@@ -38,13 +38,16 @@ def train(
     eval_data: Data | None = None,
     rewards: Scores | None = None,
     scores: Scores | None = None,
+    tools: Scores | None = None,
+    environment: str | type | None = None,
     callback: Callable[[Metrics], object] | None = None,
     on_evaluation: Callable[[Metrics], object] | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train or resume a run, and return its summary. An interrupt saves it.
 
-    Data may be files, a list of rows or a `datasets.Dataset`. Rewards and scores may be functions.
+    Data may be files, a list of rows or a `datasets.Dataset`. Rewards, scores and tools may be
+    functions, and the environment a class.
     `callback` gets each step's line of `metrics.jsonl`, and `on_evaluation` each evaluation's.
     """
 
@@ -53,7 +56,7 @@ def train(
             listener(line)
 
     functions: dict[str, Function] = {}
-    settings |= _named(functions, rewards=rewards, scores=scores)
+    settings |= _named(functions, tools, environment, rewards=rewards, scores=scores)
     root = _settings(config, settings).output_dir
     for key, given in {"data": data, "eval_data": eval_data}.items():
         settings |= {} if given is None else {key: _as_files(given, root)}
@@ -69,6 +72,8 @@ def evaluate(
     checkpoint: str | int = "last",
     rewards: Scores | None = None,
     scores: Scores | None = None,
+    tools: Scores | None = None,
+    environment: str | type | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Measure a checkpoint on these rows, or on those held out. 0 is the model before training.
@@ -76,7 +81,8 @@ def evaluate(
     It returns `step`, `examples`, `eval_loss`, the mean `scores`, and with scores the `answers`.
     """
     functions: dict[str, Function] = {}
-    given = _settings(config, settings | _named(functions, rewards=rewards, scores=scores))
+    settings |= _named(functions, tools, environment, rewards=rewards, scores=scores)
+    given = _settings(config, settings)
 
     from cloud_agents.engine.devices import choose_device, keeping_torch_state
     from cloud_agents.inference.batches import on_device
@@ -106,20 +112,24 @@ def generate(
     *,
     config: ConfigSource = None,
     checkpoint: str | int = "last",
+    tools: Scores | None = None,
+    environment: str | type | None = None,
     **settings: Any,
 ) -> str | list[str]:
     """Return the greedy answer to a text or a row, or to each of a list of those or of chats."""
-    given = _settings(config, settings)
+    functions: dict[str, Function] = {}
+    given = _settings(config, settings | _named(functions, tools, environment))
 
     from cloud_agents.engine.devices import choose_device, keeping_torch_state
-    from cloud_agents.inference.generation import Generator
+    from cloud_agents.inference.generation import Generator, toolbox_of
     from cloud_agents.inference.opening import open_model
 
     with explaining_the_system(), keeping_torch_state(device := choose_device(given.agent_device)):
-        generator = Generator(open_model(given, str(checkpoint)), device)
+        opened = open_model(given, str(checkpoint))
+        generator = Generator(opened, device, toolbox=toolbox_of(opened, given, functions))
         each: list[Prompt] = [prompts] if isinstance(prompts, str | Mapping) else prompts
         questions = [generator.question(prompt, f"prompt {n}") for n, prompt in enumerate(each, 1)]
-        answers = list(generator.answers([question.tokens for question in questions]))
+        answers = [answer.text for answer in generator.answers(questions)]
     return answers[0] if isinstance(prompts, str | Mapping) else answers
 
 
@@ -149,7 +159,12 @@ def _settings(config: ConfigSource, settings: Mapping[str, Any]) -> Settings:
     return load_settings(config, settings)
 
 
-def _named(functions: dict[str, Function], **given: Scores | None) -> dict[str, object]:
+def _named(
+    functions: dict[str, Function],
+    tools: Scores | None,
+    environment: str | type | None,
+    **given: Scores | None,
+) -> dict[str, object]:
     """Return the settings, with names in place of the functions, which are put in `functions`."""
 
     def name_of(score: str | Function) -> str:
@@ -164,7 +179,9 @@ def _named(functions: dict[str, Function], **given: Scores | None) -> dict[str, 
         several = [some] if isinstance(some, str) or callable(some) else some
         return list(map(name_of, several)) or None
 
-    return {key: names_of(some) for key, some in given.items() if some is not None}
+    given["grpo.tools"] = tools
+    named: dict[str, object] = {k: names_of(some) for k, some in given.items() if some is not None}
+    return named | ({"grpo.environment": name_of(environment)} if environment else {})
 
 
 def _as_files(data: Data, root: Path) -> list[Any]:

@@ -102,6 +102,7 @@ class Coordinator:
         from cloud_agents.checkpoints.export import export_run
         from cloud_agents.reporting.reports import reports
         from cloud_agents.reporting.trackers import require_trackers, tracking
+        from cloud_agents.teacher_pass import run_teacher
         from cloud_agents.training.agent_monitor import Launch
         from cloud_agents.training.leader import TrainingRun, lead_run
         from cloud_agents.training.loading import load_run
@@ -128,7 +129,7 @@ class Coordinator:
         run_id = establish(root, new).run_id
         stack.enter_context(agreeing(root, fingerprint))
         keep_base(config, fingerprint.source)
-        pool, serve = services.pool, partial(services.serve, fingerprint.source.folder)
+        pool, serve = services.pool, partial(services.serve, fingerprint.source.folders)
         if services.standing:  # Its agents wait for the run's turn, as another's have the device.
             admit(root)
         else:
@@ -150,6 +151,7 @@ class Coordinator:
         if not self._services:  # The next in the queue need not wait for our trackers.
             stack.callback(services.release)
         try:
+            run_teacher(run, services.lease, claim, halt, shown.computing, alone=alone)
             return lead_run(run, services.lease, claim, halt, alone=alone)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.

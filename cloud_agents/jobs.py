@@ -8,18 +8,20 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field
 
-PROTOCOL = 7
+PROTOCOL = 8
 LEADER_ID = "leader"
 RUN_ID = "run"
-BASE_ID = "base"
 SHARDS_ID = "shards"
 SHARD_FORMAT = 2  # It follows that of the checkpoint in the shards.
 BEATS_PER_LEASE = 5
 MAX_TEXT = 2000
 DIED = "its process died"
 MIXED_PROFILES = "agents differed in numeric profile"
+QUANTISER = re.compile(r", bitsandbytes [^,]*")
 
-JobType = Literal["gradient_computation", "model_update", "evaluation", "generation", "reference"]
+JobType = Literal[
+    "gradient_computation", "model_update", "evaluation", "generation", "reference", "teacher"
+]
 Status = Literal["pending", "running", "completed", "failed", "cancelled"]
 AgentState = Literal["idle", "loading", "ready", "unfit", "paused", "left"]
 TensorStoreKind = Literal["mapped", "gateway", "couchdb", "folder", "s3"]
@@ -107,8 +109,15 @@ class Profile(Record):
         )
 
     def difference(self, other: Self) -> str | None:
-        """Return why results of the two profiles together are not bit-exact, if they are not."""
-        return None if self == other else f"{MIXED_PROFILES}: {self}; {other}"[:MAX_TEXT]
+        """Return why results of the two profiles together are not bit-exact, if they are not.
+
+        Of a teacher and its student, only one may be quantised.
+        """
+        plain = [
+            each.replace(libraries=QUANTISER.sub("", each.libraries)) for each in (self, other)
+        ]
+        is_alike = self == other or self == plain[1] or other == plain[0]
+        return None if is_alike else f"{MIXED_PROFILES}: {self}; {other}"[:MAX_TEXT]
 
 
 class Update(Record):
@@ -132,6 +141,13 @@ class Sampling(Record):
     choices: list[list[Count]] = Field(default_factory=list)
 
 
+class TopK(Record):
+    """A job also gives the `k` likeliest of the first `vocabulary` tokens, for each that counts."""
+
+    k: Count
+    vocabulary: Count
+
+
 class Params(Record):
     """A job is a pure function of these. A `model_update` has only the first three.
 
@@ -149,6 +165,7 @@ class Params(Record):
     leaves: Count = 1
     tokens: Count = 0
     sampling: Sampling | None = None
+    top: TopK | None = None
 
     @property
     def node(self) -> range:
@@ -201,7 +218,7 @@ class Seconds(Record):
 
 
 class Result(Record):
-    """`output` has the answers of a generation job, or the log-probabilities of a reference job."""
+    """`output` has the answers of a generation job, or a reference's or a teacher's values."""
 
     gradient_id: Name | None = None
     error: Text | None = None
@@ -330,7 +347,8 @@ class Pause(Record):
 class Heartbeat(Document):
     """This is an agent's sign of life. Its id is the agent's, and begins with the agent's login.
 
-    One that has `left` with a `pause` comes back under a new id.
+    One that has `left` with a `pause` comes back under a new id. `wants_base` is the hash of a
+    base that it can get only through the pool.
     """
 
     protocol: int = PROTOCOL
@@ -343,7 +361,7 @@ class Heartbeat(Document):
     serves: Name | None = None
     reason: Text | None = None
     pause: Pause | None = None
-    needs_base: bool = False
+    wants_base: Hash | None = None
     memory: list[Memory] = Field(default_factory=list)
     download: Download | None = None
     advice: Text | None = None
@@ -444,9 +462,13 @@ class Pass(Record):
 
 
 class Workload(Record):
-    """A workload is the largest pass of each kind, a step's leaves, and the levels of their sum."""
+    """A workload is the largest pass of each kind, a step's leaves, and the levels of their sum.
+
+    With a `teacher_pass`, agents hold the teacher too.
+    """
 
     passes: list[Pass] = Field(default_factory=list)
+    teacher_pass: Pass | None = None
     leaves: Count = 1
     levels: Count = 0
 
@@ -455,6 +477,7 @@ class Run(Document):
     """This is what an agent needs before a term's first job.
 
     `layout` orders the trained tensors, and `options` are those of the objective's loss.
+    `teacher` describes a second model, to hold beside this one.
     """
 
     protocol: int = 1
@@ -469,9 +492,14 @@ class Run(Document):
     workload: Workload = Workload()
     codec: Coding = "none"
     inner: Inner | None = None
+    teacher: "Run | None" = None
 
 
 class BaseFiles(Document):
-    """These are the base model's files, for agents that have no other way to get them."""
+    """These are a base model's files, for agents that have no other way to get them."""
 
     files: dict[str, Manifest]
+
+    @staticmethod
+    def id_for(sha256: str) -> str:
+        return f"base_{sha256[:16]}"

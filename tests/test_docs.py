@@ -8,7 +8,15 @@ import yaml
 
 from cloud_agents.cli.parser import build_parser
 from cloud_agents.config import Settings, load_settings
-from cloud_agents.config.schema import Columns, Dpo, Grpo, Local, Lora, MultiTokenPrediction
+from cloud_agents.config.schema import (
+    Columns,
+    Distill,
+    Dpo,
+    Grpo,
+    Local,
+    Lora,
+    MultiTokenPrediction,
+)
 
 ROOT = Path(__file__).parents[1]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
@@ -19,6 +27,7 @@ GROUPS = {
     "local.": Local,
     "dpo.": Dpo,
     "grpo.": Grpo,
+    "distill.": Distill,
     "multi_token_prediction.": MultiTokenPrediction,
 }
 
@@ -30,7 +39,7 @@ def test_the_settings_page_has_every_setting_with_its_default():
         prefix + name: field.default
         for prefix, group in GROUPS.items()
         for name, field in group.model_fields.items()
-        if name not in ("columns", "local", "dpo", "grpo")
+        if name not in ("columns", "local", "dpo", "grpo", "distill")
     }
     assert documented.keys() == defaults.keys()
     for key, default in defaults.items():

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -23,7 +23,7 @@ from cloud_agents.engine import devices, memory
 from cloud_agents.engine.loading import RESIDENT, Placement
 from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.parallel.group import Groups
-from cloud_agents.engine.placement import Budget, Planner
+from cloud_agents.engine.placement import Budget, FolderOf, planners
 from cloud_agents.engine.replica import Engine, Replica
 from cloud_agents.errors import (
     CloudAgentsError,
@@ -33,7 +33,7 @@ from cloud_agents.errors import (
     ProtocolError,
     StoppedError,
 )
-from cloud_agents.jobs import BASE_ID, BaseFiles, Leader, Pause, Recipe, Run
+from cloud_agents.jobs import BaseFiles, Leader, Pause, Recipe, Run
 from cloud_agents.objectives import OBJECTIVES, loss_of
 from cloud_agents.pool.documents import BEGINNING
 from cloud_agents.pool.pool import Pool
@@ -83,7 +83,7 @@ class Agent:
         hardware = f"{group.devices} x {hardware}" if group.devices > 1 else hardware
         heartbeat = first_heartbeat(self.id, options, hardware)
         self._heartbeater = Heartbeater(client, self._clock, self.halt, heartbeat, self._vitals)
-        self._kept: tuple[object, LoadedModel] | None = None
+        self._kept: tuple[object, list[LoadedModel]] | None = None
         self._swapping = threading.Lock()
         self._session: TermSession | None = None
         self._holder = None
@@ -117,11 +117,11 @@ class Agent:
                     self._serve(leader)
                 self.halt.check()
                 log.info("Done with the run %s for now. Waiting for a run.", leader.run_name)
-                self._heartbeater.announce(state="idle", serves=None, reason=None, needs_base=False)
+                self._heartbeater.announce(state="idle", serves=None, reason=None, wants_base=None)
                 pause, idle_since = FIRST_WAIT_SECONDS, self._clock.now()
             elif self._kept and self._clock.now() - idle_since > self._options.keep_seconds:
                 log.info("Freeing the device until the next run.")
-                self._drop_model()
+                self._drop_models()
                 if self._groups:
                     self._groups.close()
             self._clock.sleep(pause)
@@ -136,14 +136,14 @@ class Agent:
         reason = None
         try:
             run, tensors = client.get_run(), self._tensors(leader, retry)
-            model = self._load(run, client, tensors)
+            models = self._load(run, client, tensors)
         except (*NOT_THE_JOBS_FAULT, MissingError):
             raise
         except Exception as error:
             reason = describe(error)
         if reason is not None:  # Only now is the error gone, which holds what was loaded.
             self._stay_out(client.database, reason)
-        worker = self._worker(model, run, tensors, client.get_version, self._clock)
+        worker = self._worker(models, run, tensors, client.get_version, self._clock)
         self._session = TermSession(self._heartbeater, worker, client, self._clock, halt)
         try:
             self._session.work(self._brake)
@@ -155,7 +155,7 @@ class Agent:
     def _stay_out(self, database: str, reason: str) -> NoReturn:
         log.warning("Staying out of this run: %s", reason)
         devices.release_memory()
-        self._heartbeater.announce(state="unfit", reason=reason, needs_base=False)
+        self._heartbeater.announce(state="unfit", reason=reason, wants_base=None)
         while True:
             self._heartbeater.require_term(database)
             self._clock.sleep(WAIT_SECONDS)
@@ -163,43 +163,55 @@ class Agent:
     def _tensors(self, leader: Leader, retry: RetryPolicy) -> Tensors:
         return Tensors(retry.call(self._open_store, self._pool, leader), retry)
 
-    def _load(self, run: Run, client: CouchDBClient, tensors: Tensors) -> LoadedModel:
-        """Return the run's model, which may be the last run's."""
+    def _load(self, run: Run, client: CouchDBClient, tensors: Tensors) -> list[LoadedModel]:
+        """Return the run's model and any teacher. They may be the last run's."""
         if run.objective not in OBJECTIVES:
             raise ProtocolError(f"it knows no objective {run.objective}. Upgrade cloud-agents.")
         group = self._groups and self._groups.choose(run)
-        needs = run.recipe, run.objective, run.options, run.workload, group
+        needs = run.recipe, run.objective, run.options, run.workload, run.teacher, group
         if not (self._kept and self._kept[0] == needs):
-            self._drop_model()  # Two may not fit.
+            self._drop_models()  # The next may not fit beside them.
             ask = partial(self._ask_for_base, client)
-            obtain = partial(obtain_base, run.recipe, self._options, ask, tensors, self._counter)
-            model = LoadedModel(self._builder(run, obtain), self._counter)
-            if list(model.engine.weights.layout.items()) != list(run.layout.items()):
+
+            def obtain(own: Run) -> Path | None:
+                return obtain_base(own.recipe, self._options, ask, tensors, self._counter)
+
+            self._kept = needs, list(self._built(run, obtain))
+        for model in self._kept[1]:
+            model.engine.begin_run()
+        return self._kept[1]
+
+    def _drop_models(self) -> None:
+        with self._swapping:
+            kept, self._kept = self._kept, None
+        for model in kept[1] if kept else ():
+            model.close()
+
+    def _built(self, run: Run, obtain: FolderOf) -> Iterator[LoadedModel]:
+        """Refuse what does not fit before the download, unless the model's code comes with that.
+
+        A group of devices holds the run's model, and its first device any teacher beside that.
+        """
+        options, loss = self._options, loss_of(run)
+        budget = Budget(self._device, options.memory_gb, options.sharers)
+        planned = planners(
+            run, lambda own: obtain(own) if own.recipe.remote_code else None, loss, budget
+        )
+        in_group = run if self._groups else None
+        placements = [RESIDENT if each.run is in_group else each.placement() for each in planned]
+        for planner, placement in zip(planned, placements, strict=True):
+            require_disk_for_base(own := planner.run, options, planner.cache_bytes(placement))
+            base, where = obtain(own), (self._device, options.threads, loss, placement)
+            build: Callable[[], Engine] = partial(self._build, own.recipe, base, *where)
+            if self._groups and own is run:
+                build = partial(self._groups.build, run, base, loss)
+            model = LoadedModel(build, self._counter)
+            if list(model.engine.weights.layout.items()) != list(own.layout.items()):
                 raise ProtocolError(
                     f"with {model.engine.profile.libraries} the model has other tensors than the "
                     "coordinator's. Install the versions that it has."
                 )
-            self._kept = needs, model
-        self._kept[1].engine.begin_run()
-        return self._kept[1]
-
-    def _drop_model(self) -> None:
-        with self._swapping:
-            kept, self._kept = self._kept, None
-        if kept:
-            kept[1].close()
-
-    def _builder(self, run: Run, obtain: Callable[[], Path | None]) -> Callable[[], Engine]:
-        """Refuse what does not fit before the download, unless the model's code comes with that."""
-        options, loss = self._options, loss_of(run)
-        code = obtain() if run.recipe.remote_code else None
-        planner = Planner(run, code, loss, Budget(self._device, options.memory_gb, options.sharers))
-        placement = RESIDENT if self._groups else planner.placement()
-        require_disk_for_base(run, options, planner.cache_bytes(placement))
-        base, threads = code or obtain(), options.threads
-        if self._groups:
-            return partial(self._groups.build, run, base, loss)
-        return partial(self._build, run.recipe, base, self._device, threads, loss, placement)
+            yield model
 
     def _vitals(self) -> dict[str, Any]:
         """Return what each heartbeat reads anew."""
@@ -211,12 +223,13 @@ class Agent:
         }
         with self._swapping:
             if kept := self._kept:
-                vitals |= {"memory": kept[1].engine.memory(), "advice": kept[1].engine.advice}
+                engine = kept[1][0].engine
+                vitals |= {"memory": engine.memory(), "advice": engine.advice}
         return vitals
 
-    def _ask_for_base(self, client: CouchDBClient) -> BaseFiles:
-        self._heartbeater.announce(needs_base=True)
-        since, where = BEGINNING, {"_id": [BASE_ID]}
+    def _ask_for_base(self, client: CouchDBClient, sha256: str) -> BaseFiles:
+        self._heartbeater.announce(wants_base=sha256)
+        since, where = BEGINNING, {"_id": [BaseFiles.id_for(sha256)]}
         while True:
             self._heartbeater.require_term(client.database)
             found, since = client.changes(BaseFiles, client.database, since, WAIT_SECONDS, where)

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 def obtain_base(
     recipe: Recipe,
     options: AgentOptions,
-    ask_pool: Callable[[], BaseFiles],
+    ask_pool: Callable[[str], BaseFiles],
     tensors: Tensors,
     counter: ProgressCounter,
 ) -> Path | None:
@@ -43,7 +43,7 @@ def obtain_base(
     folder = files.cached_folder(base.sha256)
     shutil.rmtree(folder, ignore_errors=True)
     with atomic_folder(folder) as partial:
-        for name, manifest in ask_pool().files.items():
+        for name, manifest in ask_pool(base.sha256).files.items():
             if not files.is_model_file(name, with_code):
                 raise BadResultError(f"the pool offers {name!r}, which is not a model's file")
             chunks = math.ceil(manifest.length / CHUNK_BYTES)
@@ -57,7 +57,7 @@ def obtain_base(
 def require_disk_for_base(run: Run, options: AgentOptions, for_layers: int) -> None:
     """Refuse a run whose base this machine lacks and cannot store, beside the layer cache."""
     base, of_the_hub, of_the_pool = run.recipe.base, 0, 0
-    if base and not (options.model_folder or files.cached_folder(base.sha256).is_dir()):
+    if base and not (options.model_folders or files.cached_folder(base.sha256).is_dir()):
         if base.hub_id:
             of_the_hub = files.lacking(files.hub_folder(base.hub_id, base.commit), run.base_bytes)
         else:
@@ -68,8 +68,7 @@ def require_disk_for_base(run: Run, options: AgentOptions, for_layers: int) -> N
 def _places(
     base: Base, options: AgentOptions, with_code: bool, counter: ProgressCounter
 ) -> Iterator[Path]:
-    if options.model_folder:
-        yield options.model_folder
+    yield from options.model_folders
     yield files.cached_folder(base.sha256)
     if base.hub_id:
         with suppress(ConfigError):

@@ -23,7 +23,7 @@ class AgentOptions:
     memory_gb: float | None = None
     sharers: int = 1  # So many agents were launched on its device.
     trust_remote_code: bool = False
-    model_folder: Path | None = None
+    model_folders: tuple[Path, ...] = ()
     launcher: str | None = None
     group: GroupOptions = field(default_factory=GroupOptions)
     shard_dir: Path | None = None

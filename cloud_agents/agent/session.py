@@ -74,7 +74,7 @@ class TermSession:
         # Nothing is offered to us before we say that we are ready, and a run's history is long.
         since = self._client.changes(Job, self._client.database, NOW, 0)[1]
         self._check()
-        self._heartbeater.announce(state="ready", needs_base=False)
+        self._heartbeater.announce(state="ready", wants_base=None)
         self._start("intake", partial(self._take_in, since))
         self._start("upload", partial(self._make_calls, self._to_upload))
         self._start("documents", partial(self._make_calls, self._to_write))

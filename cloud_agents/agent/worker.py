@@ -1,7 +1,7 @@
 """The three stages of one job: fetch what it names, compute, and send the gradient."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,6 +20,7 @@ from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Downloads, Follower, Lookup, first_need
 from cloud_agents.transport.tensors import OnProgress, Tensors
 from cloud_agents.transport.vectors import CodedVector, spans
+from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, pack, unpack
 
@@ -67,28 +68,37 @@ class Computed(NamedTuple):
 
 
 class Worker:
-    """Does one term's jobs. Each stage has its own thread, and only `compute` uses the device."""
+    """Does one term's jobs. Each stage has its own thread, and only `compute` uses the device.
+
+    The `models` are the run's, and then any teacher beside it.
+    """
 
     def __init__(
-        self, model: LoadedModel, run: Run, tensors: Tensors, version_of: Lookup, clock: Clock
+        self,
+        models: Sequence[LoadedModel],
+        run: Run,
+        tensors: Tensors,
+        version_of: Lookup,
+        clock: Clock,
     ) -> None:
-        self.model, self.run, self.tensors = model, run, tensors
+        self._models, self.run, self.tensors = models, run, tensors
+        self.model = model = models[0]
         self._version_of, self._clock, self._progress = version_of, clock, model.counter.advance
-        self._expected = model.follower.holds
+        self._expected = {each: each.follower.holds for each in models}
         self._last_batch: tuple[Manifest, list[Leaf]] | None = None
         weights = model.engine.weights
         self._tree = TreeSum(weights.layout, CODECS[run.codec], weights.device)
 
     def fetch(self, job: Job) -> Prefetched:
         """Download ahead. Whatever fails here fails again in `compute`, which reports it."""
-        fetched, began = Prefetched(), self._clock.now()
-        needed, self._expected = first_need(self._expected, job.params), job.params
+        fetched, began, model = Prefetched(), self._clock.now(), self._model_for(job)
+        needed, self._expected[model] = first_need(self._expected[model], job.params), job.params
 
         def rows() -> None:
             fetched.leaves = self._leaves(job, fetched)
 
         def weights(manifest: Manifest) -> None:
-            fetched.weights[manifest.hash] = self.model.follower.download(self.tensors, manifest)
+            fetched.weights[manifest.hash] = model.follower.download(self.tensors, manifest)
 
         with suppress(CloudAgentsError):
             self._clock.side_by_side([rows, partial(weights, needed)] if needed else [rows])
@@ -122,15 +132,15 @@ class Worker:
         return result.replace(gradient_id=stored.name, gradient=stored, seconds=seconds)
 
     def _compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
-        params, now = job.params, self._clock.now
+        params, now, model = job.params, self._clock.now, self._model_for(job)
         began = now()
         leaves = fetched.leaves or self._leaves(job, fetched)
-        moved = self.model.follower.reach(params, self.tensors, self._version_of, fetched.weights)
+        moved = model.follower.reach(params, self.tensors, self._version_of, fetched.weights)
         fetched.weights.clear()
         ready = now()
         request = Request(job.job_type, leaves, params.batch_size, params.step)
-        request = request._replace(inner=self.run.inner, sampling=params.sampling)
-        outcome, rows, total = self._tree.compute(self.model.engine, request, params.node, on_pass)
+        request = request._replace(inner=self.run.inner, sampling=params.sampling, top=params.top)
+        outcome, rows, total = self._tree.compute(model.engine, request, params.node, on_pass)
         place = params.weights.area, job.gradient_id
         gradient = self._on_host(total, *place) if isinstance(total, Rounded) else None
         fetch, compute = fetched.seconds + ready - began, now() - ready
@@ -142,6 +152,9 @@ class Worker:
         )
         send_output = partial(self.tensors.put, *place, pack([Leaf(rows)])) if rows else None
         return Computed(result, gradient, send_output)
+
+    def _model_for(self, job: Job) -> LoadedModel:
+        return self._models[-1 if KINDS[job.job_type].weights == "teacher" else 0]
 
     def _on_host(self, total: Rounded, area: str, name: str) -> CodedVector:
         """Make the gradient's only copy. In the mapped store the coordinator adds it from there."""

@@ -38,6 +38,7 @@ def storable(config: Settings) -> dict[str, Any]:
         return value
 
     values = config.model_dump(mode="json", exclude=PRIVATE_SETTINGS)
+    values["distill"]["teacher"] = anchored(config.distill.teacher)
     return values | {name: anchored(values[name]) for name in PATH_SETTINGS}
 
 

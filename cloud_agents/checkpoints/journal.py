@@ -16,7 +16,6 @@ METRICS = "metrics.jsonl"
 LEDGER = "jobs.jsonl"
 EVENTS = "events.jsonl"
 ANSWERS = "answers.jsonl"
-REFERENCE = "reference.jsonl"
 JOURNALS = (METRICS, LEDGER)  # Those that travel with a checkpoint.
 ANSWERS_SHOWN, MISTAKES_SHOWN = 8, 12
 NO_FIGURES = ("step", "elapsed", "scores", "sources", "confusion")

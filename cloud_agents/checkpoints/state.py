@@ -48,7 +48,8 @@ class RunFingerprint(BaseModel):
 
     `reading` is the version of how rows become tokens. `newly_read` names what this run's rows
     have that an earlier one read in another way, and `rereads` lets such a run go on.
-    `split` has the settings that decide the leaves. `rewards` has a hash of each one's source.
+    `split` has the settings that decide the leaves. `rewards` has a hash of each one's source,
+    and `tools` one of all theirs.
     """
 
     model_config = ConfigDict(validate_by_name=True, serialize_by_alias=True)
@@ -59,6 +60,7 @@ class RunFingerprint(BaseModel):
     schedule: Schedule
     source: ModelSource = Field(validation_alias="origin", serialization_alias="origin")
     rewards: dict[str, str] = {}
+    tools: str | None = None
     held_out_sha256: str | None = None
     questions_sha256: str | None = None
     reading: int = 1
@@ -76,6 +78,8 @@ class RunFingerprint(BaseModel):
             "quantization": source.recipe.quantization,
             "the adapter": source.adapter and source.adapter.name,
         }
+        if config.objective in values:
+            values[config.objective] = config.objective_settings.stated()
         stated = ALWAYS_STATED | {config.objective}
         settings = {n: value for n, value in values.items() if n in stated or value != DEFAULTS[n]}
         settings |= {
@@ -83,7 +87,9 @@ class RunFingerprint(BaseModel):
             "the base model's hash": source.base and source.base.sha256,
             "data_sha256": data_sha256,
         }
-        if config.objective_settings.has_rewards:
+        if source.teacher:
+            settings["the teacher's hash"] = source.teacher.sha256
+        if config.is_on_policy:
             settings["max_new_tokens"] = config.max_new_tokens
         if config.mode != "sync":
             settings["jobs_per_step"] = config.jobs
@@ -111,6 +117,9 @@ class RunFingerprint(BaseModel):
         if self.steps < earlier.steps:
             found.append(f"the run had {earlier.steps} steps and now has only {self.steps}")
         return found
+
+    def changed_code(self, earlier: "RunFingerprint") -> list[str]:
+        return [n for n in ("rewards", "tools") if getattr(self, n) != getattr(earlier, n)]
 
     def corrects(self, earlier: "RunFingerprint") -> list[str]:
         """Return what an earlier release misread in these rows, if the tokens differ."""
@@ -183,9 +192,11 @@ class RunState(BaseModel):
 
     def note_profile(self, profile: Profile, inexact: str | None) -> None:
         """Say where a result that bears on the weights may have had other bits."""
-        self.profile = self.profile or profile
+        known = self.profile or profile
         self.end_exactness(inexact)
-        self.end_exactness(self.profile.difference(profile))
+        self.end_exactness(differs := known.difference(profile))
+        # Of two that are alike, one may name a further library.
+        self.profile = known if differs else max(known, profile, key=lambda p: len(p.libraries))
 
     def note_evaluation(self, loss: float, scores: dict[str, float], config: Settings) -> None:
         self.evaluated_at, self.eval_loss, self.scores = self.step, loss, scores
@@ -208,8 +219,8 @@ class RunState(BaseModel):
             # The held-out rows are others too, and the jobs that were out no longer exist.
             self.best_step = self.best_eval_loss = None
             self.submitted, self.unapplied, self.evaluations_without_gain = self.step, [], 0
-        if fingerprint.rewards != earlier.rewards:
-            self.end_exactness(f"the rewards changed {at}")
+        for code in fingerprint.changed_code(earlier):
+            self.end_exactness(f"the {code} changed {at}")
             self.best_step = self.best_eval_loss = None
         if earlier.held_out_sha256 not in (None, fingerprint.held_out_sha256):
             self.best_step = self.best_eval_loss = None

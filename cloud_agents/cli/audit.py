@@ -7,6 +7,7 @@ from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.journal import LEDGER, read_journal
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.cli.arguments import device_of, settings_of
+from cloud_agents.config.schema import OBJECTIVE_GROUPS
 from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.console import plain
 from cloud_agents.training.loading import load_run, require_named_code
@@ -19,8 +20,13 @@ def run(arguments: Namespace) -> int:
     end = Checkpoint.read(CheckpointStore(root).find(arguments.end))
     start = _start(root, arguments.start, end.state.step)
     # The files may have moved since. All else is as the checkpoint has it.
-    moved = given.model_fields_set & {"data", "eval_data", "model_id", "tokenizer", "rewards"}
+    files = {"data", "eval_data", "model_id", "tokenizer", "rewards", *OBJECTIVE_GROUPS}
+    moved = given.model_fields_set & files
     kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code", "reward_timeout"})
+    for group in moved.intersection(OBJECTIVE_GROUPS):
+        kept[group] = end.config.get(group, {}) | getattr(given, group).model_dump(
+            exclude_unset=True
+        )
     config = end.settings(**kept, scores=None)
     require_named_code(config, given)
     plan, fingerprint, _ = load_run(config)

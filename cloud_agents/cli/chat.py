@@ -6,15 +6,20 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
 from importlib import import_module
+from itertools import chain
 
 import torch
 
 from cloud_agents.cli.arguments import answer_limit, device_of, settings_of
+from cloud_agents.data import Question
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
+from cloud_agents.data.template import as_messages
 from cloud_agents.errors import DataError
-from cloud_agents.inference.generation import Generator
+from cloud_agents.inference.generation import Generator, toolbox_of
 from cloud_agents.inference.opening import open_model
+from cloud_agents.objectives.scoring import Answer
 from cloud_agents.reporting.console import plain
+from cloud_agents.reporting.history import transcript
 
 ANEW, LEAVE = "/new", "/exit"
 HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
@@ -23,24 +28,28 @@ HALF_A_LETTER = "\N{REPLACEMENT CHARACTER}"
 def run(arguments: Namespace) -> None:
     config = settings_of(arguments)
     opened, limit = open_model(config, arguments.checkpoint), answer_limit(arguments, config)
-    generator = Generator(opened, device_of(arguments, config), limit)
+    generator = Generator(opened, device_of(arguments, config), limit, toolbox_of(opened, config))
     generator.filled("", "a line")  # A template that no line can fill is refused at once.
-    turns: list[Turn] = []
+    exchanges: list[list[Turn]] = []
     for line in _lines():
         if line == ANEW:
-            turns.clear()
+            exchanges.clear()
             continue
         try:
             question = generator.question(line, "That line")
         except DataError as error:
             print(error, file=sys.stderr)
             continue
-        if generator.scoring.labels:  # A classifier takes each line alone.
-            print(plain(*generator.answers([question.tokens], arguments.temperature)), flush=True)
-            continue
-        turns.append(Turn(USER, generator.filled(line, "That line")))
-        prompt = _fitted(generator, turns, limit)
-        turns.append(Turn(ASSISTANT, _streamed(generator, prompt, arguments.temperature)))
+        if not generator.scoring.labels:  # A classifier takes each line alone.
+            exchanges.append([Turn(USER, generator.filled(line, "That line"))])
+            question = _fitted(generator, question, exchanges, limit)
+        if generator.scoring.labels or generator.scoring.tools:
+            (answer,) = generator.answers([question], arguments.temperature)
+            print(plain("\n".join(transcript(answer.as_record()))), flush=True)
+        else:
+            answer = _streamed(generator, question, arguments.temperature)
+        if exchanges:
+            exchanges[-1] += _remembered(answer)
 
 
 def _lines() -> Iterator[str]:
@@ -56,19 +65,29 @@ def _lines() -> Iterator[str]:
                 yield line
 
 
-def _fitted(generator: Generator, turns: list[Turn], max_new_tokens: int) -> list[int]:
-    """Return the prompt. The oldest turns are forgotten until an answer has room."""
-    context = generator.context
+def _fitted(
+    generator: Generator, question: Question, exchanges: list[list[Turn]], max_new_tokens: int
+) -> Question:
+    """Ask it after the earlier turns. The oldest are forgotten until an answer has room."""
+    context, encoder = generator.context, generator.encoder
     while True:
-        prompt = generator.encoder.prompt(Conversation(turns))
+        conversation = Conversation(list(chain(*exchanges))).with_system(encoder.system)
+        prompt = encoder.prompt(conversation)
         fits = not context or len(prompt) + min(max_new_tokens, context // 2) <= context
-        if fits or len(turns) == 1:
-            return prompt
-        del turns[:2]
+        if fits or len(exchanges) == 1:
+            return question._replace(tokens=prompt, messages=as_messages(conversation.turns))
+        del exchanges[0]
         print("(The oldest turn no longer fits, and is forgotten.)", file=sys.stderr)
 
 
-def _streamed(generator: Generator, prompt: list[int], temperature: float) -> str:
+def _remembered(answer: Answer) -> list[Turn]:
+    """Return its turns, but no malformed or unanswered call, which a template may refuse."""
+    turns = [*answer.episode.turns[:-1]] if answer.episode else []
+    kept = [turn for turn in turns if turn.calls or turn.tool]
+    return [*kept, Turn(ASSISTANT, answer.text)]
+
+
+def _streamed(generator: Generator, question: Question, temperature: float) -> Answer:
     tokens: list[int] = []
     shown = 0
 
@@ -81,6 +100,7 @@ def _streamed(generator: Generator, prompt: list[int], temperature: float) -> st
         tokens.append(int(newest))
         show(generator.scoring.decode(tokens).rstrip(HALF_A_LETTER))
 
-    (answer,) = generator.answers([prompt], temperature, on_tokens)
-    show(answer + "\n")
+    generator.on_tokens = on_tokens
+    (answer,) = generator.answers([question], temperature)
+    show(answer.text + "\n")
     return answer

@@ -9,7 +9,7 @@ from typing import TextIO
 
 from cloud_agents.cli.arguments import answer_limit, backend_of, device_of, settings_of
 from cloud_agents.errors import ConfigError
-from cloud_agents.inference.generation import Generator, Prompter
+from cloud_agents.inference.generation import Generator, Prompter, toolbox_of
 from cloud_agents.inference.opening import open_model
 from cloud_agents.objectives.scoring import Answer
 from cloud_agents.reporting.console import display, plain
@@ -27,20 +27,24 @@ def run(arguments: Namespace) -> None:
         raise ConfigError("--pool is for a file of prompts. Give --file, or drop --pool.")
     config = settings_of(arguments)
     opened, limit = open_model(config, arguments.checkpoint), answer_limit(arguments, config)
+    toolbox = toolbox_of(opened, config)
     if arguments.prompt is not None:
-        generator = Generator(opened, device_of(arguments, config), limit)
-        (answer,) = generator.answers([generator.question(arguments.prompt, "the prompt").tokens])
-        print(plain(answer))
+        generator = Generator(opened, device_of(arguments, config), limit, toolbox)
+        (answer,) = generator.answers([generator.question(arguments.prompt, "the prompt")])
+        print(plain(answer.text))
         return
     file, backend = Path(arguments.file).expanduser(), backend_of(arguments, config)
     with display() as shown:
         # On a terminal the answers show the progress, and a bar would be drawn over them.
         progress = (lambda *_: None) if sys.stdout.isatty() else shown.computing
-        Prompter(opened, limit).answer_file(file, backend, partial(_print, sys.stdout), progress)
+        Prompter(opened, limit, toolbox).answer_file(
+            file, backend, partial(_print, sys.stdout), progress
+        )
 
 
 def _print(output: TextIO, answer: Answer) -> None:
     """`output` is given, since a progress bar puts its own in the place of `sys.stdout`."""
     record = answer.as_record()
-    line = {key: record[key] for key in ("prompt", "answer", "row", "confidence") if key in record}
+    keys = ("prompt", "answer", "row", "confidence", "episode")
+    line = {key: record[key] for key in keys if key in record}
     print(json.dumps(line), file=output, flush=True)

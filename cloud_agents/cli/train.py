@@ -65,4 +65,4 @@ def _dry_run(config: Settings) -> None:
             print(plain(line), flush=True)
         if not preflight(config, plan, fingerprint):
             alone = not (standing or config.couchdb_url)
-            require_fit(config, source, plan.workload(source), alone=alone)
+            require_fit(config, source, plan, alone=alone)

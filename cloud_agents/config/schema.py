@@ -9,7 +9,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 from cloud_agents.config.criterion import LOSS, Criterion
 from cloud_agents.config.data_sources import Columns, Data, DataSource, Template, sources_in
 from cloud_agents.config.groups import Amount, Count, Fraction, Group, Positive, Whole
-from cloud_agents.config.objectives import Dpo, Grpo, ObjectiveSettings, Sft
+from cloud_agents.config.objectives import Distill, Dpo, Grpo, ObjectiveSettings, Sft
 from cloud_agents.system.text import normalise
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -91,9 +91,10 @@ class Settings(Group):
     reread_data: bool = False
 
     # The objective
-    objective: Literal["sft", "dpo", "grpo"] = "sft"
+    objective: Literal["sft", "dpo", "grpo", "distill"] = "sft"
     dpo: Dpo = Dpo()
     grpo: Grpo = Grpo()
+    distill: Distill = Distill()
     rewards: str | list[str] | None = None
     scores: str | list[str] | None = None
     reward_timeout: Positive = 600
@@ -248,7 +249,7 @@ class Settings(Group):
     @model_validator(mode="after")
     def _check_objective(self) -> Self:
         objective = self.objective_settings
-        if objective.has_rewards and self.mode != "sync":
+        if self.is_on_policy and self.mode != "sync":
             raise ValueError(
                 f"mode: {self.mode} cannot serve objective: {self.objective}, whose answers are "
                 "scored between any two steps. Use mode: sync, with overlap: true on a slow link"
@@ -258,8 +259,8 @@ class Settings(Group):
             raise ValueError("multi_token_prediction and router_aux_loss_coef need objective: sft")
         if self.generates and self.agent_parallel in ("fsdp", "pipeline"):
             raise ValueError(
-                "rewards, scores and labels need answers, which a model that is split over devices "
-                "cannot generate. Set agent_parallel: ddp"
+                "this run needs answers, which a model that is split over devices cannot generate. "
+                "Set agent_parallel: ddp"
             )
         if self.agent_memory_gb and (self.agent_devices > 1 or self.agent_parallel != "auto"):
             raise ValueError(
@@ -310,14 +311,19 @@ class Settings(Group):
         return ["adapter", "model"] if self.merge_adapter else ["adapter"]
 
     @property
+    def is_on_policy(self) -> bool:
+        """Say whether each step trains on answers that the model has just generated."""
+        return self.objective_settings.sampling_temperature is not None
+
+    @property
     def generates(self) -> bool:
-        return self.objective_settings.has_rewards or bool(self.scores or self.labels)
+        return self.is_on_policy or bool(self.scores or self.labels)
 
     @property
     def criterion(self) -> Criterion:
         """Return what makes a model the best. As in Hugging Face's Trainer, `eval_` is optional."""
         metric, greater = self.metric_for_best_model.removeprefix("eval_"), self.greater_is_better
-        is_loss = metric.endswith("loss")
+        is_loss = metric.endswith("loss") or metric == "kl"
         return Criterion(
             LOSS if metric == "loss" else metric, not is_loss if greater is None else greater
         )
@@ -342,8 +348,9 @@ class Settings(Group):
 
     @property
     def rewards_read_columns(self) -> bool:
-        """Whether a reward is the user's own function, which gets every column of its row."""
-        return not all(map(BUILT_IN_SCORE.fullmatch, listed(self.rewards)))
+        """Whether a reward or an environment is the user's own, and gets every column of a row."""
+        are_built_in = all(map(BUILT_IN_SCORE.fullmatch, listed(self.rewards)))
+        return not are_built_in or bool(self.grpo.environment)
 
     @property
     def objective_settings(self) -> ObjectiveSettings:

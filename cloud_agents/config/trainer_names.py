@@ -36,6 +36,8 @@ SAME_MEANING = {
     "lr_scheduler_type": "lr_scheduler",
     "max_completion_length": "max_new_tokens",
     "num_generations": "grpo.num_generations",
+    "max_tool_calling_iterations": "grpo.max_tool_rounds",
+    "teacher_model_name_or_path": "distill.teacher",
     "pref_beta": "dpo.beta",
     "reward_funcs": "rewards",
     "max_eval_samples": "max_eval_examples",
@@ -124,8 +126,12 @@ _ADVICE = {
     ("adapter", "finetuning_type", "train_type", "tuner_type", "lora_target_linear"): (
         "Write  lora: true  or leave it out to train every weight."
     ),
-    ("beta", "rl_beta", "temperature"): "Write dpo.beta, grpo.beta or grpo.temperature.",
-    ("stage", "rl", "rlhf_type"): "Write objective: sft, dpo or grpo.",
+    (
+        "beta",
+        "rl_beta",
+        "temperature",
+    ): "Write dpo.beta, grpo.beta, grpo.temperature or distill.temperature.",
+    ("stage", "rl", "rlhf_type"): "Write objective: sft, dpo, grpo or distill.",
     (
         "dataset",
         "datasets",

@@ -86,6 +86,41 @@ class Chat:
         answered = conversation._replace(turns=[*conversation.turns, _MARKED])
         return self._template.accepted(answered)[1].rpartition(MARKER)[0]
 
+    def a_call(self) -> str:
+        """Return the answer that calls `A_TOOL`, without the token that ends it."""
+        rendered = self.render(
+            Conversation([QUESTION, Turn(ASSISTANT, "", calls=(A_CALL,))], [A_TOOL])
+        )
+        (span,) = self.answers(rendered)
+        text = rendered.text[span.start : span.end].rstrip()
+        return next(
+            (text.removesuffix(end) for end in self.end_tokens() if text.endswith(end)), text
+        )
+
+    def after_calls(self, results: Sequence[Turn]) -> tuple[str, str]:
+        """Return the end of a turn of calls, and what follows up to the next answer.
+
+        A template that takes only one call at a time gets the results as one.
+        """
+        try:
+            return self._after_calls(results)
+        except TemplateRefusedError:
+            joined = "\n".join(result.content for result in results)
+            return self._after_calls([results[0]._replace(content=joined)])
+
+    def _after_calls(self, results: Sequence[Turn]) -> tuple[str, str]:
+        calls = [
+            A_CALL._replace(name=each.tool or A_CALL.name, id=f"call{n:05}")
+            for n, each in enumerate(results)
+        ]
+        answers = [
+            r._replace(call_id=c.id, tool=c.name) for r, c in zip(results, calls, strict=True)
+        ]
+        turns = [QUESTION, Turn(ASSISTANT, "", calls=tuple(calls)), *answers]
+        after = self.prompt(Conversation(turns, [A_TOOL])).split(MARKER, len(calls))[-1]
+        _, end, rest = after.partition(self._call_end)
+        return end, rest if end else after
+
     def is_rendered(self, conversation: Conversation) -> bool:
         """Say whether it is one prompt that has been through the template, with any answer."""
         first, *rest = conversation.turns

@@ -5,6 +5,8 @@ from typing import Any, NamedTuple
 
 SYSTEM, USER, ASSISTANT, TOOL = "system", "user", "assistant", "tool"
 
+Schemas = Sequence[dict[str, Any]]
+
 
 class Call(NamedTuple):
     name: str
@@ -37,7 +39,7 @@ class Turn(NamedTuple):
 
 class Conversation(NamedTuple):
     turns: Sequence[Turn]
-    tools: Sequence[dict[str, Any]] = ()
+    tools: Schemas = ()
 
     @property
     def uses_tools(self) -> bool:

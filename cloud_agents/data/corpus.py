@@ -10,6 +10,7 @@ from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
 from cloud_agents.data.cache import Entry, Manifest, cached
+from cloud_agents.data.conversation import Schemas
 from cloud_agents.data.encoder import SPARE_TOKENS
 from cloud_agents.data.example import Corpus, Example, Examples, Mix
 from cloud_agents.data.sources import Source, open_sources, require_named_columns, write_examples
@@ -28,12 +29,13 @@ def prepare(
     *,
     vocab_size: int,
     progress: OnBytesRead | None = None,
+    tools: Schemas = (),
 ) -> Corpus:
     """Tokenises the data, unless the cache has it. `progress` is told bytes done and in all."""
     if not config.data:
         raise ConfigError("data is not set. Name the file to train on:  data: rows.jsonl")
     notes: list[str] = []
-    groups = open_sources(config, tokenizer, notes)
+    groups = open_sources(config, tokenizer, notes, tools)
     meter = _Meter(sum(source.size for sources in groups for source in sources), progress)
     entries = []
     for sources in groups:

@@ -13,8 +13,17 @@ from numpy.typing import NDArray
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
+from cloud_agents.data.calls import CallReader
 from cloud_agents.data.chat import CALLS, RESULTS, TOOLS, Chat, Rendered
-from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn, alternating
+from cloud_agents.data.conversation import (
+    ASSISTANT,
+    TOOL,
+    USER,
+    Conversation,
+    Schemas,
+    Turn,
+    alternating,
+)
 from cloud_agents.data.example import Example
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.data.rows import Content, UnusableError
@@ -32,9 +41,14 @@ Marked = tuple[list[int], NDArray[np.bool_]]
 
 
 class Encoder:
-    """Training, evaluation and generation all get their tokens here."""
+    """Training, evaluation and generation all get their tokens here.
 
-    def __init__(self, tokenizer: PreTrainedTokenizerBase, config: Settings) -> None:
+    Every prompt offers the run's `tools`, if it has any.
+    """
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, config: Settings, tools: Schemas = ()
+    ) -> None:
         if not tokenizer.is_fast:
             raise ConfigError(
                 f"The tokenizer of {tokenizer.name_or_path} has no tokenizer.json, so the answers "
@@ -49,6 +63,12 @@ class Encoder:
         self.system = config.system_prompt and normalise(config.system_prompt)
         uses_template = tokenizer.chat_template and config.chat_template is not False
         self._chat = Chat(tokenizer) if uses_template else None
+        self.tools = tools
+        if tools and not (self._chat and self._chat.shows_calls):
+            raise ConfigError(
+                "the model's chat template cannot show tools and their calls. "
+                "Set  chat_template: chatml"
+            )
         probe = tokenizer("a", return_special_tokens_mask=True)
         mask = [*probe["special_tokens_mask"], 0]
         self._start: list[int] = probe["input_ids"][: mask.index(0)]
@@ -69,6 +89,7 @@ class Encoder:
             tokenizer.special_tokens_map,
             tokenizer.split_special_tokens,
             self.system,
+            *self.tools,
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True, default=str).encode()).hexdigest()
 
@@ -110,11 +131,35 @@ class Encoder:
         """Return the tokens after which the model gives the conversation's next answer."""
         if self._chat is None:
             return self._joined(conversation.with_system(self.system).turns)[0]
-        before = self.request(conversation)
+        before = self.request(conversation._replace(tools=self.tools or conversation.tools))
         # What follows can change the last tokens: the space of "[/INST] " joins the next word.
         encoding = self._encode(before + "a", return_offsets_mapping=True)
         count = sum(end <= len(before) for _, end in encoding["offset_mapping"])
         return list(encoding["input_ids"][:count])
+
+    def call_reader(self) -> CallReader:
+        assert self._chat
+        return CallReader(self._tokenizer, self._chat.a_call(), self.tools)
+
+    def spelt(self, tokens: Sequence[int]) -> str:
+        """Return the text with all its special tokens."""
+        return str(self._tokenizer.decode(list(tokens)))
+
+    def results(self, results: Sequence[Turn]) -> list[int]:
+        """Return the tokens from the end of a turn of calls to the next answer.
+
+        A result that spells a special token gets a space in it, and so stays text.
+        """
+        assert self._chat
+
+        def as_text(text: str) -> str:
+            for token in self._tokenizer.added_tokens_decoder.values():
+                if token.special or token.content.strip("<>/|").startswith("tool"):
+                    text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+            return text
+
+        plain = [Turn(TOOL, as_text(r.content), tool=r.tool and as_text(r.tool)) for r in results]
+        return self._continuation(*self._chat.after_calls(plain))
 
     def answer(self, text: str) -> list[int]:
         """Return the tokens that a model is taught to give after a prompt, to answer this."""

@@ -3,7 +3,7 @@
 import hashlib
 import json
 from bisect import bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
@@ -33,6 +33,7 @@ class Question(NamedTuple):
 
     `prompt` is a text or a list of messages, as the file has it. `columns` are the row's others.
     If the prompt was made from a template, `filling` has the cells that went into it.
+    For an environment to add to, `messages` has all that the tokens were made of.
     """
 
     place: str
@@ -41,6 +42,7 @@ class Question(NamedTuple):
     reference: str | None
     columns: dict[str, Any]
     filling: str = ""
+    messages: Sequence[dict[str, Any]] = ()
 
     @property
     def shown(self) -> str | list[dict[str, Any]]:

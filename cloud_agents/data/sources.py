@@ -10,6 +10,7 @@ from cloud_agents.config import Settings
 from cloud_agents.config.data_sources import DATA_KEYS, READ_BY, DataSource, sources_in
 from cloud_agents.config.prompt_template import PromptTemplate
 from cloud_agents.data.cache import InputReport, Manifest
+from cloud_agents.data.conversation import Schemas
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.files import DOCUMENTS, DataFile
 from cloud_agents.data.inputs import Input, find_inputs
@@ -48,13 +49,13 @@ class Source:
             config.model_dump(include={*READ_BY, "max_length", "encoding", "objective"}),
             # A question names its file, so it does not outlast a renaming as the tokens do.
             [config.generates and each.name for each in inputs],
-            [config.rewards_read_columns, bool(config.labels), has_several],
+            [config.rewards_read_columns, bool(config.labels), has_several, config.is_on_policy],
             self.tokenising.judges,
         ]
 
 
 def open_sources(
-    config: Settings, tokenizer: PreTrainedTokenizerBase, notes: list[str]
+    config: Settings, tokenizer: PreTrainedTokenizerBase, notes: list[str], tools: Schemas
 ) -> list[list[Source]]:
     """Return those of `data`, and those of `eval_data` if it is set."""
     is_text = config.objective_settings.example == "sequence"
@@ -63,7 +64,7 @@ def open_sources(
         for key in DATA_KEYS
         if (entries := sources_in(getattr(config, key)))
     ]
-    encoder = Encoder(tokenizer, config)
+    encoder = Encoder(tokenizer, config, tools)
     files = sum(len(inputs) for group in groups for _, inputs in group)
     opened: list[list[Source]] = []
     for group in groups:

@@ -125,13 +125,18 @@ class Tokenising:
         text = next((turn.content for turn in reversed(turns) if turn.role == USER), "")
         prompt = None if row.filling else row.shape.get("prompt")
         self._encoder.report_if_rendered(conversation, row.notes)
+        if self._encoder.tools and conversation.tools:
+            row.notes.add("asked with the run's tools in place of its own")
+        asked = conversation._replace(turns=turns)
+        whole = asked.with_system(self._encoder.system).turns if self._encoder.tools else ()
         return Question(
             place=f"{file}, {row.place}",
-            tokens=self._encoder.prompt(conversation._replace(turns=turns)),
+            tokens=self._encoder.prompt(asked),
             prompt=as_messages(turns) if row.is_chat else text,
             reference=reference,
             columns={name: typed(cell) for name, cell in row.cells.items() if name != prompt},
             filling="\n".join(row.filling.values()),
+            messages=as_messages(whole),
         )
 
     def _examples(self, contents: list[Content], notes: RowNotes) -> list[Example]:

@@ -89,6 +89,10 @@ def find_adapter(config: Settings) -> Adapter | None:
         raise ConfigError(f"model_id: cannot use {folder / CONFIG}: {cause}") from None
 
 
+def adapter_sha256(folder: Path) -> str | None:
+    return files.files_sha256([folder / WEIGHTS]) if (folder / WEIGHTS).exists() else None
+
+
 def base_named_by(folder: Path) -> str:
     return str(json.loads((folder / CONFIG).read_bytes())["base_model_name_or_path"])
 

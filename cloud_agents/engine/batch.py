@@ -71,5 +71,10 @@ class Batch(NamedTuple):
         """Split what there is for each counted token into the rows' shares."""
         return torch.split(values, [int(row.counted[1:].sum()) for row in self.rows])
 
+    def per_token(self, name: str) -> Tensor:
+        """Return the rows' arrays of this name, which have an entry for each counted token."""
+        arrays = [row.arrays[name][: row.counted.sum()] for row in self.rows]
+        return to_device(np.concatenate(arrays), self.tokens.device)
+
     def on_device(self, values: ArrayLike) -> Tensor:
         return to_device(np.asarray(values, np.float32), self.tokens.device)

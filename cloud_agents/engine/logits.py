@@ -1,4 +1,4 @@
-"""Log-probabilities over pieces of the tokens, so that the logits never exist whole."""
+"""Reading the logits over pieces of the tokens, so that they never exist whole."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -16,16 +16,22 @@ SCALES = {"logit_scale": 1, "lm_head_multiplier": 1, "logits_scaling": -1}
 CAPS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 PROBE = 60.0
 
-Pieces = Iterator[tuple[slice, Tensor, Tensor]]
+# A readout gets the logits and the targets of some counted tokens, and their place among all.
+# For each token it gives one value in fp32, which has a gradient, and details, which have none.
+Readout = Callable[[Tensor, Tensor, slice], tuple[Tensor, Tensor]]
+Pieces = Iterator[tuple[slice, Tensor, Tensor, Tensor]]
 
 
 class WholeLogitsError(RuntimeError):
     """The model changes its logits in a way of its own, so the job starts again without pieces."""
 
 
+def tempered(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature
+
+
 def log_probs(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
-    logits = logits.float() if temperature == 1 else logits.float() / temperature
-    return -functional.cross_entropy(logits, targets, reduction="none")
+    return -functional.cross_entropy(tempered(logits, temperature), targets, reduction="none")
 
 
 class OutputLayer:
@@ -73,25 +79,21 @@ class OutputLayer:
         with self.module.register_forward_hook(replace):
             yield check
 
-    def log_probs(
-        self, hidden: Tensor, targets: Tensor, scale: float, temperature: float
-    ) -> Tensor:
-        """Return each target's log-probability. `scale` keeps fp16 gradients from vanishing."""
+    def read(
+        self, hidden: Tensor, targets: Tensor, scale: float, readout: Readout
+    ) -> tuple[Tensor, Tensor]:
+        """Return the readout of all the logits. `scale` keeps fp16 gradients from vanishing."""
         trained = [weight for weight in self.module.parameters() if weight.requires_grad]
-        pieces = partial(self._pieces, targets, temperature)
-        found: Tensor = _InPieces.apply(pieces, scale or 1.0, hidden, *trained)  # type: ignore[no-untyped-call]
-        return found
+        pieces = partial(self._pieces, targets, readout)
+        values, details = _InPieces.apply(pieces, scale or 1.0, hidden, *trained)  # type: ignore[no-untyped-call]
+        return values, details
 
-    def _pieces(self, targets: Tensor, temperature: float, hidden: Tensor) -> Pieces:
-        """Yield each piece's place, its hidden states as a leaf, and its log-probabilities."""
+    def _pieces(self, targets: Tensor, readout: Readout, hidden: Tensor) -> Pieces:
+        """Yield each piece's place, its hidden states as a leaf, and its readout."""
         for start in range(0, len(targets), self._piece):
             place = slice(start, start + self._piece)
             leaf = hidden[place].detach().requires_grad_()
-            yield (
-                place,
-                leaf,
-                log_probs(self._finish(self.module(leaf)), targets[place], temperature),
-            )
+            yield place, leaf, *readout(self._finish(self.module(leaf)), targets[place], place)
 
     def _finish(self, logits: Tensor) -> Tensor:
         logits = logits if self._scale == 1 else logits * self._scale
@@ -117,13 +119,15 @@ class _InPieces(torch.autograd.Function):
         scale: float,
         hidden: Tensor,
         *trained: Tensor,
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
         with_slopes = hidden.requires_grad and not trained
-        found = hidden.new_empty(len(hidden), dtype=torch.float32)
+        found, details = hidden.new_empty(len(hidden), dtype=torch.float32), None
         slopes = torch.empty_like(hidden, dtype=torch.float32) if with_slopes else hidden
         with torch.set_grad_enabled(with_slopes):
-            for place, leaf, piece in pieces(hidden):
-                found[place] = piece.detach()
+            for place, leaf, piece, more in pieces(hidden):
+                if details is None:
+                    details = more.new_empty(len(hidden), more.shape[1])
+                found[place], details[place] = piece.detach(), more.detach()
                 if with_slopes:
                     slopes[place] = (
                         torch.autograd.grad(piece.sum() * scale, leaf)[0].float() / scale
@@ -135,17 +139,19 @@ class _InPieces(torch.autograd.Function):
             torch.is_autocast_enabled(device),
         )
         context.pieces, context.trained = pieces, trained
+        assert details is not None
         context.save_for_backward(slopes)
-        return found
+        context.mark_non_differentiable(details)
+        return found, details
 
     @staticmethod
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(context: Any, gradient: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         (kept,) = context.saved_tensors
         if not context.trained:
             return None, None, kept * gradient[:, None]
         of_hidden, *of_trained = (torch.zeros_like(each) for each in (kept, *context.trained))
         with torch.enable_grad(), torch.autocast(*context.autocast):
-            for place, leaf, piece in context.pieces(kept):
+            for place, leaf, piece, _ in context.pieces(kept):
                 of_hidden[place], *parts = torch.autograd.grad(
                     piece, (leaf, *context.trained), gradient[place]
                 )

@@ -46,6 +46,11 @@ def free(device: torch.device) -> int:
     return int(torch.get_device_module(device).mem_get_info(device)[0])
 
 
+def bare(device: torch.device) -> int:
+    """Return the bytes that an agent holds without a model."""
+    return int(BARE["gpu" if is_discrete(device) else "cpu"])
+
+
 def for_weights(run: Run, device: torch.device) -> int:
     """Return the bytes for weights, gradients and an inner optimizer, without activations."""
     trained = sum(map(math.prod, run.layout.values()))
@@ -58,15 +63,15 @@ def for_weights(run: Run, device: torch.device) -> int:
 def between_passes(run: Run, device: torch.device) -> int:
     """Return the bytes that an agent holds all the time, with its whole base."""
     trained = sum(map(math.prod, run.layout.values()))
-    held = for_weights(run, device) + 4 * trained * run.workload.levels
+    held = bare(device) + for_weights(run, device) + 4 * trained * run.workload.levels
     if is_discrete(device):
-        return int(BARE["gpu"]) + held
+        return held
     # One gradient waits for the coordinator, and a second one stays in memory if both are small.
     gradient = code_size(run.codec, trained)
     waiting = (
         2 * gradient if run.workload.leaves > 1 and 2 * gradient < RESIDENT_BYTES else gradient
     )
-    return int(BARE["cpu"]) + held + waiting
+    return held + waiting
 
 
 def rough_bound(run: Run, device: torch.device) -> float:
@@ -93,7 +98,10 @@ def request_of(each: Pass) -> Request:
         length = each.length - 1 if number == 1 and each.length > 2 else each.length
         counted = np.arange(length) >= each.shared
         row = TokenRow(np.where(counted, number, 0).astype(np.int32), counted)
-        rows.append(row.with_arrays(advantage=1.0, reference=np.zeros(counted.sum())))
+        counted[0] = False
+        zeros = np.zeros((counted.sum(), 1), np.float32)
+        top = {"top_log_probs": zeros, "top_tokens": zeros.astype(np.int32)}
+        rows.append(row.with_arrays(advantage=1.0, reference=zeros[:, 0], **top))
     return Request(each.kind, [Leaf(rows)], each.examples, sampling=each.sampling)
 
 

@@ -1,9 +1,9 @@
 """Fitting a run into an agent's memory: as it is, with checkpointing, or with its base streamed."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +19,8 @@ from cloud_agents.jobs import Recipe, Run
 
 MARGIN = 1.05  # A peak may be so much above its estimate.
 LEFT_BEHIND = 60_000_000  # A trace and oneDNN's kernels leave so many bytes of code and tables.
+
+FolderOf = Callable[[Run], Path | None]
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,21 @@ class Estimate(NamedTuple):
 
 
 class Planner:
-    """A planner needs no weights, and `folder` only for a model that brings code of its own."""
+    """A planner needs no weights, and `folder` only for a model that brings code of its own.
 
-    def __init__(self, run: Run, folder: Path | None, loss: Loss, budget: Budget) -> None:
-        self._run, self._folder, self._loss, self.budget = run, folder, loss, budget
-        self._device = budget.device
+    Another model holds so many bytes `beside` this one.
+    """
+
+    def __init__(
+        self, run: Run, folder: Path | None, loss: Loss, budget: Budget, beside: int = 0
+    ) -> None:
+        self.run, self._folder, self._loss, self.budget = run, folder, loss, budget
+        self._device, self._beside = budget.device, beside
 
     @cached_property
     def layers(self) -> list[Layer]:
         """Return the layers that could be streamed."""
-        recipe = self._run.recipe
+        recipe = self.run.recipe
         if not (recipe.lora and recipe.base):
             return []
         dtype = devices.stored_dtype(recipe, self._device)
@@ -76,8 +83,9 @@ class Planner:
 
     @cached_property
     def estimate(self) -> Estimate:
-        run, room = self._run, (self.budget.size - LEFT_BEHIND) / MARGIN
-        held, tokens = memory.between_passes(run, self._device), _tokens_in_training(run)
+        run, room = self.run, (self.budget.size - LEFT_BEHIND) / MARGIN
+        held = memory.between_passes(run, self._device) + self._beside
+        tokens = _tokens_in_training(run)
         if held <= room and not run.recipe.gradient_checkpointing:
             passes, caveat = self._for_passes(run.recipe, room - held)
             if held + passes <= room:
@@ -96,11 +104,9 @@ class Planner:
         Where only the passes seem too large, it may try: a GPU says when it has run out, and what
         is free may grow. But a CPU would outgrow a given size, which is refused if `strict`.
         """
-        if (
-            not self.budget.given_gb
-            and memory.rough_bound(self._run, self._device) < self.budget.size
-        ):
-            return Placement(tokens=_tokens_in_training(self._run))
+        roughly = memory.rough_bound(self.run, self._device) + self._beside
+        if not self.budget.given_gb and roughly < self.budget.size:
+            return Placement(tokens=_tokens_in_training(self.run))
         needed, passes, placement, *_ = self.estimate
         least = budget_for(needed if strict and self._device.type == "cpu" else needed - passes)
         if least > self.budget.given:
@@ -115,7 +121,7 @@ class Planner:
 
     def cache_bytes(self, placement: Placement) -> int:
         """Return what the layer cache has yet to take of the disk."""
-        recipe = self._run.recipe
+        recipe = self.run.recipe
         is_used = recipe.quantization != "none" or placement.kept is not None
         if not is_used or path_of(recipe, self.layers).exists():
             return 0
@@ -129,7 +135,7 @@ class Planner:
         return 2 * largest if self._device.type == "cpu" else 0
 
     def _for_passes(self, recipe: Recipe, limit: float = math.inf) -> tuple[int, str]:
-        requests = list(map(memory.request_of, self._run.workload.passes))
+        requests = list(map(memory.request_of, self.run.workload.passes))
         beside = _bytes_dequantised(self.layers) if recipe.quantised else 0
         try:
             traced = memory.for_passes(
@@ -142,6 +148,17 @@ class Planner:
                 f". Activations are not counted, since the model cannot be traced ({cause})",
             )
         return traced + beside, ""
+
+
+def planners(run: Run, folder_of: FolderOf, loss: Loss, budget: Budget) -> list[Planner]:
+    """Return one for the run's model, and one for any teacher, which gets what the first leaves."""
+    if not (teacher := run.teacher):
+        return [Planner(run, folder_of(run), loss, budget)]
+    of_teacher = partial(Planner, teacher, folder_of(teacher), loss)
+    least = of_teacher(replace(budget, given_gb=1e-9)).estimate.needed
+    bare = memory.bare(budget.device)
+    student = Planner(run, folder_of(run), loss, budget, least - bare)
+    return [student, of_teacher(budget, student.estimate.needed - least)]
 
 
 def budget_for(estimate: int) -> float:

@@ -171,14 +171,13 @@ class Replica:
         return Output(self.compute(request.rows, size, seed, train=False, progress=progress))
 
     def log_probs(self, request: Request, progress: Progress) -> Output:
-        """Return the rows' log-probabilities. In a group, those of other ranks' rows are empty."""
+        """Return a row with the log-probabilities of each row's counted tokens."""
         rows = [row.with_arrays(number=number) for number, row in enumerate(request.rows)]
-        recorder, empty = Recorder(self.loss), TokenRow.uncounted([])
+        recorder = Recorder(self.loss, request.top)
         outcome = self.compute(
             rows, request.batch_size, request.seed, train=False, progress=progress, loss=recorder
         )
-        found = (recorder.found.get(number, torch.empty(0)) for number in range(len(rows)))
-        return Output(outcome, [empty.with_arrays(log_probs=each.cpu().numpy()) for each in found])
+        return Output(outcome, list(map(recorder.row, range(len(rows)))))
 
     def generate(
         self,

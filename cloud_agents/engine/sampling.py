@@ -17,7 +17,9 @@ from cloud_agents.engine.architecture import context_of
 from cloud_agents.engine.packing import can_pack
 from cloud_agents.jobs import Sampling
 from cloud_agents.transport.staging import to_device
-from cloud_agents.work.rows import TokenRow
+from cloud_agents.work.rows import TokenRow, prefix_length
+
+WORTH_SHARING = 16  # A shorter prefix saves less than a further pass costs.
 
 Tokens = NDArray[np.int32]
 
@@ -41,7 +43,7 @@ def generate_answers(
         return tokens.new_zeros(len(tokens), dtype=torch.bool)
 
     for most, alike in groupby(prompts, room):
-        inputs = _inputs(model, list(alike), sampling.count, device)
+        inputs = _inputs(model, list(alike), sampling.count, most, device)
         start = inputs["input_ids"].shape[1]
         choosing = [_Choosing(sampling.choices, start)] if sampling.choices else []
         with _generating(model, sampling, most) as unwrapped:
@@ -81,31 +83,50 @@ class _Choosing:
 
 
 def _inputs(
-    model: Any, prompts: Sequence[Tokens], count: int, device: torch.device
+    model: Any, prompts: Sequence[Tokens], count: int, most: int, device: torch.device
 ) -> dict[str, Any]:
-    """Pad the prompts on the left. Where a cache can be copied, each is computed only once."""
-    both = np.zeros((2, len(prompts), max(map(len, prompts))), np.int64)
-    for index, prompt in enumerate(prompts):
-        both[0, index, -len(prompt) :], both[1, index, -len(prompt) :] = prompt, 1
-    tokens, mask = to_device(both, device)
-    inputs: dict[str, Any] = {
-        "input_ids": tokens.repeat_interleave(count, 0),
-        "attention_mask": mask.repeat_interleave(count, 0),
-    }
-    if count > 1 and can_pack(model) and tokens.shape[1] > 1:
-        positions = to_device(np.maximum(both[1].cumsum(1) - 1, 0), device)
-        # transformers renamed this between the releases that we support.
-        takes = inspect.signature(_unwrapped(model).forward).parameters
-        name = "cache" if "cache" in takes else "past_key_values"
-        cache = model(
-            input_ids=tokens[:, :-1],
-            attention_mask=mask[:, :-1],
-            position_ids=positions[:, :-1],
+    """Pad the prompts. Where a cache can be copied, what they share is computed only once.
+
+    That is each distinct prompt, and a prefix of them all, which then comes before the padding.
+    """
+    distinct = {prompt.tobytes(): prompt for prompt in prompts}
+    numbers = {key: number for number, key in enumerate(distinct)}
+    picks = np.repeat([numbers[prompt.tobytes()] for prompt in prompts], count)
+    longest, is_copied = max(map(len, prompts)), can_pack(model)
+    shared = prefix_length([prompt[:-1] for prompt in prompts]) if is_copied and longest > 1 else 0
+    window = getattr(model.config, "sliding_window", None) if shared else None
+    if len(distinct) == 1 or shared < WORTH_SHARING or (window and window < longest + most):
+        shared = 0  # A window would count the padding as tokens.
+    both = np.zeros((2, len(distinct), longest), np.int64)
+    for index, prompt in enumerate(distinct.values()):
+        places = np.r_[:shared, longest - len(prompt) + shared : longest]
+        both[0, index, places], both[1, index, places] = prompt, 1
+    inputs: dict[str, Any] = dict(
+        zip(("input_ids", "attention_mask"), to_device(both[:, picks], device), strict=True)
+    )
+    # transformers renamed this between the releases that we support.
+    takes = inspect.signature(_unwrapped(model).forward).parameters
+    name = "cache" if "cache" in takes else "past_key_values"
+
+    def compute(rows: slice, start: int, end: int, then: NDArray[np.int64]) -> None:
+        """Add these columns to the cache, and `then` pick its rows."""
+        positions = np.maximum(both[1].cumsum(1) - 1, 0)[None]
+        tokens, mask, at = to_device(np.concatenate([both, positions])[:, rows, :end], device)
+        inputs[name] = model(
+            input_ids=tokens[:, start:],
+            attention_mask=mask,
+            position_ids=at[:, start:],
             use_cache=True,
             logits_to_keep=1,
+            **({name: inputs[name]} if start else {}),
         )[name]
-        cache.batch_repeat_interleave(count)
-        inputs[name] = cache
+        inputs[name].reorder_cache(to_device(then, device))
+
+    has_copies = is_copied and len(picks) > len(distinct) and shared < longest - 1
+    if shared:
+        compute(slice(1), 0, shared, np.zeros(len(distinct if has_copies else picks), np.int64))
+    if has_copies:
+        compute(slice(None), shared, longest - 1, picks)
     return inputs
 
 

@@ -1,5 +1,6 @@
 """From the settings to where a run's model comes from and how it is built."""
 
+import hashlib
 import json
 import math
 from collections.abc import Iterator, Sequence
@@ -13,7 +14,7 @@ from transformers import PreTrainedConfig
 
 from cloud_agents.config import Settings
 from cloud_agents.engine import architecture, files, nf4
-from cloud_agents.engine.adapters import TOKENS, Adapter
+from cloud_agents.engine.adapters import TOKENS, Adapter, adapter_sha256
 from cloud_agents.engine.initial import initial_weights
 from cloud_agents.engine.layers import layer_of_each
 from cloud_agents.engine.loading import RESIDENT, Placement
@@ -21,6 +22,7 @@ from cloud_agents.engine.loss import Loss
 from cloud_agents.engine.network import GENERATOR, Network, base_reader
 from cloud_agents.engine.packing import can_pack
 from cloud_agents.engine.pretrained import (
+    UNREAD,
     Pretrained,
     fetch_weights,
     read_config,
@@ -42,7 +44,7 @@ class ModelSource(BaseModel):
     `base` and `folder` are the pretrained model, which agents may or may not need.
     `chat_template` is the text of one that the settings gave, since its file may go.
     `stored_weights` are all that the base's files have, with any towers, and `stored_bytes` is
-    about the size of those files.
+    about the size of those files. `teacher` is a second model, which this one learns from.
     """
 
     recipe: Recipe
@@ -51,12 +53,33 @@ class ModelSource(BaseModel):
     base: Base | None = None
     folder: Path | None = None
     adapter: Path | None = None
+    adapter_sha256: str | None = None
     chat_template: str | None = None
     vocab_size: int
     frozen_weights: int
     quantised_weights: int = 0
     stored_weights: int = 0
     stored_bytes: int = 0
+    teacher: "ModelSource | None" = None
+
+    @property
+    def with_its_teacher(self) -> list["ModelSource"]:
+        return [self, self.teacher] if self.teacher else [self]
+
+    @property
+    def unread(self) -> list["ModelSource"]:
+        """Return those of it and its teacher whose weights have yet to be fetched and hashed."""
+        return [each for each in self.with_its_teacher if each.base and each.base.sha256 == UNREAD]
+
+    @property
+    def sha256(self) -> str:
+        """Return a short hash of the weights that it starts from."""
+        parts = [self.base and self.base.sha256, self.adapter_sha256]
+        return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:16]
+
+    @property
+    def folders(self) -> tuple[Path, ...]:
+        return tuple(each.folder for each in self.with_its_teacher if each.folder)
 
     @property
     def trained_weights(self) -> int:
@@ -84,6 +107,7 @@ class ModelSource(BaseModel):
         reader = require_all_weights(recipe, folder, config.model_id)
         stored = sum(math.prod(each.shape) for each in reader.files_with(reader.tensors).values())
         found = {"base": base, "folder": folder, "stored_weights": stored}
+        found["adapter_sha256"] = self.adapter and adapter_sha256(self.adapter)
         found["stored_bytes"] = sum(path.stat().st_size for path in files.weight_files(folder))
         if reader.has_tables_apart() and not (earlier and earlier.architecture.get(TIED)):
             recipe = recipe.replace(architecture=_untied(recipe.architecture))

@@ -13,7 +13,6 @@ from torch.nn import functional
 
 from cloud_agents.engine.batch import Batch, MicroBatch, by_length
 from cloud_agents.engine.devices import autocast, is_idle
-from cloud_agents.engine.logits import log_probs
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.packing import can_pack, packed
@@ -56,7 +55,7 @@ class PassRunner:
         the output layer takes them in pieces instead.
         A later stage of a pipeline has no embeddings, and gives something `embedded` instead.
         """
-        heads, temperature = list(self.network.heads) if self.train else [], self.loss.temperature
+        heads, readout = list(self.network.heads) if self.train else [], self.loss.readout(batch)
         places, wanted = zip(*(batch.counted(n) for n in range(1, len(heads) + 2)), strict=True)
         targets, layer = torch.cat(wanted), self.network.output_layer
         picked: list[Tensor] = []
@@ -76,18 +75,18 @@ class PassRunner:
             raise ValueError("this model's output layer cannot take multi_token_prediction")
         if not picked:
             logits = output.logits.flatten(0, 1).index_select(0, places[0])
-            each = log_probs(logits, targets, temperature)
+            each, details = readout(logits, targets, slice(None))
         elif in_pieces:
             check(output.logits)
-            each = layer.log_probs(picked[0], targets, self.scale, temperature)
+            each, details = layer.read(picked[0], targets, self.scale, readout)
         else:
-            each = log_probs(output.logits[0], targets, temperature)
+            each, details = readout(output.logits[0], targets, slice(None))
 
         own, further = each.tensor_split([len(wanted[0])])
         extra = {"mtp_loss": -further.sum() / len(heads)} if heads else {}
         if self.with_router and torch.is_tensor(getattr(output, "aux_loss", None)):
             extra["aux_loss"] = output.aux_loss.float() * len(own)
-        return Prediction(own, extra)
+        return Prediction(own, details[: len(own)], extra)
 
     def scaled_loss(self, losses: Mapping[str, Tensor]) -> Tensor:
         """Return the one number that the backward pass starts from."""

@@ -9,25 +9,22 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, suppre
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import torch
 
+from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.tree_sum import TreeSum
-from cloud_agents.errors import BadResultError
 from cloud_agents.inference.opening import Opened
-from cloud_agents.jobs import Outcome, Run, Workload
+from cloud_agents.jobs import Run, Workload
 from cloud_agents.objectives import loss_of
 from cloud_agents.system import machine
-from cloud_agents.system.files import atomic_write
 from cloud_agents.system.locks import idle, waiting_for
 from cloud_agents.tensor_ops import TensorOps
 from cloud_agents.training.local_model import LocalModel
 from cloud_agents.training.plan import run_document
-from cloud_agents.training.room import local_replica
+from cloud_agents.training.room import local_replica, local_teacher
 from cloud_agents.transport.codecs import CODECS
-from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Output, Request
-from cloud_agents.work.rows import Leaf, pack, unpack
+from cloud_agents.work.saved import SavedOutputs
 
 FOLDER = "batches"
 # These settings are of training, and would only change how the weights reach the agents.
@@ -46,12 +43,13 @@ class BatchQueue:
         total: int,
         request: Callable[[int], Request],
         take: Callable[[Output], None],
-        folder: Path,
+        saved: SavedOutputs,
         on_progress: OnProgress,
     ) -> None:
         self.total, self.done = total, 0
-        self._request, self._take, self._folder, self._tell = request, take, folder, on_progress
-        while self.done < total and (output := self._saved()):
+        self._request, self._take, self._tell = request, take, on_progress
+        self._saved = saved
+        while self.done < total and (output := self._saved.get(request(self.done))):
             self._take(output)
             self.done += 1
         if self.done:
@@ -62,25 +60,10 @@ class BatchQueue:
 
     def finish(self, output: Output) -> None:
         """Take the output of the first request that is not done."""
-        rows = pack([Leaf(output.rows)]).tobytes() if output.rows else b""
-        with atomic_write(self._path(self._request(self.done)), fsync=False) as partial:
-            partial.write_bytes(output.outcome.model_dump_json().encode() + b"\n" + rows)
+        self._saved.put(self._request(self.done), output)
         self._take(output)
         self.done += 1
         self._tell(self.done, self.total)
-
-    def _saved(self) -> Output | None:
-        with suppress(FileNotFoundError, ValueError, BadResultError):  # A crash may have cut it.
-            request = self._request(self.done)
-            line, packed = self._path(request).read_bytes().split(b"\n", 1)
-            has_rows = KINDS[request.job_type].lengths is not None
-            rows = unpack(np.frombuffer(packed, np.uint8))[0].rows if has_rows else ()
-            return Output(Outcome.model_validate_json(line), rows)
-        return None
-
-    def _path(self, request: Request) -> Path:
-        how = repr((request.job_type, request.batch_size, request.sampling)).encode()
-        return self._folder / hashlib.sha256(how + pack(request.leaves).tobytes()).hexdigest()
 
 
 Compute = Callable[[BatchQueue], None]
@@ -92,12 +75,16 @@ class Inference:
     """This is a model that computes on a backend, which is started only if there is work left."""
 
     def __init__(self, folder: Path, start: Callable[[], Compute], on_progress: OnProgress) -> None:
-        self._folder, self._start, self._on_progress = folder, cache(start), on_progress
+        self._saved, self._start, self._on_progress = (
+            SavedOutputs(folder),
+            cache(start),
+            on_progress,
+        )
 
     def each(
         self, total: int, request: Callable[[int], Request], take: Callable[[Output], None]
     ) -> None:
-        batches = BatchQueue(total, request, take, self._folder, self._on_progress)
+        batches = BatchQueue(total, request, take, self._saved, self._on_progress)
         if batches.done < total:
             self._start()(batches)
 
@@ -125,9 +112,11 @@ def inference(
     opened = opened._replace(config=opened.config.model_copy(update=PLAIN))
     source = opened.source.with_quantised_names()
     passes = [each.without_gradient() for each in workload.passes]
-    run = run_document(opened.config, source, Workload(passes=passes))
+    run = run_document(
+        opened.config, source, Workload(passes=passes, teacher_pass=workload.teacher_pass)
+    )
     weights = TensorOps.sha256(opened.checkpoint.weights) if opened.checkpoint else None
-    start = source.base and source.base.sha256, str(source.adapter)
+    start = [(each.sha256, str(each.adapter)) for each in source.with_its_teacher]
     key = hashlib.sha256(json.dumps([run.as_json(), weights, start, rows]).encode()).hexdigest()
     folder = machine.cache_folder() / FOLDER / key[:32]
     folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -154,9 +143,14 @@ def on_device(device: torch.device) -> Backend:
             config, source, run.workload, device, machine.cores(), loss, trains=False
         )
         tree = TreeSum(source.layout, CODECS["none"])
-        model = LocalModel(
-            replica, tree, opened.weights(), cache(source.initial_weights), is_changing=False
-        )
+        first = cache(source.initial_weights)
+
+        def teacher() -> Replica:
+            largest = run.workload.teacher_pass
+            assert largest
+            return local_teacher(config, source, largest, device, machine.cores(), loss)
+
+        model = LocalModel(replica, tree, opened.weights(), first, teacher, is_changing=False)
 
         def compute(batches: BatchQueue) -> None:
             for request in batches.rest():

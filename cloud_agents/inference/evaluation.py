@@ -15,8 +15,10 @@ from cloud_agents.inference.reading import Adaptation, read_all
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.labels import with_labels
 from cloud_agents.objectives.score_functions import Function
-from cloud_agents.training.loading import load_scoring, plan_of, require_named_code
+from cloud_agents.training.loading import describe_model, load_scoring, plan_of, require_named_code
 from cloud_agents.training.run_model import RunModel
+from cloud_agents.training.teacher import locate_teacher, with_teacher, with_teachers_weights
+from cloud_agents.training.workload import teachers_pass
 
 log = logging.getLogger(__name__)
 
@@ -44,17 +46,23 @@ def measure(
     require_named_code(config, given)
     scoring = load_scoring(config, functions)
     if data is None:
-        corpus = prepare(config, tokenizer, vocab_size=source.vocab_size)
+        corpus = prepare(config, tokenizer, vocab_size=source.vocab_size, tools=scoring.schemas)
     else:
-        config, corpus = read_all(opened, data, _adaptations(config))
+        config, corpus = read_all(opened, data, _adaptations(config), scoring.schemas)
         if config.objective != opened.config.objective:
             log.info("These rows are no pairs, so eval_loss is their answers' cross-entropy.")
     if not len(corpus.held_out):
         raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
     config = with_labels(config, corpus.train)
-    plan = plan_of(RunModel(config, source, tokenizer), corpus, scoring)
-    opened, rows = opened._replace(config=config), [corpus.sha256, config.labels]
-    with inference(opened, plan.workload(source), rows, backend, on_progress) as model:
+    taught = with_teacher(RunModel(config, source, tokenizer), opened.checkpoint, describe_model)
+    source = with_teachers_weights(config, taught.source)
+    plan = plan_of(taught._replace(source=source), corpus, scoring)
+    workload = plan.workload(source)
+    if workload.teacher_pass or plan.objective().teacher_pass(trains=False):
+        locate_teacher(source)
+        workload = workload.replace(teacher_pass=teachers_pass(plan, workload))
+    opened, rows = opened._replace(config=config, source=source), [corpus.sha256, config.labels]
+    with inference(opened, workload, rows, backend, on_progress) as model:
         found = evaluate(plan.objective(), model, opened.step)
     return Measured(opened.step, plan.corpus, config, found)
 

@@ -17,19 +17,22 @@ from cloud_agents.data.cells import MalformedError, cell_at, text_of
 from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
-from cloud_agents.data.template import TemplateRefusedError
+from cloud_agents.data.template import TemplateRefusedError, as_messages
 from cloud_agents.engine.architecture import config_of, context_of
 from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.inference.batches import Backend, OnProgress, inference
 from cloud_agents.inference.opening import Opened
 from cloud_agents.inference.reading import read_all
 from cloud_agents.jobs import Workload
+from cloud_agents.objectives.episodes import answers_to
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
+from cloud_agents.objectives.score_functions import Function
 from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.objectives.sft import NextToken
+from cloud_agents.objectives.tools import Toolbox
 from cloud_agents.system import machine
 from cloud_agents.system.text import NotTextError, decode, normalise
-from cloud_agents.training.loading import with_decoding
+from cloud_agents.training.loading import TOOL_KEYS, load_toolbox, require_named_code, with_decoding
 from cloud_agents.training.room import local_replica
 from cloud_agents.training.workload import generation
 from cloud_agents.work.request import Output, Request
@@ -38,26 +41,38 @@ from cloud_agents.work.rows import Leaf, TokenRow, in_parts
 Prompt = str | Mapping[str, Any] | list[dict[str, Any]]
 
 LONGEST_PROMPT = 2**20
+BATCHES_A_ROUND = 64  # With tools, so many go through their rounds together.
 ASKED = {"prompt", "messages", "context"}
 
 log = logging.getLogger(__name__)
 
 
+def toolbox_of(
+    opened: Opened, given: Settings, functions: Mapping[str, Function] | None = None
+) -> Toolbox | None:
+    """Return the run's tools, which the user must have named."""
+    require_named_code(opened.config, given, TOOL_KEYS)
+    return load_toolbox(opened.config, functions, {})
+
+
 class Prompter:
     """A prompter turns texts and files into a model's questions, and its tokens into answers."""
 
-    def __init__(self, opened: Opened, max_new_tokens: int | None = None) -> None:
+    def __init__(
+        self, opened: Opened, max_new_tokens: int | None = None, toolbox: Toolbox | None = None
+    ) -> None:
         limit = {"max_new_tokens": max_new_tokens or opened.config.max_new_tokens}
         self.opened = opened._replace(config=opened.config.model_copy(update=limit))
         config, source = self.opened.asked, opened.source
         source.folder = source.locate()
-        self.encoder = Encoder(opened.tokenizer, config)
+        most, timeout = config.max_new_tokens, config.reward_timeout
+        unscored = Scoring(toolbox=toolbox, max_new_tokens=most, timeout=timeout)
+        self.encoder = Encoder(opened.tokenizer, config, unscored.schemas)
         self.size = ANSWERS_FOR_A_ROW * config.BATCH_SIZE
         self.context = context_of(config_of(source.recipe, source.folder))
         self._template = PromptTemplate(text) if (text := config.prompt_template) else None
         if config.labels == "auto":
             raise ConfigError("labels: auto needs training rows. Set data, or list the labels.")
-        unscored = Scoring(max_new_tokens=config.max_new_tokens)
         self.scoring = with_decoding(unscored, config, source, self.encoder)
 
     def filled(self, prompt: str | Mapping[str, Any], place: str) -> str:
@@ -97,9 +112,9 @@ class Prompter:
                 f"{place} has {len(tokens):,} tokens, and the model reads at most "
                 f"{self.context:,} with its answer. Shorten it."
             )
-        return Question(
-            place, tokens, turns[-1].content if isinstance(prompt, Mapping) else prompt, None, {}
-        )
+        asked, cells = (turns[-1].content, prompt) if isinstance(prompt, Mapping) else (prompt, {})
+        whole = as_messages(Conversation(turns).with_system(self.encoder.system).turns)
+        return Question(place, tokens, asked, None, dict(cells), messages=whole)
 
     def request(self, prompts: Sequence[Sequence[int]], temperature: float = 0.0) -> Request:
         labels = self.scoring.labels
@@ -136,7 +151,15 @@ class Prompter:
         )
         rows = [digest.hexdigest(), config.labels]
         with inference(self.opened, workload, rows, backend, on_progress) as model:
-            model.each(len(parts), request, hand_on)
+            if not self.scoring.tools:
+                model.each(len(parts), request, hand_on)
+                return
+            for numbers in in_parts(range(len(parts)), BATCHES_A_ROUND):
+                leaves = [request(number).leaves[0] for number in numbers]
+                questions = [question(index) for number in numbers for index in parts[number]]
+                whole = request(numbers[0])._replace(leaves=leaves)
+                for answer in answers_to(questions, whole, model, self.scoring):
+                    take(answer)
 
     def _questions_in(self, file: Path) -> tuple[int, Callable[[int], Question]]:
         """Return their number, and each by its index. A text file has one on each line."""
@@ -155,7 +178,7 @@ class Prompter:
 
         # Prompts need not come under the training data's headings.
         adaptations = [partial(as_prompts, parts) for parts in (ASKED, set())]
-        _, corpus = read_all(self.opened, str(file), adaptations)
+        _, corpus = read_all(self.opened, str(file), adaptations, self.scoring.schemas)
         for note in corpus.notes:
             log.warning("%s", note)
 
@@ -171,9 +194,14 @@ class Generator(Prompter):
     """A generator holds a run's model as its agents do, so a quantised base stays quantised."""
 
     def __init__(
-        self, opened: Opened, device: torch.device, max_new_tokens: int | None = None
+        self,
+        opened: Opened,
+        device: torch.device,
+        max_new_tokens: int | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
-        super().__init__(opened, max_new_tokens)
+        super().__init__(opened, max_new_tokens, toolbox)
+        self.on_tokens: Callable[[torch.Tensor], None] | None = None
         config, source = opened.config, opened.source
         one = Workload(passes=[generation(config, source, config.max_length, 1)])
         self._replica = local_replica(
@@ -186,16 +214,12 @@ class Generator(Prompter):
         checkpoint = opened.checkpoint
         self._replica.weights.fill(checkpoint.weights if checkpoint else opened.weights().named)
 
-    def answers(
-        self,
-        prompts: Sequence[Sequence[int]],
-        temperature: float = 0.0,
-        on_tokens: Callable[[torch.Tensor], None] | None = None,
-    ) -> Iterator[str]:
+    def run(self, *requests: Request) -> list[Output]:
+        """Generate. `on_tokens` gets each answer's newest token."""
+        return [self._replica.generate(each, lambda: None, self.on_tokens) for each in requests]
+
+    def answers(self, questions: Sequence[Question], temperature: float = 0.0) -> Iterator[Answer]:
         """Yield the answers in order."""
-        text = self.scoring.labels.decode if self.scoring.labels else self.scoring.decode
-        for part in in_parts(prompts, self.size):
-            output = self._replica.generate(
-                self.request(part, temperature), lambda: None, on_tokens
-            )
-            yield from (text(row.tokens.tolist()) for row in output.rows)
+        for part in in_parts(questions, self.size):
+            request = self.request([question.tokens for question in part], temperature)
+            yield from answers_to(part, request, self, self.scoring)

@@ -88,7 +88,12 @@ def _open(given: Settings, which: str) -> Opened:
     if given.labels == "auto" and stored.labels:
         names.remove("labels")
     files = {key: _found(getattr(stored, key), given.output_dir) for key in DATA_KEYS}
-    config = stored.model_copy(update=files | {name: getattr(given, name) for name in names})
+    changes = {name: getattr(given, name) for name in names}
+    if changes.get("objective", stored.objective) == stored.objective:
+        for group in names.intersection(OBJECTIVE_GROUPS):  # Its other keys stay the run's.
+            own = changes[group].model_dump(exclude_unset=True)
+            changes[group] = getattr(stored, group).model_copy(update=own)
+    config = stored.model_copy(update=files | changes)
     overrides = {
         name: value
         for name in given.model_fields_set & set(READ_BY)

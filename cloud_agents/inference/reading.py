@@ -7,6 +7,7 @@ from pathlib import Path
 from cloud_agents.config import Settings
 from cloud_agents.config.data_sources import DATA_KEYS, READ_BY, Data, DataSource, sources_in
 from cloud_agents.data import Corpus, prepare
+from cloud_agents.data.conversation import Schemas
 from cloud_agents.data.inputs import Input, find_inputs
 from cloud_agents.data.sources import can_read
 from cloud_agents.inference.opening import Opened
@@ -16,7 +17,7 @@ Adaptation = Callable[[Settings], Settings]
 
 
 def read_all(
-    opened: Opened, data: Data, adaptations: Sequence[Adaptation]
+    opened: Opened, data: Data, adaptations: Sequence[Adaptation], tools: Schemas
 ) -> tuple[Settings, Corpus]:
     """Hold out all these rows, under the first adaptation that finds the columns of each file."""
     entries = [
@@ -43,7 +44,7 @@ def read_all(
     config = found[0][0][0]
     whole = {"data": sources, "eval_data": None, "eval_fraction": 0}
     whole_run = config.model_copy(update=whole | {"system_prompt": opened.config.system_prompt})
-    corpus = prepare(whole_run, opened.tokenizer, vocab_size=opened.source.vocab_size)
+    corpus = prepare(whole_run, opened.tokenizer, vocab_size=opened.source.vocab_size, tools=tools)
     return config, replace(corpus, held_out=corpus.train)
 
 

@@ -61,12 +61,12 @@ class Services:
         if "lease" in vars(self):
             self.lease.release()
 
-    def serve(self, model_folder: Path | None) -> None:
+    def serve(self, model_folders: tuple[Path, ...]) -> None:
         """Have this machine's agents serve the pool from now on."""
         self.launch()
         if self._agents and not self._is_serving:
             self._is_serving = True
-            options = replace(self._options, model_folder=model_folder, launcher=self.launcher)
+            options = replace(self._options, model_folders=model_folders, launcher=self.launcher)
             self._agents.serve(self.pool.connection, options)
 
     def command_to_add_an_agent(self) -> str:

@@ -2,6 +2,7 @@
 
 from cloud_agents.engine.loss import Loss
 from cloud_agents.jobs import Run
+from cloud_agents.objectives.distill import Distillation
 from cloud_agents.objectives.dpo import DirectPreference
 from cloud_agents.objectives.grpo import GroupRelative
 from cloud_agents.objectives.objective import Objective
@@ -13,6 +14,7 @@ OBJECTIVES: dict[str, type[Objective]] = {
     "sft": Supervised,
     "dpo": DirectPreference,
     "grpo": GroupRelative,
+    "distill": Distillation,
 }
 
 

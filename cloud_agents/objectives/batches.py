@@ -12,10 +12,13 @@ from numpy.typing import ArrayLike
 from cloud_agents.config import Settings
 from cloud_agents.data import Corpus, Examples
 from cloud_agents.data.split import rows_of
-from cloud_agents.jobs import JobType
+from cloud_agents.jobs import JobType, TopK
 from cloud_agents.objectives.leaves import LeafRule, balance
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow, distinct_tokens, prefix_length
+from cloud_agents.work.saved import SavedOutputs
+
+ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
 class Split(NamedTuple):
@@ -46,6 +49,13 @@ class Split(NamedTuple):
         return Request(job_type, self.leaves, self.batch_size, step, name)
 
 
+class Teacher(NamedTuple):
+    """This is what a teacher is asked for, and where its outputs are kept."""
+
+    top: TopK
+    saved: SavedOutputs
+
+
 class Batches:
     """A step's batch follows from its number alone, so a resume needs no more state."""
 
@@ -56,17 +66,29 @@ class Batches:
         self.steps_per_epoch = config.steps_per_epoch or self.batches_per_pass
         self.steps = config.max_steps or config.num_epochs * self.steps_per_epoch
         self.leaves = LeafRule(config, trained_weights)
+        self.teacher: Teacher | None = None
         self._order: tuple[int, np.ndarray] | None = None
 
     def batch(self, step: int) -> list[int]:
-        """Return the examples of a step, which counts from 1. Each pass has an order of its own."""
+        """Return the examples of a step, which counts from 1."""
         number, index = divmod(step - 1, self.batches_per_pass)
+        size = self.config.global_batch
+        return [int(i) for i in self.order(number)[index * size : (index + 1) * size]]
+
+    def order(self, number: int) -> np.ndarray:
+        """Return the examples in the order of a pass, which counts from 0."""
         if self._order is None or self._order[0] != number:
             # NumPy promises that this generator, unlike its newer ones, will never change.
             generator = np.random.RandomState([self.config.seed, number])
             self._order = number, generator.permutation(self.examples)
-        size = self.config.global_batch
-        return [int(i) for i in self._order[1][index * size : (index + 1) * size]]
+        return self._order[1]
+
+    @cached_property
+    def longest_row(self) -> int:
+        parts = self.corpus.train, self.corpus.held_out
+        if sum(map(len, parts)) > ROWS_MEASURED:
+            return self.config.max_length
+        return max(len(rows[index].tokens) for rows in parts for index in range(len(rows)))
 
     def split(self, step: int, *, trains: bool = True) -> Split:
         return self._split(self.corpus.train, self.batch(step), step, trains)
@@ -89,6 +111,17 @@ class Batches:
     def _split(self, data: Examples, examples: Sequence[int], step: int, trains: bool) -> Split:
         together = self.config.rows_together
         rows = [[TokenRow(*data[row]) for row in rows_of([each], together)] for each in examples]
+        return self.cut(rows, examples, step, trains=trains)
+
+    def cut(
+        self,
+        rows: Sequence[Sequence[TokenRow]],
+        examples: Sequence[int],
+        step: int,
+        *,
+        trains: bool,
+    ) -> Split:
+        """Cut examples, each of which has its `rows`, into leaves of about equal cost."""
         lengths = np.array([sum(len(row.tokens) for row in own) for own in rows])
         prefix = prefix_length([row.tokens for own in rows for row in own])
         costs = [distinct_tokens(own) - prefix for own in rows]

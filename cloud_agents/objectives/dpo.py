@@ -43,7 +43,7 @@ class Preference(Loss):
         return len(rows) // 2
 
     def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        own = torch.stack([row.sum() for row in batch.by_row(prediction.log_probs)])
+        own = torch.stack([row.sum() for row in batch.by_row(prediction.values)])
         facts = [(row.arrays["reference"][0], row.counted.sum()) for row in batch.rows]
         reference, lengths = batch.on_device(facts).T
         chosen, rejected = (own - reference).view(-1, 2).T

@@ -9,6 +9,7 @@ from cloud_agents.config.criterion import LOSS
 from cloud_agents.data import Question, questions_in
 from cloud_agents.errors import ConfigError
 from cloud_agents.objectives.batches import Batches
+from cloud_agents.objectives.episodes import answers_to
 from cloud_agents.objectives.labels import Labels, label_of
 from cloud_agents.objectives.objective import TEST, Means, Model, Objective
 from cloud_agents.objectives.scoring import Answer, Scoring, means
@@ -113,7 +114,7 @@ def _answers(
     name, sampling = ("labels", labels.sampling) if labels else ("answers", scoring.sampling())
     leaves = list(map(Leaf, in_parts(prompts, size)))
     request = Request("generation", leaves, size, step, f"{TEST}-{name}", sampling=sampling)
-    found = scoring.answers([questions[index] for index in order], model.run(request)[0].rows)
+    found = answers_to([questions[n] for n in order], request, model, scoring, scoring.all, step)
     answers = dict(zip(order, found, strict=True))
     return [answers[index] for index in range(len(order))]
 

@@ -2,6 +2,7 @@
 
 A row is a prompt with one answer. It has the answer's `advantage` and `reward`, and with `beta`
 its tokens' log-probabilities under the weights before the first step, as `reference`.
+With tools, an answer is a whole episode, in which the results do not count.
 """
 
 import logging
@@ -18,6 +19,7 @@ from cloud_agents.engine.batch import Batch
 from cloud_agents.engine.loss import Loss, Prediction
 from cloud_agents.jobs import Outcome
 from cloud_agents.objectives.batches import Split
+from cloud_agents.objectives.episodes import answers_to
 from cloud_agents.objectives.objective import Means, Metrics, Model, Objective
 from cloud_agents.objectives.scoring import Answer
 from cloud_agents.work.rows import TokenRow
@@ -38,13 +40,13 @@ class PolicyGradient(Loss):
     figures = ("kl",)
 
     def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        own, rows = prediction.log_probs, batch.rows
+        own, rows = prediction.values, batch.rows
         repeated = [row.arrays["advantage"].repeat(row.counted.sum()) for row in rows]
         ratio = (own - own.detach()).exp()  # It is 1, and has the gradient of the policy.
         loss = -(ratio * batch.on_device(np.concatenate(repeated))).sum()
         if not self.beta:
             return {"loss": loss}
-        gap = batch.on_device(np.concatenate([row.arrays["reference"] for row in rows])) - own
+        gap = batch.per_token("reference") - own
         kl = (ratio * (gap.exp() - gap - 1)).sum()
         return {"loss": loss + self.beta * kl, "kl": kl}
 
@@ -77,14 +79,16 @@ class GroupRelative(Objective):
     def metrics(self, outcome: Outcome | None, rows: Sequence[TokenRow]) -> Metrics:
         rewards = [float(row.arrays["reward"][0]) for row in rows]
         more = {"reward": _mean(rewards), "answer_length": self.loss.divisor(rows) / len(rows)}
+        if self.scoring.tools:
+            more["tool_calls"] = fmean(row.arrays["tool_calls"][0] for row in rows)
         return super().metrics(outcome, rows) | more
 
     def _answers(self, step: int, model: Model) -> list[Answer]:
         settings, prompts = self.batches.config.grpo, self.batches.split(step, trains=False)
         sampling = self.scoring.sampling(settings.num_generations, settings.temperature)
         request = prompts.request("generation", step, "answers")._replace(sampling=sampling)
-        questions = filter(None, map(self.batches.corpus.train.question, prompts.examples))
-        return self.scoring.answers(list(questions), model.run(request)[0].rows)
+        questions = list(filter(None, map(self.batches.corpus.train.question, prompts.examples)))
+        return answers_to(questions, request, model, self.scoring, self.scoring.rewards, step - 1)
 
     def _split(self, rows: Sequence[TokenRow], step: int) -> Split:
         """Cut the rows into an even number of leaves, of at most one prompt's answers each.
@@ -127,6 +131,9 @@ def _mean(rewards: Sequence[float]) -> float:
 
 
 def _row(answer: Answer, advantage: float, reward: float) -> TokenRow:
-    tokens = np.array(answer.question.tokens + answer.tokens, np.int32)
-    row = TokenRow(tokens, np.arange(len(tokens)) >= len(answer.question.tokens))
+    episode = answer.episode
+    row = TokenRow.answered(
+        answer.question.tokens, answer.tokens, episode.counted if episode else True
+    )
+    row = row.with_arrays(tool_calls=episode.calls) if episode else row
     return row.with_arrays(advantage=np.float32(advantage), reward=np.float32(reward))

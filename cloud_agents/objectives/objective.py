@@ -32,11 +32,14 @@ class Model(Protocol):
 
 
 class Cache(Protocol):
-    """A cache keeps what is costly to compute again, across a resume."""
+    """A cache is the objective's journal, which keeps what a resume must not compute again."""
 
     def read(self) -> Iterable[Mapping[str, Any]]: ...
 
-    def write(self, line: dict[str, Any], outcome: Outcome) -> None: ...
+    def write(self, line: dict[str, Any], outcome: Outcome | None = None) -> None: ...
+
+    def note(self, outcome: Outcome) -> None:
+        """Hear that the run uses a result which was computed earlier."""
 
 
 class Objective(ABC):
@@ -56,6 +59,10 @@ class Objective(ABC):
     @abstractmethod
     def evaluate(self, step: int, model: Model, answers: Sequence[Sequence[Answer]]) -> list[Means]:
         """Return `loss` and further figures of each held-out source, which gave these answers."""
+
+    def teacher_pass(self, *, trains: bool = True) -> Sequence[Callable[[], Request]]:
+        """Return what a teacher has yet to do before the first step, or only to evaluate."""
+        return ()
 
     def metrics(self, outcome: Outcome | None, rows: Sequence[TokenRow]) -> Metrics:
         """Return the means over these rows. Skipped rows alone have no outcome."""

@@ -21,6 +21,7 @@ from cloud_agents.errors import ScoreError
 from cloud_agents.scores.readings import READINGS, Completion, Reading, text_of
 
 Function = Callable[..., Any]
+Modules = dict[Path, ModuleType]
 
 BUILT_IN_VERSION = 2  # Raise it when one of them would judge an answer in another way.
 KINDS = "exact, number, json, regex:PATTERN or FILE.py:FUNCTION"
@@ -40,9 +41,17 @@ class Score(NamedTuple):
     reading: Reading | None = None
 
 
-def load_scores(setting: str, texts: Sequence[str], given: Mapping[str, Function]) -> list[Score]:
-    """Return the scores that a setting names. A program may have `given` functions by name."""
-    modules: dict[Path, ModuleType] = {}
+def load_scores(
+    setting: str,
+    texts: Sequence[str],
+    given: Mapping[str, Function],
+    modules: Modules | None = None,
+) -> list[Score]:
+    """Return the scores that a setting names. A program may have `given` functions by name.
+
+    A file that is among the `modules` is not run again.
+    """
+    modules = {} if modules is None else modules
     scores = {text: _load(setting, text, given, modules) for text in texts}
     names = [score.name for score in scores.values()]
     return [
@@ -63,12 +72,8 @@ def _matches(pattern: re.Pattern[str], completions: Sequence[Completion]) -> lis
     return [float(bool(pattern.search(text_of(each)))) for each in completions]
 
 
-def _load(
-    setting: str, text: str, given: Mapping[str, Function], modules: dict[Path, ModuleType]
-) -> Score:
-    if text in given:
-        return Score(text, given[text], _hash(_source_of(given[text])))
-    if text in READINGS:
+def _load(setting: str, text: str, given: Mapping[str, Function], modules: Modules) -> Score:
+    if text in READINGS and text not in given:
         return Score(text, getattr(built_in, text), f"{text} {BUILT_IN_VERSION}", READINGS[text])
     if text.startswith("regex:"):
         try:
@@ -76,9 +81,18 @@ def _load(
         except re.error as error:
             raise ScoreError(f"{setting}: {text} is no regular expression: {error}") from None
         return Score(text, partial(_matches, pattern), text)
+    return Score(*load_named(setting, text, given, modules, KINDS))
+
+
+def load_named(
+    setting: str, text: str, given: Mapping[str, Function], modules: Modules, kinds: str
+) -> tuple[str, Function, str]:
+    """Return the name, the object and the source's hash of a user's function or class."""
+    if text in given:
+        return text, given[text], _hash(_source_of(given[text]))
     if not (found := IN_A_FILE.fullmatch(text)):
         raise ScoreError(
-            f'{setting}: "{text}" is not {KINDS}. Write several as [a, b]. '
+            f'{setting}: "{text}" is not {kinds}. Write several as [a, b]. '
             "A function that a program gave to the run must be given again."
         )
     path = Path(found["file"]).expanduser().resolve()
@@ -88,7 +102,7 @@ def _load(
         modules[path] = _run(setting, path)
     if not callable(function := getattr(modules[path], found["name"], None)):
         raise ScoreError(f"{setting}: {found['file']} has no function {found['name']}")
-    return Score(found["name"], function, _hash(found["name"] + "".join(_sources(path, set()))))
+    return found["name"], function, _hash(found["name"] + "".join(_sources(path, set())))
 
 
 def _run(setting: str, path: Path) -> ModuleType:

@@ -16,11 +16,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from cloud_agents.data import Question
+from cloud_agents.data import Encoder, Question
+from cloud_agents.data.calls import CallReader
+from cloud_agents.data.conversation import Schemas, Turn
+from cloud_agents.data.template import as_messages
 from cloud_agents.errors import ScoreError
 from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.labels import ROWS_NAMED, Labels
 from cloud_agents.objectives.score_functions import Score, explained
+from cloud_agents.objectives.tool_journal import ToolJournal
+from cloud_agents.objectives.tools import Toolbox
 from cloud_agents.scores.readings import BEGINS_REASONING, ends_in_reasoning
 from cloud_agents.system import user_code
 from cloud_agents.system.clock import Halt
@@ -33,20 +38,43 @@ Values = list[float | None]
 log = logging.getLogger(__name__)
 
 
+class Episode(NamedTuple):
+    """This is all of an answer with tools. Only the model's own tokens are `counted`."""
+
+    turns: Sequence[Turn]
+    counted: Sequence[bool]
+    calls: int
+    environment: Any
+
+
+class Tools(NamedTuple):
+    """This is what episodes need. The model reads at most `context` tokens."""
+
+    box: Toolbox
+    encoder: Encoder
+    reader: CallReader
+    context: int
+
+
 class Answer(NamedTuple):
+    """With tools, `text` is that of the last turn, and `tokens` has the results too."""
+
     question: Question
     tokens: list[int]
     text: str
     scores: dict[str, float | None]
     confidence: float | None = None
+    episode: Episode | None = None
 
     @property
     def is_label(self) -> bool:
         return self.confidence is not None
 
     @property
-    def completion(self) -> str | list[dict[str, str]]:
-        """Return it in the form of its prompt, as TRL does."""
+    def completion(self) -> str | list[dict[str, Any]]:
+        """Return it in the form of its prompt, as TRL does. An episode is always messages."""
+        if self.episode:
+            return as_messages(self.episode.turns)
         is_text = isinstance(self.question.prompt, str)
         return self.text if is_text else [{"role": "assistant", "content": self.text}]
 
@@ -54,7 +82,8 @@ class Answer(NamedTuple):
         question = self.question
         texts = {"prompt": question.shown, "answer": self.text, "reference": question.reference}
         sure = {} if self.confidence is None else {"confidence": round(self.confidence, 4)}
-        return {"row": question.place, **texts, **sure, "scores": self.scores}
+        whole = {"episode": self.completion} if self.episode else {}
+        return {"row": question.place, **texts, **whole, **sure, "scores": self.scores}
 
 
 class _UnusableError(Exception):
@@ -76,9 +105,9 @@ class RepeatCheck:
         self._repeats: dict[str, bool] = {}
 
     def call(self, name: str, reward: Callable[[], Values]) -> Values:
-        before, values, after = _generators(), reward(), _generators()
+        before, values, after = generators(), reward(), generators()
         if name not in self._repeats or (self._repeats[name] and before != after):
-            self._repeats[name] = reward() == values and _generators() == after
+            self._repeats[name] = reward() == values and generators() == after
         if not self._repeats[name]:
             self._end_exactness(
                 f"the run was resumed, and the reward {name} is random or has state"
@@ -86,7 +115,7 @@ class RepeatCheck:
         return values
 
 
-def _generators() -> bytes:
+def generators() -> bytes:
     return pickle.dumps([random.getstate(), np.random.get_state()])
 
 
@@ -103,6 +132,8 @@ class Scoring:
     decode: Callable[[Sequence[int]], str] = str
     ends: Sequence[int] = ()
     labels: Labels | None = None
+    toolbox: Toolbox | None = None
+    tools: Tools | None = None
     max_new_tokens: int = 1
     steps: int = 1
     steps_per_epoch: int = 1
@@ -111,10 +142,15 @@ class Scoring:
     halt: Halt = field(default_factory=Halt)
     save: Callable[[], object] = lambda: None
     repeats: RepeatCheck | None = None
+    journal: ToolJournal = field(default_factory=ToolJournal)
 
     @property
     def all(self) -> list[Score]:
         return list({score.name: score for score in (*self.scores, *self.rewards)}.values())
+
+    @property
+    def schemas(self) -> Schemas:
+        return self.toolbox.schemas if self.toolbox else ()
 
     def sampling(self, count: int = 1, temperature: float = 0.0) -> Sampling:
         most, ends = self.max_new_tokens, list(self.ends)
@@ -132,10 +168,12 @@ class Scoring:
         return answers
 
     def scored(self, scores: Sequence[Score], answers: Sequence[Answer], step: int) -> list[Answer]:
+        """Return the answers with those of the scores too that they do not have yet."""
+        lacking = [score for score in scores if score.name not in answers[0].scores]
         with self.watch():
-            found = {score.name: self._values(score, answers, step) for score in scores}
+            found = {score.name: self._values(score, answers, step) for score in lacking}
         return [
-            answer._replace(scores={name: values[index] for name, values in found.items()})
+            answer._replace(scores=answer.scores | {n: own[index] for n, own in found.items()})
             for index, answer in enumerate(answers)
         ]
 
@@ -219,7 +257,9 @@ class Scoring:
             num_train_epochs=math.ceil(self.steps / self.steps_per_epoch),
         )
         ignored = dict.fromkeys(["log_extra", "log_metric"], lambda *_, **__: None)
-        return {**copy.deepcopy(lists), "trainer_state": state, **ignored}
+        environments = [each.episode.environment for each in answers if each.episode]
+        live = {"environments": environments} if self.toolbox and self.toolbox.environment else {}
+        return {**copy.deepcopy(lists), **live, "trainer_state": state, **ignored}
 
 
 def means(answers: Sequence[Answer]) -> dict[str, float]:

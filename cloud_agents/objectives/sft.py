@@ -17,7 +17,7 @@ class NextToken(Loss):
     figures = ("mtp_loss", "aux_loss")
 
     def sums(self, prediction: Prediction, batch: Batch) -> dict[str, Tensor]:
-        return {"loss": -prediction.log_probs.sum(), **prediction.extra_losses}
+        return {"loss": -prediction.values.sum(), **prediction.extra_losses}
 
 
 class Supervised(Objective):

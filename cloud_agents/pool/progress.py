@@ -10,7 +10,9 @@ PROGRESS_ID = "progress"
 CURVES_ID = "curves"
 QUEUED_PREFIX, RECORD_PREFIX = "queued-", "record-"
 
-Phase = Literal["starting", "training", "evaluating", "scoring", "saving", "finishing", "finished"]
+Phase = Literal[
+    "starting", "teaching", "training", "evaluating", "scoring", "saving", "finishing", "finished"
+]
 
 
 class AgentProgress(Record):

@@ -6,7 +6,7 @@ from typing import Any
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
-from cloud_agents.data import Examples
+from cloud_agents.data import Examples, Question
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.inference.generation import Generator
@@ -36,7 +36,8 @@ def compare_answers(
     generator = Generator(opened, choose_device(config.agent_device), most)
     for label in ("before", "after") if source.base else ("after",):
         generator.load(opened._replace(checkpoint=last if label == "after" else None))
-        answers[label] = list(generator.answers([prompt for prompt, _ in rows]))
+        questions = [Question("", prompt, "", None, {}) for prompt, _ in rows]
+        answers[label] = [answer.text for answer in generator.answers(questions)]
 
     for index, (prompt, wanted) in enumerate(rows):
         texts = {

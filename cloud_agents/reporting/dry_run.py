@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+import torch
 import yaml
 
 from cloud_agents.checkpoints.gguf.families import gguf_refusal
@@ -18,11 +19,19 @@ from cloud_agents.engine.architecture import config_of
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.reporting.fit import describe_disk, fit
+from cloud_agents.reporting.fit import describe_disk, fit, judged
 from cloud_agents.system.units import size
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.preflight import checkpoint_size, coordinator_memory, disk_needed
+from cloud_agents.training.preflight import (
+    checkpoint_size,
+    coordinator_memory,
+    disk_needed,
+    top_k_size,
+)
+from cloud_agents.training.room import budget_of_an_agent, planners_of_a_run
 from cloud_agents.transport.codecs import CODECS, for_updates
+
+TEACHER_ADVICE = ". Set distill.teacher_quantization: nf4 or a lower max_length, or give it more"
 
 
 def describe_run(
@@ -39,7 +48,7 @@ def describe_run(
     yield "# Settings\n" + yaml.safe_dump(shown, sort_keys=False, allow_unicode=True)
 
     trained = source.trained_weights
-    leaves = len(plan.split(1, trains=not config.rewards).leaves)
+    leaves = len(plan.split(1, trains=not config.is_on_policy).leaves)
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
     unit = f"{config.objective_settings.example}s"
@@ -59,6 +68,8 @@ def describe_run(
     disk, each = disk_needed(config, plan, source), checkpoint_size(config, source)
     yield f"disk: up to {size(disk)}, in checkpoints of {size(each)} and the export"
     yield f"disk for the base: {describe_disk(agent)}"
+    if source.teacher:
+        yield from _teacher(plan, source, source.teacher, device)
     refusal = gguf_refusal(config_of(source.recipe, source.folder), tokenizer)
     yield f"export to GGUF: {f'no, since {refusal}' if refusal else 'yes'}"
 
@@ -71,6 +82,20 @@ def describe_run(
     yield f"held out: {len(corpus.held_out) // config.rows_together}"
     yield f"examples: {plan.examples}"
     yield f"data_sha256: {corpus.sha256}"
+
+
+def _teacher(
+    plan: Plan, source: ModelSource, teacher: ModelSource, device: torch.device
+) -> Iterator[str]:
+    config = plan.config
+    planner = planners_of_a_run(source, plan, budget_of_an_agent(config, device))[-1]
+    found = judged(config, teacher, planner, lambda: TEACHER_ADVICE)
+    when = "beside the student" if config.is_on_policy else "before the first step"
+    yield f"the teacher: {teacher.frozen_weights:,} weights, which agents hold {when}"
+    yield f"memory of an agent with the teacher: up to about {size(found.needed)}, so {found.text}"
+    yield f"disk for the teacher: {describe_disk(found)}"
+    if kept := top_k_size(plan):
+        yield f"disk for the teacher's top k: about {size(kept)}, which the run's disk includes"
 
 
 def _sources(config: Settings, corpus: Corpus, tokenizer: Any) -> Iterator[str]:

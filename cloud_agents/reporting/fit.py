@@ -1,6 +1,7 @@
 """Whether and how an agent fits this machine's device, or which settings would make it fit."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -35,14 +36,22 @@ def fit(
     """Judge the run's largest passes, with rows that have the `longest` length."""
     budget = budget_of_an_agent(config, device)
     planner = planner_for(config, source, workload_of(config, source, longest), budget)
-    needed, _, placement, fits, caveat = planner.estimate
-    place = f"the {size(budget.size)} free on this machine's {device.type}"
+    return judged(
+        config, source, planner, partial(_advice, config, source, tokenizer, longest, budget)
+    )
+
+
+def judged(
+    config: Settings, source: ModelSource, planner: Planner, advice: Callable[[], str]
+) -> Fit:
+    (needed, _, placement, fits, caveat), budget = planner.estimate, planner.budget
+    place = f"the {size(budget.size)} free on this machine's {budget.device.type}"
     if budget.size == budget.given:
         place = f"the {size(budget.size)} of agent_memory_gb"
     elif budget.sharers > 1:
         place += f" for each of {budget.sharers} agents"
     if not fits:
-        text = f"it does not fit {place}{_advice(config, source, tokenizer, longest, budget)}"
+        text = f"it does not fit {place}{advice()}"
     elif placement.kept is None:
         is_added = placement.is_checkpointed and not config.gradient_checkpointing
         how = "resident, with gradient checkpointing" if is_added else "resident"

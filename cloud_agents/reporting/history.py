@@ -25,13 +25,27 @@ POINTS, BINS = 500, 1024
 PUBLISHED_POINTS, LONGEST_TEXT = 125, 500
 FIRST_BIN_SECONDS = 2**-8
 MAX_ERRORS, MAX_SCORES, RECENT_ROUNDS = 20, 8, 32
-REWARDS = ("reward", "answer_length", "reward_accuracy", "reward_margin")
+REWARDS = ("reward", "answer_length", "reward_accuracy", "reward_margin", "tool_calls")
 CHARTS = {
     "Loss": {"loss": "training", "eval_loss": "evaluation"},
     "Learning rate": {"learning_rate": ""},
     "Gradient norm": {"grad_norm": ""},
     "Memory (MB)": {"agent": "agents' peak", "coordinator": "coordinator"},
 }
+
+
+def transcript(line: Line) -> list[str]:
+    """Return a line's answer, or each text, call and result of its episode."""
+    parts = []
+    for message in line.get("episode") or [{"role": "assistant", "content": line["answer"]}]:
+        text = message["content"]
+        parts += (
+            [f"→ {text}"] if message["role"] == "tool" else [message.get("reasoning_content"), text]
+        )
+        for call in (each["function"] for each in message.get("tool_calls", ())):
+            arguments = ", ".join(f"{key}={value!r}" for key, value in call["arguments"].items())
+            parts.append(f"{call['name']}({arguments})")
+    return list(filter(None, parts))
 
 
 def prompt_of(line: Line) -> str:
@@ -195,7 +209,11 @@ class History:
             for title, lines in self.lines(PUBLISHED_POINTS).items()
         }
         answers = [
-            Sample(prompt=cut(prompt_of(line)), answer=cut(line["answer"]), scores=line["scores"])
+            Sample(
+                prompt=cut(prompt_of(line)),
+                answer=cut("\n".join(transcript(line))),
+                scores=line["scores"],
+            )
             for line in self.samples()
         ]
         return Curves(id=CURVES_ID, step=self.step, charts=charts, answers=answers)

@@ -9,7 +9,7 @@ from cloud_agents.config import Settings
 from cloud_agents.config.data_sources import DATA_KEYS, sources_in
 from cloud_agents.reporting import html, svg
 from cloud_agents.reporting.confusion import matrix
-from cloud_agents.reporting.history import History, prompt_of
+from cloud_agents.reporting.history import History, prompt_of, transcript
 from cloud_agents.system.units import duration
 
 RELOAD_SECONDS = 10
@@ -107,7 +107,8 @@ def _answers(history: History) -> str:
         cells = [html.text(prompt_of(shown)), html.text(shown["reference"])]
         for line in (each or {"answer": "", "scores": {}} for each in (*before, shown)):
             scores = html.scores(line["scores"])
-            cells += [f'{html.text(line["answer"])}<div class="quiet">{escape(scores)}</div>']
+            answer = "\n".join(map(html.text, transcript(line)))
+            cells += [f'{answer}<div class="quiet">{escape(scores)}</div>']
         rows.append("<tr>" + "".join(f"<td>{cell}" for cell in cells))
     table = f'<table class="texts"><tr><th>prompt<th>reference{heads}{"".join(rows)}</table>'
     return f"<h2>Answers</h2>{table}"

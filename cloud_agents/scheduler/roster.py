@@ -104,7 +104,7 @@ class Roster:
             member.progressed, member.stalled = now, False
         ours = heartbeat.serves == self._database
         if not ours and heartbeat.state not in ("left", "paused"):
-            heartbeat = heartbeat.replace(state="idle", needs_base=False)
+            heartbeat = heartbeat.replace(state="idle", wants_base=None)
         if heartbeat.state == "unfit" and member.state != "unfit":
             log.warning("Agent %s stays out of this run: %s", member.id, heartbeat.reason)
         idle_since = member.idle_from_to[0] if member.idle_from_to else now

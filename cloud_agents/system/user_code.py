@@ -5,13 +5,14 @@ Coroutines may share locks and clients between calls, so they all run on one eve
 """
 
 import asyncio
+import ctypes
 import inspect
 import logging
 import signal
 import threading
-from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
 from typing import Any
@@ -22,6 +23,7 @@ STUCK_SECONDS = 5.0  # A function that outlasts its interruptions by so long wil
 log = logging.getLogger(__name__)
 
 _ON_MAIN_THREAD = ContextVar[Callable[[Callable[[], None]], object] | None]("main", default=None)
+_STARTING = threading.Lock()
 
 
 class Interrupted(BaseException):
@@ -48,6 +50,37 @@ def call(
     else:
         found = _result(_elsewhere(function, should_end, if_stuck), should_end)
     return _awaited(found, should_end) if inspect.isawaitable(found) else found
+
+
+def call_side_by_side(
+    functions: Sequence[Callable[[], Any]], should_end: Callable[[], bool]
+) -> list[Future[Any]]:
+    """Give each a thread, and wait. One that is not done once they `should_end` is interrupted."""
+    futures: list[Future[Any]] = [Future() for _ in functions]
+
+    def work(function: Callable[[], Any], future: Future[Any]) -> None:
+        with suppress(Interrupted, InvalidStateError):
+            try:
+                found = function()
+                future.set_result(
+                    _awaited(found, future.done) if inspect.isawaitable(found) else found
+                )
+            except BaseException as error:
+                future.set_exception(error)
+
+    pairs = zip(functions, futures, strict=True)
+    threads = [threading.Thread(target=work, args=p, name="user code", daemon=True) for p in pairs]
+    for thread in threads:
+        thread.start()
+    while wait(futures, CHECK_SECONDS).not_done and not should_end():
+        pass
+    for thread, future in zip(threads, futures, strict=True):
+        with suppress(InvalidStateError):
+            future.set_exception(Interrupted())
+            # A loop that never ends would otherwise slow this process for good.
+            ident, kind = ctypes.c_ulong(thread.ident or 0), ctypes.py_object(Interrupted)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(ident, kind)
+    return futures
 
 
 @contextmanager
@@ -152,7 +185,9 @@ def _awaited(pending: Awaitable[Any], should_end: Callable[[], bool]) -> Any:
         except SystemExit as error:  # It would end the loop.
             raise RuntimeError(f"it called exit({error})") from error
 
-    future = asyncio.run_coroutine_threadsafe(finish(), loop := _event_loop())
+    with _STARTING:
+        loop = _event_loop()
+    future = asyncio.run_coroutine_threadsafe(finish(), loop)
     try:
         return _result(future, should_end)
     except Interrupted:

@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.engine.files import model_files
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import JobFailedError
-from cloud_agents.jobs import BASE_ID, BaseFiles
+from cloud_agents.jobs import BaseFiles
 from cloud_agents.scheduler.roster import Member, Roster
 from cloud_agents.training.areas import Areas
 
@@ -33,8 +34,9 @@ class AgentMonitor:
     """Looks at the roster after each change."""
 
     def __init__(self, launch: Launch, source: ModelSource, term: Term, areas: Areas) -> None:
-        self._launch, self._source, self._term, self._areas = launch, source, term, areas
-        self._waiting = self._base_sent = False
+        self._launch, self._term, self._areas = launch, term, areas
+        self._unsent = {each.base.sha256: each for each in source.with_its_teacher if each.base}
+        self._waiting = False
         self._told_of_loading: set[str] = set()
         self._told_of_pause: set[str] = set()
         self._advice: dict[str, str] = {}
@@ -43,9 +45,10 @@ class AgentMonitor:
         if roster.liveness.looked_at is None:
             return
         available, loading = roster.available(), roster.in_state("loading")
-        if not self._base_sent and any(m.heartbeat and m.heartbeat.needs_base for m in loading):
-            self._base_sent = True
-            self._term.clock.spawn("base", self._term.halt.guard(self._offer_base))
+        for wanted in (each.heartbeat.wants_base for each in loading if each.heartbeat):
+            if wanted and (source := self._unsent.pop(wanted, None)):
+                offer = partial(self._offer_base, source, BaseFiles.id_for(wanted))
+                self._term.clock.spawn("base", self._term.halt.guard(offer))
         if available:
             self._waiting = False
             self._pass_on_advice(available)
@@ -96,18 +99,18 @@ class AgentMonitor:
             if not roster.trusts(member.id):
                 raise JobFailedError(f"no agent is left, since {member.id} was set aside")
 
-    def _offer_base(self) -> None:
+    def _offer_base(self, source: ModelSource, id: str) -> None:
         """Store the base model's files, for agents that have no other way to get them.
 
         Then watch that the store keeps them. Agents that cannot load would fail no job to tell us.
         """
-        source, (client, _, clock, halt) = self._source, self._term
+        client, _, clock, halt = self._term
         if source.folder is None:
             return
-        area, put = self._areas.create("base"), client.tensors.put_file
+        area, put = self._areas.create(id), client.tensors.put_file
         paths = model_files(source.folder, source.recipe.remote_code)
         files = {path.name: put(area, f"file-{n}", path) for n, path in enumerate(paths)}
-        client.add(client.database, [BaseFiles(id=BASE_ID, files=files)])
+        client.add(client.database, [BaseFiles(id=id, files=files)])
         while not halt.reason:
             client.tensors.require_area(area)
             clock.sleep(client.term.lease_seconds)

@@ -36,7 +36,8 @@ class OutputRows(NamedTuple):
         return np.array_equal(pack([Leaf(self.rows)]), pack([Leaf(other.rows)]))
 
     def _values(self) -> np.ndarray:
-        return np.concatenate([[], *(each for row in self.rows for each in row.arrays.values())])
+        arrays = (each for row in self.rows for each in row.arrays.values())
+        return np.concatenate([[], *(each.ravel() for each in arrays if each.dtype.kind == "f")])
 
 
 class Checked(NamedTuple):

@@ -9,13 +9,13 @@ from cloud_agents.checkpoints.journal import (
     LEDGER,
     METRICS,
     MISTAKES_SHOWN,
-    REFERENCE,
     Journal,
     Line,
     in_proportion,
     read_journal,
 )
 from cloud_agents.checkpoints.state import RunState
+from cloud_agents.config import Settings
 from cloud_agents.jobs import Outcome, Profile
 from cloud_agents.objectives.evaluation import Evaluation
 from cloud_agents.scheduler.roster import Roster
@@ -27,21 +27,22 @@ from cloud_agents.training.results import Share
 class Journals(Listener):
     """Writes the journals, which first go back to the checkpoint.
 
-    The cache stays whole, but only a checkpoint shows that its earlier lines are this run's.
+    The objective's own stays whole. Only a checkpoint shows that its references are this run's.
     """
 
     def __init__(
-        self, folder: TermFolder, state: RunState, roster: Roster, *, with_answers: bool
+        self, folder: TermFolder, state: RunState, roster: Roster, config: Settings
     ) -> None:
         def is_in_checkpoint(line: Line) -> bool:
             last = state.evaluated_at if line.keys() & {"eval_loss", "answer"} else state.step
             return last is not None and line["step"] <= last
 
         self._folder, self._state, self._roster = folder, state, roster
-        names = (METRICS, LEDGER, ANSWERS) if with_answers else (METRICS, LEDGER)
+        names = (METRICS, LEDGER, ANSWERS) if config.generates else (METRICS, LEDGER)
         self._open = {name: Journal(folder, name, is_in_checkpoint) for name in names}
-        if not state.step:
-            folder.remove(folder.root / REFERENCE)
+        self._cache = config.objective_settings.journal
+        if self._cache and not (state.step or config.objective_settings.uses_tools):
+            folder.remove(folder.root / self._cache)
 
     def on_round(self, step: int, shares: Sequence[Share], seconds: float) -> None:
         memory = {"coordinator": resident()[0], "agent": self._roster.most_memory()}
@@ -69,16 +70,20 @@ class Journals(Listener):
 
     def read(self) -> Iterator[Line]:
         """Yield the cache's lines. Some may be later than the checkpoint, and so unknown to it."""
-        for line in read_journal(self._folder.root / REFERENCE):
+        for line in read_journal(self._folder.root / self._cache) if self._cache else ():
             if "profile" in line:
                 self._state.note_profile(Profile(**line["profile"]), line["inexact"])
             yield line
 
-    def write(self, line: Line, outcome: Outcome) -> None:
-        if REFERENCE not in self._open:
-            self._open[REFERENCE] = Journal(self._folder, REFERENCE, lambda _: True)
-        origin = outcome.model_dump(include={"profile", "inexact"})
-        self._open[REFERENCE].append({"step": self._state.step, **line, **origin})
+    def write(self, line: Line, outcome: Outcome | None = None) -> None:
+        assert self._cache
+        if self._cache not in self._open:
+            self._open[self._cache] = Journal(self._folder, self._cache, lambda _: True)
+        origin = outcome.model_dump(include={"profile", "inexact"}) if outcome else {}
+        self._open[self._cache].append({"step": self._state.step, **line, **origin})
+
+    def note(self, outcome: Outcome) -> None:
+        self._state.note_profile(outcome.profile, outcome.inexact)
 
     def sync(self) -> None:
         for journal in self._open.values():

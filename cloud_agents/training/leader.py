@@ -68,7 +68,7 @@ def _train(run: TrainingRun, document: Run, term: Term) -> Summary:
     with ExitStack() as stack:
         events = stack.enter_context(closing(Events(term, saver)))
         scheduler = Scheduler(client, clock, halt, config, events.note)
-        journals = Journals(folder, saver.state, scheduler.roster, with_answers=config.generates)
+        journals = Journals(folder, saver.state, scheduler.roster, config)
         saver.before_saving = stack.enter_context(closing(journals)).sync
         if saver.state.step:
             events.note("resumed")

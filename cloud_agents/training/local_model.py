@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.tree_sum import TreeSum
@@ -12,12 +13,16 @@ from cloud_agents.work.request import Output, Request
 
 @dataclass
 class LocalModel:
-    """This computes each request as one agent would. In a replay, the model `is_changing`."""
+    """This computes each request as one agent would. In a replay, the model `is_changing`.
+
+    Its `teacher` is built when a request first needs it.
+    """
 
     replica: Replica
     tree: TreeSum
     weights: Flat
     initial_weights: Callable[[], Flat]
+    teacher: Callable[[], Replica]
     is_changing: bool = True
     _loaded: Flat | None = None
 
@@ -26,10 +31,15 @@ class LocalModel:
 
     def compute(self, request: Request) -> Output:
         """Return the request's output. Its gradient lasts only until the next request."""
-        is_initial = KINDS[request.job_type].uses_initial_weights
-        weights = self.initial_weights() if is_initial else self.weights
+        if (wanted := KINDS[request.job_type].weights) == "teacher":
+            return self.tree.compute(self._teacher, request, request.root, lambda: None)
+        weights = self.initial_weights() if wanted == "initial" else self.weights
         if self.is_changing or weights is not self._loaded:
             self.replica.weights.values.copy_(weights.values)
             self._loaded = weights
 
         return self.tree.compute(self.replica, request, request.root, lambda: None)
+
+    @cached_property
+    def _teacher(self) -> Replica:
+        return self.teacher()

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict
-from functools import cached_property
 from itertools import zip_longest
 from typing import NamedTuple
 
@@ -11,7 +10,7 @@ from cloud_agents.config import Settings
 from cloud_agents.data import Corpus
 from cloud_agents.engine.schedule import Schedule
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.jobs import PROTOCOL, RUN_ID, Inner, Run, Workload
+from cloud_agents.jobs import PROTOCOL, RUN_ID, Inner, Pass, Run, Workload
 from cloud_agents.objectives import OBJECTIVES, Objective
 from cloud_agents.objectives.batches import Batches, Split
 from cloud_agents.objectives.objective import Cache, Model
@@ -19,8 +18,6 @@ from cloud_agents.objectives.scoring import Scoring
 from cloud_agents.training.workload import workload_of
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
-
-ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
 class Round(NamedTuple):
@@ -48,13 +45,6 @@ class Plan(Batches):
 
     def workload(self, source: ModelSource) -> Workload:
         return workload_of(self.config, source, self.longest_row)
-
-    @cached_property
-    def longest_row(self) -> int:
-        parts = self.corpus.train, self.corpus.held_out
-        if sum(map(len, parts)) > ROWS_MEASURED:
-            return self.config.max_length
-        return max(len(rows[index].tokens) for rows in parts for index in range(len(rows)))
 
     def objective(self, cache: Cache | None = None, scoring: Scoring | None = None) -> Objective:
         return OBJECTIVES[self.config.objective](self, scoring or self.scoring, cache)
@@ -94,6 +84,9 @@ class Plan(Batches):
 
 
 def run_document(config: Settings, source: ModelSource, workload: Workload, steps: int = 1) -> Run:
+    teacher = None
+    if source.teacher and workload.teacher_pass:
+        teacher = teachers_document(config, source.teacher, workload.teacher_pass)
     return Run(
         id=RUN_ID,
         protocol=PROTOCOL,
@@ -108,7 +101,13 @@ def run_document(config: Settings, source: ModelSource, workload: Workload, step
         workload=workload,
         codec=config.compression,
         inner=_inner_optimizer(config, steps),
+        teacher=teacher,
     )
+
+
+def teachers_document(config: Settings, teacher: ModelSource, largest: Pass) -> Run:
+    whole = run_document(config, teacher, Workload(passes=[largest]))
+    return whole.replace(generates=False, codec="none", inner=None)
 
 
 def _joined(steps: range, splits: Sequence[Split]) -> Split:

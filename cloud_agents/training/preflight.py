@@ -3,13 +3,14 @@
 import logging
 import math
 from pathlib import Path
+from statistics import fmean
 
 import psutil
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.export import export_dtype
 from cloud_agents.checkpoints.folder import PICTURE, REPORT, SUMMARY
-from cloud_agents.checkpoints.journal import ANSWERS, EVENTS, LEDGER, METRICS, REFERENCE
+from cloud_agents.checkpoints.journal import ANSWERS, EVENTS, LEDGER, METRICS
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.checkpoints.store import FOLDER as CHECKPOINTS
 from cloud_agents.checkpoints.store import CheckpointStore
@@ -21,8 +22,10 @@ from cloud_agents.system.files import EXPORTED, TERMS
 from cloud_agents.system.ownership import OwnFiles
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.saver import Summary, finished_summary
+from cloud_agents.training.teacher import FOLDER as TEACHER
 
 RATE_JUMP = 1.5
+ROWS_SAMPLED = 2000
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +53,8 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
             f"the coordinator needs {needed / 1e9:.3g} GB for the trained weights and their "
             f"optimizer, and this machine has {has / 1e9:.3g} GB. Use lora, or a smaller model."
         )
-    more = disk_needed(config, plan, source) - sum(p.stat().st_size for p in checkpoints.paths())
+    written = [*checkpoints.paths(), *(root / TEACHER).glob("*/*")]
+    more = disk_needed(config, plan, source) - sum(path.stat().st_size for path in written)
     if more > (free := machine.free_disk(root)):
         log.warning(
             "The run will need %.3g GB more in %s, which has %.3g GB free. "
@@ -65,9 +69,10 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
 def require_free_names(config: Settings) -> None:
     """Refuse a folder in which the run would have to replace a file of the user's."""
     root, own = config.output_dir, OwnFiles(config.output_dir)
-    optional = {ANSWERS: config.generates, REFERENCE: config.objective_settings.has_reference}
-    names = [TERMS, METRICS, LEDGER, EVENTS, SUMMARY, REPORT, PICTURE]
-    paths = [root / name for name in (*names, *filter(optional.get, optional))]
+    objective = config.objective_settings
+    names = [TERMS, METRICS, LEDGER, EVENTS, SUMMARY, REPORT, PICTURE, objective.journal]
+    names += [ANSWERS if config.generates else None, TEACHER if objective.has_teacher else None]
+    paths = [root / name for name in names if name]
     exports = [root / name for name in config.exports]
     paths += [path for path in (*exports, root / CHECKPOINTS) if not path.is_dir()]
     for folder in exports:
@@ -90,7 +95,7 @@ def coordinator_memory(config: Settings, source: ModelSource) -> int:
 
 
 def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
-    """Return the most bytes of checkpoints and exports that `output_dir` holds at once."""
+    """Return the most bytes of checkpoints, exports and top k that `output_dir` holds at once."""
     epochs, rest = divmod(plan.steps, plan.steps_per_epoch)
     in_mid_epoch = min(config.save_total_limit, plan.steps - epochs + bool(rest))
     best_and_newest = 2
@@ -98,7 +103,16 @@ def disk_needed(config: Settings, plan: Plan, source: ModelSource) -> int:
     value = export_dtype(source.recipe, config.export_dtype).itemsize
     adapter = 4 * source.trained_weights if config.lora else 0
     export = adapter + (value * source.exported_weights if "model" in config.exports else 0)
-    return int(min(count, plan.steps) * checkpoint_size(config, source) + export)
+    return int(min(count, plan.steps) * checkpoint_size(config, source) + export + top_k_size(plan))
+
+
+def top_k_size(plan: Plan) -> int:
+    """Return about the bytes of a teacher's outputs, judging by some of the rows."""
+    if not plan.teacher or plan.config.is_on_policy:
+        return 0
+    rows, train = min(plan.examples, plan.steps * plan.config.global_batch), plan.corpus.train
+    each = fmean(train[int(index)].counted.sum() for index in plan.order(0)[:ROWS_SAMPLED])
+    return int((rows + len(plan.corpus.held_out)) * each * (4 + 8 * plan.teacher.top.k))
 
 
 def _warn_of_unused_factors(plan: Plan) -> None:

@@ -17,10 +17,11 @@ from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.audit import Auditor
 from cloud_agents.training.checks import Checked, OutputRows, check
-from cloud_agents.training.room import local_replica
+from cloud_agents.training.room import local_replica, local_teacher
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Follower
 from cloud_agents.transport.vectors import CPU, CodedVector
+from cloud_agents.work.kinds import KINDS
 from cloud_agents.work.request import Output
 
 COORDINATOR = "coordinator"
@@ -117,11 +118,13 @@ class ResultReader:
         return self._auditor.review(future.request.key(node), sort, first, second_opinion)
 
     def _computed_here(self, future: Future, node: range) -> Checked:
-        Follower(self._replica.weights).reach(
+        is_teachers = self._run.teacher and KINDS[future.request.job_type].weights == "teacher"
+        replica = self._teacher if is_teachers else self._replica
+        Follower(replica.weights).reach(
             future.params, self._client.tensors, self._client.get_version
         )
         tree = TreeSum(self._source.layout, self.tree.codec)
-        outcome, rows, total = tree.compute(self._replica, future.request, node, lambda: None)
+        outcome, rows, total = tree.compute(replica, future.request, node, lambda: None)
         if not isinstance(total, Rounded):
             return Checked(COORDINATOR, outcome, OutputRows(rows))
         coded = CodedVector.empty(len(total.vector), total.codec).encode(total.vector)
@@ -132,3 +135,9 @@ class ResultReader:
         config, loss = self._config, loss_of(self._run)
         threads = config.agent_threads or 1
         return local_replica(config, self._source, self._run.workload, CPU, threads, loss)
+
+    @cached_property
+    def _teacher(self) -> Replica:
+        assert self._run.workload.teacher_pass
+        place = CPU, self._config.agent_threads or 1, loss_of(self._run)
+        return local_teacher(self._config, self._source, self._run.workload.teacher_pass, *place)

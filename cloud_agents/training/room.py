@@ -8,21 +8,39 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import devices, files
 from cloud_agents.engine.loading import RESIDENT
 from cloud_agents.engine.loss import Loss
-from cloud_agents.engine.placement import Budget, Planner
+from cloud_agents.engine.placement import Budget, Planner, planners
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Workload
+from cloud_agents.jobs import Pass, Workload
 from cloud_agents.objectives import loss_of
 from cloud_agents.system import machine
-from cloud_agents.training.plan import run_document
+from cloud_agents.training.plan import Plan, run_document
+from cloud_agents.training.teacher import locate_teacher
+from cloud_agents.training.workload import teachers_pass
 
 
 def planner_for(
     config: Settings, source: ModelSource, workload: Workload, budget: Budget
 ) -> Planner:
-    run = run_document(config, source, workload)
-    return Planner(run, source.folder, loss_of(run), budget)
+    return planners_for(config, source, workload, budget)[0]
+
+
+def planners_for(
+    config: Settings, source: ModelSource, workload: Workload, budget: Budget
+) -> list[Planner]:
+    """Return that of the model, and that of any teacher which an agent holds beside it."""
+    run, sources = run_document(config, source, workload), source.with_its_teacher
+    return planners(run, lambda own: sources[own is not run].folder, loss_of(run), budget)
+
+
+def planners_of_a_run(source: ModelSource, plan: Plan, budget: Budget) -> list[Planner]:
+    """Return that of the model, and that of any teacher, which may have the agent to itself."""
+    planned = planners_for(plan.config, source, workload := plan.workload(source), budget)
+    if source.teacher and not workload.teacher_pass:
+        alone = Workload(passes=[teachers_pass(plan, workload)])
+        planned.append(planner_for(plan.config, source.teacher, alone, budget))
+    return planned
 
 
 def budget_of_an_agent(config: Settings, device: torch.device) -> Budget:
@@ -35,7 +53,7 @@ def budget_of_an_agent(config: Settings, device: torch.device) -> Budget:
     return Budget(device, config.agent_memory_gb, max(1, math.ceil(agents / places)))
 
 
-def require_fit(config: Settings, source: ModelSource, workload: Workload, *, alone: bool) -> None:
+def require_fit(config: Settings, source: ModelSource, plan: Plan, *, alone: bool) -> None:
     """Refuse a base that the disk cannot hold.
 
     If the run is `alone` with the agents that it starts here, also say what those would say.
@@ -45,12 +63,12 @@ def require_fit(config: Settings, source: ModelSource, workload: Workload, *, al
         budget = Budget(
             devices.named_device(config.agent_device), config.agent_memory_gb, upper_bound=True
         )
-        planner = planner_for(config, source, workload, budget)
         try:
-            cache = planner.cache_bytes(planner.placement())
+            planned = planners_of_a_run(source, plan, budget)
+            cache = sum(planner.cache_bytes(planner.placement()) for planner in planned)
         except ConfigError as error:
             raise ConfigError(f"no agent can train this model: {error}") from None
-    files.require_disk(source.download_bytes, cache)
+    files.require_disk(sum(each.download_bytes for each in source.unread), cache)
 
 
 def local_replica(
@@ -70,3 +88,18 @@ def local_replica(
         placement = planner.placement(strict=False)
         files.require_disk(0, planner.cache_bytes(placement))
     return source.replica(device, threads, loss, placement, trains=trains)
+
+
+def local_teacher(
+    config: Settings,
+    source: ModelSource,
+    largest: Pass,
+    device: torch.device,
+    threads: int,
+    loss: Loss,
+) -> Replica:
+    """Build the model's teacher in this process, with its weights."""
+    teacher, workload = locate_teacher(source), Workload(passes=[largest])
+    replica = local_replica(config, teacher, workload, device, threads, loss, trains=False)
+    replica.weights.values.copy_(teacher.initial_weights().values)
+    return replica

@@ -177,8 +177,8 @@ class Saver:
             state.end_exactness(f"a round was cut short at step {state.step}")
         if self.config.rewards and checkpoint.settings().columns != self.config.columns:
             state.end_exactness(f"the rewards' columns changed after step {state.step}")
-        if self.fingerprint.rewards != earlier.rewards:
-            log.warning("The rewards have changed since step %d. The new ones count.", state.step)
+        for code in self.fingerprint.changed_code(earlier):
+            log.warning("The %s have changed since step %d. The new ones count.", code, state.step)
         log.info("Resuming after step %d.", state.step)
         state.coordinator = coordinator
         return state

@@ -8,6 +8,7 @@ from cloud_agents.jobs import Params, Run
 from cloud_agents.objectives.evaluation import evaluate
 from cloud_agents.objectives.objective import Cache
 from cloud_agents.objectives.scoring import RepeatCheck
+from cloud_agents.objectives.tool_journal import ToolJournal
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.events import Events
 from cloud_agents.training.modes import AsyncMode, SyncMode
@@ -29,7 +30,8 @@ class Trainer:
         self.plan, self.state, self.weights = saver.plan, saver.state, saver.weights
         source = saver.fingerprint.source
         self.reader = ResultReader(self.plan.config, source, run, self.state, term, scheduler)
-        self.publisher = Publisher(self.plan, self.state, self.weights, term, scheduler)
+        teacher = source.teacher if run.teacher else None
+        self.publisher = Publisher(self.plan, self.state, self.weights, term, scheduler, teacher)
         repeats = RepeatCheck(self.state.end_exactness) if self.state.step else None
         scoring = replace(
             self.plan.scoring,
@@ -37,6 +39,7 @@ class Trainer:
             halt=term.halt,
             save=saver.save_if_possible,
             repeats=repeats,
+            journal=ToolJournal(cache.read, cache.write, self.state.end_exactness, self.state.step),
         )
         self.objective = self.plan.objective(cache, scoring)
 
@@ -89,5 +92,5 @@ class Trainer:
 
     def _model(self, version: Params) -> PoolModel:
         return PoolModel(
-            self.term, self.scheduler, self.reader, version, self.publisher.publish_reference
+            self.term, self.scheduler, self.reader, version, self.publisher.publish_fixed
         )

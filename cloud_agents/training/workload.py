@@ -6,6 +6,8 @@ from cloud_agents.config import Settings
 from cloud_agents.engine import architecture
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.jobs import JobType, Pass, Sampling, Workload
+from cloud_agents.objectives.batches import Batches
+from cloud_agents.objectives.distill import rows_in_a_part
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
 from cloud_agents.objectives.leaves import LeafRule
 
@@ -23,21 +25,42 @@ def workload_of(config: Settings, source: ModelSource, longest: int) -> Workload
         leaves, most = rule.cut(costs * examples, prefix=0, trains=trains)
         return leaves, min(most, math.ceil(examples / leaves))
 
-    leaves, examples = most_in_a_pass(config.global_batch, trains=not settings.has_rewards)
-    if settings.has_rewards:  # A pass that trains has one prompt's answers.
-        leaves, answers = rule.count(config.global_batch), settings.rows_per_example
-        written = generation(config, source, length, examples, answers, config.grpo.temperature)
+    leaves, examples = most_in_a_pass(config.global_batch, trains=not config.is_on_policy)
+    evaluated = most_in_a_pass(held_out, trains=False)[1] if held_out else 0
+    whole, teacher = length, None
+    if (temperature := settings.sampling_temperature) is None:
+        passes = [passing("gradient_computation", examples, length)]
+    else:
+        answers, prompts = (
+            settings.rows_per_example,
+            max(examples, evaluated * settings.has_teacher),
+        )
+        written = generation(config, source, length, prompts, answers, temperature)
         assert written.sampling
         whole = written.length + written.sampling.max_new_tokens
-        passes = [passing("gradient_computation", answers, whole, written.length), written]
-    else:
-        passes = [passing("gradient_computation", examples, length)]
-        if held_out and (evaluated := most_in_a_pass(held_out, trains=False)[1]) > examples:
-            passes.append(passing("evaluation", evaluated, length))
+        if answers > 1:  # A pass that trains has one prompt's answers.
+            leaves, prompt = rule.count(config.global_batch), min(length, written.length)
+            whole = min(whole, config.max_length + config.max_new_tokens)
+            passes = [passing("gradient_computation", answers, whole, prompt), written]
+        else:
+            leaves, examples = rule.cut([whole] * config.global_batch, prefix=0)
+            passes = [passing("gradient_computation", examples, whole), written]
+        teacher = passing("evaluation", prompts, whole) if settings.has_teacher else None
+    if evaluated > examples and not settings.has_rewards:
+        passes.append(passing("evaluation", evaluated, whole))
     if held_out and config.generates:
         questions = min(ANSWERS_FOR_A_ROW * config.BATCH_SIZE, math.ceil(held_out / config.jobs))
         passes.append(generation(config, source, length, questions))
-    return Workload(passes=passes, leaves=leaves, levels=rule.levels(leaves))
+    return Workload(passes=passes, teacher_pass=teacher, leaves=leaves, levels=rule.levels(leaves))
+
+
+def teachers_pass(batches: Batches, workload: Workload) -> Pass:
+    """Return its largest. Unless it is part of each step, it goes over the rows."""
+    if workload.teacher_pass:
+        return workload.teacher_pass
+    length = batches.longest_row
+    rows = rows_in_a_part(max(batches.examples, len(batches.corpus.held_out)), length)
+    return Pass(kind="evaluation", examples=rows, rows=rows, length=length)
 
 
 def generation(
@@ -49,6 +72,9 @@ def generation(
     temperature: float = 0.0,
 ) -> Pass:
     """Return a pass that answers prompts of this length, as far as the model's context reaches."""
+    if config.objective_settings.uses_tools:  # In a later round, each answer so far is a prompt.
+        length = config.max_length if config.grpo.environment else length
+        length, prompts, count = length + config.max_new_tokens, prompts * count, 1
     context = architecture.context_of(architecture.config_of(source.recipe, source.folder))
     whole = min(length + config.max_new_tokens, context or length + config.max_new_tokens)
     new = min(config.max_new_tokens, whole - 1)

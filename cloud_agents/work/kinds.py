@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from operator import attrgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import TokenRow, distinct_tokens
 
 Progress = Callable[[], None]
+# A job computes with the newest weights, those before the first step, or another model's.
+Weights = Literal["current", "initial", "teacher"]
 
 
 class Kind(NamedTuple):
@@ -23,7 +25,7 @@ class Kind(NamedTuple):
     method: Callable[[Any], Callable[[Request, Progress], Output]]
     cost: Callable[[Request], float] = lambda request: distinct_tokens(request.rows)
     has_gradient: bool = False
-    uses_initial_weights: bool = False
+    weights: Weights = "current"
     lengths: Callable[[Request], Sequence[int]] | None = None
     is_sound: Callable[[Request, TokenRow, int, int], bool] = lambda *_: True
 
@@ -39,14 +41,30 @@ def _is_answer(request: Request, row: TokenRow, length: int, vocabulary: int) ->
         return False
     if choices:
         answer = tokens.tolist()
-        return _has_only(row, "confidence", 1) and any(c[: len(answer)] == answer for c in choices)
+        is_a_choice = any(choice[: len(answer)] == answer for choice in choices)
+        return is_a_choice and _has_only(row, confidence=("float32", 1))
     return not row.arrays and 0 <= tokens.min() <= tokens.max() < vocabulary
 
 
-def _has_only(row: TokenRow, name: str, length: int) -> bool:
-    """Say whether the row's one further array has this name, and so many finite numbers."""
-    shapes = {name: (values.dtype.name, values.shape) for name, values in row.arrays.items()}
-    return shapes == {name: ("float32", (length,))} and bool(np.isfinite(row.arrays[name]).all())
+def _teacher_lengths(request: Request) -> list[int]:
+    assert request.top
+    return [int(row.counted.sum()) * (1 + request.top.k) for row in request.rows]
+
+
+def _is_teachers(request: Request, row: TokenRow, length: int, _: int) -> bool:
+    assert request.top
+    tokens, k = length // (1 + request.top.k), request.top.k
+    top = {"top_tokens": ("int32", tokens, k), "top_log_probs": ("float32", tokens, k)}
+    if not _has_only(row, log_probs=("float32", tokens), **top):
+        return False
+    ids = row.arrays["top_tokens"]
+    return bool(((ids >= 0) & (ids < request.top.vocabulary)).all())
+
+
+def _has_only(row: TokenRow, **wanted: tuple[object, ...]) -> bool:
+    """Say whether the row's further arrays have these names, types and shapes, and are finite."""
+    shapes = {name: (values.dtype.name, *values.shape) for name, values in row.arrays.items()}
+    return shapes == wanted and all(np.isfinite(each).all() for each in row.arrays.values())
 
 
 KINDS: dict[JobType, Kind] = {
@@ -60,8 +78,11 @@ KINDS: dict[JobType, Kind] = {
     ),
     "reference": Kind(
         attrgetter("log_probs"),
-        uses_initial_weights=True,
+        weights="initial",
         lengths=lambda request: [int(row.counted.sum()) for row in request.rows],
-        is_sound=lambda _, row, length, __: _has_only(row, "log_probs", length),
+        is_sound=lambda _, row, length, __: _has_only(row, log_probs=("float32", length)),
+    ),
+    "teacher": Kind(
+        attrgetter("log_probs"), weights="teacher", lengths=_teacher_lengths, is_sound=_is_teachers
     ),
 }

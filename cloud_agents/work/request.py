@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple, Protocol, Self
 
-from cloud_agents.jobs import Inner, JobType, Outcome, Sampling
+from cloud_agents.jobs import Inner, JobType, Outcome, Sampling, TopK
 from cloud_agents.work.rows import Leaf, TokenRow
 
 
@@ -22,6 +22,7 @@ class Request(NamedTuple):
     first: int = 0
     inner: Inner | None = None
     sampling: Sampling | None = None
+    top: TopK | None = None
 
     @property
     def root(self) -> range:

@@ -25,6 +25,13 @@ class TokenRow(NamedTuple):
         ids = np.asarray(tokens, np.int32)
         return cls(ids, np.zeros(len(ids), np.bool_))
 
+    @classmethod
+    def answered(cls, prompt: ArrayLike, answer: ArrayLike, counted: ArrayLike = True) -> Self:
+        """Return a prompt with its answer, of which by default every token counts."""
+        row = cls.uncounted(np.concatenate([prompt, answer]))
+        row.counted[np.size(prompt) :] = counted
+        return row
+
     def with_arrays(self, **arrays: ArrayLike) -> Self:
         added = {name: np.atleast_1d(values) for name, values in arrays.items()}
         return self._replace(arrays={**self.arrays, **added})

@@ -79,6 +79,7 @@ def test_a_pages_commands_work_in_its_order(page, lab, command, files_of_the_rea
             )
             has_own = scratch or any(word.startswith("model_id=") for word in words)
             model = [] if has_own else ["model_id=base"]
+            model += ["distill.teacher=base"] if page.name == "distill.md" else []
             ended = command(name, *(w for w in words if w != "--watch"), *pool, *small, *model)
             assert ended.status == 0, ended.err
 

@@ -25,7 +25,7 @@ class PairLoss(Loss):
         if self.fits and len(batch.rows) > self.fits:
             raise MemoryError("out of memory")
         self.sizes.append(len(batch.rows))
-        rows = batch.by_row(prediction.log_probs)
+        rows = batch.by_row(prediction.values)
         first, second = torch.stack([-row.sum() / max(1, len(row)) for row in rows]).view(-1, 2).T
         real = torch.tensor([len(row) > 0 for row in rows[::2]])
         return {"loss": softplus(first - second)[real].sum()}

@@ -33,8 +33,8 @@ def test_a_weight_that_a_job_does_not_use_has_a_zero_gradient(replica_of, base_m
     assert gradient(replica)[0].any()
 
     def detached(prediction, batch):
-        log_probs = prediction.log_probs.detach().requires_grad_()
-        return sums(prediction._replace(log_probs=log_probs), batch)
+        values = prediction.values.detach().requires_grad_()
+        return sums(prediction._replace(values=values), batch)
 
     monkeypatch.setattr(SFT, "sums", detached)
     assert not gradient(replica)[0].any()

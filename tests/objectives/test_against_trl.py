@@ -20,8 +20,8 @@ PLAIN |= {"save_strategy": "no", "logging_steps": 1, "disable_tqdm": True, "outp
 SGD = {"optimizer": "sgd", "lr_scheduler": "constant", "eval_fraction": 0}
 
 
-def train(lab, settings):
-    lab.add_agent()
+def train(lab, settings, **agent):
+    lab.add_agent(**agent)
     run = lab.start(**settings)
     run.result(120)
     first = run.coordinator.loaded.fingerprint.source.initial_weights().named

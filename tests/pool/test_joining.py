@@ -46,7 +46,7 @@ def test_a_local_model_comes_through_the_pool_and_a_wrong_copy_is_not_used(lab, 
     folder = save_model(tmp_path / "base", rms_norm_eps=1e-4)
     wrong = shutil.copytree(folder, tmp_path / "wrong")
     (wrong / "model.safetensors").write_bytes(b"not the same")
-    lab.add_agent(connection=invite("ann"), options={"model_folder": wrong})
+    lab.add_agent(connection=invite("ann"), options={"model_folders": (wrong,)})
     lab.train(**pretrained(folder, lora={"r": 2}, max_steps=1))
     received = files.cached_folder(files.folder_sha256(folder, False))
     for name in ("model.safetensors", "config.json"):

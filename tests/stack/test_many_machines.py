@@ -77,7 +77,7 @@ def test_separate_hosts_and_a_partition_give_one_machines_weights(
     base = save_model(tmp_path / "base", attention_dropout=0.1)
     lab.settings |= pretrained(base, lora={"r": 4}, max_steps=30, tensor_store="couchdb")
     lab.settings["gradient_accumulation_steps"] = 3
-    lab.add_agent(options={"model_folder": base})
+    lab.add_agent(options={"model_folders": (base,)})
     expected, output = lab.train(), tmp_path / "far apart"
 
     host, proxy = start_database(network, spawn)
