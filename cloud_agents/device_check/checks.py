@@ -126,6 +126,15 @@ def reinforcement(trials: Trials) -> Finding:
     return _learns(trials, "grpo", "reward", learning_rate=0.003, **settings)
 
 
+def distillation(trials: Trials, *, on_policy: bool) -> Finding:
+    """Have one agent and two learn from a teacher in NF4."""
+    teacher = trials.model(f"teacher-{on_policy}", SMALL | {"num_hidden_layers": 3}, torch.float32)
+    own = {"teacher": teacher, "teacher_quantization": "nf4", "on_policy": on_policy}
+    settings: dict[str, Any] = {"objective": "distill", "distill": own, "max_new_tokens": 4}
+    one, two = (trials.run(f"distill-{on_policy}-{n}", n, **settings, max_steps=3) for n in (1, 2))
+    return _same(two, one)
+
+
 def classifier(trials: Trials) -> Finding:
     """Have one agent and two learn labels and choose among them."""
     labels = ["no", "not yet", "yes"]
@@ -289,6 +298,8 @@ CHECKS: dict[str, Callable[[Trials], Finding]] = {
     "fused-attention": fused_attention,
     "dpo": preferences,
     "grpo": reinforcement,
+    "distill": partial(distillation, on_policy=False),
+    "distill-on-policy": partial(distillation, on_policy=True),
     "labels": classifier,
     "out-of-memory": out_of_memory,
     **{name: partial(family, name) for name in FAMILIES},

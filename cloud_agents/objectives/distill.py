@@ -87,11 +87,11 @@ class _Parts:
         return request._replace(first=self.first + number)
 
     def lacking(self, rows: int) -> list[Callable[[], Request]]:
-        """Return the parts of the first so many rows that are not on disk."""
+        """Return the parts of the first so many rows that are not whole on disk."""
         parts = (
             partial(self.request, n) for n in range(-(-min(rows, len(self.order)) // self.size))
         )
-        return [part for part in parts if part() not in self.teacher.saved]
+        return [part for part in parts if not self.teacher.saved.get(part())]
 
     @cached_property
     def places(self) -> np.ndarray:

@@ -119,10 +119,12 @@ class _Rounds:
                 if e.leaf == index
             ]
             leaves += [Leaf(rows, _seed(leaf.seed, number))] if rows else []
+        # The jobs of a replay that may be given up must not take the names of those that follow.
+        replay = "replay-" if self.replays and self.tools.box.environment else ""
         request = self.request._replace(
             leaves=leaves,
             batch_size=self.request.batch_size * sampling.count,
-            name=f"{self.request.name}-{number + 1}",
+            name=f"{self.request.name}-{replay}{number + 1}",
             sampling=sampling.replace(count=1, max_new_tokens=max(map(self._room, episodes))),
         )
         calling = []

@@ -2,6 +2,7 @@
 
 import json
 import re
+from functools import partial
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -12,6 +13,7 @@ from transformers import AutoConfig
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.config import load_settings
+from cloud_agents.data import load_tokenizer
 from cloud_agents.engine import memory
 from cloud_agents.engine.frozen.cache import cached_files
 from cloud_agents.engine.parallel.options import GroupOptions
@@ -20,7 +22,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.fit import fit
 from cloud_agents.system import machine
 from cloud_agents.training.loading import describe_model, load_run
-from cloud_agents.training.room import budget_of_an_agent, planner_for
+from cloud_agents.training.room import budget_of_an_agent, planner_for, planners_for
 from cloud_agents.training.workload import workload_of
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained, save_model, smallest_budget
@@ -120,6 +122,22 @@ def test_a_smaller_budget_first_adds_checkpointing_and_then_keeps_fewer_layers(r
         kept.append(planner.placement()[:2])
     # There is a head, 8 blocks and a table. The last blocks to stream need their own room twice.
     assert kept == [(False, None), (True, None), (True, 9), (True, 6)]
+
+
+def test_a_teacher_beside_its_student_streams_first_and_both_fit_the_budget(run_settings):
+    AutoConfig.for_model("llama", **LLAMA).save_pretrained("base")
+    load_tokenizer("bytes").save_pretrained("base")
+    own = {"objective": "distill", "distill": {"teacher": "base", "on_policy": True}}
+    settings = run_settings | pretrained("base", lora=True, batch_size=1, max_new_tokens=8) | own
+    config, source, _ = describe_model(load_settings(settings))
+    plan_in = partial(planners_for, config, source, workload_of(config, source, 64))
+    student, teacher = plan_in(Budget(CPU, 9))
+    assert (student.placement().kept, teacher.placement().kept) == (None, None)
+    assert teacher.estimate.needed > 4 * (source.frozen_weights + source.teacher.frozen_weights)
+    less = budget_for(teacher.estimate.needed - 2 * source.teacher.frozen_weights) / 1e9
+    student, teacher = plan_in(Budget(CPU, less))
+    assert student.placement().kept is None and 0 < teacher.placement().kept < 8
+    assert budget_for(teacher.estimate.needed) <= less * 1e9
 
 
 def test_more_layers_raise_the_smallest_budget_only_by_adapters_and_kept_inputs(run_settings):

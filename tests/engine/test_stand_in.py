@@ -67,6 +67,13 @@ RUNS = {
         {"model_update", "gradient_computation", "generation", "reference"},
         1e-4,
     ),
+    "distill": ({"objective": "distill", "distill": {"teacher": "teacher"}}, TRAINS, 1e-4),
+    "on policy": (
+        {"objective": "distill", "distill": {"teacher": "teacher", "on_policy": True}}
+        | {"data": "prompts.jsonl", "max_new_tokens": 4},
+        TRAINS | {"generation", "teacher"},
+        1e-4,
+    ),
 }
 
 
@@ -111,6 +118,8 @@ def ended(lab, run):
 @pytest.mark.parametrize("name", RUNS)
 def test_an_agent_on_the_device_trains_as_one_on_a_cpu(card, lab, run_settings, couchdb_url, name):
     settings, kinds, budget = RUNS[name]
+    if "distill" in settings:
+        save_model(Path("teacher"), initializer_range=0.2)
     card.call(cut_small)
     card.call(start_agent, lab.connection)
     run = lab.start(**settings)

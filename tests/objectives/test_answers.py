@@ -16,6 +16,7 @@ from cloud_agents.jobs import Sampling
 from cloud_agents.objectives.score_functions import load_scores
 from cloud_agents.objectives.scoring import Answer, Scoring
 from cloud_agents.training.loading import load_model, load_run
+from cloud_agents.work.rows import TokenRow
 from tests.support.families import saved
 from tests.support.lab import metrics
 from tests.support.samples import SFT, examples, one_leaf, pretrained
@@ -49,6 +50,23 @@ def test_greedy_answers_in_batches_are_those_of_transformers_one_by_one(family, 
     assert written(replica_of(tmp_path), prompts, **greedy) == expected
 
 
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma2", "mistral"])
+@pytest.mark.parametrize("count", [1, 2])
+def test_prompts_that_share_a_prefix_get_the_answers_that_each_gets_alone(family, count, tmp_path):
+    window = {"sliding_window": 12} if family in ("gemma2", "mistral") else {}
+    model = saved(tmp_path, family, initializer_range=0.3, **window).eval()
+    prefix, *ends = (row.tokens for row in examples([20, 1, 9, 4]))
+    prompts = [np.concatenate([prefix, ends[n]]) for n in (0, 1, 2, 1, 1, 2)]
+    expected = [
+        model.generate(torch.tensor(each).long()[None], max_new_tokens=5, eos_token_id=999)[0, -5:]
+        for each in prompts
+        for _ in range(count)
+    ]
+    greedy = {"count": count, "temperature": 0, "max_new_tokens": 5, "ends": []}
+    found = written(replica_of(tmp_path), list(map(TokenRow.uncounted, prompts)), **greedy)
+    assert found == [each.tolist() for each in expected]
+
+
 def test_answers_come_from_the_whole_distribution_whatever_the_model_prefers(tmp_path):
     model, (prompt,) = saved(tmp_path, "llama", initializer_range=0.1), examples([5])
     narrow = {"top_k": 3, "top_p": 0.2, "temperature": 0.1, "suppress_tokens": list(range(128))}
@@ -73,6 +91,10 @@ def test_a_prompt_is_computed_once_for_all_its_answers(base_model):
     table.register_forward_pre_hook(lambda _, given: seen.append(given[0].numel()))
     written(replica, examples([20]), count=8, temperature=1, max_new_tokens=3, ends=[])
     assert seen == [19, 8, 8, 8]
+    seen.clear()
+    prompts = [TokenRow.uncounted([*range(1, 21), *end]) for end in ([7, 7], [8, 8, 8], [7, 7])]
+    written(replica, prompts, count=1, temperature=1, max_new_tokens=2, ends=[])
+    assert seen == [20, 2 * 2, 3, 3]
 
 
 def judged(score, text, reference=None, prompt="?", **columns):

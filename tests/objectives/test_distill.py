@@ -322,11 +322,11 @@ def test_a_dry_run_gives_the_teachers_memory_and_disk(lab, settings, command):
     said = command("train", "--dry-run", *lab.command_line(**settings)).out
     assert re.search(r"with the teacher: up to about \d+ MB, so it fits", said)
     assert "cannot be traced" not in said
-    if promised := re.search(r"top k: about ([\d.]+) KB", said):
+    if promised := re.search(r"top k: about ([\d.]+) MB", said):
         lab.add_agent()
         lab.train(**settings)
         taken = sum(path.stat().st_size for path in (lab.output / "teacher").glob("*/*"))
-        assert 1e3 * float(promised[1]) == pytest.approx(taken, rel=0.3)
+        assert 1e6 * float(promised[1]) == pytest.approx(taken, rel=0.3)
     assert bool(promised) == ("on_policy" not in settings["distill"])
 
 

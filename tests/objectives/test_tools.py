@@ -221,6 +221,7 @@ def test_kills_in_mid_episode_leave_the_bits_and_an_audit_calls_nothing(
     lab.add_agent()
     summary = lab.train(**settings)
     assert (summary["weights_sha256"], summary["bit_exact"]) == (calm["weights_sha256"], True)
+    assert not summary["jobs_reissued"]
 
     lines, made = noted(lab.output / "tool-calls.jsonl"), noted("calls")
     calls = [call for line in lines for own in line.get("calls", ()) for call in own]

@@ -11,7 +11,7 @@ from cloud_agents.engine.logits import LOGITS_AT_ONCE
 from cloud_agents.engine.parallel.group import Groups
 from cloud_agents.engine.parallel.options import GroupOptions
 from cloud_agents.errors import ConfigError, DivergedError
-from cloud_agents.jobs import Run, Sampling
+from cloud_agents.jobs import Run, Sampling, TopK
 from cloud_agents.objectives import OBJECTIVES
 from cloud_agents.training.loading import load_run
 from tests.engine.pair_loss import PAIRS, PairLoss
@@ -206,6 +206,19 @@ def test_a_group_finds_the_reference_and_the_gradient_of_dpo(pair, strategy):
     both = pair("llama", strategy, loss=OBJECTIVES["dpo"].loss_type(beta=0.1, sft_weight=0.5))
     both.assert_agree(one_leaf(PAIRS, 2, "reference"))
     rows = [row.with_arrays(reference=-5.5 * row.counted.sum()) for row in PAIRS]
+    both.assert_agree(one_leaf(rows, 2), 1e-4)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_group_finds_a_teachers_top_k_and_the_gradient_of_distillation(pair, strategy):
+    both = pair("llama", strategy, loss=OBJECTIVES["distill"].loss_type(0.3, False, 2.0))
+    both.assert_agree(asked := one_leaf(UNEVEN, 2, "teacher", top=TopK(k=3, vocabulary=256)))
+    found = (row.arrays for row in both.single.perform(asked).rows)
+    rows = [
+        row.with_arrays(**own, reference=own["log_probs"])
+        for row, own in zip(UNEVEN, found, strict=True)
+    ]
+    both.update()
     both.assert_agree(one_leaf(rows, 2), 1e-4)
 
 
