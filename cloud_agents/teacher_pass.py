@@ -34,10 +34,10 @@ def run_teacher(
     plan, source, config = run.plan, run.fingerprint.source, run.plan.config
     root, objective, workload = config.output_dir, plan.objective(), plan.workload(source)
     if workload.teacher_pass:
-        locate_teacher(source)
+        locate_teacher(config, source)
     if not (plan.teacher and objective.teacher_pass()):
         return
-    teacher, saved = locate_teacher(source), plan.teacher.saved
+    teacher, saved = locate_teacher(config, source), plan.teacher.saved
 
     def last_term_unless_done() -> int:
         if not objective.teacher_pass():

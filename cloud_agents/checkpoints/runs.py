@@ -63,7 +63,7 @@ class Ranking:
         self.criterion, self.warning = min(criteria, default=Criterion()), None
         if len({run.measure for run in known}) > 1:
             self.warning = NOT_COMPARABLE.format(
-                "evaluated by the same objective, loss and rewards"
+                "evaluated by the same objective, loss, teacher and rewards"
             )
         elif any(not run.rows & known[0].rows for run in known):
             self.warning = NOT_COMPARABLE.format("evaluated on the same rows and tokens")
@@ -102,14 +102,17 @@ def read_run(root: Path, *, is_running: bool = False) -> RunRecord:
             fingerprint, run.settings = checkpoint.fingerprint, dict(_settings(checkpoint))
             hashes = fingerprint.settings["data_sha256"], fingerprint.held_out_sha256
             config = checkpoint.settings()
-            loss = fingerprint.rewards or config.objective_settings.loss_options
+            teacher = fingerprint.source.teacher
+            loss = fingerprint.rewards or config.objective_settings.stated()
             state, run.criterion = checkpoint.state, config.criterion
             run.best_step, run.best_eval_loss = state.best_step, state.best_eval_loss
             run.best_scores = state.best_scores
             # A score, unlike a loss, can be compared between templates and tokenizers.
             asked = fingerprint.questions_sha256 if run.criterion.metric != LOSS else None
             run.rows = set(filter(None, [*hashes, asked]))
-            run.measure = json.dumps([config.objective, loss], sort_keys=True)
+            run.measure = json.dumps(
+                [config.objective, loss, teacher and teacher.sha256], sort_keys=True
+            )
     return run
 
 

@@ -1,5 +1,6 @@
 """Reading the calls in an answer. transformers parses them, once it is told their form."""
 
+import json
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -81,6 +82,7 @@ class CallReader:
             )
             functions = [each["function"] for each in parsed.get("tool_calls") or ()]
             calls = tuple(Call(each["name"], each.get("arguments", {})) for each in functions)
+            json.dumps(calls, ensure_ascii=False).encode()  # Half of a surrogate pair is no text.
         except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
             raise MalformedCallError from None
         if not all(isinstance(c.name, str) and isinstance(c.arguments, dict) for c in calls):

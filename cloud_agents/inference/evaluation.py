@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
+from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Columns, Settings
 from cloud_agents.config.data_sources import Data
 from cloud_agents.data import Corpus, prepare
@@ -54,12 +55,13 @@ def measure(
     if not len(corpus.held_out):
         raise ConfigError("the run holds no rows out. Name a file:  cloud-agents evaluate FILE")
     config = with_labels(config, corpus.train)
-    taught = with_teacher(RunModel(config, source, tokenizer), opened.checkpoint, describe_model)
+    stored = opened.checkpoint or CheckpointStore(config.output_dir).peek()
+    taught = with_teacher(RunModel(config, source, tokenizer), stored, describe_model)
     source = with_teachers_weights(config, taught.source)
     plan = plan_of(taught._replace(source=source), corpus, scoring)
     workload = plan.workload(source)
     if workload.teacher_pass or plan.objective().teacher_pass(trains=False):
-        locate_teacher(source)
+        locate_teacher(config, source)
         workload = workload.replace(teacher_pass=teachers_pass(plan, workload))
     opened, rows = opened._replace(config=config, source=source), [corpus.sha256, config.labels]
     with inference(opened, workload, rows, backend, on_progress) as model:

@@ -2,6 +2,7 @@
 
 import copy
 import hashlib
+import itertools
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -17,11 +18,12 @@ from cloud_agents.errors import ConfigError, ScoreError
 from cloud_agents.objectives.objective import Model
 from cloud_agents.objectives.score_functions import Score
 from cloud_agents.objectives.scoring import Answer, Episode, Scoring, Tools, generators
-from cloud_agents.objectives.tools import error_result
+from cloud_agents.objectives.tools import BeginAgainError, error_result
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
 
 MALFORMED = error_result("The call is malformed. It needs a name, and arguments in their form.")
+LEAVES_AT_ONCE = 2  # Outside of a step, this bounds how many environments there are.
 LONGEST_TOKEN = 128  # So a result with more characters for each token of an answer cannot fit.
 
 
@@ -39,13 +41,21 @@ def answers_to(
     """
     if not (tools := scoring.tools):
         return scoring.answers(questions, model.run(request)[0].rows)
-    with suppress(_NotJournalledError):
-        return _Rounds(tools, scoring, model, request, replays=True).play(questions, scores, step)
-    return _Rounds(tools, scoring, model, request, replays=False).play(questions, scores, step)
-
-
-class _NotJournalledError(Exception):
-    """The journal ends in mid-episode. An environment has lost its state, so it begins anew."""
+    assert request.sampling
+    if tools.box.environment and request.sampling.count == 1 and request.leaves[LEAVES_AT_ONCE:]:
+        answers: list[Answer] = []
+        for start in request.root[::LEAVES_AT_ONCE]:
+            leaves = request.leaves[start : start + LEAVES_AT_ONCE]
+            part = request._replace(leaves=leaves, first=request.first + start)
+            own = questions[len(answers) :][: len(part.rows)]
+            answers += answers_to(own, part, model, scoring, scores, step)
+        return answers
+    attempts = itertools.count()
+    while True:
+        with suppress(BeginAgainError):
+            return _Rounds(tools, scoring, model, request, next(attempts)).play(
+                questions, scores, step
+            )
 
 
 @dataclass
@@ -72,13 +82,13 @@ class _Playthrough:
 
 @dataclass
 class _Rounds:
-    """These are the rounds of one request. If it `replays`, the journal stands in for user code."""
+    """These are the rounds of one request. Only the first `attempt` reads the journal."""
 
     tools: Tools
     scoring: Scoring
     model: Model
     request: Request
-    replays: bool
+    attempt: int
     _episodes: Sequence[_Playthrough] = ()
     _inexact: str | None = None
 
@@ -93,9 +103,8 @@ class _Rounds:
             for _ in range(self.request.sampling.count)
         ]
         if self.tools.box.environment:
-            for episode, text in zip(
-                episodes, self._journalled("observations", self._reset), strict=True
-            ):
+            observations = self._journalled("observations", self._reset)
+            for episode, text in zip(episodes, observations, strict=True):
                 episode.question = self._with_observation(episode.question, text)
         going = episodes
         for number in range(self.tools.box.max_rounds + 1):
@@ -119,12 +128,11 @@ class _Rounds:
                 if e.leaf == index
             ]
             leaves += [Leaf(rows, _seed(leaf.seed, number))] if rows else []
-        # The jobs of a replay that may be given up must not take the names of those that follow.
-        replay = "replay-" if self.replays and self.tools.box.environment else ""
         request = self.request._replace(
             leaves=leaves,
             batch_size=self.request.batch_size * sampling.count,
-            name=f"{self.request.name}-{replay}{number + 1}",
+            name=f"{self.request.name}-{number + 1}"
+            + (f"-try-{self.attempt}" if self.attempt else ""),
             sampling=sampling.replace(count=1, max_new_tokens=max(map(self._room, episodes))),
         )
         calling = []
@@ -181,7 +189,11 @@ class _Rounds:
                 question, leaf = episode.question, self.request.leaves[episode.leaf]
                 row = copy.deepcopy({"prompt": question.prompt, **question.columns})
                 episode.environment, text = self.tools.box.reset(
-                    number, row, _seed(leaf.seed, number), question.place, self.scoring.halt
+                    number,
+                    row,
+                    _seed(leaf.seed, self.request.first, number),
+                    question.place,
+                    self.scoring.halt,
                 )
                 observations.append(text)
         return observations
@@ -211,19 +223,22 @@ class _Rounds:
     def _journalled(self, name: str, call: Callable[[], list[Any]]) -> list[Any]:
         """Return what user code gives, from the journal if the episodes stood just so before."""
         journal, step = self.scoring.journal, self.request.step
-        state = [[e.question.tokens, e.question.columns, e.tokens] for e in self._episodes]
-        asked = json.dumps([name, step, self.request.name, self.request.seed, state])
+        state = [
+            [e.question.tokens, e.question.reference, e.question.columns, e.tokens]
+            for e in self._episodes
+        ]
+        asked = json.dumps([name, self.request.key(self.request.root), self.request.seed, state])
         key = hashlib.sha256(asked.encode()).hexdigest()[:32]
         code = " ".join([self.tools.box.source, *(score.source for score in self.scoring.all)])
         known = journal.find(key, code)
-        if not (known and self.replays):
+        if self.attempt or not known:
             if journal.is_closed:
                 raise ConfigError(
                     f"the journal of tool calls lacks the episodes that step {step} gives here, so "
                     "the step cannot be replayed. Audit it on the agents' kind of machine."
                 )
-            if self.replays and self.tools.box.environment:
-                raise _NotJournalledError
+            if self.tools.box.environment and not self.attempt:
+                raise BeginAgainError
             self._inexact = None
             line: dict[str, Any] = {"step": step, "key": key, "code": code, name: call()}
             if known and known[name] != line[name]:
@@ -233,5 +248,5 @@ class _Rounds:
         return list(known[name])
 
 
-def _seed(seed: int, number: int) -> int:
-    return int.from_bytes(hashlib.sha256(f"{seed}:{number}".encode()).digest()[:4])
+def _seed(*numbers: int) -> int:
+    return int.from_bytes(hashlib.sha256(":".join(map(str, numbers)).encode()).digest()[:4])

@@ -141,12 +141,17 @@ def _sources(path: Path, seen: set[Path]) -> Iterator[str]:
 
 def _source_of(function: Function) -> str:
     """Return its text, with the modules of the user's that its file imports."""
+    if inspect.isclass(function):
+        methods = inspect.getmembers(function, inspect.isfunction)
+        return "".join(name + _source_of(method) for name, method in methods)
     try:
         text, path = inspect.getsource(function), Path(inspect.getfile(function)).resolve()
         return "".join([text, *(list(_sources(path, set()))[1:] if path.is_file() else ())])
     except (OSError, TypeError):  # It was typed at a prompt, or is an object.
-        code = getattr(function, "__code__", None)
-        return code.co_code.hex() if code else type(function).__qualname__
+        if not (code := getattr(function, "__code__", None)):
+            return type(function).__qualname__
+        constants = [each for each in code.co_consts if isinstance(each, str | int | float)]
+        return f"{code.co_code.hex()} {code.co_names} {constants}"
 
 
 def _hash(text: str) -> str:

@@ -24,10 +24,16 @@ from cloud_agents.system import user_code
 from cloud_agents.system.clock import Halt
 
 RESET, REWARD = "reset", "get_reward"
-# Signals and SQLite say so in a thread, also through a tool that returns its errors.
-_NEEDS_THE_MAIN_THREAD = re.compile(r"only works in main thread|objects created in a thread")
+# Signals, SQLite and asyncio say so in a thread, also through a tool that returns its errors.
+_WRONG_THREAD = re.compile(
+    r"(?is)\W*error.*(only works in main thread|created in a thread|no current event loop in)"
+)
 
 log = logging.getLogger(__name__)
+
+
+class BeginAgainError(Exception):
+    """The environments lack the state that their episodes have come to, so those begin anew."""
 
 
 def error_result(text: str) -> str:
@@ -49,9 +55,11 @@ class Toolbox:
         ]
         tools = [function for _, function, _ in named]
         self.environment: Any = None
+        self._instances: dict[int, Any] = {}
         if text := settings.environment:
             named.append(load_named("grpo.environment", text, given, modules, "FILE.py:CLASS"))
-            self.environment = named[-1][1]
+            self._factory = factory = named[-1][1]
+            self.environment = factory if inspect.isclass(factory) else self._class_of(text)
         self._methods = _methods_of(self.environment) if self.environment else {}
         self.schemas = [_schema(each) for each in (*tools, *self._methods.values())]
         names = [schema["function"]["name"] for schema in self.schemas]
@@ -59,8 +67,19 @@ class Toolbox:
             raise ScoreError(f"grpo.tools: two tools are called {min(twice)}. Rename one.")
         self._functions = dict(zip(names, tools, strict=False))
         self.source = hashlib.sha256("".join(each[2] for each in named).encode()).hexdigest()[:16]
-        self._instances: dict[int, Any] = {}
         self._on_the_main_thread: set[str] = set()
+
+    def _class_of(self, factory: str) -> type:
+        try:
+            return type(self._instance(0))
+        except Exception as error:
+            raise ScoreError(f"grpo.environment: {factory} raised {explained(error)}") from None
+
+    def _instance(self, number: int) -> Any:
+        if number not in self._instances:
+            with _seeded(number):  # A resumed run builds it at another step.
+                self._instances[number] = self._factory()
+        return self._instances[number]
 
     @property
     def rewards(self) -> list[Score]:
@@ -84,14 +103,8 @@ class Toolbox:
 
         Its draws from the global generators follow from the seed, so that a resume repeats them.
         """
-
-        def start() -> Any:
-            if number not in self._instances:
-                self._instances[number] = self.environment()
-            return self._instances[number].reset(**row)
-
         with _seeded(seed):
-            found = self._on_this_thread(start, halt)
+            found = self._on_this_thread(lambda: self._instance(number).reset(**row), halt)
         if error := found.exception():
             is_late = isinstance(error, user_code.Interrupted)
             did = (
@@ -130,15 +143,24 @@ class Toolbox:
         halt.check()
         for number, (environment, call) in enumerate(calls):
             result = self._result(done[number], environment) if number in done else None
-            if result is None or _NEEDS_THE_MAIN_THREAD.search(result):
-                if call.name not in self._on_the_main_thread:
-                    log.warning(
-                        "The tool %s needs the main thread, so its calls take turns.", call.name
-                    )
-                self._on_the_main_thread.add(call.name)
-                again = self._on_this_thread(partial(self._call, environment, call), halt)
-                result = self._result(again, environment)
+            if result is None or _WRONG_THREAD.match(result):
+                result = self._in_turn(environment, call, halt)
             yield result
+
+    def _in_turn(self, environment: Any, call: Call, halt: Halt) -> str:
+        """Make the call on the main thread, as all of this tool's will be from now on."""
+        if call.name not in self._on_the_main_thread:
+            log.warning("The tool %s needs the main thread, so its calls take turns.", call.name)
+            self._on_the_main_thread.add(call.name)
+            if call.name in self._methods:  # It may have changed its state before it failed.
+                raise BeginAgainError
+        done = self._on_this_thread(partial(self._call, environment, call), halt)
+        if _WRONG_THREAD.match(result := self._result(done, environment)):
+            raise ScoreError(
+                f"the tool {call.name} uses what belongs to another thread: {result:.200}\n"
+                "Make that when its file is loaded, or anew in each call."
+            )
+        return result
 
     def _call(self, environment: Any, call: Call) -> Any:
         if call.name in self._methods:
@@ -174,7 +196,7 @@ class Toolbox:
 
 
 def _methods_of(environment: Any) -> dict[str, Function]:
-    if not (inspect.isclass(environment) and callable(getattr(environment, RESET, None))):
+    if not callable(getattr(environment, RESET, None)):
         raise ScoreError(f"grpo.environment must be a class with a method {RESET}(self, **row)")
     members = inspect.getmembers(environment, inspect.isfunction)
     return {n: f for n, f in members if n not in (RESET, REWARD) and not n.startswith("_")}

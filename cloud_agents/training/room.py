@@ -99,7 +99,7 @@ def local_teacher(
     loss: Loss,
 ) -> Replica:
     """Build the model's teacher in this process, with its weights."""
-    teacher, workload = locate_teacher(source), Workload(passes=[largest])
+    teacher, workload = locate_teacher(config, source), Workload(passes=[largest])
     replica = local_replica(config, teacher, workload, device, threads, loss, trains=False)
     replica.weights.values.copy_(teacher.initial_weights().values)
     return replica

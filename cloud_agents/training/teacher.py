@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from cloud_agents.checkpoints.base import starts_folder
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.config import Lora, Settings
 from cloud_agents.config.objectives import Distill
@@ -16,6 +17,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import TopK
 from cloud_agents.objectives.batches import Teacher
 from cloud_agents.training.run_model import RunModel
+from cloud_agents.training.start import starting_point
 from cloud_agents.work.saved import SavedOutputs
 
 FOLDER = "teacher"
@@ -40,11 +42,14 @@ def with_teachers_weights(config: Settings, source: ModelSource) -> ModelSource:
     return source.model_copy(update={"teacher": teacher})
 
 
-def locate_teacher(source: ModelSource) -> ModelSource:
+def locate_teacher(config: Settings, source: ModelSource) -> ModelSource:
     """Return the teacher, once its files are known to be here."""
     teacher = source.teacher
     assert teacher
     with _about_the_teacher():
+        own = teacher.adapter or teacher.folder
+        if own and starts_folder() in own.parents and not own.exists():
+            starting_point(_settings_of_the_teacher(config), None)  # A run is exported anew.
         teacher.folder = teacher.locate()
         if teacher.adapter and adapter_sha256(teacher.adapter) != teacher.adapter_sha256:
             raise ConfigError(f"its adapter is no longer in {teacher.adapter}. Put it back there.")

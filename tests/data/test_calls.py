@@ -11,6 +11,7 @@ from cloud_agents.data.calls import MalformedCallError
 from cloud_agents.data.conversation import ASSISTANT, TOOL, USER, Call, Conversation, Turn
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.errors import ConfigError
+from tests.support.caller import spelt
 
 TYPES = {
     "a": {"type": "integer", "description": "A."},
@@ -70,6 +71,11 @@ def test_a_call_that_is_cut_short_is_malformed(name):
     with pytest.raises(MalformedCallError):
         text = encoder.spelt(answer_with(encoder, CALL))
         encoder.call_reader().read(text[: text.index("add") + 2])
+
+
+def test_half_of_a_surrogate_pair_is_malformed():
+    with pytest.raises(MalformedCallError):
+        encoder_of("qwen3").call_reader().read(spelt("add", b="\ud83d"))
 
 
 def test_a_result_cannot_begin_a_turn_of_its_own():

@@ -47,3 +47,8 @@ def dpo(short, pairs):
 def grpo(short, prompts):
     answers = {"max_new_tokens": 6, "grpo": {"num_generations": 4}}
     return short | answers | {"objective": "grpo", "data": prompts, "rewards": "regex:[a-z]"}
+
+
+@pytest.fixture
+def settings(request):
+    return request.getfixturevalue(request.param)

@@ -11,6 +11,7 @@ import torch
 from datasets import Dataset
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from cloud_agents.checkpoints.base import starts_folder
 from cloud_agents.config import load_settings
 from cloud_agents.engine import files, logits
 from cloud_agents.engine.replica import Replica
@@ -41,11 +42,6 @@ def distill(short, teacher):
 @pytest.fixture
 def on_policy(distill, prompts):
     return changed(distill, on_policy=True) | {"data": prompts, "max_new_tokens": 6, "max_steps": 4}
-
-
-@pytest.fixture
-def settings(request):
-    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -194,7 +190,7 @@ def test_kills_in_the_teachers_work_leave_the_bits_unchanged(lab, settings, calm
 
 @pytest.mark.parametrize("settings", ["distill"], indirect=True)
 def test_each_row_meets_the_teacher_once_and_then_it_may_go(lab, settings, calm, teacher, command):
-    own, seen = changed(settings, teacher=shutil.copytree(teacher, "own")), Counter()
+    own, seen = changed(settings, teacher=shutil.copytree(teacher, f"{Path.cwd()}/own")), Counter()
 
     class Counting(Replica):
         def log_probs(self, request, progress):
@@ -220,6 +216,10 @@ def test_each_row_meets_the_teacher_once_and_then_it_may_go(lab, settings, calm,
     assert lab.train(**own)["weights_sha256"] == calm["weights_sha256"]
     figures = json.loads(command("evaluate", "--json", f"output_dir={lab.output}").out)
     assert figures["scores"] == pytest.approx(calm["scores"], rel=1e-4)
+    before = command("evaluate", "--json", f"output_dir={lab.output}", "--checkpoint", 0)
+    assert json.loads(before.out)["scores"] == pytest.approx(
+        metrics(lab.output)[0]["scores"], rel=1e-4
+    )
 
 
 @pytest.mark.parametrize("settings", ["distill"], indirect=True)
@@ -302,6 +302,10 @@ def test_a_run_with_an_adapter_teaches_and_any_run_is_measured_against_it(
     taught = changed(distill, teacher="tuned", top_k=256, sft_weight=0)
     summary = lab.train(**taught)
     assert summary["scores"]["kl"] < 0.7 * metrics(lab.output)[0]["scores"]["kl"]
+    shutil.rmtree(starts_folder())
+    for which in (0, "last"):
+        measured = command("evaluate", rows, f"output_dir={lab.output}", "--checkpoint", which)
+        assert "agreement" in measured.out, measured.err
     itself = ["output_dir=tuned", "objective=distill", "distill.teacher=tuned", "distill.top_k=256"]
     scores = json.loads(command("evaluate", rows, "--json", *itself).out)["scores"]
     assert scores == pytest.approx({"kl": 0, "agreement": 1}, abs=1e-5)
@@ -340,6 +344,7 @@ def test_a_dry_run_gives_the_teachers_memory_and_disk(lab, settings, command):
         ({}, {"objective": "sft"}, "is for objective: distill"),
     ],
 )
-def test_what_cannot_work_is_refused(run_settings, distill, own, more, said):
+def test_what_cannot_work_is_refused(run_settings, distill, own, more, said, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     with pytest.raises(ConfigError, match=said):
         load_run(load_settings(run_settings | changed(distill, **own) | more))

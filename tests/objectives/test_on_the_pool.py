@@ -18,11 +18,6 @@ BOTH = pytest.mark.parametrize("settings", ["dpo", "grpo"], indirect=True)
 
 
 @pytest.fixture
-def settings(request):
-    return request.getfixturevalue(request.param)
-
-
-@pytest.fixture
 def calm(calm_runs, run_settings, settings):
     return calm_runs(json.dumps(run_settings | settings))
 

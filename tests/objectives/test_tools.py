@@ -38,7 +38,7 @@ from tests.training.test_shares import waiting
 CALLS = [spelt("add", a=2), spelt("add", a=5), spelt("add", a=-1), spelt("get_reward")]
 BROKEN = ['<tool_call>\n{"name": "add", "argu</tool_call>', "<tool_call>[1]</tool_call>"]
 CODE = '''
-import json, os, random
+import json, os, random, sqlite3
 
 def note(name, what):
     with open(os.path.join(os.environ["NOTES"], name), "a") as file:
@@ -56,6 +56,9 @@ def add(a: int) -> int:
     return a + 1
 
 class Tally:
+    def __init__(self):
+        self.total = random.random()
+
     def reset(self, goal, **_):
         note("calls", "reset")
         self.total, self.goal = random.randrange(3), goal
@@ -78,6 +81,22 @@ class Steady(Tally):
     def reset(self, **row):
         text, self.total = super().reset(**row), 0
         return text
+
+class InSqlite(Tally):
+    def reset(self, **row):
+        self.database = sqlite3.connect(":memory:")
+        return super().reset(**row)
+
+    def add(self, a: int) -> int:
+        """Add to the total.
+
+        Args:
+            a: So much.
+        """
+        return self.database.execute("select ?", [super().add(a)]).fetchone()[0]
+
+def in_sqlite():
+    return InSqlite()
 
 def turns(prompts, completions, completion_ids, **_):
     for each in zip(prompts, completions, completion_ids):
@@ -110,11 +129,6 @@ def functions(short, files, tmp_path, monkeypatch):
 def environment(functions, files):
     own = {"tools": None, "environment": f"{files}/tally.py:Tally"}
     return functions | {"grpo": functions["grpo"] | own}
-
-
-@pytest.fixture
-def settings(request):
-    return request.getfixturevalue(request.param)
 
 
 @pytest.fixture
@@ -237,6 +251,41 @@ def test_kills_in_mid_episode_leave_the_bits_and_an_audit_calls_nothing(
     assert ("cannot be replayed" in ended.err, noted("calls")) == (True, made)
 
 
+@pytest.mark.parametrize("settings", ["environment"], indirect=True)
+def test_an_environment_that_fails_in_a_thread_begins_anew_on_the_main_one(
+    lab, settings, calm, files
+):
+    settings["grpo"]["environment"] = f"{files}/tally.py:in_sqlite"
+    lab.add_agent()
+    summary = cloud_agents.train(**lab.settings | settings | {"eval_fraction": 0.2})
+    assert (summary["weights_sha256"], summary["bit_exact"]) == (calm["weights_sha256"], True)
+
+
+def test_an_evaluation_holds_only_some_environments_at_once(lab, environment, files):
+    code, made = runpy.run_path(str(files / "tally.py")), []
+    rows = [{"prompt": "Count.", "goal": n} for n in range(40)]
+    given = lab.settings | environment | {"rewards": None, "grpo": {"max_tool_rounds": 1}}
+    given.pop("data")
+
+    def make():
+        made.append(code["Steady"]())
+        return made[-1]
+
+    found = cloud_agents.evaluate(rows, **given, checkpoint=0, environment=make)
+    assert [each["scores"]["Steady"] for each in found["answers"]] == [
+        -abs(3 - n) for n in range(40)
+    ]
+    assert len(made) == 16
+
+
+def test_a_class_without_a_file_is_known_by_its_code():
+    sources = set()
+    for reward in (0, 1, 1):
+        exec(f"class A:\n def reset(s): ...\n def get_reward(s): return {reward}", names := {})
+        sources.add(toolbox(environment=names["A"]).source)
+    assert len(sources) == 2
+
+
 def test_whatever_goes_wrong_with_a_call_is_a_result_that_the_model_sees(lab, functions):
     lab.add_agent()
     lab.train(**functions)
@@ -352,12 +401,19 @@ def test_a_call_that_never_returns_is_ended_and_is_a_result():
 
 def test_a_tool_that_needs_the_main_thread_gets_it():
     Path("alarm.py").write_text('''
-import signal, sqlite3
+import concurrent.futures, signal, sqlite3
 database = sqlite3.connect(":memory:")
 
 def ask():
     """Ask."""
     return database.execute("select 7").fetchall()
+
+other_thread = concurrent.futures.ThreadPoolExecutor(1)
+foreign = other_thread.submit(sqlite3.connect, ":memory:").result()
+
+def astray():
+    """Ask."""
+    return foreign.execute("select 7").fetchall()
 
 def timed():
     """Set an alarm."""
@@ -369,6 +425,9 @@ def timed():
 ''')
     config = load_settings({"grpo": {"tools": ["alarm.py:ask", "alarm.py:timed"]}})
     assert results_of(Toolbox(config, {}, {}), "ask", "timed", "ask") == ["[(7,)]", "set", "[(7,)]"]
+    box = Toolbox(load_settings({"grpo": {"tools": "alarm.py:astray"}}), {}, {})
+    with pytest.raises(ScoreError, match="the tool astray uses what belongs to another thread"):
+        results_of(box, "astray")
 
 
 @pytest.mark.parametrize(
@@ -401,12 +460,13 @@ def test_a_reset_draws_by_its_seed_and_leaves_the_generator_alone():
     [
         ({"tools": "bare.py:bare"}, "the tool bare cannot be described"),
         ({"tools": "exact"}, "is not FILE.py:FUNCTION"),
-        ({"environment": "bare.py:bare"}, "a class with a method reset"),
+        ({"environment": "bare.py:bare"}, "bare.py:bare raised TypeError"),
+        ({"environment": "bare.py:Bare"}, "a class with a method reset"),
         ({"environment": "TALLY:Tally"}, "two tools are called add"),
     ],
 )
 def test_tools_that_cannot_work_are_refused(run_settings, functions, files, changes, said):
-    Path("bare.py").write_text("def bare(x): ...")
+    Path("bare.py").write_text("def bare(x): ...\nclass Bare: ...")
     changes = {key: text.replace("TALLY", f"{files}/tally.py") for key, text in changes.items()}
     with pytest.raises(ScoreError, match=said):
         load_run(load_settings(run_settings | functions | {"grpo": functions["grpo"] | changes}))
