@@ -7,17 +7,17 @@ objective: grpo
 grpo:
   tools: [config/shop.py:stock, config/shop.py:price]
   max_tool_rounds: 2
-  temperature: 0.8
-rewards: [number, config/shop.py:calls_well]
+  num_generations: 4
+rewards: number
 # This counts a whole episode, with its results.
 max_new_tokens: 64
 
 data: config/data/shop.jsonl
 eval_data: config/data/shop-test.jsonl
 
-# Each of a step's 4 prompts gets 8 episodes.
-global_batch_size: 4
-max_steps: 10
+# Each of a step's 8 prompts gets 4 episodes.
+global_batch_size: 8
+max_steps: 12
 learning_rate: 3e-4
 lr_scheduler: constant
 
