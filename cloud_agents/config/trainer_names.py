@@ -131,6 +131,7 @@ _ADVICE = {
         "rl_beta",
         "temperature",
     ): "Write dpo.beta, grpo.beta, grpo.temperature or distill.temperature.",
+    ("top_k",): "Answers are drawn from all tokens. For a teacher's, write distill.top_k.",
     ("stage", "rl", "rlhf_type"): "Write objective: sft, dpo, grpo or distill.",
     (
         "dataset",

@@ -163,7 +163,7 @@ def test_each_file_is_asked_with_the_template_of_the_source_that_it_is_like(lab)
 
     def asked(data):
         _, corpus = read_all(
-            open_model(Settings(output_dir=lab.output), "last"), data, [lambda c: c]
+            open_model(Settings(output_dir=lab.output), "last"), data, [lambda c: c], tools=()
         )
         return [rows.question(0).prompt for rows in corpus.held_out.sources.values()]
 

@@ -83,7 +83,7 @@ def test_the_pool_cannot_choose_an_agents_files(lab, name, fault):
     offered = BaseFiles(id="base", files={name: tensors.put("area", "a", np.ones(3, np.uint8))})
     recipe = Recipe(architecture={}, base=Base(sha256="0" * 64))
     with pytest.raises(BadResultError, match=fault):
-        obtain_base(recipe, AgentOptions(), lambda: offered, tensors, ProgressCounter())
+        obtain_base(recipe, AgentOptions(), lambda _: offered, tensors, ProgressCounter())
     assert not files.cached_folder("0" * 64).exists()
 
 
