@@ -40,8 +40,10 @@ def compute_batches(
     term: Term,
     phases: tuple[Phase, Phase] = ("evaluating", "finished"),
 ) -> None:
-    """Have the agents do the batches that are left. `phases` are those during and after that."""
-    config = config.model_copy(update={"compression": "none", "mode": "sync"})
+    """Have the agents do the batches that are left. `phases` are those during and after that.
+
+    `config` has the `PLAIN` settings, as nothing is trained.
+    """
     scheduler = Scheduler(term.client, term.clock, term.halt, config, lambda *_, **__: None)
     state = RunState(step=batches.done)
     reader = ResultReader(config, source, work.run, state, term, scheduler)

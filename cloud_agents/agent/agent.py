@@ -201,7 +201,8 @@ class Agent:
         placements = [RESIDENT if each.run is in_group else each.placement() for each in planned]
         for planner, placement in zip(planned, placements, strict=True):
             require_disk_for_base(own := planner.run, options, planner.cache_bytes(placement))
-            base, where = obtain(own), (self._device, options.threads, loss, placement)
+            base = planner.folder or obtain(own)
+            where = self._device, options.threads, loss, placement
             build: Callable[[], Engine] = partial(self._build, own.recipe, base, *where)
             if self._groups and own is run:
                 build = partial(self._groups.build, run, base, loss)

@@ -24,9 +24,7 @@ def run(arguments: Namespace) -> int:
     moved = given.model_fields_set & files
     kept = given.model_dump(include=moved | {"output_dir", "trust_remote_code", "reward_timeout"})
     for group in moved.intersection(OBJECTIVE_GROUPS):
-        kept[group] = end.config.get(group, {}) | getattr(given, group).model_dump(
-            exclude_unset=True
-        )
+        kept[group] = getattr(end.settings(), group).with_keys_of(getattr(given, group))
     config = end.settings(**kept, scores=None)
     require_named_code(config, given)
     plan, fingerprint, _ = load_run(config)

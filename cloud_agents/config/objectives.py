@@ -1,6 +1,6 @@
 """Each objective's settings. They are here because a config is read without torch."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
@@ -42,6 +42,10 @@ class ObjectiveSettings(Group):
     def stated(self) -> dict[str, Any]:
         """Return what a run resumes only with. Files and models are known by their hashes."""
         return self.model_dump()
+
+    def with_keys_of(self, given: Self) -> Self:
+        """Return these with the keys that the user has given. The others stay as they are."""
+        return self.model_copy(update=given.model_dump(exclude_unset=True))
 
     @property
     def loss_options(self) -> dict[str, float]:

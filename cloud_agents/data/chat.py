@@ -23,6 +23,7 @@ from cloud_agents.data.template import (
     QUESTION,
     Template,
     TemplateRefusedError,
+    numbered_calls,
 )
 from cloud_agents.errors import ConfigError
 from cloud_agents.system.text import shared_start
@@ -109,14 +110,8 @@ class Chat:
             return self._after_calls([results[0]._replace(content=joined)])
 
     def _after_calls(self, results: Sequence[Turn]) -> tuple[str, str]:
-        calls = [
-            A_CALL._replace(name=each.tool or A_CALL.name, id=f"call{n:05}")
-            for n, each in enumerate(results)
-        ]
-        answers = [
-            r._replace(call_id=c.id, tool=c.name) for r, c in zip(results, calls, strict=True)
-        ]
-        turns = [QUESTION, Turn(ASSISTANT, "", calls=tuple(calls)), *answers]
+        calls = tuple(A_CALL._replace(name=each.tool or A_CALL.name) for each in results)
+        turns = list(numbered_calls([QUESTION, Turn(ASSISTANT, "", calls=calls), *results]))
         after = self.prompt(Conversation(turns, [A_TOOL])).split(MARKER, len(calls))[-1]
         _, end, rest = after.partition(self._call_end)
         return end, rest if end else after

@@ -153,13 +153,17 @@ class Encoder:
         assert self._chat
 
         def as_text(text: str) -> str:
-            for token in self._tokenizer.added_tokens_decoder.values():
-                if token.special or token.content.strip("<>/|").startswith("tool"):
-                    text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+            for token in self._not_in_results:
+                text = text.replace(token, f"{token[0]} {token[1:]}")
             return text
 
         plain = [Turn(TOOL, as_text(r.content), tool=r.tool and as_text(r.tool)) for r in results]
         return self._continuation(*self._chat.after_calls(plain))
+
+    @cached_property
+    def _not_in_results(self) -> list[str]:
+        added = self._tokenizer.added_tokens_decoder.values()
+        return [t.content for t in added if t.special or t.content.strip("<>/|").startswith("tool")]
 
     def answer(self, text: str) -> list[int]:
         """Return the tokens that a model is taught to give after a prompt, to answer this."""

@@ -131,11 +131,13 @@ def as_messages(turns: Sequence[Turn], spelling: Spelling | None = None) -> list
 def _forms(conversation: Conversation) -> Iterator[Conversation]:
     yield conversation
     if conversation.uses_tools:
-        yield (conversation := conversation._replace(turns=list(_numbered(conversation.turns))))
+        yield (
+            conversation := conversation._replace(turns=list(numbered_calls(conversation.turns)))
+        )
     yield conversation._replace(turns=alternating(conversation.turns))
 
 
-def _numbered(turns: Sequence[Turn]) -> Iterator[Turn]:
+def numbered_calls(turns: Sequence[Turn]) -> Iterator[Turn]:
     """Give calls the ids that the strictest templates want, and each result that of its call."""
     ids = (f"call{number:05}" for number in count())
     unanswered: list[tuple[str | None, Call]] = []

@@ -68,7 +68,7 @@ class Planner:
     def __init__(
         self, run: Run, folder: Path | None, loss: Loss, budget: Budget, beside: int = 0
     ) -> None:
-        self.run, self._folder, self._loss, self.budget = run, folder, loss, budget
+        self.run, self.folder, self._loss, self.budget = run, folder, loss, budget
         self._device, self._beside = budget.device, beside
 
     @cached_property
@@ -78,7 +78,7 @@ class Planner:
         if not (recipe.lora and recipe.base):
             return []
         dtype = devices.stored_dtype(recipe, self._device)
-        model = weightless(recipe, self._folder, dtype).model
+        model = weightless(recipe, self.folder, dtype).model
         return layers_of(model, weights_of(model, recipe.quantised, dtype), recipe)
 
     @cached_property
@@ -139,7 +139,7 @@ class Planner:
         beside = _bytes_dequantised(self.layers) if recipe.quantised else 0
         try:
             traced = memory.for_passes(
-                recipe, self._folder, self._loss, requests, self._device, limit
+                recipe, self.folder, self._loss, requests, self._device, limit
             )
         except Exception as error:  # A model's code may do anything.
             cause = " ".join(f"{type(error).__name__}: {error}".split())[:120]

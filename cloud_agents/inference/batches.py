@@ -75,11 +75,8 @@ class Inference:
     """This is a model that computes on a backend, which is started only if there is work left."""
 
     def __init__(self, folder: Path, start: Callable[[], Compute], on_progress: OnProgress) -> None:
-        self._saved, self._start, self._on_progress = (
-            SavedOutputs(folder),
-            cache(start),
-            on_progress,
-        )
+        self._saved = SavedOutputs(folder)
+        self._start, self._on_progress = cache(start), on_progress
 
     def each(
         self, total: int, request: Callable[[int], Request], take: Callable[[Output], None]

@@ -90,9 +90,8 @@ def _open(given: Settings, which: str) -> Opened:
     files = {key: _found(getattr(stored, key), given.output_dir) for key in DATA_KEYS}
     changes = {name: getattr(given, name) for name in names}
     if changes.get("objective", stored.objective) == stored.objective:
-        for group in names.intersection(OBJECTIVE_GROUPS):  # Its other keys stay the run's.
-            own = changes[group].model_dump(exclude_unset=True)
-            changes[group] = getattr(stored, group).model_copy(update=own)
+        for group in names.intersection(OBJECTIVE_GROUPS):
+            changes[group] = getattr(stored, group).with_keys_of(changes[group])
     config = stored.model_copy(update=files | changes)
     overrides = {
         name: value

@@ -21,6 +21,10 @@ from cloud_agents.work.saved import SavedOutputs
 ROWS_MEASURED = 50_000  # Among more than these, one is taken to be of full length.
 
 
+def seed_of(*numbers: int) -> int:
+    return int.from_bytes(hashlib.sha256(":".join(map(str, numbers)).encode()).digest()[:4])
+
+
 class Split(NamedTuple):
     """A split has rows in leaves, the most examples of one pass, and the examples' indices.
 
@@ -101,12 +105,8 @@ class Batches:
 
     def seeded(self, step: int, parts: Iterable[Sequence[TokenRow]]) -> list[Leaf]:
         """Return a leaf for each part, with a seed of its own."""
-
-        def seed(number: int) -> int:
-            digest = hashlib.sha256(f"{self.config.seed}:{step}:{number}".encode()).digest()
-            return int.from_bytes(digest[:4])
-
-        return [Leaf(rows, seed(number)) for number, rows in enumerate(parts)]
+        seed = self.config.seed
+        return [Leaf(rows, seed_of(seed, step, number)) for number, rows in enumerate(parts)]
 
     def _split(self, data: Examples, examples: Sequence[int], step: int, trains: bool) -> Split:
         together = self.config.rows_together

@@ -15,6 +15,7 @@ from cloud_agents.data.conversation import ASSISTANT, TOOL, Conversation, Turn
 from cloud_agents.data.messages import conversation_in
 from cloud_agents.data.notes import Notes, Place, RowNotes
 from cloud_agents.errors import ConfigError, ScoreError
+from cloud_agents.objectives.batches import seed_of
 from cloud_agents.objectives.objective import Model
 from cloud_agents.objectives.score_functions import Score
 from cloud_agents.objectives.scoring import Answer, Episode, Scoring, Tools, generators
@@ -127,7 +128,7 @@ class _Rounds:
                 for e in episodes
                 if e.leaf == index
             ]
-            leaves += [Leaf(rows, _seed(leaf.seed, number))] if rows else []
+            leaves += [Leaf(rows, seed_of(leaf.seed, number))] if rows else []
         request = self.request._replace(
             leaves=leaves,
             batch_size=self.request.batch_size * sampling.count,
@@ -191,7 +192,7 @@ class _Rounds:
                 episode.environment, text = self.tools.box.reset(
                     number,
                     row,
-                    _seed(leaf.seed, self.request.first, number),
+                    seed_of(leaf.seed, self.request.first, number),
                     question.place,
                     self.scoring.halt,
                 )
@@ -246,7 +247,3 @@ class _Rounds:
             journal.write(known := line | {"inexact": self._inexact})
         journal.end_exactness(known["inexact"])
         return list(known[name])
-
-
-def _seed(*numbers: int) -> int:
-    return int.from_bytes(hashlib.sha256(":".join(map(str, numbers)).encode()).digest()[:4])

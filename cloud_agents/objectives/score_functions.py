@@ -89,7 +89,7 @@ def load_named(
 ) -> tuple[str, Function, str]:
     """Return the name, the object and the source's hash of a user's function or class."""
     if text in given:
-        return text, given[text], _hash(_source_of(given[text]))
+        return text, given[text], short_hash(_source_of(given[text]))
     if not (found := IN_A_FILE.fullmatch(text)):
         raise ScoreError(
             f'{setting}: "{text}" is not {kinds}. Write several as [a, b]. '
@@ -102,7 +102,7 @@ def load_named(
         modules[path] = _run(setting, path)
     if not callable(function := getattr(modules[path], found["name"], None)):
         raise ScoreError(f"{setting}: {found['file']} has no function {found['name']}")
-    return found["name"], function, _hash(found["name"] + "".join(_sources(path, set())))
+    return found["name"], function, short_hash(found["name"] + "".join(_sources(path, set())))
 
 
 def _run(setting: str, path: Path) -> ModuleType:
@@ -112,7 +112,7 @@ def _run(setting: str, path: Path) -> ModuleType:
     # A process that it spawns imports it by name, so it has its own unless another has that.
     found, taken = PathFinder.find_spec(path.stem), sys.modules.get(path.stem)
     is_free = found and found.origin == str(path) and not (taken and taken.__spec__)
-    module = ModuleType(path.stem if is_free else f"cloud_agents_scores_{_hash(str(path))}")
+    module = ModuleType(path.stem if is_free else f"cloud_agents_scores_{short_hash(str(path))}")
     module.__file__, sys.modules[module.__name__] = str(path), module
     try:
         exec(compile(path.read_bytes(), path, "exec"), vars(module))
@@ -154,5 +154,5 @@ def _source_of(function: Function) -> str:
         return f"{code.co_code.hex()} {code.co_names} {constants}"
 
 
-def _hash(text: str) -> str:
+def short_hash(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -1,7 +1,6 @@
 """The user's tools and environment, in the forms that TRL takes, and calling them."""
 
 import asyncio
-import hashlib
 import inspect
 import logging
 import random
@@ -19,7 +18,14 @@ from cloud_agents.config import Settings
 from cloud_agents.config.schema import listed
 from cloud_agents.data.conversation import Call
 from cloud_agents.errors import ScoreError
-from cloud_agents.objectives.score_functions import Function, Modules, Score, explained, load_named
+from cloud_agents.objectives.score_functions import (
+    Function,
+    Modules,
+    Score,
+    explained,
+    load_named,
+    short_hash,
+)
 from cloud_agents.system import user_code
 from cloud_agents.system.clock import Halt
 
@@ -66,7 +72,7 @@ class Toolbox:
         if twice := {name for name in names if names.count(name) > 1}:
             raise ScoreError(f"grpo.tools: two tools are called {min(twice)}. Rename one.")
         self._functions = dict(zip(names, tools, strict=False))
-        self.source = hashlib.sha256("".join(each[2] for each in named).encode()).hexdigest()[:16]
+        self.source = short_hash("".join(source for _, _, source in named))
         self._on_the_main_thread: set[str] = set()
 
     def _class_of(self, factory: str) -> type:

@@ -31,10 +31,8 @@ def workload_of(config: Settings, source: ModelSource, longest: int) -> Workload
     if (temperature := settings.sampling_temperature) is None:
         passes = [passing("gradient_computation", examples, length)]
     else:
-        answers, prompts = (
-            settings.rows_per_example,
-            max(examples, evaluated * settings.has_teacher),
-        )
+        answers = settings.rows_per_example
+        prompts = max(examples, evaluated) if settings.has_teacher else examples
         written = generation(config, source, length, prompts, answers, temperature)
         assert written.sampling
         whole = written.length + written.sampling.max_new_tokens

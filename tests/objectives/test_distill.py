@@ -4,6 +4,8 @@ import json
 import re
 import shutil
 from collections import Counter
+from functools import partial
+from itertools import count
 from pathlib import Path
 
 import pytest
@@ -20,7 +22,7 @@ from cloud_agents.training.loading import load_run
 from tests.objectives.test_against_trl import PLAIN, SGD, assert_same_move, their_model, train
 from tests.objectives.test_bit_exact import foreign_at
 from tests.objectives.test_on_the_pool import done
-from tests.support.lab import metrics, wait_until
+from tests.support.lab import metrics, trains
 from tests.support.reference import batches, byte_rows, padded
 from tests.support.samples import save_model, save_tokenizer
 from tests.training.test_shares import waiting
@@ -161,27 +163,12 @@ def test_three_unequal_agents_give_the_bits_of_one(lab, settings, calm):
 
 @BOTH
 def test_kills_in_the_teachers_work_leave_the_bits_unchanged(lab, settings, calm, command):
-    asked = Counter()
+    def teachers_job(number):
+        seen = count(1)
+        return lambda job: job.job_type == "teacher" and next(seen) == number
 
-    def dying(job, compute):
-        asked[job.job_type] += 1
-        if asked["teacher"] == 4:
-            mortal.halt.request(StoppedError())  # It says no word to the pool.
-        return compute()
-
-    def stopping(job, compute):
-        asked["later"] += job.job_type == "teacher"
-        if asked["later"] == 3:
-            run.coordinator.stop()
-            wait_until(run.done)
-        return compute()
-
-    mortal = lab.add_agent("mortal", meddle=dying)
-    run = lab.start(**settings, lease_seconds=2)
-    wait_until(lambda: mortal.halt.reason)
-    second = lab.add_agent(meddle=stopping)
-    assert isinstance(run.exception(120), StoppedError)
-    second.leave()
+    run = lab.start_and_lose_an_agent(teachers_job(4), **settings)
+    assert isinstance(lab.stop_at(run, teachers_job(3)), StoppedError)
     lab.add_agent()
     summary = lab.train(**settings)
     assert (summary["weights_sha256"], summary["bit_exact"]) == (calm["weights_sha256"], True)
@@ -197,16 +184,8 @@ def test_each_row_meets_the_teacher_once_and_then_it_may_go(lab, settings, calm,
             seen.update(row.tokens.tobytes() for row in request.rows)
             return super().log_probs(request, progress)
 
-    def stop_in_the_second_step(job, compute):
-        if (job.job_type, job.params.step) == ("gradient_computation", 2):
-            run.coordinator.stop()
-            wait_until(run.done)
-        return compute()
-
-    agent = lab.add_agent(build=Counting.build, meddle=stop_in_the_second_step)
     run = lab.start(**own)
-    assert isinstance(run.exception(120), StoppedError)
-    agent.leave()
+    assert isinstance(lab.stop_at(run, partial(trains, 2), build=Counting.build), StoppedError)
     assert list(seen.values()) == [1] * 30
     shutil.rmtree("own")
     shutil.rmtree(

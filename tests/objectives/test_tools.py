@@ -32,7 +32,7 @@ from tests.objectives.test_against_trl import (
     train,
 )
 from tests.support.caller import save_caller, spelt
-from tests.support.lab import metrics, wait_until
+from tests.support.lab import metrics
 from tests.training.test_shares import waiting
 
 CALLS = [spelt("add", a=2), spelt("add", a=5), spelt("add", a=-1), spelt("get_reward")]
@@ -213,23 +213,11 @@ def test_three_unequal_agents_give_the_bits_of_one(lab, settings, calm):
 def test_kills_in_mid_episode_leave_the_bits_and_an_audit_calls_nothing(
     lab, settings, calm, command
 ):
-    def dying(job, compute):
-        if job.key.startswith("step-0000001-answers-2"):
-            mortal.halt.request(StoppedError())  # It says no word to the pool.
-        return compute()
+    def second_round_of(step):
+        return lambda job: job.key.startswith(f"step-{step:07}-answers-2")
 
-    def stopping(job, compute):
-        if job.key.startswith("step-0000003-answers-2"):
-            run.coordinator.stop()
-            wait_until(run.done)
-        return compute()
-
-    mortal = lab.add_agent("mortal", meddle=dying)
-    run = lab.start(**settings, lease_seconds=2)
-    wait_until(lambda: mortal.halt.reason)
-    second = lab.add_agent(meddle=stopping)
-    assert isinstance(run.exception(120), StoppedError)
-    second.leave()
+    run = lab.start_and_lose_an_agent(second_round_of(1), **settings)
+    assert isinstance(lab.stop_at(run, second_round_of(3)), StoppedError)
     for path in (lab.output / "checkpoints").iterdir():  # A kill would have left none.
         path.unlink()
     lab.add_agent()

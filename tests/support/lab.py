@@ -14,6 +14,7 @@ from cloud_agents.agent.worker import Computed, Worker
 from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
+from cloud_agents.errors import StoppedError
 from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.pool import Pool
 from cloud_agents.transport.store_folder import create_store, remove_store
@@ -47,6 +48,10 @@ def begins(step, job):
     """Whether it is the first try at the first micro-batch of this step."""
     found = job.job_type, job.params.step, job.params.first_leaf, job.attempt
     return found == ("gradient_computation", step, 0, 1)
+
+
+def trains(step, job):
+    return (job.job_type, job.params.step) == ("gradient_computation", step)
 
 
 def meddled(meddle):
@@ -149,19 +154,34 @@ class Lab:
 
     def train_until(self, step, **changes):
         """Stop the run as Ctrl-C would, while the step after `step` waits for its first job."""
+        return self.stop_at(self.start(**changes), partial(trains, step + 1))
+
+    def stop_at(self, run, is_there, **agent):
+        """Have an agent work until such a job, stop the run there, and return its error."""
 
         def stop_there(job, compute):
-            if job.job_type == "gradient_computation" and job.params.step == step + 1:
-                wait_until(lambda: runs)[0].coordinator.stop()
-                wait_until(runs[0].done)
+            if is_there(job):
+                run.coordinator.stop()
+                wait_until(run.done)
             return compute()
 
-        runs = []
-        agent = self.add_agent(meddle=stop_there)
-        runs.append(self.start(**changes))
-        error = runs[0].exception(120)
-        agent.leave()
+        added = self.add_agent(meddle=stop_there, **agent)
+        error = run.exception(120)
+        added.leave()
         return error
+
+    def start_and_lose_an_agent(self, is_there, **changes):
+        """Return the run once its only agent has died at such a job, with no word to the pool."""
+
+        def die_there(job, compute):
+            if is_there(job):
+                mortal.halt.request(StoppedError())
+            return compute()
+
+        mortal = self.add_agent("mortal", meddle=die_there)
+        run = self.start(**changes, lease_seconds=2)
+        wait_until(lambda: mortal.halt.reason)
+        return run
 
     def chunks(self, kind="mapped"):
         return reachable_stores(self.pool)[kind]
