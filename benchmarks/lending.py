@@ -22,7 +22,7 @@ from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.pool import accounts
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import standing_pool
+from cloud_agents.pool.discovery import standing_pool
 from cloud_agents.pool.pool import Pool
 from tests.support.browser import chromium
 

@@ -21,7 +21,7 @@ from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
 from cloud_agents.launch.servers import free_port
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import standing_pool
+from cloud_agents.pool.discovery import standing_pool
 from cloud_agents.pool.pool import Pool
 from cloud_agents.transport.store_folder import tiers_of
 

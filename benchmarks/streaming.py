@@ -13,7 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from cloud_agents.checkpoints.tensor_file import write_tensors
 from cloud_agents.data import load_tokenizer
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 
 ONE_ROW = {"global_batch_size": 1, "max_length": 512, "lora": {"r": 16}, "job_timeout": 120}
 ONE_ROW |= {"agents": 0, "embedded_database": "sqlite", "architecture": None}
@@ -32,7 +32,7 @@ def saved(config: Config, folder: Path, dtype: torch.dtype, vocabulary: int = 25
         own = AutoModelForCausalLM.from_config(sizes).state_dict()
     sizes.save_pretrained(folder)
     load_tokenizer("bytes").save_pretrained(folder)
-    tensors = {name: Lazy(t.shape, dtype, partial(drawn, t.shape)) for name, t in own.items()}
+    tensors = {name: LazyTensor(t.shape, dtype, partial(drawn, t.shape)) for name, t in own.items()}
     write_tensors(folder / "model.safetensors", tensors, dtype)
     print(f"{sum(map(torch.numel, own.values())):,} weights")
     return config | ONE_ROW | {"model_id": str(folder)}

@@ -122,7 +122,7 @@ def generate(
 
     from cloud_agents.engine.devices import choose_device, keeping_torch_state
     from cloud_agents.inference.generation import Generator, toolbox_of
-    from cloud_agents.inference.opening import open_model
+    from cloud_agents.inference.model import open_model
 
     with explaining_the_system(), keeping_torch_state(device := choose_device(given.agent_device)):
         opened = open_model(given, str(checkpoint))
@@ -226,7 +226,7 @@ def _saving_on_interrupt(coordinator: Coordinator) -> Iterator[None]:
         yield
         return
 
-    def hear(number: int, frame: FrameType | None) -> None:
+    def on_signal(number: int, frame: FrameType | None) -> None:
         try:
             before(number, frame)
         except KeyboardInterrupt as interrupt:
@@ -235,7 +235,7 @@ def _saving_on_interrupt(coordinator: Coordinator) -> Iterator[None]:
             heard.append(interrupt)
             coordinator.stop()
 
-    signal.signal(signal.SIGINT, hear)
+    signal.signal(signal.SIGINT, on_signal)
     try:
         yield
     except StoppedError:

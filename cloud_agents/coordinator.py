@@ -9,7 +9,6 @@ if __name__ == "__main__":
 
 import asyncio
 import logging
-import socket
 import textwrap
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
@@ -21,17 +20,12 @@ from cloud_agents.checkpoints.identity import Identity, establish, read_identity
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.loader import ConfigSource, Overrides
 from cloud_agents.errors import CloudAgentsError, DiskError, StoppedError, explaining_the_system
-from cloud_agents.jobs import LEADER_ID, Leader, TensorStoreKind
-from cloud_agents.launch.services import Services
-from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import admit
-from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.launch.services import Services, with_agent_threads
+from cloud_agents.pool.discovery import admit
 from cloud_agents.reporting.console import Display, display
-from cloud_agents.system import machine
 from cloud_agents.system.clock import Clock, Halt
-from cloud_agents.system.signals import BROKEN_PIPE
+from cloud_agents.system.processes import BROKEN_PIPE
 from cloud_agents.system.user_code import offering_this_thread
-from cloud_agents.transport.stores import choose_store
 
 if TYPE_CHECKING:
     from cloud_agents.training.loading import LoadedRun
@@ -107,6 +101,7 @@ class Coordinator:
         from cloud_agents.training.leader import TrainingRun, lead_run
         from cloud_agents.training.loading import load_run
         from cloud_agents.training.preflight import preflight
+        from cloud_agents.training.terms import Candidate
 
         require_trackers(config)
         alone = services.external is None
@@ -129,13 +124,13 @@ class Coordinator:
         run_id = establish(root, new).run_id
         stack.enter_context(agreeing(root, fingerprint))
         keep_base(config, fingerprint.source)
-        pool, serve = services.pool, partial(services.serve, fingerprint.source.folders)
+        serve = partial(services.serve, fingerprint.source.folders)
+        claim, store = services.claim(config, run_id, halt)
         if services.standing:  # Its agents wait for the run's turn, as another's have the device.
             admit(root)
         else:
             serve()
 
-        kind, store = RetryPolicy(clock, halt).call(choose_store, pool, config.tensor_store)
         run = TrainingRun(
             plan,
             fingerprint,
@@ -145,40 +140,15 @@ class Coordinator:
             reports=partial(reports, plan, shown, self._callbacks),
         )
         stack.enter_context(tracking(config, run_id))
-        self.loaded, claim = loaded, claim_of(config, run_id, pool.connection, kind)
+        self.loaded, candidate = loaded, Candidate(services.lease, claim, halt, alone)
         self._on_begun()
         note_failure(root, None)
         if not self._services:  # The next in the queue need not wait for our trackers.
             stack.callback(services.release)
         try:
-            run_teacher(run, services.lease, claim, halt, shown.computing, alone=alone)
-            return lead_run(run, services.lease, claim, halt, alone=alone)
+            run_teacher(run, candidate, shown.computing)
+            return lead_run(run, candidate)
         except CloudAgentsError as error:
             if not isinstance(error, StoppedError | DiskError):  # Those touch nothing.
                 note_failure(root, error)
             raise
-
-
-def with_agent_threads(config: Settings) -> Settings:
-    """Fix the agents' threads, which a run keeps since they change a gradient's last bits."""
-    identity = read_identity(config.output_dir)
-    threads = identity.agent_threads if identity else machine.agent_threads()
-    return config.model_copy(update={"agent_threads": config.agent_threads or threads})
-
-
-def claim_of(
-    config: Settings, run_id: str, connection: Connection, store: TensorStoreKind
-) -> Leader:
-    """Return the leader document that each term fills in."""
-    has_gateway = store in ("mapped", "gateway") and connection.url.startswith("http")
-    return Leader(
-        id=LEADER_ID,
-        term=0,
-        holder="nobody",
-        run_id=run_id,
-        run_name=config.name,
-        machine=socket.gethostname(),
-        lease_seconds=config.lease_seconds,
-        tensor_store=store,
-        gateway_url=(connection.lan_url or connection.url) if has_gateway else None,
-    )

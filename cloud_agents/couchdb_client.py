@@ -28,8 +28,8 @@ from cloud_agents.jobs import (
     Update,
     as_name,
 )
+from cloud_agents.pool.discovery import find_pool
 from cloud_agents.pool.documents import BEGINNING, Json, Rules, Where
-from cloud_agents.pool.finding import find_pool
 from cloud_agents.pool.liveness import Liveness
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
@@ -87,7 +87,7 @@ class CouchDBClient:
         self._tensors = Tensors(store, self._policy) if store else None
         self._unwritten: dict[str, Job] = {}
 
-    def impatient(self) -> "CouchDBClient":
+    def without_retries(self) -> "CouchDBClient":
         """Return a client of the same term that does not wait out an outage."""
         return CouchDBClient(
             self.pool, RetryPolicy(self._clock, seconds=0), self._term, self._store

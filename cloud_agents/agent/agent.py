@@ -82,7 +82,9 @@ class Agent:
         hardware = devices.hardware(self._device)
         hardware = f"{group.devices} x {hardware}" if group.devices > 1 else hardware
         heartbeat = first_heartbeat(self.id, options, hardware)
-        self._heartbeater = Heartbeater(client, self._clock, self.halt, heartbeat, self._vitals)
+        self._heartbeater = Heartbeater(
+            client, self._clock, self.halt, heartbeat, self._live_fields
+        )
         self._kept: tuple[object, list[LoadedModel]] | None = None
         self._swapping = threading.Lock()
         self._session: TermSession | None = None
@@ -214,7 +216,7 @@ class Agent:
                 )
             yield model
 
-    def _vitals(self) -> dict[str, Any]:
+    def _live_fields(self) -> dict[str, Any]:
         """Return what each heartbeat reads anew."""
         vitals: dict[str, Any] = {
             "progress": self._counter.count,

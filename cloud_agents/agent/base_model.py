@@ -59,7 +59,9 @@ def require_disk_for_base(run: Run, options: AgentOptions, for_layers: int) -> N
     base, of_the_hub, of_the_pool = run.recipe.base, 0, 0
     if base and not (options.model_folders or files.cached_folder(base.sha256).is_dir()):
         if base.hub_id:
-            of_the_hub = files.lacking(files.hub_folder(base.hub_id, base.commit), run.base_bytes)
+            of_the_hub = files.missing_bytes(
+                files.hub_folder(base.hub_id, base.commit), run.base_bytes
+            )
         else:
             of_the_pool = run.base_bytes
     files.require_disk(of_the_hub, of_the_pool + for_layers)

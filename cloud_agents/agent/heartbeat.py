@@ -90,7 +90,7 @@ class Heartbeater:
         heartbeat: Heartbeat,
         vitals: Callable[[], dict[str, Any]],
     ) -> None:
-        self._vitals, self._lock = vitals, threading.Lock()
+        self._live_fields, self._lock = vitals, threading.Lock()
         self.heartbeat = heartbeat
         self.leader: Leader | None = None
         self._new_lease = clock.inbox()
@@ -114,7 +114,7 @@ class Heartbeater:
     def last_beat(self, **changes: Any) -> None:
         """Tell it in one try, since an agent that is told to stop cannot wait for the database."""
         self.note(**changes)
-        self._write(self._client.impatient())
+        self._write(self._client.without_retries())
 
     def beat(self) -> None:
         while not self._halt.reason:
@@ -186,5 +186,5 @@ class Heartbeater:
     def _next_beat(self) -> Heartbeat:
         self._beats += 1
         return self.heartbeat.replace(
-            beat=self._beats, **self._vitals(), updated_at=self._clock.date()
+            beat=self._beats, **self._live_fields(), updated_at=self._clock.date()
         )

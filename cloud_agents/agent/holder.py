@@ -51,14 +51,14 @@ class Holder:
                 self._disk.scrub(self._advance, thorough=thorough)
                 self._scrubbed = self._clock.now() if thorough else self._scrubbed
                 try:
-                    self._obey()
+                    self._follow_orders()
                 except (OSError, BadResultError, ConfigError, DiskError) as error:
                     log.warning("Cannot hold shards: %s", error)
                     self._failed = self._clock.now()
                 self._announce(load=0)
                 self._clock.sleep(LOOK_SECONDS)
 
-    def _obey(self) -> None:
+    def _follow_orders(self) -> None:
         if not (leader := self._heartbeater.leader):
             return
         client = CouchDBClient(self._pool, self._retry, leader)

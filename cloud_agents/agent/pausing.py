@@ -12,14 +12,14 @@ from filelock import FileLock
 
 from cloud_agents.jobs import Pause
 from cloud_agents.system import machine
-from cloud_agents.system.files import Versioned, atomic_write, listing, read_versioned
+from cloud_agents.system.files import VersionedRecord, atomic_write, listing, read_versioned
 from cloud_agents.system.locks import idle
 
 PAUSED, WORKING = "paused.json", "working"
 LOCK = re.compile(r"[0-9]+-[0-9a-f]{8}\.lock")
 
 
-class _Stored(Versioned):
+class _PauseRecord(VersionedRecord):
     format: int = 1
     until: float | None
 
@@ -37,7 +37,7 @@ def pause(seconds: float | None = None) -> Pause:
     new, path = Pause(why="owner", until=seconds and time.time() + seconds), _path()
     path.parent.mkdir(parents=True, exist_ok=True)
     with atomic_write(path, fsync=True) as partial:
-        partial.write_text(_Stored(until=new.until).model_dump_json(), "utf-8")
+        partial.write_text(_PauseRecord(until=new.until).model_dump_json(), "utf-8")
         partial.chmod(0o644)  # The agent may be a service's, and the owner root.
     return new
 
@@ -78,10 +78,10 @@ def _locks() -> list[Path]:
     return []
 
 
-def _stored() -> _Stored | None:
+def _stored() -> _PauseRecord | None:
     if not os.path.lexists(_path()):  # So a home folder that is closed to us has no pause.
         return None
-    return read_versioned(_Stored, _path(), "is damaged, or is not ours. Move it away.")
+    return read_versioned(_PauseRecord, _path(), "is damaged, or is not ours. Move it away.")
 
 
 def _path() -> Path:

@@ -27,7 +27,7 @@ from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.system import machine
 from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.system.libraries import importing
-from cloud_agents.system.signals import on_stop_signals
+from cloud_agents.system.processes import on_stop_signals
 
 if TYPE_CHECKING:  # A paused agent does not load torch.
     from cloud_agents.agent.agent import Agent
@@ -67,7 +67,7 @@ def _work(agent: "Agent", owner: Owner) -> None:
             agent.halt.check()
             time.sleep(LOOK_SECONDS)
     finally:
-        _briefly(partial(agent.leave, pause))
+        _try_briefly(partial(agent.leave, pause))
 
 
 def _shards_of(options: AgentOptions) -> Holding | None:
@@ -95,11 +95,11 @@ def _wait_for(owner: Owner, pool: Pool, heartbeat: Heartbeat) -> None:
         state = "idle"
     finally:
         halt.request(StoppedError())
-        _briefly(partial(heartbeater.last_beat, state=state, pause=None, holding=None))
+        _try_briefly(partial(heartbeater.last_beat, state=state, pause=None, holding=None))
     log.info("The pause is over.")
 
 
-def _briefly(function: Callable[[], None]) -> None:
+def _try_briefly(function: Callable[[], None]) -> None:
     def quietly() -> None:
         with suppress(CloudAgentsError):
             function()

@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 
 from cloud_agents.agent.heartbeat import Heartbeater
 from cloud_agents.agent.load import Brake
-from cloud_agents.agent.worker import Computed, Prefetched, Worker
+from cloud_agents.agent.worker import JobInputs, UnsentResult, Worker
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import (
     CloudAgentsError,
@@ -43,7 +43,7 @@ class HeldJob:
     """This is a job on its way through the agent."""
 
     job: Job
-    fetched: Prefetched = field(default_factory=Prefetched)
+    fetched: JobInputs = field(default_factory=JobInputs)
     cancelled: bool = False
 
 
@@ -122,14 +122,14 @@ class TermSession:
             self._claim(held)
         elif not quick:  # No other agent may take it, so we need not wait for the answer.
             self._to_write.put(partial(self._claim, held))
-        found: Computed | Result = Result()
+        found: UnsentResult | Result = Result()
         with suppress(_CancelledError):
             on_pass()
             found = self._attempt(job, partial(self._worker.compute, job, held.fetched, on_pass))
-        computed = Computed(found) if isinstance(found, Result) else found
+        computed = UnsentResult(found) if isinstance(found, Result) else found
         self._to_upload.put(partial(self._upload, held, computed))
 
-    def _upload(self, held: HeldJob, computed: Computed) -> None:
+    def _upload(self, held: HeldJob, computed: UnsentResult) -> None:
         result = computed.result
         try:
             if not held.cancelled:

@@ -12,7 +12,7 @@ import numpy as np
 from cloud_agents.agent.heartbeat import ProgressCounter
 from cloud_agents.engine import devices
 from cloud_agents.engine.replica import Engine
-from cloud_agents.engine.tree_sum import Rounded, TreeSum
+from cloud_agents.engine.tree_sum import RoundedGradient, TreeSum
 from cloud_agents.errors import BadResultError, CloudAgentsError, DeviceLostError, RankLostError
 from cloud_agents.jobs import Job, Manifest, Result, Run, Seconds
 from cloud_agents.system.clock import Clock
@@ -50,7 +50,7 @@ class LoadedModel:
 
 
 @dataclass
-class Prefetched:
+class JobInputs:
     """This is what was downloaded into the host's memory while the job before still computed."""
 
     leaves: list[Leaf] | None = None
@@ -59,7 +59,7 @@ class Prefetched:
     seconds: float = 0.0
 
 
-class Computed(NamedTuple):
+class UnsentResult(NamedTuple):
     """A result whose gradient or output, if it has one, is on the host and still to be sent."""
 
     result: Result
@@ -89,9 +89,9 @@ class Worker:
         weights = model.engine.weights
         self._tree = TreeSum(weights.layout, CODECS[run.codec], weights.device)
 
-    def fetch(self, job: Job) -> Prefetched:
+    def fetch(self, job: Job) -> JobInputs:
         """Download ahead. Whatever fails here fails again in `compute`, which reports it."""
-        fetched, began, model = Prefetched(), self._clock.now(), self._model_for(job)
+        fetched, began, model = JobInputs(), self._clock.now(), self._model_for(job)
         needed, self._expected[model] = first_need(self._expected[model], job.params), job.params
 
         def rows() -> None:
@@ -105,7 +105,7 @@ class Worker:
         fetched.seconds = self._clock.now() - began
         return fetched
 
-    def compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
+    def compute(self, job: Job, fetched: JobInputs, on_pass: OnProgress) -> UnsentResult:
         """Compute the job, and start a group of devices again if it loses one on the way."""
         for _ in range(MAX_RESTARTS):
             try:
@@ -120,7 +120,7 @@ class Worker:
                 raise
         return self._compute(job, fetched, on_pass)
 
-    def send(self, computed: Computed) -> Result:
+    def send(self, computed: UnsentResult) -> Result:
         """Store the gradient or the output, and return the result that names it."""
         (result, gradient, send_output), began = computed, self._clock.now()
         if send_output:
@@ -131,7 +131,7 @@ class Worker:
         seconds = result.seconds.replace(send=round(self._clock.now() - began, 4))
         return result.replace(gradient_id=stored.name, gradient=stored, seconds=seconds)
 
-    def _compute(self, job: Job, fetched: Prefetched, on_pass: OnProgress) -> Computed:
+    def _compute(self, job: Job, fetched: JobInputs, on_pass: OnProgress) -> UnsentResult:
         params, now, model = job.params, self._clock.now, self._model_for(job)
         began = now()
         leaves = fetched.leaves or self._leaves(job, fetched)
@@ -142,7 +142,7 @@ class Worker:
         request = request._replace(inner=self.run.inner, sampling=params.sampling, top=params.top)
         outcome, rows, total = self._tree.compute(model.engine, request, params.node, on_pass)
         place = params.weights.area, job.gradient_id
-        gradient = self._on_host(total, *place) if isinstance(total, Rounded) else None
+        gradient = self._on_host(total, *place) if isinstance(total, RoundedGradient) else None
         fetch, compute = fetched.seconds + ready - began, now() - ready
         result = Result(
             outcome=outcome,
@@ -151,12 +151,12 @@ class Worker:
             seconds=Seconds(fetch=round(fetch, 4), compute=round(compute, 4)),
         )
         send_output = partial(self.tensors.put, *place, pack([Leaf(rows)])) if rows else None
-        return Computed(result, gradient, send_output)
+        return UnsentResult(result, gradient, send_output)
 
     def _model_for(self, job: Job) -> LoadedModel:
         return self._models[-1 if KINDS[job.job_type].weights == "teacher" else 0]
 
-    def _on_host(self, total: Rounded, area: str, name: str) -> CodedVector:
+    def _on_host(self, total: RoundedGradient, area: str, name: str) -> CodedVector:
         """Make the gradient's only copy. In the mapped store the coordinator adds it from there."""
         coded = CodedVector.reserve(self.tensors, area, name, len(total.vector), total.codec)
         try:
@@ -165,7 +165,7 @@ class Worker:
             coded.buffer.release()
             raise
 
-    def _leaves(self, job: Job, fetched: Prefetched) -> list[Leaf]:
+    def _leaves(self, job: Job, fetched: JobInputs) -> list[Leaf]:
         """Return the leaves of the job's request. Its other jobs need no second download."""
         if (batch := job.params.batch) is None:
             raise BadResultError(f"{job.id} brings no rows")

@@ -28,9 +28,9 @@ from cloud_agents.data.tokenizer import make_default
 from cloud_agents.engine import files
 from cloud_agents.engine.architecture import auto_class, config_of
 from cloud_agents.engine.devices import DTYPES
-from cloud_agents.engine.generation import generation_config
+from cloud_agents.engine.end_tokens import generation_config
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 from cloud_agents.engine.loading import trained_network
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
@@ -126,6 +126,7 @@ class Export:
         tokenizer: Any,
     ) -> None:
         self._fingerprint, self._state, self.asked = fingerprint, state, config.for_prompts
+        self.settings = config
         self.tokenizer = tokenizer = copy.copy(tokenizer)
         if (system := self.asked.system_prompt) and system != config.system_prompt:
             make_default(tokenizer, system)
@@ -137,7 +138,7 @@ class Export:
         self._network = trained_network(self.recipe, weights, code)
         self.config = config_of(self.recipe, code)
 
-    def text_tensors(self) -> dict[str, Lazy]:
+    def text_tensors(self) -> dict[str, LazyTensor]:
         return self._merged.text()
 
     def generation_config(self) -> Any:

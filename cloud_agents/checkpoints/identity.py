@@ -15,7 +15,7 @@ from cloud_agents.pool.connection import FILE, Connection
 from cloud_agents.system.files import (
     IDENTITY,
     TERMS,
-    Versioned,
+    VersionedRecord,
     atomic_write,
     partial_in,
     read_versioned,
@@ -28,7 +28,7 @@ HOME = Path(TERMS, "home")  # It holds the path at which the folder was last use
 log = logging.getLogger(__name__)
 
 
-class Identity(Versioned):
+class Identity(VersionedRecord):
     """This is what is settled once, when a folder gets its run."""
 
     format: int = FORMAT

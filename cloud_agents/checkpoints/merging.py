@@ -15,7 +15,7 @@ from cloud_agents.checkpoints.checkpoint import PagedTensors
 from cloud_agents.engine.adapters import plain_name
 from cloud_agents.engine.base_reader import BaseReader, in_saved_form
 from cloud_agents.engine.kernels import ADAPTER
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 from cloud_agents.engine.network import Network, base_reader, stored_tensors
 from cloud_agents.jobs import Recipe
 
@@ -38,14 +38,14 @@ class MergedModel:
         }
         self._changed = _lazy(own, paged=paged)
 
-    def files(self) -> dict[str, Lazy]:
+    def files(self) -> dict[str, LazyTensor]:
         """Return all that the model's files hold, under the base's names and with its towers."""
         if self._reader:
             return self._reader.files_with(self._changed)
         saved = in_saved_form(self._model, {n: t.read() for n, t in self._changed.items()})
         return _lazy(saved, paged=self._paged)
 
-    def text(self) -> dict[str, Lazy]:
+    def text(self) -> dict[str, LazyTensor]:
         """Return the decoder's tensors under `model.`, and the output layer's unless it is tied."""
         model = self._reader.model if self._reader else self._model
         parts = {"model": model.get_decoder(), "lm_head": model.get_output_embeddings()}
@@ -56,18 +56,21 @@ class MergedModel:
         }
         return {short: self._tensor(name) for short, name in own.items()}
 
-    def _tensor(self, name: str) -> Lazy:
+    def _tensor(self, name: str) -> LazyTensor:
         if name in self._changed or not self._reader:
             return self._changed[name]
         return self._reader.find(name)
 
 
-def _lazy(tensors: dict[str, Tensor], *, paged: bool) -> dict[str, Lazy]:
+def _lazy(tensors: dict[str, Tensor], *, paged: bool) -> dict[str, LazyTensor]:
     read = (PagedTensors(tensors) if paged else tensors).__getitem__
-    return {name: Lazy(tuple(t.shape), t.dtype, partial(read, name)) for name, t in tensors.items()}
+    return {
+        name: LazyTensor(tuple(t.shape), t.dtype, partial(read, name))
+        for name, t in tensors.items()
+    }
 
 
-def _merged(model: Any, reader: BaseReader, recipe: Recipe) -> dict[str, Lazy]:
+def _merged(model: Any, reader: BaseReader, recipe: Recipe) -> dict[str, LazyTensor]:
     """Change the base's tensors one by one. A quantised layer starts from its values in NF4."""
     changed = {name: reader.as_trained_on(name) for name in reader.names_in_nf4(recipe)}
 
@@ -81,7 +84,7 @@ def _merged(model: Any, reader: BaseReader, recipe: Recipe) -> dict[str, Lazy]:
             change(f"{path}.{name}", partial(_with_delta, layer))
         elif isinstance(layer, TrainableTokensLayer) and not layer.tied_adapter:
             change(f"{path}.weight", partial(_with_tokens, layer))
-    return changed | {plain_name(n): Lazy.from_tensor(t) for n, t in _replacements(model)}
+    return changed | {plain_name(n): LazyTensor.from_tensor(t) for n, t in _replacements(model)}
 
 
 def _replacements(model: Any) -> Iterator[tuple[str, Tensor]]:

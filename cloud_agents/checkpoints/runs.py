@@ -71,7 +71,9 @@ class Ranking:
         elif len(criteria) > 1:
             self.warning = NOT_COMPARABLE.format("given the same metric")
             self.warning += " Choose one: metric_for_best_model=NAME."
-        ranked = sorted(runs, key=lambda run: self.criterion.merit(*run.at_its_best), reverse=True)
+        ranked = sorted(
+            runs, key=lambda run: self.criterion.sort_key(*run.at_its_best), reverse=True
+        )
         self.runs = list(runs) if self.warning else ranked
         valued = (r for r in ranked if r.rows and self.criterion.value(*r.at_its_best) is not None)
         self.best = None if self.warning else next(valued, None)

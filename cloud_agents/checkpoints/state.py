@@ -202,11 +202,11 @@ class RunState(BaseModel):
         self.evaluated_at, self.eval_loss, self.scores = self.step, loss, scores
         if not self.step:
             return
-        merit = config.criterion.merit(loss, scores)
-        best = config.criterion.merit(self.best_eval_loss, self.best_scores)
-        gained = merit[0] > best[0] + config.early_stopping_threshold
+        sort_key = config.criterion.sort_key(loss, scores)
+        best = config.criterion.sort_key(self.best_eval_loss, self.best_scores)
+        gained = sort_key[0] > best[0] + config.early_stopping_threshold
         self.evaluations_without_gain = 0 if gained else self.evaluations_without_gain + 1
-        if merit > best:
+        if sort_key > best:
             self.best_step, self.best_eval_loss, self.best_scores = self.step, loss, scores
 
     def note_resume(

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
 from cloud_agents.tensor_ops import bytes_of
@@ -41,7 +41,7 @@ def header(
     return len(text).to_bytes(8, "little") + text, order
 
 
-def write_tensors(path: Path, tensors: Mapping[str, Lazy], dtype: torch.dtype) -> None:
+def write_tensors(path: Path, tensors: Mapping[str, LazyTensor], dtype: torch.dtype) -> None:
     """Write the tensors, those of floating point in `dtype`."""
     types = {name: dtype if t.dtype.is_floating_point else t.dtype for name, t in tensors.items()}
     start, order = header({n: (types[n], t.shape) for n, t in tensors.items()}, {"format": "pt"})

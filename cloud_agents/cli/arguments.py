@@ -20,7 +20,7 @@ from cloud_agents.pool.connection import (
     split_login,
     tensor_location,
 )
-from cloud_agents.pool.finding import find_pool
+from cloud_agents.pool.discovery import find_pool
 from cloud_agents.pool.http import ONLY_TLS
 from cloud_agents.system.text import decode
 

@@ -16,7 +16,7 @@ from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
 from cloud_agents.data.template import as_messages
 from cloud_agents.errors import DataError
 from cloud_agents.inference.generation import Generator, toolbox_of
-from cloud_agents.inference.opening import open_model
+from cloud_agents.inference.model import open_model
 from cloud_agents.objectives.scoring import Answer
 from cloud_agents.reporting.console import plain
 from cloud_agents.reporting.history import transcript

@@ -10,7 +10,7 @@ from typing import TextIO
 from cloud_agents.cli.arguments import answer_limit, backend_of, device_of, settings_of
 from cloud_agents.errors import ConfigError
 from cloud_agents.inference.generation import Generator, Prompter, toolbox_of
-from cloud_agents.inference.opening import open_model
+from cloud_agents.inference.model import open_model
 from cloud_agents.objectives.scoring import Answer
 from cloud_agents.reporting.console import display, plain
 

@@ -29,7 +29,7 @@ def run(arguments: Namespace) -> None:
     with display(), administered_pool(config) as pool:
         admin = pool.connection
         ours = accounts.from_elsewhere(pool)
-        ours = _at(arguments.url, ours, admin) if arguments.url else ours
+        ours = _connection_at(arguments.url, ours, admin) if arguments.url else ours
         if ours.is_in_the_clear:
             raise ConfigError(
                 f"the token would be for {ours.url}, and {ONLY_TLS}\nPut `cloud-agents gateway` in "
@@ -67,7 +67,7 @@ def run(arguments: Namespace) -> None:
             raise ConfigError(f"--to: cannot write {target}: {error.strerror}") from None
 
 
-def _at(url: str, ours: Connection, admin: Connection) -> Connection:
+def _connection_at(url: str, ours: Connection, admin: Connection) -> Connection:
     """Another port than the gateway's is that of a proxy, which has a certificate of its own."""
     moved = ours.at(url)
     is_a_proxy = not admin.is_standing and urlsplit(moved.url).port != urlsplit(ours.url).port

@@ -55,11 +55,11 @@ def records_of(roots: Sequence[Path]) -> list[RunRecord]:
 
 def _evaluated(runs: list[RunRecord], arguments: Namespace, given: Settings) -> list[RunRecord]:
     from cloud_agents.inference.comparison import evaluate_runs
-    from cloud_agents.inference.evaluation import Measured, measure
+    from cloud_agents.inference.evaluation import EvaluationResult, measure
 
     notes: dict[str, None] = {}
 
-    def measured(config: Settings, which: str) -> Measured:
+    def measured(config: Settings, which: str) -> EvaluationResult:
         backend = backend_of(arguments, config)
         found = measure(config, arguments.evaluate, which, backend, shown.computing)
         notes.update(dict.fromkeys(found.corpus.notes))

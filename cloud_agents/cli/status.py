@@ -15,7 +15,7 @@ from cloud_agents.cli.arguments import connection_of, settings_of, token_of
 from cloud_agents.errors import NoPoolError, PoolDownError
 from cloud_agents.launch.running import running_here
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import standing_pool, started_at, stopped_pool
+from cloud_agents.pool.discovery import standing_pool, started_at, stopped_pool
 from cloud_agents.reporting.status import Status
 from cloud_agents.reporting.status_text import rendered
 from cloud_agents.system.files import IDENTITY
@@ -55,12 +55,14 @@ def find(arguments: Namespace, *, newest: bool = False) -> tuple[Connection, Pat
     if is_bare and not (config.couchdb_url or standing_pool()):
         own = [each for each in runs if started_at(Path(each))]
         if own and (newest or len(going) == 1):
-            return find(_naming(max(own, key=lambda each: started_at(Path(each))), arguments))
+            return find(
+                _with_output_dir(max(own, key=lambda each: started_at(Path(each))), arguments)
+            )
     try:
         return connection_of(arguments), config.output_dir
     except NoPoolError as error:
         if is_bare and len(runs) == 1:
-            return find(_naming(runs[0], arguments))
+            return find(_with_output_dir(runs[0], arguments))
         if isinstance(error, PoolDownError) and (down := stopped_pool()):
             return down, config.output_dir
         if is_bare and runs:
@@ -70,7 +72,7 @@ def find(arguments: Namespace, *, newest: bool = False) -> tuple[Connection, Pat
         raise
 
 
-def _naming(folder: str, arguments: Namespace) -> Namespace:
+def _with_output_dir(folder: str, arguments: Namespace) -> Namespace:
     named = copy.copy(arguments)
     named.overrides = [f"output_dir={json.dumps(folder, ensure_ascii=False)}"]
     return named

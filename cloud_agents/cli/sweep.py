@@ -11,12 +11,12 @@ from cloud_agents.checkpoints.folder import SUMMARY, note_failure
 from cloud_agents.cli.detaching import detach, save_on_signals
 from cloud_agents.config import Settings
 from cloud_agents.config.sweep import Sweep, load_sweep
-from cloud_agents.coordinator import Coordinator, with_agent_threads
+from cloud_agents.coordinator import Coordinator
 from cloud_agents.errors import CloudAgentsError, ConfigError, StoppedError
 from cloud_agents.launch.embedded import InUseError
 from cloud_agents.launch.running import announced
-from cloud_agents.launch.services import Services
-from cloud_agents.pool.finding import standing_pool_for
+from cloud_agents.launch.services import Services, with_agent_threads
+from cloud_agents.pool.discovery import standing_pool_for
 from cloud_agents.reporting.console import Display, display
 from cloud_agents.system import machine
 from cloud_agents.system.files import IDENTITY

@@ -10,10 +10,10 @@ from cloud_agents.config import Settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.launch.running import announced
 from cloud_agents.pool.accounts import tell_who_sees
-from cloud_agents.pool.finding import standing_pool_for
+from cloud_agents.pool.discovery import standing_pool_for
 from cloud_agents.reporting.console import display, plain
 from cloud_agents.system import machine
-from cloud_agents.system.signals import on_stop_signals
+from cloud_agents.system.processes import on_stop_signals
 
 
 def run(arguments: Namespace) -> int:
@@ -52,8 +52,8 @@ def _dry_run(config: Settings) -> None:
     from cloud_agents.reporting.dry_run import describe_run
     from cloud_agents.reporting.trackers import require_trackers
     from cloud_agents.training.loading import load_run
+    from cloud_agents.training.memory import require_fit
     from cloud_agents.training.preflight import preflight
-    from cloud_agents.training.room import require_fit
 
     with display() as shown:
         require_trackers(config)

@@ -19,7 +19,7 @@ from cloud_agents.config.fields import (
     requirement,
     untyped,
 )
-from cloud_agents.config.yaml_tree import Bare, Section, key_for_display, parse_yaml
+from cloud_agents.config.yaml_tree import Section, UnquotedText, key_for_display, parse_yaml
 from cloud_agents.errors import ConfigError
 from cloud_agents.system.text import NotTextError, decode
 
@@ -44,7 +44,7 @@ class Assignment(NamedTuple):
     origin: str
 
 
-class Unknown(NamedTuple):
+class UnknownKey(NamedTuple):
     """This takes the place of an unknown key's value, so that all such keys are told of at once."""
 
     text: str
@@ -83,7 +83,11 @@ def from_mapping(mapping: Mapping[Any, object], origin: str) -> list[Assignment]
     assignments = list(_flatten(mapping, origin, prefix=""))
     seen: dict[str, object] = {}
     for key, value, where in assignments:
-        if seen.setdefault(key, value) != value and value != {} and not isinstance(value, Unknown):
+        if (
+            seen.setdefault(key, value) != value
+            and value != {}
+            and not isinstance(value, UnknownKey)
+        ):
             raise ConfigError(f"{where}: {key} is given twice, under two names. Remove one.")
     full = [key for key, each in mapping.items() if trainer_names.asks_for_full(key, untyped(each))]
     for key, value, where in assignments:
@@ -104,7 +108,7 @@ def from_argument(argument: str) -> list[Assignment]:
             f"An argument is not of the form key=value. Write {nearest}=VALUE with no spaces "
             "around the =, and name a config file with --config."
         )
-    value: object = Bare(text)
+    value: object = UnquotedText(text)
     if key == "couchdb_password":
         value = text or None
     elif text.startswith(("'", '"') if key == "prompt_template" else ("[", "{", "'", '"')):
@@ -124,7 +128,7 @@ def _assign(key: str, value: object, origin: str, where: str) -> Iterator[Assign
         yield Assignment(key, untyped(value), where)
         return
     key = key.strip().lower().replace("-", "_")
-    if (settings := trainer_names.switched(key, untyped(value))) is not None:
+    if (settings := trainer_names.settings_of_switch(key, untyped(value))) is not None:
         yield from (Assignment(name, each, where) for name, each in settings.items())
         return
     key, value = trainer_names.translated(key, value)
@@ -177,14 +181,14 @@ def _source(key: str, entry: object, origin: str, where: str) -> object:
     raise ConfigError(f"{subject}: {name} must be {requirement(SOURCE_FIELDS[name], details)}.")
 
 
-def _unknown(key: str, where: str) -> Unknown:
+def _unknown(key: str, where: str) -> UnknownKey:
     if key in trainer_names.ADVICE:
         remedy = trainer_names.ADVICE[key]
     elif nearest := _nearest(key):
         remedy = f"Did you mean {nearest}?"
     else:
         remedy = "Remove it. docs/settings.md lists the settings."
-    return Unknown(f'{where}: "{key}" is not a setting. {remedy}')
+    return UnknownKey(f'{where}: "{key}" is not a setting. {remedy}')
 
 
 def _nearest(key: str) -> str | None:

@@ -15,7 +15,7 @@ class Criterion(NamedTuple):
     def value(self, loss: float | None, scores: Mapping[str, float]) -> float | None:
         return loss if self.metric == LOSS else scores.get(self.metric)
 
-    def merit(self, loss: float | None, scores: Mapping[str, float]) -> tuple[float, float]:
+    def sort_key(self, loss: float | None, scores: Mapping[str, float]) -> tuple[float, float]:
         """Return what is greater for a better model. Of equal scores, the lower loss wins."""
         if loss is None or (value := self.value(loss, scores)) is None:
             return -math.inf, -math.inf

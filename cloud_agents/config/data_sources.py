@@ -10,7 +10,7 @@ from pydantic import (
     model_serializer,
 )
 
-from cloud_agents.config.groups import Group
+from cloud_agents.config.groups import SettingsGroup
 from cloud_agents.config.prompt_template import require_a_column
 
 Text = Annotated[str, Field(min_length=1)]
@@ -20,7 +20,7 @@ DATA_KEYS = ("data", "eval_data")
 READ_BY = ("columns", "prompt_template", "system_prompt")
 
 
-class Columns(Group):
+class Columns(SettingsGroup):
     text: str | None = None
     prompt: str | None = None
     completion: str | None = None
@@ -31,7 +31,7 @@ class Columns(Group):
     reference: str | None = None
 
 
-class DataSource(Group):
+class DataSource(SettingsGroup):
     """A source is a file, a pattern, a folder or a data set. What it leaves out is the run's."""
 
     path: Text

@@ -10,7 +10,7 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from cloud_agents.config.assignments import Assignment, from_mapping, read_settings_file
 from cloud_agents.config.fields import FIELDS
-from cloud_agents.config.yaml_tree import Bare, key_for_display
+from cloud_agents.config.yaml_tree import UnquotedText, key_for_display
 from cloud_agents.errors import ConfigError
 
 DOTENV = Path(".env")
@@ -42,7 +42,7 @@ def from_environment() -> list[Assignment]:
     for origin, variables in {str(DOTENV): dotenv, "the environment": ambient}.items():
         for key, text in variables.items():
             if key in Environment.model_fields and text.strip():
-                value = text if FIELDS[key].is_text else Bare(text.strip())
+                value = text if FIELDS[key].is_text else UnquotedText(text.strip())
                 assignments += from_mapping({key: value}, f"{key.upper()} in {origin}")
     return assignments
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from pydantic_core import ErrorDetails
 
 from cloud_agents.config.schema import TRUTH, Settings
-from cloud_agents.config.yaml_tree import MAX_DEPTH, Bare
+from cloud_agents.config.yaml_tree import MAX_DEPTH, UnquotedText
 from cloud_agents.errors import ConfigError
 
 _NULLS = ("", "~", "null", "Null", "NULL")
@@ -111,10 +111,10 @@ def untyped(value: object, depth: int = 0) -> object:
         return {key: untyped(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [untyped(item, depth + 1) for item in value]
-    return _scalar(value) if isinstance(value, Bare) else value
+    return _scalar(value) if isinstance(value, UnquotedText) else value
 
 
-def _scalar(text: Bare) -> object:
+def _scalar(text: UnquotedText) -> object:
     """Reads a bare word. PyYAML would take 1e-4 for text, 010 for eight and 1:30 for ninety."""
     if text in _NULLS or text == "None":
         return None
@@ -127,7 +127,7 @@ def _scalar(text: Bare) -> object:
 
 
 def _as_text(value: object) -> object:
-    if isinstance(value, Bare) and value in _NULLS:
+    if isinstance(value, UnquotedText) and value in _NULLS:
         return None
     if isinstance(value, os.PathLike):
         return os.fspath(value)

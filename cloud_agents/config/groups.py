@@ -11,7 +11,7 @@ Amount = Annotated[float, Field(ge=0)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 
 
-class Group(BaseModel):
+class SettingsGroup(BaseModel):
     """A group holds settings that belong together. Unknown keys are refused."""
 
     model_config = ConfigDict(

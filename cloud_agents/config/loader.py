@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 from cloud_agents.config.assignments import (
     Assignment,
-    Unknown,
+    UnknownKey,
     from_argument,
     from_file,
     from_mapping,
@@ -32,7 +32,7 @@ def load_settings(source: ConfigSource = None, overrides: Overrides = ()) -> Set
     `overrides` are `key=value` strings or a mapping, with dotted keys for groups.
     """
     ambient, given = from_environment(), [*_from_source(source), *_from_overrides(overrides)]
-    if unknown := [value.text for _, value, _ in given if isinstance(value, Unknown)]:
+    if unknown := [value.text for _, value, _ in given if isinstance(value, UnknownKey)]:
         raise ConfigError("\n".join(unknown))
     chosen = _winners(given)
     if _starts_from_scratch(chosen):

@@ -4,12 +4,12 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import Field
 
-from cloud_agents.config.groups import Amount, Count, Group, Positive
+from cloud_agents.config.groups import Amount, Count, Positive, SettingsGroup
 
 ExampleKind = Literal["sequence", "pair", "prompt"]
 
 
-class ObjectiveSettings(Group):
+class ObjectiveSettings(SettingsGroup):
     """These are the options of an objective's loss, with what the rest of a run must know of it.
 
     `default_rates` are the learning rates in full and with LoRA. `journal` is the file in which the

@@ -8,7 +8,7 @@ from pydantic import Field, SecretStr, field_validator, model_validator
 
 from cloud_agents.config.criterion import LOSS, Criterion
 from cloud_agents.config.data_sources import Columns, Data, DataSource, Template, sources_in
-from cloud_agents.config.groups import Amount, Count, Fraction, Group, Positive, Whole
+from cloud_agents.config.groups import Amount, Count, Fraction, Positive, SettingsGroup, Whole
 from cloud_agents.config.objectives import Distill, Dpo, Grpo, ObjectiveSettings, Sft
 from cloud_agents.system.text import normalise
 
@@ -22,7 +22,7 @@ def listed(value: str | list[str] | None) -> list[str]:
     return [value] if isinstance(value, str) else list(value or ())
 
 
-class Lora(Group):
+class Lora(SettingsGroup):
     r: Count = 16
     alpha: Positive = 32
     dropout: Fraction = 0.0
@@ -36,12 +36,12 @@ class Lora(Group):
         return self.model_dump(exclude=set(later)) | {key: v for key, v in later.items() if v}
 
 
-class MultiTokenPrediction(Group):
+class MultiTokenPrediction(SettingsGroup):
     heads: Annotated[int, Field(ge=1, le=16)] = 1
     loss_weight: Positive = 0.3
 
 
-class Local(Group):
+class Local(SettingsGroup):
     """These are the two optimizers of `mode: local`. Those left out depend on the kind of run."""
 
     optimizer: Literal["adamw", "muon", "sgd"] | None = None
@@ -58,7 +58,7 @@ LOCAL_FROM_SCRATCH = {"optimizer": "muon", "rate_factor": 7.0, "beta1": 0.9}
 LOCAL_FINE_TUNING = {"optimizer": "adamw", "rate_factor": 0.5, "beta1": 0.7}
 
 
-class Settings(Group):
+class Settings(SettingsGroup):
     """These are one run's settings.
 
     `load_settings` fills them from the command line, YAML and `.env`.

@@ -196,13 +196,13 @@ _ADVICE = {
 ADVICE = {name: advice for names, advice in _ADVICE.items() for name in names}
 
 
-def switched(key: str, value: object) -> dict[str, object] | None:
+def settings_of_switch(key: str, value: object) -> dict[str, object] | None:
     """Return the settings that such a key means with this value, if it means any for certain."""
     return _SWITCHES.get(key, {}).get(value) if isinstance(value, str | int | None) else None
 
 
 def asks_for_full(key: str, value: object) -> bool:
-    return switched(key, value) is _FULL
+    return settings_of_switch(key, value) is _FULL
 
 
 def translated(key: str, value: object) -> tuple[str, object]:

@@ -16,7 +16,7 @@ _MERGE = "tag:yaml.org,2002:merge"
 _STANDARD_TAG = re.compile(r"tag:yaml.org,2002:(str|int|float|bool|seq|map)")
 
 
-class Bare(str):
+class UnquotedText(str):
     """Unquoted text. `007` is a name or a number, depending on the setting."""
 
 
@@ -76,7 +76,7 @@ class _Builder:
         if isinstance(node, yaml.MappingNode):
             return self._section(node, depth)
         if isinstance(node, yaml.ScalarNode):
-            return node.value if node.style else Bare(node.value)
+            return node.value if node.style else UnquotedText(node.value)
         return [self.build(item, depth + 1) for item in node.value]
 
     def _section(self, node: yaml.MappingNode, depth: int) -> Section:

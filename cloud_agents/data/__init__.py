@@ -2,7 +2,7 @@
 
 from cloud_agents.data.corpus import prepare
 from cloud_agents.data.encoder import Encoder
-from cloud_agents.data.example import Corpus, Example, Examples, Mix, Question, questions_in
+from cloud_agents.data.example import Corpus, Example, Examples, MixedRows, Question, questions_in
 from cloud_agents.data.preview import render_example
 from cloud_agents.data.tokenizer import load_tokenizer
 
@@ -11,7 +11,7 @@ __all__ = [
     "Encoder",
     "Example",
     "Examples",
-    "Mix",
+    "MixedRows",
     "Question",
     "load_tokenizer",
     "prepare",

@@ -32,7 +32,7 @@ class InputReport(BaseModel):
     has_named_columns: bool | None  # A file without rows has no say.
 
 
-class Manifest(BaseModel):
+class CacheManifest(BaseModel):
     examples: int
     tokens: int
     sha256: str
@@ -40,12 +40,12 @@ class Manifest(BaseModel):
     lengths: dict[int, int]  # How many rows need each number of tokens.
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     examples: PackedExamples
-    manifest: Manifest
+    manifest: CacheManifest
 
 
-def cached(key: object, build: Callable[[Path], Manifest]) -> Entry:
+def cached(key: object, build: Callable[[Path], CacheManifest]) -> CacheEntry:
     """Return the entry for `key`, which is JSON. Without one, `build` fills an empty folder."""
     name = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
     folder = machine.cache_folder() / f"tokens-v{VERSION}" / name
@@ -75,19 +75,19 @@ def idle_entries() -> Iterator[Path]:
     )
 
 
-def _open(folder: Path) -> Entry:
-    manifest = Manifest.model_validate_json((folder / _MANIFEST).read_bytes())
-    return Entry(PackedExamples(folder, manifest.examples, manifest.tokens), manifest)
+def _open(folder: Path) -> CacheEntry:
+    manifest = CacheManifest.model_validate_json((folder / _MANIFEST).read_bytes())
+    return CacheEntry(PackedExamples(folder, manifest.examples, manifest.tokens), manifest)
 
 
-def _open_if_whole(folder: Path) -> Entry | None:
+def _open_if_whole(folder: Path) -> CacheEntry | None:
     try:
         return _open(folder)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         return None
 
 
-def _create(folder: Path, build: Callable[[Path], Manifest]) -> Entry:
+def _create(folder: Path, build: Callable[[Path], CacheManifest]) -> CacheEntry:
     with atomic_write(folder, folder.with_suffix(".partial"), fsync=True) as partial:
         partial.mkdir(exist_ok=True)
         (partial / _MANIFEST).write_text(build(partial).model_dump_json(), encoding="utf-8")

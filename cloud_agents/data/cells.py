@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
-from cloud_agents.data.readers.json_rows import DECODER, Number
+from cloud_agents.data.readers.json_rows import DECODER, JsonNumber
 from cloud_agents.system.text import normalise
 
 
@@ -80,7 +80,7 @@ def cell_at(cells: Mapping[str, object], name: str) -> object:
 
 def typed(value: object) -> Any:
     """Return the value as JSON means it. The readers keep numbers as they were typed."""
-    if isinstance(value, Number):
+    if isinstance(value, JsonNumber):
         return json.loads(value)
     if isinstance(value, dict):
         return {text_of(key): typed(each) for key, each in value.items()}

@@ -33,12 +33,12 @@ _MARKED = Turn(ASSISTANT, MARKER)
 _THINK = re.compile(r"(</?think>)")
 
 
-class Rendered(NamedTuple):
+class RenderedChat(NamedTuple):
     conversation: Conversation
     text: str
 
 
-class Span(NamedTuple):
+class AnswerSpan(NamedTuple):
     """A span is where an answer lies in the text, with its end token.
 
     Its content begins at `content`. It `is_asked` if the template's request comes just before it.
@@ -140,11 +140,11 @@ class Chat:
         end = "".join(self.end_tokens()[:1])
         return answer.rstrip() if end and answer.rstrip().endswith(end) else answer + end
 
-    def render(self, conversation: Conversation) -> Rendered:
+    def render(self, conversation: Conversation) -> RenderedChat:
         accepted, text = self._template.accepted(conversation)
-        return Rendered(accepted, text + self._suffix)
+        return RenderedChat(accepted, text + self._suffix)
 
-    def answers(self, rendered: Rendered) -> Iterator[Span]:
+    def answers(self, rendered: RenderedChat) -> Iterator[AnswerSpan]:
         """Yield the answers that count, in order."""
         end = 0
         for index, turn in enumerate(rendered.conversation.turns):
@@ -153,28 +153,29 @@ class Chat:
                 if turn.counts:
                     yield span
 
-    def left_out(self, rendered: Rendered) -> list[str]:
+    def left_out(self, rendered: RenderedChat) -> list[str]:
         """Name each kind of text that the row has and its rendering lacks."""
         marked, pieces = _marked(rendered.conversation)
         try:
             shown = self._template.apply(marked)
         except TemplateRefusedError:
             shown = "".join(pieces)
-        text = _squeezed(rendered.text)
+        text = _without_spaces(rendered.text)
         return [
             kind
             for mark, (kind, piece) in pieces.items()
-            if mark not in shown or not any(_squeezed(form) in text for form in _spellings(piece))
+            if mark not in shown
+            or not any(_without_spaces(form) in text for form in _spellings(piece))
         ]
 
-    def _span(self, rendered: Rendered, index: int, earliest: int) -> Span | None:
+    def _span(self, rendered: RenderedChat, index: int, earliest: int) -> AnswerSpan | None:
         turns, text = rendered.conversation.turns, rendered.text
         turn, later = turns[index], turns[index + 1 :]
         # A result may not follow an answer that has no call.
         rest = list(dropwhile(lambda each: each.role != USER, later)) if turn.calls else later
-        before, found, after = self._with(rendered, [*turns[:index], _MARKED, *rest]).rpartition(
-            MARKER
-        )
+        before, found, after = self._render_with(
+            rendered, [*turns[:index], _MARKED, *rest]
+        ).rpartition(MARKER)
         if not found:
             return None
         content = max(earliest, shared_start(before, text))
@@ -183,7 +184,9 @@ class Chat:
         start = request + len(self.request) if is_asked else content
         if turn.calls:
             calls = (*turn.calls[:-1], turn.calls[-1]._replace(arguments=A_CALL.arguments))
-            marked = self._with(rendered, [*turns[:index], turn._replace(calls=calls), *later])
+            marked = self._render_with(
+                rendered, [*turns[:index], turn._replace(calls=calls), *later]
+            )
             after = marked.rpartition(MARKER)[2]
         end = len(text) - shared_start(after[::-1], text[start:][::-1])
         if turn.calls and (found_at := text.find(self._call_end, end)) >= 0:
@@ -191,9 +194,9 @@ class Chat:
             end = len(text) if self._suffix and not later else end
         elif closing := self._answer_end.match(text, end):
             end = closing.end()
-        return Span(start, content, end, is_asked)
+        return AnswerSpan(start, content, end, is_asked)
 
-    def _with(self, rendered: Rendered, turns: Sequence[Turn]) -> str:
+    def _render_with(self, rendered: RenderedChat, turns: Sequence[Turn]) -> str:
         return self._template.apply(rendered.conversation._replace(turns=turns)) + self._suffix
 
     @cached_property
@@ -254,5 +257,5 @@ def _spellings(piece: str) -> Iterator[str]:
     yield json.dumps(piece.strip(), ensure_ascii=False)[1:-1]
 
 
-def _squeezed(text: str) -> str:
+def _without_spaces(text: str) -> str:
     return "".join(text.split())

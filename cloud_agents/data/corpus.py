@@ -9,12 +9,12 @@ from pathlib import Path
 from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
-from cloud_agents.data.cache import Entry, Manifest, cached
+from cloud_agents.data.cache import CacheEntry, CacheManifest, cached
 from cloud_agents.data.conversation import Schemas
 from cloud_agents.data.encoder import SPARE_TOKENS
-from cloud_agents.data.example import Corpus, Example, Examples, Mix
+from cloud_agents.data.example import Corpus, Example, Examples, MixedRows
 from cloud_agents.data.sources import Source, open_sources, require_named_columns, write_examples
-from cloud_agents.data.split import Selection, Span, Weighted, hold_out, rows_of
+from cloud_agents.data.split import Selection, SourceSpan, WeightedRows, hold_out, rows_of
 from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.work.rows import in_parts
 
@@ -49,22 +49,22 @@ def prepare(
     require_named_columns([source for source, _ in inputs], reports)
 
     (train, held_out), together = _split(config, groups, entries), config.rows_together
-    held_rows = _listed(Mix(held_out))
-    used = len(Mix(train)) + len(held_rows)
+    held_rows = _listed(MixedRows(held_out))
+    used = len(MixedRows(train)) + len(held_rows)
     if unused := sum(len(entry.examples) for entry in entries) - used:
         notes.append(
             f"{unused // together:,} of the held-out examples not used, "
             f"being beyond max_eval_examples ({config.max_eval_examples})"
         )
-    start = f"{entries[0].manifest.sha256} {len(Mix(train))}"
+    start = f"{entries[0].manifest.sha256} {len(MixedRows(train))}"
     for number, source in enumerate(groups[0]):
         if source.weight != 1 and len(rows := train[source.name]):
-            weighted = Weighted(rows, source.weight, together, seed=[config.seed, number])
+            weighted = WeightedRows(rows, source.weight, together, seed=[config.seed, number])
             train[source.name], start = weighted, f"{start} {number} {weighted.fingerprint}"
     held_out = _without_copies(held_out, held_rows, entries, together, notes)
-    evaluated = Mix({name: rows for name, rows in held_out.items() if len(rows)})
+    evaluated = MixedRows({name: rows for name, rows in held_out.items() if len(rows)})
     return Corpus(
-        Mix(train),
+        MixedRows(train),
         evaluated,
         sha256=_sha256(start, held_rows),
         held_out_sha256=_sha256(config.objective, _listed(evaluated)),
@@ -75,14 +75,16 @@ def prepare(
 
 
 def _split(
-    config: Settings, groups: Sequence[Sequence[Source]], entries: Sequence[Entry]
+    config: Settings, groups: Sequence[Sequence[Source]], entries: Sequence[CacheEntry]
 ) -> tuple[dict[str, Examples], dict[str, Examples]]:
-    def spans(sources: Sequence[Source], entry: Entry) -> Iterator[Span]:
+    def spans(sources: Sequence[Source], entry: CacheEntry) -> Iterator[SourceSpan]:
         reports, start = iter(entry.manifest.inputs), 0
         for source in sources:
             own = list(islice(reports, len(source.inputs)))
             rows = range(start, start := start + sum(report.rows for report in own))
-            yield Span(source.name, rows, all(report.is_stream for report in own), source.kind)
+            yield SourceSpan(
+                source.name, rows, all(report.is_stream for report in own), source.kind
+            )
 
     fractions = (0.0, None) if config.eval_data else (config.eval_fraction,)
     splits = [
@@ -95,7 +97,7 @@ def _split(
 def _without_copies(
     held_out: dict[str, Examples],
     rows: list[Example],
-    entries: Sequence[Entry],
+    entries: Sequence[CacheEntry],
     together: int,
     notes: list[str],
 ) -> dict[str, Examples]:
@@ -126,7 +128,7 @@ def _listed(rows: Examples) -> list[Example]:
     return [rows[index] for index in range(len(rows))]
 
 
-def _lengths(entries: Sequence[Entry], max_length: int) -> str | None:
+def _lengths(entries: Sequence[CacheEntry], max_length: int) -> str | None:
     """Describe the rows' lengths before any was cut."""
     counts = sum((Counter(entry.manifest.lengths) for entry in entries), Counter[int]())
     if not counts:
@@ -145,13 +147,13 @@ def _lengths(entries: Sequence[Entry], max_length: int) -> str | None:
     return f"{text}. max_length: {longest} would keep them all"
 
 
-def _entry(sources: Sequence[Source], on_bytes: Callable[[int], None]) -> Entry:
+def _entry(sources: Sequence[Source], on_bytes: Callable[[int], None]) -> CacheEntry:
     """Return the cache's entry. It is kept only if it was made from the bytes that key it."""
     inputs = [each for source in sources for each in source.inputs]
     stamps = [each.stamp() for each in inputs]
     fingerprints = [each.fingerprint() for each in inputs]
 
-    def write_unless_changed(folder: Path) -> Manifest:
+    def write_unless_changed(folder: Path) -> CacheManifest:
         try:
             return write_examples(sources, folder, on_bytes)
         finally:  # A change also explains any error in the reading.

@@ -14,7 +14,7 @@ from transformers import PreTrainedTokenizerBase
 
 from cloud_agents.config import Settings
 from cloud_agents.data.calls import CallReader
-from cloud_agents.data.chat import CALLS, RESULTS, TOOLS, Chat, Rendered
+from cloud_agents.data.chat import CALLS, RESULTS, TOOLS, Chat, RenderedChat
 from cloud_agents.data.conversation import (
     ASSISTANT,
     TOOL,
@@ -326,7 +326,7 @@ class Encoder:
         )
 
 
-def _report(chat: Chat, rendered: Rendered, notes: RowNotes) -> None:
+def _report(chat: Chat, rendered: RenderedChat, notes: RowNotes) -> None:
     """Tell of all that the model will not see as the row has it."""
     left_out = chat.left_out(rendered)
     if {CALLS, RESULTS} & set(left_out):

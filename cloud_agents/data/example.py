@@ -49,7 +49,7 @@ class Question(NamedTuple):
         return self.filling or self.prompt
 
 
-class Mix:
+class MixedRows:
     """These are the rows of several sources, one source after another."""
 
     def __init__(self, sources: Mapping[str, Examples]) -> None:
@@ -92,8 +92,8 @@ class Corpus:
     `newly_read` names what the rows have that an earlier release read in another way.
     """
 
-    train: Mix
-    held_out: Mix
+    train: MixedRows
+    held_out: MixedRows
     sha256: str
     notes: tuple[str, ...] = ()
     lengths: str | None = None

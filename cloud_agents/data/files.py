@@ -12,7 +12,7 @@ from typing import IO, Literal, cast
 from cloud_agents.data.readers.delimited import read_delimited
 from cloud_agents.data.readers.json_rows import read_json
 from cloud_agents.data.readers.parquet import read_parquet
-from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.record import RawRow, ReadContext
 from cloud_agents.data.readers.workbook import read_workbook
 from cloud_agents.errors import DataError
 from cloud_agents.system.text import NotTextError, open_text
@@ -79,7 +79,7 @@ class DataFile:
         with self._errors():
             return f"{self.format}:{sha256_of(self._path)}"
 
-    def holds_rows(self, reading: Reading) -> bool:
+    def holds_rows(self, reading: ReadContext) -> bool:
         if self.format != "text":
             return self.format in _ROW_READERS
         # Excel's "Text" and "Unicode Text" are tables with tabs, under the extension .txt.
@@ -87,7 +87,7 @@ class DataFile:
             names = open_text(stream, reading.encoding).readline(1000).split("\t")
         return len(names) > 1 and reading.is_header(names)
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadContext) -> Iterator[RawRow]:
         with self.open() as stream:
             yield from _ROW_READERS.get(self.format, read_delimited)(stream, reading)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from cloud_agents.data.files import sha256_of, stamp_of
-from cloud_agents.data.readers.record import Reading, Record, arrow_record
+from cloud_agents.data.readers.record import RawRow, ReadContext, arrow_record
 from cloud_agents.errors import ConfigError
 
 _NAME = re.compile(r"(?s)(.+?)(?::([\w.-]+))?(?:@([\w.\[\]:%+-]+))?")
@@ -55,7 +55,7 @@ class HubDataset:
         # A slice such as train[:100] has the files of the whole split.
         return f"dataset:{self._split}:{','.join(map(sha256_of, self._files))}"
 
-    def records(self, reading: Reading) -> Iterator[Record]:
+    def records(self, reading: ReadContext) -> Iterator[RawRow]:
         for number, cells in enumerate(self._rows.with_format("arrow"), start=1):
             self.position = self.size * number // len(self._rows)
             yield arrow_record(number, cells.to_pylist()[0])

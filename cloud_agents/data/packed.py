@@ -40,7 +40,7 @@ class PackedWriter(ExitStack):
 
     def write(self, block: Block) -> None:
         tokens, index, questions = self._files
-        words = _words(block.tokens, block.counted)
+        words = _packed_tokens(block.tokens, block.counted)
         ends = (self.tokens + np.cumsum(block.lengths)).astype("<u8")
         for digest, array in zip(self._hashes, (words, ends), strict=True):
             digest.update(array.data)
@@ -84,7 +84,7 @@ class PackedExamples:
 
     def copies_of(self, examples: list[Example]) -> list[int]:
         """Return how often each of the examples is among these."""
-        wanted = np.array([_hash(_words(*example)) for example in examples], np.uint64)
+        wanted = np.array([_hash(_packed_tokens(*example)) for example in examples], np.uint64)
         known = self._index["hash"]
         found = Counter(known[np.isin(known, wanted)].tolist())
         return [found[each] for each in wanted.tolist()]
@@ -94,7 +94,7 @@ class PackedExamples:
         return slice(int(ends[index - 1]) if index else 0, int(ends[index]))
 
 
-def _words(tokens: NDArray[np.int32], counted: NDArray[np.bool_]) -> NDArray[np.uint32]:
+def _packed_tokens(tokens: NDArray[np.int32], counted: NDArray[np.bool_]) -> NDArray[np.uint32]:
     return (tokens.astype(np.uint32) | counted * _COUNTED).astype("<u4")
 
 

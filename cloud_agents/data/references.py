@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 
 from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import Reading
+from cloud_agents.data.readers.record import ReadContext
 from cloud_agents.data.rows import Row
 from cloud_agents.scores.answer_value import decimal_mark, is_ambiguous
-from cloud_agents.scores.readings import READINGS
+from cloud_agents.scores.parsers import READINGS
 
 
 class ReferenceCheck:
     """Reports those that a score cannot read, and refuses a number that may be misread."""
 
-    def __init__(self, scores: Sequence[str], reading: Reading) -> None:
+    def __init__(self, scores: Sequence[str], reading: ReadContext) -> None:
         self._scores, self._reading = scores, reading
         self._marks: dict[str | None, tuple[Place, str]] = {}
         self._ambiguous: tuple[Place, str] | None = None

@@ -22,7 +22,7 @@ from cloud_agents.data.example import Example
 from cloud_agents.data.implicit_prompt import shared_prompt
 from cloud_agents.data.messages import content_of, conversation_in, tools_in, turns_in
 from cloud_agents.data.notes import RowNotes
-from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
+from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, RawRow, ReadContext
 from cloud_agents.data.shapes import Shape, Shapes
 from cloud_agents.errors import ColumnsError
 from cloud_agents.system.text import normalise
@@ -37,7 +37,7 @@ class UnusableError(Exception):
     """The row is well formed, but of no use. The arguments are what it has, and any remedy."""
 
 
-def read_rows(records: Iterator[Record], shapes: Shapes, reading: Reading) -> Iterator["Row"]:
+def read_rows(records: Iterator[RawRow], shapes: Shapes, reading: ReadContext) -> Iterator["Row"]:
     head = list(islice(records, _SAMPLE_ROWS))
     usual = tuple(dict.fromkeys(name for record in head for name in record.cells))
     # These are the dotted columns that no row has filled, each with the cell that it leads into.
@@ -88,7 +88,7 @@ class Row:
     """
 
     def __init__(
-        self, record: Record, shape: Shape, shapes: Shapes, is_named: bool, reading: Reading
+        self, record: RawRow, shape: Shape, shapes: Shapes, is_named: bool, reading: ReadContext
     ) -> None:
         self.place, self.cells = record
         self.shape, self.is_named, self._reading = shape, is_named, reading

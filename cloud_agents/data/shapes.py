@@ -28,7 +28,9 @@ _CHATS = ("messages", "conversations", "conversation")
 _PAIR = {"chosen": "chosen", "rejected": "rejected"}
 
 
-def _tiers(example: ExampleKind, has_labels: bool, has_template: bool) -> list[list[Shape]]:
+def _shapes_by_priority(
+    example: ExampleKind, has_labels: bool, has_template: bool
+) -> list[list[Shape]]:
     """Return the shapes in ranks. One is taken only if none of an earlier rank fits.
 
     Labels and a template both say that a row is a prompt with an answer, even if it is `text`.
@@ -106,7 +108,7 @@ class Shapes:
         self._answers = _OUTPUTS if config.labels else _ANSWERS
         self._optional = {p: name for p, name in given.items() if p in _OPTIONAL or p[0] == "{"}
         self._named = named = {p: name for p, name in given.items() if p not in self._optional}
-        tiers = _tiers(example, bool(config.labels), bool(self.template))
+        tiers = _shapes_by_priority(example, bool(config.labels), bool(self.template))
         if self.template:
             tiers = [[shape for shape in tier if "prompt" in shape] for tier in tiers]
         names_one_side = named.keys() == {"completion"} and fold(named["completion"]) in _PAIR
@@ -167,7 +169,7 @@ class Shapes:
             )
         if "text" in matches[0] and not self._named:
             _refuse_an_unused_answer(names, source)
-        wanted = dict(self._beside(matches[0], names)) | matches[0] | self._optional
+        wanted = dict(self._further_columns(matches[0], names)) | matches[0] | self._optional
         answers = {fold(wanted[part]) for part in wanted.keys() & {"completion", *_PAIR}}
         for name in (name for name in self.slots if fold(name) in answers):
             raise DataError(
@@ -181,7 +183,7 @@ class Shapes:
             )
         return _as_spelt(wanted, names, source)
 
-    def _beside(self, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str, str]]:
+    def _further_columns(self, shape: Shape, names: Sequence[str]) -> Iterator[tuple[str, str]]:
         """Yield the further columns that bear on a shape's meaning."""
         known: dict[str, tuple[str, ...]] = dict(_BESIDE_TOKENS) if "tokens" in shape else {}
         if not shape.keys() & {"text", "tokens"}:

@@ -9,17 +9,17 @@ from transformers import PreTrainedTokenizerBase
 from cloud_agents.config import Settings
 from cloud_agents.config.data_sources import DATA_KEYS, READ_BY, DataSource, sources_in
 from cloud_agents.config.prompt_template import PromptTemplate
-from cloud_agents.data.cache import InputReport, Manifest
+from cloud_agents.data.cache import CacheManifest, InputReport
 from cloud_agents.data.conversation import Schemas
 from cloud_agents.data.encoder import Encoder
 from cloud_agents.data.files import DOCUMENTS, DataFile
 from cloud_agents.data.inputs import Input, find_inputs
 from cloud_agents.data.notes import Notes
 from cloud_agents.data.packed import PackedWriter
-from cloud_agents.data.readers.record import Reading
+from cloud_agents.data.readers.record import ReadContext
 from cloud_agents.data.rows import read_rows
 from cloud_agents.data.shapes import Shapes
-from cloud_agents.data.tokenising import Tokenising
+from cloud_agents.data.tokenising import SourceEncoder
 from cloud_agents.errors import ColumnsError, DataError
 
 
@@ -41,7 +41,7 @@ class Source:
         except ColumnsError as error:
             raise ColumnsError(f"{name}: {error}" if self.names_columns else str(error)) from None
         encoder = run.with_system(config.system_prompt)
-        self.tokenising = Tokenising(encoder, config, shapes)
+        self.tokenising = SourceEncoder(encoder, config, shapes)
         has_documents = any(isinstance(f, DataFile) and f.format in DOCUMENTS for f in inputs)
         self.kind = config.model_dump(include=set(READ_BY)), has_documents
         self.recipe = [
@@ -79,7 +79,7 @@ def open_sources(
 
 def write_examples(
     sources: Sequence[Source], folder: Path, on_bytes: Callable[[int], None]
-) -> Manifest:
+) -> CacheManifest:
     """Fill an entry of the cache. `on_bytes` is told how many of the files' bytes are read."""
     reports, done = [], 0
     inputs = [(source.tokenising, each) for source in sources for each in source.inputs]
@@ -92,7 +92,7 @@ def write_examples(
         reasons = [f"{each.name}: {n[:300]}" for (_, each), report in notes for n in report.notes]
         remedy = "Raise max_length." if "max_length" in "".join(reasons) else "Check the file."
         raise DataError("\n".join([f"There is nothing to train on. {remedy}", *reasons[:10]]))
-    return Manifest(
+    return CacheManifest(
         examples=writer.examples,
         tokens=writer.tokens,
         sha256=writer.sha256,
@@ -126,7 +126,9 @@ def require_named_columns(sources: Sequence[Source], reports: Sequence[InputRepo
 def can_read(file: Input, config: Settings) -> bool:
     """Say whether these settings find their columns in the file. Only its start is read."""
     try:
-        reading = Reading(file.name, Notes(), (shapes := Shapes(config)).is_header, config.encoding)
+        reading = ReadContext(
+            file.name, Notes(), (shapes := Shapes(config)).is_header, config.encoding
+        )
         if not isinstance(file, DataFile) or file.holds_rows(reading):
             next(read_rows(file.records(reading), shapes, reading), None)
     except DataError:

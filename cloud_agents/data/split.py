@@ -41,7 +41,7 @@ class Selection:
         return self._indices[index + bisect_right(self._kept_before, index)]
 
 
-class Weighted:
+class WeightedRows:
     """These are a source's rows as a pass has them: whole copies, and a seeded part of one."""
 
     def __init__(self, rows: Examples, weight: float, together: int, seed: Sequence[int]) -> None:
@@ -65,7 +65,7 @@ class Weighted:
         return within if copy < self._copies else int(self._part[within])
 
 
-class Span(NamedTuple):
+class SourceSpan(NamedTuple):
     """A span is one source's rows in an entry of the cache.
 
     Neighbours with the same `kind` are read alike, and rows are held out of them as of one file.
@@ -78,7 +78,7 @@ class Span(NamedTuple):
 
 
 def hold_out(
-    rows: Examples, spans: Sequence[Span], fraction: float | None, config: Settings
+    rows: Examples, spans: Sequence[SourceSpan], fraction: float | None, config: Settings
 ) -> tuple[dict[str, Examples], dict[str, Examples]]:
     """Return each source's rows to train on, and those held out. Without a `fraction` all are.
 

@@ -19,17 +19,17 @@ from cloud_agents.data.inputs import Input
 from cloud_agents.data.notes import Notes, RowNotes
 from cloud_agents.data.packed import Block, PackedWriter
 from cloud_agents.data.readers.documents import read_document
-from cloud_agents.data.readers.record import Reading
+from cloud_agents.data.readers.record import ReadContext
 from cloud_agents.data.readers.streams import read_text, read_tokens
 from cloud_agents.data.references import ReferenceCheck
 from cloud_agents.data.rows import Content, Row, UnusableError, read_rows
 from cloud_agents.data.shapes import Shapes
 from cloud_agents.data.template import TemplateRefusedError, as_messages
 from cloud_agents.errors import DataError
-from cloud_agents.scores.readings import READINGS
+from cloud_agents.scores.parsers import READINGS
 
 
-class Tokenising:
+class SourceEncoder:
     """This is how one source's files become examples.
 
     In a run that generates, each row also keeps what a model is asked for it.
@@ -45,7 +45,7 @@ class Tokenising:
 
     def write(self, file: Input, writer: PackedWriter, on_block: Callable[[], None]) -> InputReport:
         notes, self._has_named_columns = Notes(), None
-        reading = Reading(file.name, notes, self._shapes.is_header, self._config.encoding)
+        reading = ReadContext(file.name, notes, self._shapes.is_header, self._config.encoding)
         is_stream, blocks = self._blocks(file, reading)
         highest, first = -1, writer.examples
         for block in blocks:
@@ -61,7 +61,7 @@ class Tokenising:
             has_named_columns=self._has_named_columns,
         )
 
-    def _blocks(self, file: Input, reading: Reading) -> tuple[bool, Iterator[Block]]:
+    def _blocks(self, file: Input, reading: ReadContext) -> tuple[bool, Iterator[Block]]:
         if not isinstance(file, DataFile) or file.holds_rows(reading):
             return False, self._rows(file, reading)
         if self._example != "sequence":
@@ -70,7 +70,7 @@ class Tokenising:
             )
         return True, _windows(self._stream(file, reading), self._config.max_length, reading.notes)
 
-    def _stream(self, file: DataFile, reading: Reading) -> Iterator[NDArray[np.int32]]:
+    def _stream(self, file: DataFile, reading: ReadContext) -> Iterator[NDArray[np.int32]]:
         with file.open() as stream:
             if file.format == "tokens":
                 yield from read_tokens(stream, file.name)
@@ -79,7 +79,7 @@ class Tokenising:
             else:
                 yield from self._encoder.stream(read_text(stream, reading.encoding))
 
-    def _rows(self, file: Input, reading: Reading) -> Iterator[Block]:
+    def _rows(self, file: Input, reading: ReadContext) -> Iterator[Block]:
         references = ReferenceCheck(self.judges, reading)
         for row in read_rows(file.records(reading), self._shapes, reading):
             self._has_named_columns = row.is_named

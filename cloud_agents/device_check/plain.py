@@ -16,7 +16,7 @@ from cloud_agents.training.loading import LoadedRun
 from cloud_agents.work.rows import in_parts
 
 
-class Plain(NamedTuple):
+class PlainRun(NamedTuple):
     first: dict[str, Tensor]
     last: dict[str, Tensor]
     tokens_per_second: float
@@ -24,7 +24,7 @@ class Plain(NamedTuple):
 
 def plain_loop(
     config: Settings, run: LoadedRun, device: torch.device, steps: int, size: int
-) -> Plain:
+) -> PlainRun:
     """Train on `size` rows at once. The speed is that of the steps after the first."""
     source, dtype = run.fingerprint.source, DTYPES[config.precision]
     first, stored = source.initial_weights().named, dtype if config.lora else torch.float32
@@ -48,7 +48,7 @@ def plain_loop(
         loss.item()
         marks.append((time.monotonic(), tokens))
     speed = sum(tokens for _, tokens in marks[1:]) / (marks[-1][0] - marks[0][0])
-    return Plain(first, {name: each.detach().cpu() for name, each in trained.items()}, speed)
+    return PlainRun(first, {name: each.detach().cpu() for name, each in trained.items()}, speed)
 
 
 def _model(config: Settings, left_out: list[str], dtype: torch.dtype, device: torch.device) -> Any:

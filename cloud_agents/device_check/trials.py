@@ -26,7 +26,7 @@ from cloud_agents.coordinator import Coordinator
 from cloud_agents.device_check.families import save_random
 from cloud_agents.engine import devices
 from cloud_agents.engine.replica import Replica
-from cloud_agents.pool.finding import own_pool
+from cloud_agents.pool.discovery import own_pool
 from cloud_agents.pool.pool import Pool
 
 SECONDS = 200  # No run here takes nearly as long, unless it hangs.

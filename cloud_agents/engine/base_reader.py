@@ -17,12 +17,12 @@ from torch import Tensor
 
 from cloud_agents.engine import nf4
 from cloud_agents.engine.adapters import plain_name
-from cloud_agents.engine.lazy import Conversions, Lazy, tensors_in
+from cloud_agents.engine.lazy import Conversions, LazyTensor, tensors_in
 from cloud_agents.jobs import Recipe
 
 
 @dataclass
-class Group:
+class TensorGroup:
     """These keys of the files make some of the model's tensors together.
 
     `keys` has the pattern by which the converter takes each. Without one, a key is only renamed.
@@ -45,7 +45,7 @@ class BaseReader:
         self._codes = nf4.saved_codes(stored := tensors_in(folder))
         self.files = _without_mxfp4(_without_nf4(stored, self._codes))
         self._groups, conversions = self._grouped(), Conversions()
-        self.tensors: dict[str, Lazy] = {}
+        self.tensors: dict[str, LazyTensor] = {}
         self.in_nf4: set[str] = set()
         for first, group in self._groups.items():
             found = {key: self.files[key] for key in group.keys}
@@ -90,7 +90,7 @@ class BaseReader:
         copies = [self.tensors[name] for name in tied if name in self.tensors]
         return any(not torch.equal(copies[0].read(), other.read()) for other in copies[1:])
 
-    def find(self, name: str) -> Lazy:
+    def find(self, name: str) -> LazyTensor:
         return self.tensors[self.stored_as(name)[0]]
 
     def names_in_nf4(self, recipe: Recipe) -> list[str]:
@@ -107,7 +107,7 @@ class BaseReader:
         values = self.find(name).read()
         return nf4.quantise(values.T if nf4.is_transposed(self.model, name) else values)
 
-    def as_trained_on(self, name: str) -> Lazy:
+    def as_trained_on(self, name: str) -> LazyTensor:
         """Return the fp32 values that a weight has once it is in NF4."""
         shape = self.find(name).shape
 
@@ -116,7 +116,7 @@ class BaseReader:
                 return nf4.dequantise(self.code(name), shape[::-1]).T
             return nf4.dequantise(self.code(name), shape)
 
-        return Lazy(shape, torch.float32, read)
+        return LazyTensor(shape, torch.float32, read)
 
     def fill(self, name: str, part: Tensor, first_row: int = 0) -> None:
         """Read some rows of a tensor. One that the model can do without stays as it is."""
@@ -124,7 +124,7 @@ class BaseReader:
             values = self.find(name).read()
             part.detach().copy_(values[first_row : first_row + len(part)] if part.ndim else values)
 
-    def files_with(self, changed: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    def files_with(self, changed: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Return all that the files hold, with these tensors in place of the model's own."""
         new = {stored: each for name, each in changed.items() for stored in self.stored_as(name)}
         tensors, conversions = dict(self.files), Conversions()
@@ -141,7 +141,7 @@ class BaseReader:
                 tensors |= dict.fromkeys(group.keys, *values.values())
         return tensors | {name: each for name, each in changed.items() if not self.stored_as(name)}
 
-    def _grouped(self) -> dict[str, Group]:
+    def _grouped(self) -> dict[str, TensorGroup]:
         """Sort the keys as `from_pretrained` does. Those that the model lacks are in no group."""
         from transformers import core_model_loading as loading
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -151,19 +151,21 @@ class BaseReader:
         converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
         by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
         place = self.model.base_model_prefix, self._own
-        groups: dict[str, Group] = {}
+        groups: dict[str, TensorGroup] = {}
         for key in sorted(self.files, key=loading.dot_natural_key):
             name, pattern = loading.rename_source_key(key, renamings, converters, *place)
             if name not in self._own and key in self._own:
                 name, pattern = key, None
             if name in self._own:
-                group = groups.setdefault(name, Group(pattern and by_pattern[pattern]))
+                group = groups.setdefault(name, TensorGroup(pattern and by_pattern[pattern]))
                 group.keys[key] = pattern
         # By this, transformers reverts only what these files needed.
         self.model._weight_conversions = [each for each in transforms if each.was_used()]
         return groups
 
-    def _convert(self, first: str, group: Group, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    def _convert(
+        self, first: str, group: TensorGroup, tensors: dict[str, Tensor]
+    ) -> dict[str, Tensor]:
         converter = copy.deepcopy(group.converter)
         for key, tensor in tensors.items():
             converter.add_tensor(first, key, group.keys[key], tensor)
@@ -171,16 +173,18 @@ class BaseReader:
         return {name: each[0] if isinstance(each, list) else each for name, each in made.items()}
 
 
-def _without_nf4(stored: dict[str, Lazy], codes: Mapping[str, nf4.SavedCode]) -> dict[str, Lazy]:
+def _without_nf4(
+    stored: dict[str, LazyTensor], codes: Mapping[str, nf4.SavedCode]
+) -> dict[str, LazyTensor]:
     parts = {key for code in codes.values() for key in code.keys}
     plain = {key: each for key, each in stored.items() if key not in parts}
     return plain | {key: code.values for key, code in codes.items()}
 
 
-def _without_mxfp4(stored: dict[str, Lazy]) -> dict[str, Lazy]:
+def _without_mxfp4(stored: dict[str, LazyTensor]) -> dict[str, LazyTensor]:
     """gpt-oss has the experts of a layer as blocks of 4-bit values, and a scale for each block."""
 
-    def read(blocks: Lazy, scales: Lazy) -> Tensor:
+    def read(blocks: LazyTensor, scales: LazyTensor) -> Tensor:
         from transformers.integrations.mxfp4 import convert_moe_packed_tensors as convert
 
         experts = zip(blocks.read().split(1), scales.read().split(1), strict=True)
@@ -191,7 +195,7 @@ def _without_mxfp4(stored: dict[str, Lazy]) -> dict[str, Lazy]:
         blocks, scales = plain.pop(f"{key}_blocks"), plain.pop(f"{key}_scales")
         experts, outputs, count, size = blocks.shape
         shape = experts, 2 * count * size, outputs
-        plain[key] = Lazy(shape, torch.bfloat16, partial(read, blocks, scales))
+        plain[key] = LazyTensor(shape, torch.bfloat16, partial(read, blocks, scales))
     return plain
 
 

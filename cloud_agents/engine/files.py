@@ -88,7 +88,7 @@ def hub_folder(hub_id: str, commit: str | None) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
-def lacking(folder: Path | None, whole: int) -> int:
+def missing_bytes(folder: Path | None, whole: int) -> int:
     """Return how much a folder lacks of a model whose files take about `whole` bytes."""
     if folder is None or not folder.is_dir():
         return whole

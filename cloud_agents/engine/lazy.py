@@ -14,7 +14,7 @@ from cloud_agents.engine import files
 Convert = Callable[[dict[str, Tensor]], dict[str, Tensor]]
 
 
-class Lazy(NamedTuple):
+class LazyTensor(NamedTuple):
     """A lazy tensor is known by its shape and type."""
 
     shape: tuple[int, ...]
@@ -22,12 +22,12 @@ class Lazy(NamedTuple):
     read: Callable[[], Tensor]
 
     @classmethod
-    def from_tensor(cls, tensor: Tensor) -> "Lazy":
+    def from_tensor(cls, tensor: Tensor) -> "LazyTensor":
         return cls(tuple(tensor.shape), tensor.dtype, tensor.detach)
 
-    def then(self, change: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> "Lazy":
+    def then(self, change: Callable[[Tensor], Tensor], shape: Sequence[int] = ()) -> "LazyTensor":
         """Return a tensor that is changed as it is read. `shape` is needed if that changes too."""
-        return Lazy(tuple(shape or self.shape), self.dtype, lambda: change(self.read()))
+        return LazyTensor(tuple(shape or self.shape), self.dtype, lambda: change(self.read()))
 
 
 class Conversions:
@@ -36,7 +36,7 @@ class Conversions:
     def __init__(self) -> None:
         self._newest: dict[Convert, dict[str, Tensor]] = {}
 
-    def apply(self, convert: Convert, inputs: Mapping[str, Lazy]) -> dict[str, Lazy]:
+    def apply(self, convert: Convert, inputs: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         def read(name: str) -> Tensor:
             if convert not in self._newest:
                 self._newest.clear()
@@ -45,10 +45,12 @@ class Conversions:
 
         with torch.device("meta"):
             outline = convert({k: torch.empty(t.shape, dtype=t.dtype) for k, t in inputs.items()})
-        return {n: Lazy(tuple(t.shape), t.dtype, partial(read, n)) for n, t in outline.items()}
+        return {
+            n: LazyTensor(tuple(t.shape), t.dtype, partial(read, n)) for n, t in outline.items()
+        }
 
 
-def tensors_in(folder: Path) -> dict[str, Lazy]:
+def tensors_in(folder: Path) -> dict[str, LazyTensor]:
     """Return the tensors in a model's files. Mapping one would take up to 2 MB of memory."""
     from transformers.modeling_utils import str_to_torch_dtype
 
@@ -58,7 +60,9 @@ def tensors_in(folder: Path) -> dict[str, Lazy]:
             for name in file.keys():  # noqa: SIM118
                 stored = file.get_slice(name)
                 dtype = str_to_torch_dtype[stored.get_dtype()]
-                found[name] = Lazy(tuple(stored.get_shape()), dtype, partial(_read, path, name))
+                found[name] = LazyTensor(
+                    tuple(stored.get_shape()), dtype, partial(_read, path, name)
+                )
     return found
 
 

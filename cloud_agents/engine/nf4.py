@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from cloud_agents.engine.architecture import is_within
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 from cloud_agents.errors import ConfigError
 
 # A code has the packed `values` and each block's scale, under the names of bitsandbytes' files.
@@ -158,7 +158,7 @@ def _state(code: Code, shape: Sequence[int], dtype: torch.dtype) -> Any:
 class SavedCode:
     """This is a weight that a model's files hold in NF4, under several `keys`."""
 
-    def __init__(self, stored: Mapping[str, Lazy], key: str) -> None:
+    def __init__(self, stored: Mapping[str, LazyTensor], key: str) -> None:
         keys = {"values": key} | {part: f"{key}.{part}" for part in PARTS}
         self._parts = {part: stored[each] for part, each in keys.items() if each in stored}
         self._facts = json.loads(bytes(stored[key + STATE].read().numpy()))
@@ -172,12 +172,12 @@ class SavedCode:
         return code
 
     @property
-    def values(self) -> Lazy:
+    def values(self) -> LazyTensor:
         shape = tuple(self._facts["shape"])
-        return Lazy(shape, torch.float32, lambda: dequantise(self.read(), shape))
+        return LazyTensor(shape, torch.float32, lambda: dequantise(self.read(), shape))
 
 
-def saved_codes(stored: Mapping[str, Lazy]) -> dict[str, SavedCode]:
+def saved_codes(stored: Mapping[str, LazyTensor]) -> dict[str, SavedCode]:
     keys = [key.removesuffix(STATE) for key in stored if key.endswith(STATE)]
     return {key: SavedCode(stored, key) for key in keys}
 

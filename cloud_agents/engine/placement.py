@@ -45,7 +45,7 @@ class Budget:
         return min(self.given, free / self.sharers)
 
 
-class Estimate(NamedTuple):
+class MemoryEstimate(NamedTuple):
     """This is a run's peak with the fastest placement that fits, or else with the smallest.
 
     Of the peak, the `passes` would shrink with the micro-batch. There is a `caveat`, as a further
@@ -59,7 +59,7 @@ class Estimate(NamedTuple):
     caveat: str = ""
 
 
-class Planner:
+class MemoryPlanner:
     """A planner needs no weights, and `folder` only for a model that brings code of its own.
 
     Another model holds so many bytes `beside` this one.
@@ -82,21 +82,21 @@ class Planner:
         return layers_of(model, weights_of(model, recipe.quantised, dtype), recipe)
 
     @cached_property
-    def estimate(self) -> Estimate:
+    def estimate(self) -> MemoryEstimate:
         run, room = self.run, (self.budget.size - LEFT_BEHIND) / MARGIN
         held = memory.between_passes(run, self._device) + self._beside
         tokens = _tokens_in_training(run)
         if held <= room and not run.recipe.gradient_checkpointing:
             passes, caveat = self._for_passes(run.recipe, room - held)
             if held + passes <= room:
-                return Estimate(held + passes, passes, Placement(tokens=tokens), True, caveat)
+                return MemoryEstimate(held + passes, passes, Placement(tokens=tokens), True, caveat)
         passes, caveat = self._for_passes(run.recipe.replace(gradient_checkpointing=True))
         rest, counts = held - sum(each.size for each in self.layers), range(len(self.layers) + 1)
         needs = [rest + max(passes + room_for(self.layers, n), self._for_loading) for n in counts]
         fitting = [kept for kept, needed in enumerate(needs) if needed <= room]
         kept = max(fitting, default=needs.index(min(needs)))
         placement = Placement(True, kept if kept < len(self.layers) else None, tokens)
-        return Estimate(needs[kept], passes, placement, bool(fitting), caveat)
+        return MemoryEstimate(needs[kept], passes, placement, bool(fitting), caveat)
 
     def placement(self, *, strict: bool = True) -> Placement:
         """Return where the layers go, or refuse the run.
@@ -150,14 +150,14 @@ class Planner:
         return traced + beside, ""
 
 
-def planners(run: Run, folder_of: FolderOf, loss: Loss, budget: Budget) -> list[Planner]:
+def planners(run: Run, folder_of: FolderOf, loss: Loss, budget: Budget) -> list[MemoryPlanner]:
     """Return one for the run's model, and one for any teacher, which gets what the first leaves."""
     if not (teacher := run.teacher):
-        return [Planner(run, folder_of(run), loss, budget)]
-    of_teacher = partial(Planner, teacher, folder_of(teacher), loss)
+        return [MemoryPlanner(run, folder_of(run), loss, budget)]
+    of_teacher = partial(MemoryPlanner, teacher, folder_of(teacher), loss)
     least = of_teacher(replace(budget, given_gb=1e-9)).estimate.needed
     bare = memory.bare(budget.device)
-    student = Planner(run, folder_of(run), loss, budget, least - bare)
+    student = MemoryPlanner(run, folder_of(run), loss, budget, least - bare)
     return [student, of_teacher(budget, student.estimate.needed - least)]
 
 

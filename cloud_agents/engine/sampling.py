@@ -45,7 +45,7 @@ def generate_answers(
     for most, alike in groupby(prompts, room):
         inputs = _inputs(model, list(alike), sampling.count, most, device)
         start = inputs["input_ids"].shape[1]
-        choosing = [_Choosing(sampling.choices, start)] if sampling.choices else []
+        choosing = [_ChoiceFilter(sampling.choices, start)] if sampling.choices else []
         with _generating(model, sampling, most) as unwrapped:
             output = unwrapped.generate(
                 **inputs, stopping_criteria=[report], logits_processor=choosing
@@ -56,7 +56,7 @@ def generate_answers(
             yield row.with_arrays(confidence=choosing[0].confidences[number]) if choosing else row
 
 
-class _Choosing:
+class _ChoiceFilter:
     """Leaves an answer only the tokens with which one of the choices goes on.
 
     Its confidence is the product of each token's probability among those that were left.

@@ -93,7 +93,7 @@ class ModelSource(BaseModel):
     def download_bytes(self) -> int:
         """Return what the Hub has yet to give."""
         is_of_the_hub = self.base and self.base.hub_id
-        return files.lacking(self.folder, self.stored_bytes) if is_of_the_hub else 0
+        return files.missing_bytes(self.folder, self.stored_bytes) if is_of_the_hub else 0
 
     def with_weights(self, config: Settings, earlier: Recipe | None = None) -> Self:
         """Download the pretrained weights, and return a source that has their hash.

@@ -28,26 +28,26 @@ class OverLimitError(Exception):
     """A trace has counted more bytes than its limit, so the rest is of no interest."""
 
 
-class Hollow(Tensor):
-    """A hollow tensor claims to be on the CPU, so that autocast and attention choose as there."""
+class TracedTensor(Tensor):
+    """A traced tensor has no values, and claims to be on the CPU, so that autocast and attention choose as there."""
 
     meta: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, meta: Tensor) -> "Hollow":
-        hollow = Tensor._make_wrapper_subclass(
+    def __new__(cls, meta: Tensor) -> "TracedTensor":
+        traced = Tensor._make_wrapper_subclass(
             cls, meta.shape, meta.stride(), meta.storage_offset(), dtype=meta.dtype, device=CPU
         )
-        hollow.meta = meta
-        return hollow
+        traced.meta = meta
+        return traced
 
     @classmethod
     def __torch_dispatch__(cls, *_: Any, **__: Any) -> Any:
         return NotImplemented  # Only a trace can compute with it.
 
 
-class Form(NamedTuple):
-    """A form is all that an operation's outputs depend on, of a tensor without values."""
+class TensorSignature(NamedTuple):
+    """A signature is all that an operation's outputs depend on, of a tensor without values."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -63,10 +63,10 @@ class Form(NamedTuple):
 
 
 class Trace(TorchDispatchMode):
-    """In this block, whatever is large or derives from a hollow tensor is hollow too.
+    """In this block, whatever is large or derives from a traced tensor is traced too.
 
     The rest is real, so that code can look at its masks and positions. A number, an index or a
-    condition that derives from a hollow tensor is 0: all tokens go to the first expert.
+    condition that derives from a traced tensor is 0: all tokens go to the first expert.
     `peak` is the most of the `live` bytes, each time multiplied by the `factor` of that moment.
     """
 
@@ -75,12 +75,14 @@ class Trace(TorchDispatchMode):
         self.live, self.peak, self.factor, self._limit = 0, 0.0, 1.0, limit
         self._outputs: dict[Hashable, Any] = {}
 
-    def hollow_out(self, model: nn.Module) -> None:
+    def replace_weights(self, model: nn.Module) -> None:
         """Replace the model's parameters. They are not counted, and tied ones stay tied."""
-        hollow = {p: nn.Parameter(Hollow(p.detach()), p.requires_grad) for p in model.parameters()}
+        traced = {
+            p: nn.Parameter(TracedTensor(p.detach()), p.requires_grad) for p in model.parameters()
+        }
         for module in model.modules():
             own = module.named_parameters(recurse=False, remove_duplicate=False)
-            module._parameters.update({name: hollow[each] for name, each in own})
+            module._parameters.update({name: traced[each] for name, each in own})
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -88,31 +90,35 @@ class Trace(TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunction():  # That only saves time.
-            return self._run(op, args, kwargs or {}, is_real=Hollow not in types)
+            return self._run(op, args, kwargs or {}, is_real=TracedTensor not in types)
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any], *, is_real: bool) -> Any:
         if op.is_view or op is aten._unsafe_view.default:
             if is_real:
                 return op(*args, **kwargs)
-            return _each(Hollow, op(args[0].meta, *args[1:], **kwargs))
+            return _each(TracedTensor, op(args[0].meta, *args[1:], **kwargs))
         if op._schema.is_mutable:
             if is_real:
                 return op(*args, **kwargs)
             if torch.Tag.inplace_view in op.tags:
                 op(*_each(_unwrapped, args), **kwargs)
-                return return_and_correct_aliasing(op, args, kwargs, Hollow(args[0].meta))
+                return return_and_correct_aliasing(op, args, kwargs, TracedTensor(args[0].meta))
             return kwargs["out"] if "out" in kwargs else args[0]
         if torch.Tag.data_dependent_output in op.tags:
             return op(*args, **kwargs) if is_real else torch.zeros((), dtype=args[0].dtype).item()
         if is_real and torch.Tag.dynamic_output_shape in op.tags:
             return _each(self._counted, op(*args, **kwargs))
-        forms = self._forms(op, args, kwargs)
-        if is_real and all(form.is_small for form in _flat(forms) if isinstance(form, Form)):
+        signatures = self._forms(op, args, kwargs)
+        if is_real and all(
+            signature.is_small
+            for signature in _flat(signatures)
+            if isinstance(signature, TensorSignature)
+        ):
             return _each(self._counted, op(*args, **kwargs))
-        return _each(self._made_up, forms)
+        return _each(self._made_up, signatures)
 
     def _forms(self, op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Return the outputs' forms. Finding them is slow, and all layers ask for the same."""
+        """Return the outputs' signatures. Finding them is slow, and all layers ask for the same."""
         if op is aten.index.Tensor:  # The values of a mask decide the shape.
             return _form(op(_meta(args[0]), _each(_unwrapped, args[1])))
         key = op, _each(_form, (*args, *kwargs.items()), tuple), *map(type, args)
@@ -123,10 +129,12 @@ class Trace(TorchDispatchMode):
             self._outputs[key] = _each(_form, shaped(*_each(_meta, args), **options))
         return self._outputs[key]
 
-    def _made_up(self, form: Form) -> Tensor:
-        if form.is_small and not (form.dtype.is_floating_point or form.dtype.is_complex):
-            return self._counted(form.empty(CPU).zero_())
-        return Hollow(self._counted(form.empty()))
+    def _made_up(self, signature: TensorSignature) -> Tensor:
+        if signature.is_small and not (
+            signature.dtype.is_floating_point or signature.dtype.is_complex
+        ):
+            return self._counted(signature.empty(CPU).zero_())
+        return TracedTensor(self._counted(signature.empty()))
 
     def _counted(self, tensor: Tensor) -> Tensor:
         storage = tensor.untyped_storage()
@@ -153,7 +161,7 @@ class AsOnGpu(TorchFunctionMode):
         if call is functional.scaled_dot_product_attention:
             return _fused_attention(*args, **kwargs)
         is_widened = getattr(call, "__name__", "") in IN_FP32 and not kwargs.get("dtype")
-        if is_widened and torch.is_autocast_enabled("cpu") and isinstance(args[0], Hollow):
+        if is_widened and torch.is_autocast_enabled("cpu") and isinstance(args[0], TracedTensor):
             args = args[0].float(), *args[1:]
         return call(*args, **kwargs)
 
@@ -175,8 +183,8 @@ def _fused_attention(
 
 
 def _each(change: Callable[[Any], Any], value: Any, kind: type | None = None) -> Any:
-    """Change the tensors or forms in an operation's arguments or outputs."""
-    if isinstance(value, (Tensor, Form)):
+    """Change the tensors or signatures in an operation's arguments or outputs."""
+    if isinstance(value, (Tensor, TensorSignature)):
         return change(value)
     if isinstance(value, (list, tuple)):
         return (kind or type(value))([_each(change, each, kind) for each in value])
@@ -187,12 +195,12 @@ def _flat(outputs: Any) -> Any:
     return outputs if type(outputs) in (list, tuple) else [outputs]
 
 
-def _form(tensor: Tensor) -> Form:
-    return Form(tensor.shape, tensor.stride(), tensor.dtype)
+def _form(tensor: Tensor) -> TensorSignature:
+    return TensorSignature(tensor.shape, tensor.stride(), tensor.dtype)
 
 
 def _unwrapped(tensor: Tensor) -> Tensor:
-    return tensor.meta if isinstance(tensor, Hollow) else tensor
+    return tensor.meta if isinstance(tensor, TracedTensor) else tensor
 
 
 def _meta(tensor: Tensor) -> Tensor:

@@ -16,7 +16,7 @@ from cloud_agents.work.request import Output, Request
 from cloud_agents.work.tree import halves
 
 
-class Rounded(NamedTuple):
+class RoundedGradient(NamedTuple):
     """This gradient has not travelled, and is read as if it had: through its codec, once."""
 
     vector: Vector
@@ -53,7 +53,7 @@ class TreeSum:
             if output.gradient:
                 TensorOps.accumulate(total, output.gradient, buckets_of(self.buffer(level)))
         left, right = outputs
-        gradient = Rounded(self.buffer(level), self.codec) if total else None
+        gradient = RoundedGradient(self.buffer(level), self.codec) if total else None
         return Output(left.outcome + right.outcome, [*left.rows, *right.rows], gradient)
 
     def compute(self, engine: Engine, request: Request, node: range, progress: Progress) -> Output:
@@ -64,7 +64,7 @@ class TreeSum:
                 return None
             output = engine.perform(request.merged(part), progress)
             if KINDS[request.job_type].has_gradient:
-                return output._replace(gradient=Rounded(engine.gradients, self.codec))
+                return output._replace(gradient=RoundedGradient(engine.gradients, self.codec))
             return output
 
         return self.add_up(node, computed)

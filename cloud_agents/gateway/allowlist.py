@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from aiohttp import web
 
-from cloud_agents.pool.answers import BYTES, JSON
+from cloud_agents.pool.responses import BYTES, JSON
 
 ID = r"[a-z0-9][a-z0-9_.-]*"
 FORM, LOGIN_BYTES = "application/x-www-form-urlencoded", 4096

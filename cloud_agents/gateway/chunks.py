@@ -40,7 +40,7 @@ class ChunkRoutes:
     def routes(self) -> list[web.RouteDef]:
         root = f"/{GATEWAY_PATH}"
         return [
-            web.get(root, self._greet),
+            web.get(root, self._identify),
             web.get(root + "/_areas", self._list_areas),
             web.put(root + "/{area}", self._create_area),
             web.delete(root + "/{area}", self._drop_area),
@@ -48,7 +48,7 @@ class ChunkRoutes:
             web.get(root + "/{area}/{name}/{index}", self._get, allow_head=False),
         ]
 
-    async def _greet(self, _: web.Request) -> web.Response:
+    async def _identify(self, _: web.Request) -> web.Response:
         return web.json_response({"gateway": "cloud-agents", "store": store_id(self._store.folder)})
 
     async def _list_areas(self, request: web.Request) -> web.Response:

@@ -57,7 +57,7 @@ class Connections:
             task.add_done_callback(self._handshakes.discard)
             await asyncio.sleep(0)
 
-    def welcome(self, request: web.Request) -> None:
+    def mark_logged_in(self, request: web.Request) -> None:
         """Let the request's connection stay, since it has shown a login."""
         if request.transport and (peer := request.transport.get_extra_info("peername")):
             self._open.pop(peer[:2], None)

@@ -74,7 +74,7 @@ class CouchDB:
                 user = (await reply.json(content_type=None)).get("userCtx", {})
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise _unavailable(error) from None
-        if not self._stands(user.get("name")):
+        if not self._is_current_login(user.get("name")):
             raise LoginError("this needs a login of the pool")
         if len(logins) >= MAX_REMEMBERED:
             logins.clear()
@@ -90,7 +90,7 @@ class CouchDB:
                 f"{self._url}/_session", data=body, headers=kind | _peer(request)
             ) as reply:
                 if reply.ok:
-                    return self._stands((await reply.json(content_type=None)).get("name"))
+                    return self._is_current_login((await reply.json(content_type=None)).get("name"))
                 return reply.status != 401
         except (aiohttp.ClientError, TimeoutError, ValueError) as error:
             raise _unavailable(error) from None
@@ -118,7 +118,7 @@ class CouchDB:
                     self._note_change(request.path.partition(":")[2], request.method)
             return await _relay(request, reply)
 
-    def _stands(self, name: str | None) -> bool:
+    def _is_current_login(self, name: str | None) -> bool:
         return name is not None and time.monotonic() >= self._deleted.get(name, 0)
 
     def _note_change(self, name: str, method: str) -> None:

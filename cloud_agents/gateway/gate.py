@@ -22,7 +22,7 @@ SAVE_SECONDS = 30
 REFUSAL_SECONDS = 1.0  # So a connection can try one password a second.
 
 
-class Sightings:
+class LoginActivity:
     """These are the times at which each login last had a request open."""
 
     def __init__(self, path: Path) -> None:
@@ -57,7 +57,7 @@ class Sightings:
             self._path.write_text(json.dumps(self._last), "utf-8")
 
 
-def gate(couchdb: CouchDB, connections: Connections, sightings: Sightings) -> Middleware:
+def gate(couchdb: CouchDB, connections: Connections, sightings: LoginActivity) -> Middleware:
     """Return the check that lets a request through only if its caller's role may make it."""
 
     @web.middleware
@@ -77,7 +77,7 @@ def gate(couchdb: CouchDB, connections: Connections, sightings: Sightings) -> Mi
         except LoginError:
             await asyncio.sleep(REFUSAL_SECONDS if "Authorization" in request.headers else 0)
             raise
-        connections.welcome(request)
+        connections.mark_logged_in(request)
         may_do_anything = login.is_admin and (is_here or not request.secure)
         rules = allowlist.ADMIN if login.is_admin else allowlist.AGENT
         if not (may_do_anything or allowlist.is_allowed(request, rules)):

@@ -24,7 +24,7 @@ from cloud_agents.gateway.certificates import Tls
 from cloud_agents.gateway.chunks import ChunkRoutes, TooLargeError
 from cloud_agents.gateway.connections import Connections
 from cloud_agents.gateway.couchdb import CouchDB
-from cloud_agents.gateway.gate import Sightings, gate
+from cloud_agents.gateway.gate import LoginActivity, gate
 from cloud_agents.pool.address import Address
 from cloud_agents.system import machine
 from cloud_agents.system.locks import take_lock
@@ -71,7 +71,7 @@ class Gateway(NamedTuple):
 
     async def _listen(self) -> None:
         address, port, couchdb = self.address, self.local_port, CouchDB(self.couchdb_url)
-        tls, sightings = Tls(self.state, address), Sightings(self.state / "seen.json")
+        tls, sightings = Tls(self.state, address), LoginActivity(self.state / "seen.json")
         connections = Connections(tls.context)
 
         async def describe(_: web.Request) -> web.Response:

@@ -13,15 +13,14 @@ import torch
 
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.tree_sum import TreeSum
-from cloud_agents.inference.opening import Opened
+from cloud_agents.inference.model import InferenceModel
 from cloud_agents.jobs import Run, Workload
 from cloud_agents.objectives import loss_of
 from cloud_agents.system import machine
 from cloud_agents.system.locks import idle, waiting_for
 from cloud_agents.tensor_ops import TensorOps
-from cloud_agents.training.local_model import LocalModel
+from cloud_agents.training.local_model import LocalModel, local_replica, local_teacher
 from cloud_agents.training.plan import run_document
-from cloud_agents.training.room import local_replica, local_teacher
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.saved import SavedOutputs
@@ -68,7 +67,7 @@ class BatchQueue:
 
 Compute = Callable[[BatchQueue], None]
 # It gets the model, what an agent would be told of it, and a folder of its own.
-Backend = Callable[[Opened, Run, Path], AbstractContextManager[Compute]]
+Backend = Callable[[InferenceModel, Run, Path], AbstractContextManager[Compute]]
 
 
 class Inference:
@@ -103,7 +102,11 @@ class Inference:
 
 @contextmanager
 def inference(
-    opened: Opened, workload: Workload, rows: object, backend: Backend, on_progress: OnProgress
+    opened: InferenceModel,
+    workload: Workload,
+    rows: object,
+    backend: Backend,
+    on_progress: OnProgress,
 ) -> Iterator[Inference]:
     """Yield the model. Its outputs are kept until the block ends well. `rows` names the work."""
     opened = opened._replace(config=opened.config.model_copy(update=PLAIN))
@@ -134,7 +137,7 @@ def idle_batches() -> Iterator[Path]:
 
 def on_device(device: torch.device) -> Backend:
     @contextmanager
-    def backend(opened: Opened, run: Run, _: Path) -> Iterator[Compute]:
+    def backend(opened: InferenceModel, run: Run, _: Path) -> Iterator[Compute]:
         config, source, loss = opened.config, opened.source, loss_of(run)
         replica = local_replica(
             config, source, run.workload, device, machine.cores(), loss, trains=False

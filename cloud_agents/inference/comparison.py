@@ -13,8 +13,8 @@ from cloud_agents.config.criterion import CRITERION_KEYS
 from cloud_agents.config.data_sources import DATA_KEYS
 from cloud_agents.config.schema import listed
 from cloud_agents.errors import ColumnsError, ConfigError, InputError
-from cloud_agents.inference.evaluation import Measured
-from cloud_agents.inference.opening import OF_THE_MODEL, UNTRAINED
+from cloud_agents.inference.evaluation import EvaluationResult
+from cloud_agents.inference.model import OF_THE_MODEL, UNTRAINED
 from cloud_agents.objectives.evaluation import Evaluation
 from cloud_agents.objectives.scoring import judged
 from cloud_agents.scores import intervals
@@ -31,7 +31,7 @@ def evaluate_runs(
     runs: Sequence[RunRecord],
     given: Settings,
     which: str,
-    measure: Callable[[Settings, str], Measured],
+    measure: Callable[[Settings, str], EvaluationResult],
 ) -> list[RunRecord]:
     """Return the bases and the runs with the figures that `measure` finds for a checkpoint.
 
@@ -50,7 +50,7 @@ def evaluate_runs(
     columns: list[Columns] = []
     errors: list[str] = []
 
-    def measured_by_any_columns(config: Settings, which: str) -> Measured:
+    def measured_by_any_columns(config: Settings, which: str) -> EvaluationResult:
         try:
             return measure(config, which)
         except ColumnsError:  # A later stage may never have read a file like this one.

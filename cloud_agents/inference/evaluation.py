@@ -11,20 +11,20 @@ from cloud_agents.config.data_sources import Data
 from cloud_agents.data import Corpus, prepare
 from cloud_agents.errors import ConfigError
 from cloud_agents.inference.batches import Backend, OnProgress, inference
-from cloud_agents.inference.opening import open_model
-from cloud_agents.inference.reading import Adaptation, read_all
+from cloud_agents.inference.model import open_model
+from cloud_agents.inference.rows import Adaptation, read_all
 from cloud_agents.objectives.evaluation import Evaluation, evaluate
 from cloud_agents.objectives.labels import with_labels
 from cloud_agents.objectives.score_functions import Function
 from cloud_agents.training.loading import describe_model, load_scoring, plan_of, require_named_code
 from cloud_agents.training.run_model import RunModel
 from cloud_agents.training.teacher import locate_teacher, with_teacher, with_teachers_weights
-from cloud_agents.training.workload import teachers_pass
+from cloud_agents.training.workload import largest_teacher_pass
 
 log = logging.getLogger(__name__)
 
 
-class Measured(NamedTuple):
+class EvaluationResult(NamedTuple):
     step: int
     corpus: Corpus
     config: Settings
@@ -38,7 +38,7 @@ def measure(
     backend: Backend,
     on_progress: OnProgress,
     functions: Mapping[str, Function] | None = None,
-) -> Measured:
+) -> EvaluationResult:
     """Evaluate a model on all rows of some files, or else on the run's held-out rows."""
     opened = open_model(given, which)
     config, source, tokenizer = opened.config, opened.source, opened.tokenizer
@@ -60,13 +60,13 @@ def measure(
     source = with_teachers_weights(config, taught.source)
     plan = plan_of(taught._replace(source=source), corpus, scoring)
     workload = plan.workload(source)
-    if workload.teacher_pass or plan.objective().teacher_pass(trains=False):
+    if workload.teacher_pass or plan.objective().teacher_requests(trains=False):
         locate_teacher(config, source)
-        workload = workload.replace(teacher_pass=teachers_pass(plan, workload))
+        workload = workload.replace(teacher_pass=largest_teacher_pass(plan, workload))
     opened, rows = opened._replace(config=config, source=source), [corpus.sha256, config.labels]
     with inference(opened, workload, rows, backend, on_progress) as model:
         found = evaluate(plan.objective(), model, opened.step)
-    return Measured(opened.step, plan.corpus, config, found)
+    return EvaluationResult(opened.step, plan.corpus, config, found)
 
 
 def _adaptations(run: Settings) -> list[Adaptation]:

@@ -10,23 +10,23 @@ from typing import NamedTuple
 
 import torch
 
-from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
-from cloud_agents.checkpoints.export import Export, export_dtype
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.export import export_dtype
 from cloud_agents.checkpoints.shards.files import run_key
 from cloud_agents.config import Settings
 from cloud_agents.engine.devices import DTYPES
 from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.system import machine
 from cloud_agents.system.files import EXPORTED, listing, visible
+from cloud_agents.system.migration import released_gguf
 from cloud_agents.system.ownership import OwnFiles, numbered
-from cloud_agents.system.released import released_gguf
-from cloud_agents.training.run_model import find_checkpoint, open_checkpoint
+from cloud_agents.training.run_model import export_of, find_checkpoint
 
 GGUF_TYPES = ("f16", "q8_0", "q4_0")
 GGUF_FILES = ("model.gguf", "Modelfile")
 
 
-class Exported(NamedTuple):
+class ExportResult(NamedTuple):
     step: int
     folder: Path
     files: list[Path]
@@ -34,15 +34,14 @@ class Exported(NamedTuple):
 
 def export_checkpoint(
     config: Settings, which: str, to: str | Path | None, *, adapter: bool, gguf: str | None
-) -> Exported:
+) -> ExportResult:
     _check(adapter=adapter, gguf=gguf)
     checkpoint = Checkpoint.read(find_checkpoint(config, which), frugal=True)
-    if adapter and checkpoint.fingerprint.source.recipe.lora is None:
+    recipe = checkpoint.fingerprint.source.recipe
+    if adapter and recipe.lora is None:
         raise ConfigError("this run trained every weight, so it has no adapter. Drop --adapter.")
-    stored, source, tokenizer = open_checkpoint(checkpoint, config)
-    state, weights = checkpoint.state, PagedTensors(checkpoint.weights)
-    export = Export(stored, checkpoint.fingerprint, state, weights, tokenizer)
-    dtype = export_dtype(source.recipe, config.export_dtype or stored.export_dtype)
+    export, state = export_of(checkpoint, config), checkpoint.state
+    dtype = export_dtype(recipe, config.export_dtype or export.settings.export_dtype)
     kind = f"gguf-{gguf}" if gguf else "adapter" if adapter else "model"
     if kind == "model" and dtype != torch.float32:
         kind += "-" + next(name for name, each in DTYPES.items() if each == dtype)
@@ -64,7 +63,7 @@ def export_checkpoint(
                         export.write_model(partial, dtype)
     except OSError as error:
         raise DiskError(f"cannot write {own.root}: {error.strerror or error}") from None
-    return Exported(state.step, own.root, own.under(own.root))
+    return ExportResult(state.step, own.root, own.under(own.root))
 
 
 def refuse_dtype(dtype: str | None, *, adapter: bool, gguf: str | None) -> None:

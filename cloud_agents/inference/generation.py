@@ -21,8 +21,8 @@ from cloud_agents.data.template import TemplateRefusedError, as_messages
 from cloud_agents.engine.architecture import config_of, context_of
 from cloud_agents.errors import ConfigError, DataError
 from cloud_agents.inference.batches import Backend, OnProgress, inference
-from cloud_agents.inference.opening import Opened
-from cloud_agents.inference.reading import read_all
+from cloud_agents.inference.model import InferenceModel
+from cloud_agents.inference.rows import read_all
 from cloud_agents.jobs import Workload
 from cloud_agents.objectives.episodes import answers_to
 from cloud_agents.objectives.evaluation import ANSWERS_FOR_A_ROW
@@ -33,7 +33,7 @@ from cloud_agents.objectives.tools import Toolbox
 from cloud_agents.system import machine
 from cloud_agents.system.text import NotTextError, decode, normalise
 from cloud_agents.training.loading import TOOL_KEYS, load_toolbox, require_named_code, with_decoding
-from cloud_agents.training.room import local_replica
+from cloud_agents.training.local_model import local_replica
 from cloud_agents.training.workload import generation
 from cloud_agents.work.request import Output, Request
 from cloud_agents.work.rows import Leaf, TokenRow, in_parts
@@ -48,7 +48,7 @@ log = logging.getLogger(__name__)
 
 
 def toolbox_of(
-    opened: Opened, given: Settings, functions: Mapping[str, Function] | None = None
+    opened: InferenceModel, given: Settings, functions: Mapping[str, Function] | None = None
 ) -> Toolbox | None:
     """Return the run's tools, which the user must have named."""
     require_named_code(opened.config, given, TOOL_KEYS)
@@ -59,7 +59,10 @@ class Prompter:
     """A prompter turns texts and files into a model's questions, and its tokens into answers."""
 
     def __init__(
-        self, opened: Opened, max_new_tokens: int | None = None, toolbox: Toolbox | None = None
+        self,
+        opened: InferenceModel,
+        max_new_tokens: int | None = None,
+        toolbox: Toolbox | None = None,
     ) -> None:
         limit = {"max_new_tokens": max_new_tokens or opened.config.max_new_tokens}
         self.opened = opened._replace(config=opened.config.model_copy(update=limit))
@@ -195,7 +198,7 @@ class Generator(Prompter):
 
     def __init__(
         self,
-        opened: Opened,
+        opened: InferenceModel,
         device: torch.device,
         max_new_tokens: int | None = None,
         toolbox: Toolbox | None = None,
@@ -209,7 +212,7 @@ class Generator(Prompter):
         )
         self.load(opened)
 
-    def load(self, opened: Opened) -> None:
+    def load(self, opened: InferenceModel) -> None:
         """Take the weights of another step of the same run."""
         checkpoint = opened.checkpoint
         self._replica.weights.fill(checkpoint.weights if checkpoint else opened.weights().named)

@@ -13,10 +13,10 @@ from cloud_agents.checkpoints.identity import claim_identity
 from cloud_agents.config import Settings
 from cloud_agents.errors import CloudAgentsError, ConfigError, DiskError, StoreError
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.launch.servers import free_port, guarded, running_pool, vacant
+from cloud_agents.launch.servers import free_port, guarded, running_pool, wait_until_free
 from cloud_agents.pool.address import LOOPBACK, Address
 from cloud_agents.pool.connection import FILE, SQLITE, STORE, Connection, tensor_location
-from cloud_agents.pool.finding import own_pool, standing_pool_for
+from cloud_agents.pool.discovery import own_pool, standing_pool_for
 from cloud_agents.pool.http import LEAST_ROOM
 from cloud_agents.pool.pool import Pool
 from cloud_agents.system.clock import Halt
@@ -123,7 +123,9 @@ def _start(config: Settings, stack: ExitStack) -> Connection:
             log.warning("Using SQLite, without Fauxton, since CouchDB is not to be had: %s.", error)
     elif needs_couchdb:
         raise ConfigError("tensor_store: couchdb and open_to_lan need embedded_database: couchdb")
-    stack.enter_context(guarded(vacant((config.output_dir / FILE).parent)))  # Only the store.
+    stack.enter_context(
+        guarded(wait_until_free((config.output_dir / FILE).parent))
+    )  # Only the store.
     path = (config.output_dir / SQLITE_FILE).resolve()
     return Connection(url=f"{SQLITE}{path}", pool=config.couchdb_database)
 
@@ -136,7 +138,9 @@ def _start_couchdb(earlier: Connection | None, config: Settings, stack: ExitStac
         address = Address(listen=listen, port=free_port(wish or 0))
         return stack.enter_context(running_pool(root, config.couchdb_database, address))[0]
 
-    vacant(((root := config.output_dir) / FILE).parent)  # A killed run may still have the port.
+    wait_until_free(
+        ((root := config.output_dir) / FILE).parent
+    )  # A killed run may still have the port.
     try:
         admin = start()
     except StoreError:  # Another pool may have taken the port since we looked.

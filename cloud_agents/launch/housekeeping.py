@@ -43,12 +43,12 @@ class Housekeeper:
                 has_ended = any(leader.released for leader in news)
                 if has_ended or time.monotonic() - tidied > IDLE_TIDY_SECONDS:
                     time.sleep(SETTLE_SECONDS)  # The run's own agents are still leaving.
-                    self.tidy()
+                    self.clean_up()
                     tidied = time.monotonic()
             except CloudAgentsError as error:
                 log.debug("Not tidied: %s", error)
 
-    def tidy(self) -> None:
+    def clean_up(self) -> None:
         """Forget the agents that are gone, and compact. While a run is on, it does nothing."""
         leader, name = self._client.get_leader(), self._pool.name
         if leader and not leader.released:

@@ -69,7 +69,7 @@ class Supervisor:
         with suppress(OSError):
             print(json.dumps(message), file=self._parent, flush=True)
 
-    def farewell(self) -> None:
+    def mark_agents_left(self) -> None:
         for _, id in list(self._serving.values()):
             self._mark_left(id)
 
@@ -138,7 +138,7 @@ class Supervisor:
         # A kill takes a moment, in which a heartbeat would undo our word that the agent has left.
         if calls := list(self._serving):
             ray.wait(calls, num_returns=len(calls), timeout=KILL_SECONDS)
-        self.farewell()
+        self.mark_agents_left()
         self._serving.clear()
 
     def _ended(self, call: Any) -> None:
@@ -204,7 +204,7 @@ def main() -> None:
 def _shut_down(supervisor: Supervisor, home: Path) -> NoReturn:
     """A local Ray holds nothing worth a slow stop. A cluster ends the actors of a lost driver."""
     end_descendants()
-    farewell = threading.Thread(target=supervisor.farewell, daemon=True)
+    farewell = threading.Thread(target=supervisor.mark_agents_left, daemon=True)
     farewell.start()
     farewell.join(FAREWELL_SECONDS)
     end_descendants()

@@ -12,7 +12,7 @@ from cloud_agents.system.files import read_versioned, write_secret
 from cloud_agents.system.processes import ProcessRecord
 
 
-class Running(ProcessRecord):
+class CommandRecord(ProcessRecord):
     """`folder` is the command's `output_dir`, and `run` that of the run which it has begun.
 
     A user's own program, such as a notebook, is no command, and `stop` does not end it.
@@ -27,18 +27,18 @@ class Running(ProcessRecord):
         return _name(root) in (self.folder, self.run)
 
 
-def running() -> list[Running]:
+def running() -> list[CommandRecord]:
     found = []
     for path in _folder().glob("[0-9]*-[0-9]*.json"):
         with suppress(ConfigError, OSError):
-            if (record := read_versioned(Running, path, "is damaged")) and record.process():
+            if (record := read_versioned(CommandRecord, path, "is damaged")) and record.process():
                 found.append(record)
             else:
                 path.unlink(missing_ok=True)
     return found
 
 
-def running_here() -> list[Running]:
+def running_here() -> list[CommandRecord]:
     """Return those of this CLOUD_AGENTS_HOME, which a command that names no run may mean."""
     return [each for each in running() if each.home == _name(machine.home_folder())]
 
@@ -49,7 +49,7 @@ def announced(folder: Path, *, is_command: bool = True) -> Iterator[Callable[[Pa
     path = _folder() / f"{os.getpid()}-{threading.get_native_id()}.json"
 
     def write(run: Path | None) -> None:
-        record = Running.of_this_process(
+        record = CommandRecord.of_this_process(
             folder=_name(folder),
             run=run and _name(run),
             is_command=is_command,

@@ -45,7 +45,7 @@ def running_pool(root: Path, name: str, address: Address) -> Iterator[tuple[Conn
 
     Once they answer, yield the admin's login, whose password outlasts them, and their guard.
     """
-    folder, earlier = vacant((root / FILE).parent), Connection.read(root)
+    folder, earlier = wait_until_free((root / FILE).parent), Connection.read(root)
     password, store = (earlier and earlier.password) or secrets.token_hex(16), folder / STORE.name
     while (behind := free_port()) == address.port:
         continue
@@ -66,7 +66,7 @@ def running_pool(root: Path, name: str, address: Address) -> Iterator[tuple[Conn
         yield admin, guard
 
 
-def vacant(folder: Path) -> Path:
+def wait_until_free(folder: Path) -> Path:
     """Return the folder once the servers of a run that was killed have left it."""
     folder = folder.resolve()
     with take_lock(folder / LOCK, StoreError(f"another CouchDB is using {folder}"), START_SECONDS):

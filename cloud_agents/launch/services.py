@@ -2,6 +2,7 @@
 
 import shlex
 import shutil
+import socket
 import sys
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -9,16 +10,21 @@ from functools import cached_property
 from pathlib import Path
 
 from cloud_agents.agent.options import AgentOptions
+from cloud_agents.checkpoints.identity import read_identity
 from cloud_agents.config import Settings
 from cloud_agents.engine.parallel.options import GroupOptions
+from cloud_agents.jobs import LEADER_ID, Leader
 from cloud_agents.launch.embedded import embedded_pool
 from cloud_agents.launch.ray_agents import RayAgents
 from cloud_agents.leadership.lease import Lease
 from cloud_agents.pool.accounts import tell_who_sees
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import admit, standing_pool_for
+from cloud_agents.pool.discovery import admit, standing_pool_for
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.retry import RetryPolicy
+from cloud_agents.system import machine
 from cloud_agents.system.clock import Clock, Halt
+from cloud_agents.transport.chunks import Chunks
 from cloud_agents.transport.stores import choose_store
 
 PROGRAM = "cloud-agents"
@@ -57,6 +63,24 @@ class Services:
         """Return the hold on the pool, which the runs of a sweep hand on to each other."""
         return Lease(self.pool, Clock())
 
+    def claim(self, config: Settings, run_id: str, halt: Halt) -> tuple[Leader, Chunks]:
+        """Return the leader document that each term of a run fills in, and the run's store."""
+        kind, store = RetryPolicy(Clock(), halt).call(choose_store, self.pool, config.tensor_store)
+        connection = self.pool.connection
+        has_gateway = kind in ("mapped", "gateway") and connection.url.startswith("http")
+        leader = Leader(
+            id=LEADER_ID,
+            term=0,
+            holder="nobody",
+            run_id=run_id,
+            run_name=config.name,
+            machine=socket.gethostname(),
+            lease_seconds=config.lease_seconds,
+            tensor_store=kind,
+            gateway_url=(connection.lan_url or connection.url) if has_gateway else None,
+        )
+        return leader, store
+
     def release(self) -> None:
         if "lease" in vars(self):
             self.lease.release()
@@ -89,6 +113,13 @@ class Services:
             trust_remote_code=config.trust_remote_code,
             group=GroupOptions(config.agent_devices, config.agent_parallel),
         )
+
+
+def with_agent_threads(config: Settings) -> Settings:
+    """Fix the agents' threads, which a run keeps since they change a gradient's last bits."""
+    identity = read_identity(config.output_dir)
+    threads = identity.agent_threads if identity else machine.agent_threads()
+    return config.model_copy(update={"agent_threads": config.agent_threads or threads})
 
 
 def program() -> str:

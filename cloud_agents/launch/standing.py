@@ -12,7 +12,7 @@ from cloud_agents.errors import ConfigError, StoreError
 from cloud_agents.gateway import certificates
 from cloud_agents.launch.housekeeping import Housekeeper
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.launch.servers import running_pool, vacant
+from cloud_agents.launch.servers import running_pool, wait_until_free
 from cloud_agents.launch.services import program
 from cloud_agents.pool import accounts
 from cloud_agents.pool.address import ADDRESS, Address
@@ -21,7 +21,7 @@ from cloud_agents.pool.connection import (
     STANDING_FORMAT,
     Connection,
 )
-from cloud_agents.pool.finding import RUNNING, PoolProcess
+from cloud_agents.pool.discovery import RUNNING, PoolProcess
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
@@ -47,7 +47,7 @@ def run_standing_pool(flags: Address | None) -> NoReturn:
         )
         stack.callback((home / RUNNING).unlink, missing_ok=True)
         address = certificates.checked(_address(flags, folder))
-        vacant(folder)  # The servers of a pool that was killed may still have the port.
+        wait_until_free(folder)  # The servers of a pool that was killed may still have the port.
         for place in (Address(port=address.port), address):  # Loopback must be free too.
             for listener in place.bind():
                 listener.close()

@@ -9,7 +9,7 @@ from cloud_agents.errors import StoreError
 from cloud_agents.jobs import Leader
 from cloud_agents.pool.documents import BEGINNING, Where
 from cloud_agents.pool.liveness import Liveness
-from cloud_agents.pool.progress import QUEUED_PREFIX, Queued
+from cloud_agents.pool.progress import QUEUED_PREFIX, QueueEntry
 from cloud_agents.system.clock import Clock
 
 ANY_ENTRY: Where = {"queued": ["waiting", "done"]}
@@ -19,7 +19,7 @@ SILENT_SECONDS = 3 * BEAT_SECONDS
 log = logging.getLogger(__name__)
 
 
-def place_of(entry: Queued) -> tuple[int, str]:
+def place_of(entry: QueueEntry) -> tuple[int, str]:
     return entry.ticket, entry.id
 
 
@@ -29,9 +29,9 @@ class PlaceInQueue:
     def __init__(self, client: CouchDBClient, clock: Clock, claim: Leader) -> None:
         who = claim.model_dump(include={"run_id", "run_name", "machine"})
         self._client, self._clock = client, clock
-        self._entry = Queued(id=QUEUED_PREFIX + claim.run_id, **who)
+        self._entry = QueueEntry(id=QUEUED_PREFIX + claim.run_id, **who)
         self._patience = max(claim.lease_seconds, SILENT_SECONDS)
-        self._others: dict[str, Queued] = {}
+        self._others: dict[str, QueueEntry] = {}
         self._liveness, self._since = Liveness(), BEGINNING
         self._said, self._written = "", -math.inf
 
@@ -53,14 +53,14 @@ class PlaceInQueue:
 
     def close(self) -> None:
         if self._entry.rev:
-            client = self._client.impatient()
+            client = self._client.without_retries()
             with suppress(StoreError):
                 client.swap(client.pool.name, self._entry.replace(queued="done"))
 
-    def _waiting(self) -> list[Queued]:
+    def _waiting(self) -> list[QueueEntry]:
         """Return the other runs that wait. Any that has gone silent is struck off."""
         client, pool = self._client, self._client.pool.name
-        found, self._since = client.all_changes(Queued, pool, self._since, ANY_ENTRY)
+        found, self._since = client.all_changes(QueueEntry, pool, self._since, ANY_ENTRY)
         found = [each for each in found if each.id.startswith(QUEUED_PREFIX)]  # No agent's does.
         self._others |= {each.id: each for each in found if each.id != self._entry.id}
         self._liveness.look(found, self._clock.now(), self._patience)
@@ -71,7 +71,7 @@ class PlaceInQueue:
                 client.swap(pool, self._others.pop(id).replace(queued="done"))
         return list(self._others.values())
 
-    def _wait(self, entry: Queued, reason: str) -> None:
+    def _wait(self, entry: QueueEntry, reason: str) -> None:
         if reason != self._said:
             self._said = reason
             log.info("%s", reason)

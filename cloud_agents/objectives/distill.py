@@ -86,7 +86,7 @@ class _Parts:
         request = Request("teacher", [Leaf(rows)], self.size, name="teacher", top=self.teacher.top)
         return request._replace(first=self.first + number)
 
-    def lacking(self, rows: int) -> list[Callable[[], Request]]:
+    def missing_parts(self, rows: int) -> list[Callable[[], Request]]:
         """Return the parts of the first so many rows that are not whole on disk."""
         parts = (
             partial(self.request, n) for n in range(-(-min(rows, len(self.order)) // self.size))
@@ -124,12 +124,15 @@ class Distillation(Objective):
         taught = map(_with_the_teachers, splits, (output.rows for output in outputs))
         return self.held_out_means(step, model, list(taught))
 
-    def teacher_pass(self, *, trains: bool = True) -> Sequence[Callable[[], Request]]:
+    def teacher_requests(self, *, trains: bool = True) -> Sequence[Callable[[], Request]]:
         if self.batches.config.is_on_policy:
             return ()
         train, *held_out = self._parts
         rows = self.batches.steps * self.batches.config.global_batch if trains else 0
-        return [*train.lacking(rows), *(p for own in held_out for p in own.lacking(len(own.order)))]
+        return [
+            *train.missing_parts(rows),
+            *(p for own in held_out for p in own.missing_parts(len(own.order))),
+        ]
 
     @property
     def _teacher(self) -> Teacher:

@@ -54,13 +54,13 @@ def answers_to(
     attempts = itertools.count()
     while True:
         with suppress(BeginAgainError):
-            return _Rounds(tools, scoring, model, request, next(attempts)).play(
+            return _ToolLoop(tools, scoring, model, request, next(attempts)).play(
                 questions, scores, step
             )
 
 
 @dataclass
-class _Playthrough:
+class _EpisodeState:
     """This is an episode so far. Of its `tokens` after the prompt, the model's are `counted`."""
 
     question: Question
@@ -82,7 +82,7 @@ class _Playthrough:
 
 
 @dataclass
-class _Rounds:
+class _ToolLoop:
     """These are the rounds of one request. Only the first `attempt` reads the journal."""
 
     tools: Tools
@@ -90,7 +90,7 @@ class _Rounds:
     model: Model
     request: Request
     attempt: int
-    _episodes: Sequence[_Playthrough] = ()
+    _episodes: Sequence[_EpisodeState] = ()
     _inexact: str | None = None
 
     def play(
@@ -99,7 +99,7 @@ class _Rounds:
         assert self.request.sampling
         leaves = (number for number, leaf in enumerate(self.request.leaves) for _ in leaf.rows)
         self._episodes = episodes = [
-            _Playthrough(question, leaf)
+            _EpisodeState(question, leaf)
             for question, leaf in zip(questions, leaves, strict=True)
             for _ in range(self.request.sampling.count)
         ]
@@ -118,7 +118,7 @@ class _Rounds:
         )
         return [answer._replace(scores=own) for answer, own in zip(answers, found, strict=True)]
 
-    def _generate(self, episodes: Sequence[_Playthrough], number: int) -> list[_Playthrough]:
+    def _generate(self, episodes: Sequence[_EpisodeState], number: int) -> list[_EpisodeState]:
         """Have the model take a turn in each episode, and return those in which it calls."""
         sampling, leaves = self.request.sampling, []
         assert sampling
@@ -150,7 +150,7 @@ class _Rounds:
             calling += [episode] if calls else []
         return calling
 
-    def _call(self, episodes: Sequence[_Playthrough]) -> list[_Playthrough]:
+    def _call(self, episodes: Sequence[_EpisodeState]) -> list[_EpisodeState]:
         """Give the episodes their results. As in TRL, one ends if those leave it no room."""
         going = []
         found = self._journalled("calls", lambda: self._results(episodes)) if episodes else []
@@ -164,7 +164,7 @@ class _Rounds:
                 going.append(episode)
         return going
 
-    def _results(self, episodes: Sequence[_Playthrough]) -> list[list[dict[str, Any]]]:
+    def _results(self, episodes: Sequence[_EpisodeState]) -> list[list[dict[str, Any]]]:
         box, most = self.tools.box, LONGEST_TOKEN * self.scoring.max_new_tokens
         turns = [(each.environment, copy.deepcopy(each.turns[-1].calls)) for each in episodes]
         timeouts, before = box.timeouts, generators()
@@ -217,7 +217,7 @@ class _Rounds:
         prompt = prompt + text if isinstance(prompt, str) else extended(prompt)
         return question._replace(tokens=tokens, prompt=prompt)
 
-    def _room(self, episode: _Playthrough) -> int:
+    def _room(self, episode: _EpisodeState) -> int:
         most = min(self.scoring.max_new_tokens, self.tools.context - len(episode.question.tokens))
         return most - len(episode.tokens)
 

@@ -60,7 +60,7 @@ class Objective(ABC):
     def evaluate(self, step: int, model: Model, answers: Sequence[Sequence[Answer]]) -> list[Means]:
         """Return `loss` and further figures of each held-out source, which gave these answers."""
 
-    def teacher_pass(self, *, trains: bool = True) -> Sequence[Callable[[], Request]]:
+    def teacher_requests(self, *, trains: bool = True) -> Sequence[Callable[[], Request]]:
         """Return what a teacher has yet to do before the first step, or only to evaluate."""
         return ()
 

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from cloud_agents import scores as built_in
 from cloud_agents.errors import ScoreError
-from cloud_agents.scores.readings import READINGS, Completion, Reading, text_of
+from cloud_agents.scores.parsers import READINGS, AnswerParser, Completion, text_of
 
 Function = Callable[..., Any]
 Modules = dict[Path, ModuleType]
@@ -38,7 +38,7 @@ class Score(NamedTuple):
     name: str
     function: Function
     source: str
-    reading: Reading | None = None
+    reading: AnswerParser | None = None
 
 
 def load_scores(

@@ -26,7 +26,7 @@ from cloud_agents.objectives.labels import ROWS_NAMED, Labels
 from cloud_agents.objectives.score_functions import Score, explained
 from cloud_agents.objectives.tool_journal import ToolJournal
 from cloud_agents.objectives.tools import Toolbox
-from cloud_agents.scores.readings import BEGINS_REASONING, ends_in_reasoning
+from cloud_agents.scores.parsers import BEGINS_REASONING, ends_in_reasoning
 from cloud_agents.system import user_code
 from cloud_agents.system.clock import Halt
 from cloud_agents.work.rows import TokenRow

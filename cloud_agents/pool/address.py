@@ -9,14 +9,14 @@ from urllib.parse import urlsplit
 import psutil
 
 from cloud_agents.errors import ConfigError
-from cloud_agents.system.files import Versioned, read_versioned
+from cloud_agents.system.files import VersionedRecord, read_versioned
 
 LOOPBACK, PORT = "127.0.0.1", 6984
 ADDRESS, AUTHORITY = "address.json", "authority.crt"
 MAX_URLS = 4
 
 
-class Address(Versioned):
+class Address(VersionedRecord):
     """These are the flags of `pool` and `gateway`. A standing pool keeps them in a file."""
 
     format: int = 1

@@ -14,7 +14,7 @@ from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Name
 from cloud_agents.pool.http import ONLY_TLS, is_loopback
-from cloud_agents.system.files import Versioned, read_versioned, write_secret
+from cloud_agents.system.files import VersionedRecord, read_versioned, write_secret
 from cloud_agents.system.text import decode
 
 FORMAT, STANDING_FORMAT = 1, 2
@@ -26,7 +26,7 @@ FILE = Path("database/connection.json")
 STORE = FILE.with_name("tensors")
 
 
-class Connection(Versioned):
+class Connection(VersionedRecord):
     """`tensors` is the folder or bucket that this machine's owner or launcher named, if any.
 
     `private` marks an embedded database that listens on loopback alone. Format 2 adds a token's

@@ -25,7 +25,7 @@ from cloud_agents.errors import (
     StoreError,
     UnavailableError,
 )
-from cloud_agents.pool.answers import JSON, Answer, is_from_server
+from cloud_agents.pool.responses import JSON, Response, is_from_server
 from cloud_agents.system import machine
 
 CONNECT_SECONDS = 5
@@ -131,7 +131,7 @@ class Server:
         except StoreError:
             return {}
 
-    def request(self, method: str, *path: str, **options: Any) -> Answer:
+    def request(self, method: str, *path: str, **options: Any) -> Response:
         """Send a request in the session, and return its answer if that is a success."""
         try:
             return self._in_session(method, path, options)
@@ -142,7 +142,7 @@ class Server:
                 ) from None
             raise
 
-    def _in_session(self, method: str, path: tuple[str, ...], options: dict[str, Any]) -> Answer:
+    def _in_session(self, method: str, path: tuple[str, ...], options: dict[str, Any]) -> Response:
         expired = 0
         # A server that restarts forgets its sessions, and may do so again while we renew ours.
         for _ in range(MAX_SESSIONS if self._login else 1):
@@ -176,7 +176,7 @@ class Server:
                 self._sessions += 1
             return self._sessions
 
-    def _open_session(self) -> Answer:
+    def _open_session(self) -> Response:
         for _ in self._urls[1:]:
             with suppress(UnavailableError):
                 return self._send("POST", ("_session",), json=self._login)
@@ -194,7 +194,7 @@ class Server:
         wait: float = 0,
         limit: int = MAX_REPLY,
         into: memoryview | None = None,
-    ) -> Answer:
+    ) -> Response:
         """Send `json`, or `content` of a `kind`. A GET expects that kind, and may fill `into`."""
         url = self.url
         target = "/".join([url, *(quote(part, safe="") for part in path)])
@@ -237,7 +237,7 @@ class Server:
             self._cookies[cookie.partition("=")[0]] = cookie.partition(";")[0]
         if next(self._requests) % REQUESTS_PER_CONNECTION:
             self._idle.append((client, url, time.monotonic()))
-        return Answer(url, reply.status, text, is_servers)
+        return Response(url, reply.status, text, is_servers)
 
     def _take(self, url: str) -> tuple[urllib3.PoolManager, bool]:
         """Return a client for one request, and whether it is new."""

@@ -31,7 +31,7 @@ class AgentProgress(Record):
     mbits_up: float | None = None
 
 
-class Wait(Record):
+class AwaitedJob(Record):
     """The round lacks this job. Its agent has had `seconds`, and the fastest needs `usual`."""
 
     key: Name
@@ -51,7 +51,7 @@ class RunProgress(Document):
     speedup: float | None = None
     tokens_per_second: float | None = None
     agents: dict[Name, AgentProgress] = Field(default_factory=dict)
-    waits: list[Wait] = Field(default_factory=list)
+    waits: list[AwaitedJob] = Field(default_factory=list)
     updated_at: str | None = None
 
 
@@ -98,7 +98,7 @@ class TermRecord(Document):
     updated_at: str
 
 
-class Queued(Document):
+class QueueEntry(Document):
     """This is a coordinator that waits for the pool. The lowest `ticket` has the next turn."""
 
     queued: Literal["waiting", "done"] = "waiting"

@@ -79,7 +79,10 @@ class SqliteDocuments:
         if found.documents or timeout <= 0:
             return found
         deadline = time.monotonic() + timeout
-        with self._bell(database, timeout) as bell, suppress(TimeoutError, BlockingIOError):
+        with (
+            self._wakeup_socket(database, timeout) as bell,
+            suppress(TimeoutError, BlockingIOError),
+        ):
             while not (found := self._changed(database, found.since, where)).documents:
                 bell.settimeout(max(0, deadline - time.monotonic()))
                 bell.recv(1)
@@ -133,7 +136,7 @@ class SqliteDocuments:
         return Changes(documents, since)
 
     @contextmanager
-    def _bell(self, database: str, timeout: float) -> Iterator[socket.socket]:
+    def _wakeup_socket(self, database: str, timeout: float) -> Iterator[socket.socket]:
         with socket.socket(type=socket.SOCK_DGRAM) as bell:
             bell.bind(("127.0.0.1", 0))
             port = bell.getsockname()[1]

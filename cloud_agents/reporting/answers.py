@@ -10,7 +10,7 @@ from cloud_agents.data import Examples, Question
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.inference.generation import Generator
-from cloud_agents.inference.opening import Opened
+from cloud_agents.inference.model import InferenceModel
 
 STREAM_PROMPT = 16  # Tokens of a window that serve as its prompt.
 SHORTEST, LONGEST = 32, 256
@@ -32,7 +32,7 @@ def compare_answers(
     last = Checkpoint.read(CheckpointStore(config.output_dir).find("last"))
     longest = max(len(wanted) or config.max_new_tokens for _, wanted in rows)
     most = min(LONGEST, max(SHORTEST, longest + 8))
-    opened = Opened(config, source, tokenizer, last)
+    opened = InferenceModel(config, source, tokenizer, last)
     generator = Generator(opened, choose_device(config.agent_device), most)
     for label in ("before", "after") if source.base else ("after",):
         generator.load(opened._replace(checkpoint=last if label == "after" else None))

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from cloud_agents.jobs import Heartbeat
-from cloud_agents.pool.progress import RunProgress, Wait
+from cloud_agents.pool.progress import AwaitedJob, RunProgress
 from cloud_agents.reporting.observer import Snapshot
 from cloud_agents.system.units import duration, size
 
@@ -82,7 +82,7 @@ def _without_agents(what: str, agents: list[Heartbeat], everyone: list[Heartbeat
     )
 
 
-def _is_late(wait: Wait, progress: RunProgress) -> bool:
+def _is_late(wait: AwaitedJob, progress: RunProgress) -> bool:
     if (told := progress.agents.get(wait.agent or "")) and told.remark == "stalled":
         return True
     return wait.usual is not None and wait.seconds > LATE_FACTOR * wait.usual + LATE_SECONDS

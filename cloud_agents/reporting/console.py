@@ -98,7 +98,7 @@ class Display(logging.Handler):
 
     def training(self, line: dict[str, Any], *, steps: int, agents: int) -> None:
         step = line["step"]
-        self._pace.hear(line)
+        self._pace.update(line)
         if "eval_loss" in line:
             more = {"perplexity": line.get("perplexity"), **line.get("scores", {})}
             scores = "".join(f"  {k} {value:.4g}" for k, value in more.items() if value is not None)

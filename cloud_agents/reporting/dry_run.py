@@ -14,13 +14,14 @@ from cloud_agents.config import Settings
 from cloud_agents.config.data_sources import sources_in
 from cloud_agents.config.schema import OBJECTIVE_GROUPS
 from cloud_agents.data import Corpus, Examples, render_example
-from cloud_agents.data.split import Weighted
+from cloud_agents.data.split import WeightedRows
 from cloud_agents.engine.architecture import config_of
 from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.reporting.fit import describe_disk, fit, judged
 from cloud_agents.system.units import size
+from cloud_agents.training.memory import budget_of_an_agent, planners_of_a_run
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.preflight import (
     checkpoint_size,
@@ -28,7 +29,6 @@ from cloud_agents.training.preflight import (
     disk_needed,
     top_k_size,
 )
-from cloud_agents.training.room import budget_of_an_agent, planners_of_a_run
 from cloud_agents.transport.codecs import CODECS, for_updates
 
 TEACHER_ADVICE = ". Set distill.teacher_quantization: nf4 or a lower max_length, or give it more"
@@ -117,7 +117,7 @@ def _sources(config: Settings, corpus: Corpus, tokenizer: Any) -> Iterator[str]:
     shares = tokens / tokens.sum(0).clip(1)
     for entry, (name, rows), share in zip(entries, sources.items(), shares, strict=True):
         held_out = () if config.eval_data else corpus.held_out.sources.get(name, ())
-        distinct = len(rows.rows if isinstance(rows, Weighted) else rows)
+        distinct = len(rows.rows if isinstance(rows, WeightedRows) else rows)
         yield f"\n# The source {name}"
         yield (
             f"rows: {distinct // together:,} with a weight of {entry.weight:g}, so "

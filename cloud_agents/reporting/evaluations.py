@@ -7,7 +7,7 @@ from typing import Any
 import yaml
 
 from cloud_agents.config.criterion import LOSS
-from cloud_agents.inference.evaluation import Measured
+from cloud_agents.inference.evaluation import EvaluationResult
 from cloud_agents.reporting.console import plain
 from cloud_agents.system.ownership import OwnFiles
 
@@ -16,7 +16,7 @@ FOLDER = "evaluations"
 CONFUSIONS_SHOWN = 10
 
 
-def figures_of(measured: Measured) -> dict[str, Any]:
+def figures_of(measured: EvaluationResult) -> dict[str, Any]:
     found = measured.evaluation
     figures: dict[str, Any] = {"format": FORMAT, "step": measured.step, "examples": found.examples}
     figures |= {LOSS: found.loss, "scores": found.scores}
@@ -63,7 +63,7 @@ def _table(rows: Sequence[Sequence[Any]]) -> str:
     )
 
 
-def save_answers(measured: Measured, file: str | Path | None) -> Path | None:
+def save_answers(measured: EvaluationResult, file: str | Path | None) -> Path | None:
     """Write YAML, in which an answer of several lines can be read as it is."""
     if not (answers := measured.evaluation.answers):
         return None

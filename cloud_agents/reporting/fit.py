@@ -9,13 +9,13 @@ import torch
 from cloud_agents.config import Lora, Settings
 from cloud_agents.engine import devices
 from cloud_agents.engine.frozen.speed import describe_streaming
-from cloud_agents.engine.placement import Budget, Planner
+from cloud_agents.engine.placement import Budget, MemoryPlanner
 from cloud_agents.engine.pretrained import Pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 from cloud_agents.system.units import as_arguments, size
-from cloud_agents.training.room import budget_of_an_agent, planner_for
+from cloud_agents.training.memory import budget_of_an_agent, planner_for
 from cloud_agents.training.workload import workload_of
 
 SHORTEST_LENGTH = 256
@@ -42,7 +42,7 @@ def fit(
 
 
 def judged(
-    config: Settings, source: ModelSource, planner: Planner, advice: Callable[[], str]
+    config: Settings, source: ModelSource, planner: MemoryPlanner, advice: Callable[[], str]
 ) -> Fit:
     (needed, _, placement, fits, caveat), budget = planner.estimate, planner.budget
     place = f"the {size(budget.size)} free on this machine's {budget.device.type}"
@@ -62,7 +62,7 @@ def judged(
     return Fit(needed, fits, text + caveat, (source.download_bytes, planner.cache_bytes(placement)))
 
 
-def _streaming(config: Settings, source: ModelSource, planner: Planner) -> str:
+def _streaming(config: Settings, source: ModelSource, planner: MemoryPlanner) -> str:
     (_, kept, tokens), device = planner.estimate.placement, planner.budget.device
     with devices.keeping_torch_state(device):
         torch.set_num_threads(config.agent_threads or machine.agent_threads())

@@ -83,7 +83,7 @@ class Curve:
 
 
 @dataclass(eq=False)
-class Lane:
+class AgentTimeline:
     """This is one agent, or several of one name in turn.
 
     `seconds` has bins for each kind of time.
@@ -100,11 +100,11 @@ class Timeline:
 
     def __init__(self) -> None:
         self.bin_seconds, self.end = FIRST_BIN_SECONDS, 0.0
-        self.coordinator = Lane("coordinator")
-        self.lanes: list[Lane] = []
+        self.coordinator = AgentTimeline("coordinator")
+        self.lanes: list[AgentTimeline] = []
         self.counts: Counter[str] = Counter()
         self.errors: deque[Line] = deque(maxlen=MAX_ERRORS)
-        self.of_agent: dict[str, Lane] = {}
+        self.of_agent: dict[str, AgentTimeline] = {}
 
     def add(self, line: Line) -> None:
         event, at, lane = line["event"], line["at"], self.of_agent.get(line.get("agent", ""))
@@ -135,15 +135,15 @@ class Timeline:
     def _join(self, agent: str, name: str, at: float) -> None:
         free = (lane for lane in self.lanes if lane.name == name and lane.since is None)
         if (lane := next(free, None)) is None:
-            self.lanes.append(lane := Lane(name))
+            self.lanes.append(lane := AgentTimeline(name))
         self.of_agent[agent], lane.since = lane, at
 
-    def _attend(self, lane: Lane, until: float) -> None:
+    def _attend(self, lane: AgentTimeline, until: float) -> None:
         if lane.since is not None:
             self._spend(lane, self.PRESENT, lane.since, until)
             lane.since = until
 
-    def _spend(self, lane: Lane, kind: int, start: float, end: float) -> None:
+    def _spend(self, lane: AgentTimeline, kind: int, start: float, end: float) -> None:
         width, bins, start = self.bin_seconds, lane.seconds[kind], max(0.0, start)
         for index in range(int(start / width), int(end / width) + 1) if start < end else ():
             bins[index] += min(end, (index + 1) * width) - max(start, index * width)

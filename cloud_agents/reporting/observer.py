@@ -16,7 +16,7 @@ from cloud_agents.pool.progress import (
     PROGRESS_ID,
     QUEUED_PREFIX,
     RECORD_PREFIX,
-    Queued,
+    QueueEntry,
     RunProgress,
     TermRecord,
 )
@@ -39,7 +39,7 @@ class Snapshot:
     progress: RunProgress | None
     agents: list[Heartbeat]
     heard: dict[str, float]
-    queued: list[Queued]
+    queued: list[QueueEntry]
     orders: ShardOrders | None
     absent: list[Heartbeat]
     records: list[TermRecord]
@@ -54,7 +54,7 @@ class Observer:
         self._began, self._pinged = self._now(), -math.inf
         self._liveness = Liveness()
         self._agents: dict[str, Heartbeat] = {}
-        self._queued: dict[str, Queued] = {}
+        self._queued: dict[str, QueueEntry] = {}
         self._records: dict[str, TermRecord] = {}
         self._since = BEGINNING
 
@@ -95,9 +95,13 @@ class Observer:
         named = {id: _by_invitation(agent, living, pool) for id, agent in self._agents.items()}
         agents = [named[id] for id in sorted(heard)]
         serving = (named[id] for id in known.keys() & named.keys())
-        seats = {_seat(each) for each in serving if leader and each.serves == leader.database}
-        seats -= set(map(_seat, agents))
-        absent = {_seat(each): each for each in named.values() if _seat(each) in seats}
+        seats = {
+            _restart_key(each) for each in serving if leader and each.serves == leader.database
+        }
+        seats -= set(map(_restart_key, agents))
+        absent = {
+            _restart_key(each): each for each in named.values() if _restart_key(each) in seats
+        }
         gone, records = [*absent.values()], sorted(self._records.values(), key=lambda r: r.term)
         found = Snapshot(
             leader, alive, progress, agents, heard, queued, orders, gone, records, pool
@@ -131,7 +135,7 @@ class Observer:
             if beat := parse(Heartbeat, body):
                 self._agents.pop(id, None)  # They are kept in the order of their last beats.
                 self._agents[id] = beat
-        elif id.startswith(QUEUED_PREFIX) and (entry := parse(Queued, body)):
+        elif id.startswith(QUEUED_PREFIX) and (entry := parse(QueueEntry, body)):
             self._queued[id] = entry
         elif id.startswith(RECORD_PREFIX) and (kept := parse(TermRecord, body)):
             self._records[id] = kept
@@ -141,7 +145,7 @@ class Observer:
         return self._liveness.silence(document.id) if has_written else math.inf
 
 
-def _seat(agent: Heartbeat) -> tuple[str, str]:
+def _restart_key(agent: Heartbeat) -> tuple[str, str]:
     """Return its login and its name, which a restart keeps."""
     return agent.id.partition(".")[0], agent.name
 

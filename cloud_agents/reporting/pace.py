@@ -15,7 +15,7 @@ class Pace:
     def __init__(self) -> None:
         self._recent: deque[tuple[float, int]] = deque(maxlen=RECENT_STEPS)
 
-    def hear(self, line: Mapping[str, Any]) -> None:
+    def update(self, line: Mapping[str, Any]) -> None:
         if "loss" in line or not self._recent:  # The first evaluation's end starts the clock.
             self._recent.append((line["elapsed"], line.get("tokens", 0)))
 

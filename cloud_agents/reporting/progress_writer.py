@@ -15,11 +15,11 @@ from cloud_agents.pool.progress import (
     PROGRESS_ID,
     RECORD_PREFIX,
     AgentProgress,
+    AwaitedJob,
     Credit,
     Phase,
     RunProgress,
     TermRecord,
-    Wait,
 )
 from cloud_agents.reporting.pace import Pace
 from cloud_agents.scheduler.future import Attempt
@@ -63,12 +63,12 @@ class ProgressWriter(Listener):
             self._credit[name] = self._credit.get(name, Credit()) + more
 
     def on_metrics(self, line: Line) -> None:
-        self._pace.hear(line)
+        self._pace.update(line)
         self._loss = line.get("loss", self._loss)
 
     def close(self) -> None:
         with suppress(StoreError):
-            self._write_record(client := self._client.impatient())
+            self._write_record(client := self._client.without_retries())
             self._write(client)
 
     def _keep(self) -> None:
@@ -147,13 +147,13 @@ def _mbits(byte_seconds: float) -> float | None:
     return round(8e-6 / max(byte_seconds, 1e-15), 1) if byte_seconds else None
 
 
-def _wait(attempt: Attempt, members: dict[str, Member], now: float) -> Wait:
+def _wait(attempt: Attempt, members: dict[str, Member], now: float) -> AwaitedJob:
     future, key = attempt.future, attempt.future.request.key(attempt.node)
     if not (member := members.get(attempt.agent or "")):
-        return Wait(key=key, agent=None)
+        return AwaitedJob(key=key, agent=None)
     paces = (each.speed.pace(future.request.job_type) for each in members.values())
     best = min(filter(None, paces), default=None)
     seconds = round(now - max(member.answered_at, attempt.offered_at), 1)
-    return Wait(
+    return AwaitedJob(
         key=key, agent=member.id, seconds=seconds, usual=best and best * future.cost(attempt.node)
     )

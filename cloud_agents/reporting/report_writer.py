@@ -60,7 +60,7 @@ class ReportWriter:
 
     def __init__(self, term: Term, config: Settings, steps: int) -> None:
         self._folder, self._config, self._steps = term.folder, config, steps
-        self._history, self._client = History(term.folder.root), term.client.impatient()
+        self._history, self._client = History(term.folder.root), term.client.without_retries()
         self._published: Curves | None = None
         self._board: Board | None = None
         self._has_failed = False

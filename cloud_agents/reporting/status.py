@@ -58,7 +58,7 @@ def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
     told, tokens = known.get(agent.id), sum(each.tokens for each in known.values())
     is_computing = agent.state == "ready" and (agent.has_jobs or (told and told.is_working))
     return {
-        **_who(agent, seen),
+        **_describe_agent(agent, seen),
         **agent.model_dump(include={"advice", "reason"}),
         "memory": [each.model_dump(include={"current", "peak"}) for each in agent.memory],
         "state": (told and told.remark) or ("computing" if is_computing else agent.state),
@@ -73,12 +73,12 @@ def _agent(agent: Heartbeat, seen: Snapshot) -> Status:
 def _absent(agent: Heartbeat, seen: Snapshot) -> Status:
     state = "silent" if agent.state != "left" else "died" if agent.reason == DIED else "left"
     is_restarting = agent.pause and state == "left"  # Its next process is about to say so too.
-    return _who(agent, seen) | (
+    return _describe_agent(agent, seen) | (
         {"state": "paused"} if is_restarting else {"state": state, "pause": None}
     )
 
 
-def _who(agent: Heartbeat, seen: Snapshot) -> Status:
+def _describe_agent(agent: Heartbeat, seen: Snapshot) -> Status:
     named = agent.model_dump(include={"id", "name", "machine", "device"})
     named["pause"] = agent.pause and agent.pause.model_dump(include={"why", "until"})
     return named | {"credited_to": machine_name(seen.pool, agent.id, agent.machine)}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from cloud_agents.reporting.history import Lane, Timeline
+from cloud_agents.reporting.history import AgentTimeline, Timeline
 from cloud_agents.system.units import duration
 
 WIDTH, HEIGHT, LEFT, BOTTOM, MARGIN = 480, 210, 58, 24, 12
@@ -115,7 +115,9 @@ def mark(event: str, x: float, y: float, title: str = "") -> str:
     return f'<path class="{event}" {place}><title>{escape(title)}</title></path>'
 
 
-def _lane(lane: Lane, seconds: float, merged: int, scale: float, height: int) -> Iterator[str]:
+def _lane(
+    lane: AgentTimeline, seconds: float, merged: int, scale: float, height: int
+) -> Iterator[str]:
     name = lane.name if len(lane.name) <= 19 else f"{lane.name[:12]}…{lane.name[-6:]}"
     yield f"<g><title>{escape(lane.name)}</title>{_text(-8, height / 2 + 4, name, 'end')}</g>"
     present, transfer, compute = lane.seconds.reshape(3, -1, merged).sum(2) / (merged * seconds)

@@ -14,14 +14,14 @@ from typing import Any
 
 from cloud_agents.checkpoints.folder import SUMMARY, write_state
 from cloud_agents.checkpoints.journal import METRICS, Line, Tail, figures
-from cloud_agents.system.files import TERMS, Versioned, read_versioned
+from cloud_agents.system.files import TERMS, VersionedRecord, read_versioned
 
 PROJECT = "cloud-agents"
 SEND_SECONDS, RETRY_SECONDS = 2, 30
 LINES_AT_ONCE = 50
 
 
-class Sent(Versioned):
+class TrackerCursor(VersionedRecord):
     """This is the tracker's own id for a run, and the place of the last line that it has."""
 
     format: int = 1
@@ -88,8 +88,10 @@ class Sender:
     def __init__(self, order: dict[str, Any]) -> None:
         self._order, self._root = order, Path(order["root"])
         self._file = Path(TERMS, f"{order['tracker']}.json")
-        sent = read_versioned(Sent, self._root / self._file, "is damaged. Delete it.")
-        self._sent = sent if sent and sent.run_id == order["id"] else Sent(run_id=order["id"])
+        sent = read_versioned(TrackerCursor, self._root / self._file, "is damaged. Delete it.")
+        self._sent = (
+            sent if sent and sent.run_id == order["id"] else TrackerCursor(run_id=order["id"])
+        )
         self._tracker: WandB | MLflow | None = None
         self._waiting: list[Line] = []
         self._tail, self._inode = Tail(self._root / METRICS), 0

@@ -44,7 +44,7 @@ class Attempts:
         for attempt in (*outdated, *unoffered):
             self.cancel(attempt)
 
-    def hear(self, job: Job, at: float) -> tuple[Attempt, Result] | None:
+    def update(self, job: Job, at: float) -> tuple[Attempt, Result] | None:
         """Take in a change of a job's document. If it ends an attempt, return how it ended."""
         if not (attempt := self._open.get(job.id)) or job.agent is None:
             return None
@@ -73,7 +73,7 @@ class Attempts:
         self._note("job", agent=job.agent, **seconds.model_dump(include=STAGES), **moved)
         return attempt, result
 
-    def patrol(self) -> None:
+    def expire(self) -> None:
         """Give up on the attempts of agents that are gone, that missed the offer or that hang."""
         for attempt in self.all():
             if attempt.agent is None:

@@ -47,7 +47,7 @@ class Dispatch:
                 latest.append(max(parts, key=lambda part: part.end))
         for part in latest:
             if part.attempt and part.end > WORTH_A_COPY:
-                yield from self._relieve(part, part.attempt)
+                yield from self._backup_offers(part, part.attempt)
         yield from self._timings(futures[-1])
 
     def _place(self, future: Future, missing: list[range]) -> Iterator[Offer]:
@@ -80,7 +80,7 @@ class Dispatch:
             return [member for member in fresh if member.speed.paces] or fresh
         return allowed
 
-    def _relieve(self, part: Part, attempt: Attempt) -> Iterator[Offer]:
+    def _backup_offers(self, part: Part, attempt: Attempt) -> Iterator[Offer]:
         """Have idle agents do a request's last job, or some of it, if they would end it sooner."""
         future, owner = attempt.future, self.forecast.members.get(attempt.agent or "")
         helpers = [

@@ -76,11 +76,11 @@ class Roster:
     def member(self, id: str, now: float) -> Member:
         return self.members.setdefault(id, Member(id, now, now, now, now))
 
-    def hear(self, heartbeats: Sequence[Heartbeat], now: float) -> None:
+    def update(self, heartbeats: Sequence[Heartbeat], now: float) -> None:
         """Take in one look at the pool."""
         for heartbeat in self.liveness.look(heartbeats, now, self._lease):
             if heartbeat.protocol == PROTOCOL:
-                self._hear(self.member(heartbeat.id, now), heartbeat, now)
+                self._update(self.member(heartbeat.id, now), heartbeat, now)
             elif self.liveness.has_written(heartbeat.id):
                 versions = f"protocol {heartbeat.protocol}, and this run protocol {PROTOCOL}"
                 self.set_aside(heartbeat.id, f"it speaks {versions}. Install one version on both")
@@ -98,7 +98,7 @@ class Roster:
                     self._note("died", agent=member.id)
                 member.lapsed, member.ready = True, False
 
-    def _hear(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
+    def _update(self, member: Member, heartbeat: Heartbeat, now: float) -> None:
         before, was_ready = member.heartbeat, member.ready
         if before is None or before.progress != heartbeat.progress or not heartbeat.has_jobs:
             member.progressed, member.stalled = now, False

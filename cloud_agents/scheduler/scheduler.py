@@ -120,7 +120,7 @@ class Scheduler:
                 while True:
                     self._calls.get(timeout=0)()
             self._halt.check()
-            self.attempts.patrol()
+            self.attempts.expire()
             for future in list(self._pending):
                 self._resolve(future)
             if self._pending:
@@ -130,8 +130,8 @@ class Scheduler:
                 if offers := list(dispatch.offers(self._pending)):
                     self.attempts.write(offers, now)
 
-    def _hear(self, job: Job, at: float) -> None:
-        if not (ended := self.attempts.hear(job, at)) or ended[0].future.done():
+    def _update(self, job: Job, at: float) -> None:
+        if not (ended := self.attempts.update(job, at)) or ended[0].future.done():
             return
         attempt, result = ended
         if result.error is None:
@@ -191,11 +191,11 @@ class Scheduler:
         wait = client.term.lease_seconds / LOOKS_PER_LEASE
         while not self._halt.reason:
             heartbeats, since = client.changes(Heartbeat, client.pool.name, since, wait, ANY_AGENT)
-            self._calls.put(partial(self.roster.hear, heartbeats, self._clock.now()))
+            self._calls.put(partial(self.roster.update, heartbeats, self._clock.now()))
 
     def _feed_jobs(self) -> None:
         client, since = self._client, BEGINNING
         while not self._halt.reason:
             jobs, since = client.changes(Job, client.database, since, FEED_SECONDS, ANSWERS)
             for job in jobs:
-                self._calls.put(partial(self._hear, job, self._clock.now()))
+                self._calls.put(partial(self._update, job, self._clock.now()))

@@ -50,18 +50,18 @@ def share(
     lanes = sorted(lanes, key=lambda lane: lane.end(lane.span(whole)))
     largest = max(cost(range(leaf, leaf + 1)) for node in nodes for leaf in node)
     too_early = min(lane.end(lane.span(largest)) for lane in lanes)
-    best = _by(math.inf, nodes, cost, lanes, split)
+    best = _assign_by_deadline(math.inf, nodes, cost, lanes, split)
     assert best  # Without a deadline, any lane could do it all.
     while best.end - too_early > PRECISION * best.end:
         deadline = (too_early + best.end) / 2
-        if found := _by(deadline, nodes, cost, lanes, split):
+        if found := _assign_by_deadline(deadline, nodes, cost, lanes, split):
             best = found
         else:
             too_early = deadline
     return best
 
 
-def _by(
+def _assign_by_deadline(
     deadline: float,
     nodes: Sequence[range],
     cost: Callable[[range], float],

@@ -10,8 +10,8 @@ SAMPLES = 3
 REAL_CHANGE, LONG_SECONDS = 1.5, 1.0
 
 
-class Estimate:
-    """An estimate is the median of the last samples, so that one hiccup does not move it."""
+class MovingMedian:
+    """Holds the median of the last samples, so that one hiccup does not move it."""
 
     def __init__(self) -> None:
         self.value = 0.0
@@ -33,9 +33,9 @@ class Speed:
     """
 
     def __init__(self) -> None:
-        self.paces: dict[JobType, Estimate] = defaultdict(Estimate)
-        self.fetch, self.send, self.lag = Estimate(), Estimate(), Estimate()
-        self.byte_down, self.byte_up = Estimate(), Estimate()  # Only for people to see.
+        self.paces: dict[JobType, MovingMedian] = defaultdict(MovingMedian)
+        self.fetch, self.send, self.lag = MovingMedian(), MovingMedian(), MovingMedian()
+        self.byte_down, self.byte_up = MovingMedian(), MovingMedian()  # Only for people to see.
 
     def pace(self, kind: JobType) -> float | None:
         return estimate.value if (estimate := self.paces.get(kind)) else None

@@ -6,7 +6,7 @@ Each gives 1.0 or 0.0 for every completion, and None where it cannot read the ro
 from collections.abc import Sequence
 from typing import Any
 
-from cloud_agents.scores.readings import READINGS, Completion
+from cloud_agents.scores.parsers import READINGS, Completion
 
 __all__ = ["exact", "json", "number"]
 

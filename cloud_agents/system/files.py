@@ -25,14 +25,14 @@ EXPORTED = (
 )
 
 
-class Versioned(BaseModel):
+class VersionedRecord(BaseModel):
     """A record is refused if its format is later than the `newest` that its class knows."""
 
     newest: ClassVar[int] = 1
     format: int
 
 
-V = TypeVar("V", bound=Versioned)
+V = TypeVar("V", bound=VersionedRecord)
 
 
 def read_versioned(kind: type[V], path: Path, if_malformed: str) -> V | None:

@@ -24,7 +24,7 @@ from cloud_agents.system.files import (
     sync,
     visible,
 )
-from cloud_agents.system.released import released_files
+from cloud_agents.system.migration import released_files
 
 RECORD = ".written-by-cloud-agents"
 FOLDER = "folder"

@@ -48,7 +48,7 @@ def call(
         with _interrupting(should_end, if_stuck), _without_a_running_loop():
             found = function()
     else:
-        found = _result(_elsewhere(function, should_end, if_stuck), should_end)
+        found = _result(_start_on_another_thread(function, should_end, if_stuck), should_end)
     return _awaited(found, should_end) if inspect.isawaitable(found) else found
 
 
@@ -109,7 +109,7 @@ def _interrupting(
     """
     ended, main, is_inside = threading.Event(), threading.get_ident(), True
 
-    def hear(*_: object) -> None:
+    def on_signal(*_: object) -> None:
         if is_inside and should_end():
             raise Interrupted
 
@@ -124,7 +124,7 @@ def _interrupting(
         abandon(if_stuck())
 
     watcher = threading.Thread(target=watch, name="user code", daemon=True)
-    before = signal.signal(signal.SIGVTALRM, hear)
+    before = signal.signal(signal.SIGVTALRM, on_signal)
     watcher.start()
     try:
         signal.setitimer(signal.ITIMER_VIRTUAL, CHECK_SECONDS, CHECK_SECONDS)
@@ -151,7 +151,7 @@ def _without_a_running_loop() -> Iterator[None]:
             asyncio.set_event_loop(running)
 
 
-def _elsewhere(
+def _start_on_another_thread(
     function: Callable[[], Any], should_end: Callable[[], bool], if_stuck: Callable[[], Exception]
 ) -> Future[Any]:
     """Start it on the main thread if that is offered, or else on one that can be left behind."""

@@ -26,7 +26,7 @@ class Areas:
     ) -> None:
         client, self._clock, self._halt = term.client, term.clock, term.halt
         self._tensors, self._pool, self._term = client.tensors, client.pool, client.term
-        self._impatient, self._in_use = client.impatient().tensors, in_use
+        self._tensors_without_retries, self._in_use = client.without_retries().tensors, in_use
         if config.compression == "none":
             each = max(LEAST_BYTES, 4 * weights) * (1 + config.jobs)
             versions = AREA_BYTES[self._term.tensor_store] // each
@@ -65,9 +65,9 @@ class Areas:
         """Keep the last version for whoever asks. If the store is away, the next term tidies."""
         self._tensors.release_buffers()
         with suppress(StoreError):
-            for area in self._impatient.areas(self._name("")):
+            for area in self._tensors_without_retries.areas(self._name("")):
                 if area not in self._live[-1:]:
-                    self._impatient.drop_area(area)
+                    self._tensors_without_retries.drop_area(area)
 
     def _drop(self, area: str) -> None:
         self._live.remove(area)

@@ -9,7 +9,7 @@ from typing import Any
 from cloud_agents.errors import JobFailedError
 from cloud_agents.jobs import Outcome, Profile
 from cloud_agents.system.clock import Clock
-from cloud_agents.training.checks import Checked
+from cloud_agents.training.checks import CheckedResult
 
 # How far, as a share of the norm, honest agents of different profiles may be apart.
 FP32_TOLERANCE, HALF_TOLERANCE = 1e-3, 0.15
@@ -17,12 +17,12 @@ OUTLIER_FACTOR = 3.0
 NORMS_KEPT, NORMS_NEEDED = 32, 4
 MAX_OPINIONS = 5
 
-Another = Callable[[str], Checked | None]
+Another = Callable[[str], CheckedResult | None]
 
 log = logging.getLogger(__name__)
 
 
-def agree(one: Checked, other: Checked) -> bool:
+def agree(one: CheckedResult, other: CheckedResult) -> bool:
     a, b = one.outcome, other.outcome
     theirs: Any = other.values  # Both are gradients, or both are rows.
     if a.profile == b.profile and not (a.inexact or b.inexact):
@@ -54,7 +54,7 @@ def _tolerance(profile: Profile) -> float:
     return FP32_TOLERANCE if all_in_fp32 else HALF_TOLERANCE
 
 
-def _norm(opinion: Checked) -> float:
+def _norm(opinion: CheckedResult) -> float:
     return opinion.values.norm() / max(1, opinion.outcome.tokens)
 
 
@@ -81,7 +81,9 @@ class Auditor:
         self._unaudited: set[str] = set()
         self._has_skipped = False
 
-    def review(self, key: str, sort: Hashable, first: Checked, another: Another) -> Checked:
+    def review(
+        self, key: str, sort: Hashable, first: CheckedResult, another: Another
+    ) -> CheckedResult:
         """Return the result to count. Its size is compared with those of its own `sort`.
 
         `another` has the work done by anyone but the agent named, or finds nobody for an audit.
@@ -96,7 +98,7 @@ class Auditor:
         norms.append(_norm(counted or first))
         return counted or first
 
-    def _confirmed(self, key: str, first: Checked, another: Another) -> Checked | None:
+    def _confirmed(self, key: str, first: CheckedResult, another: Another) -> CheckedResult | None:
         opinions = [first]
         while len(opinions) < MAX_OPINIONS:
             if (latest := another(opinions[-1].agent)) is None:
@@ -111,7 +113,7 @@ class Auditor:
             opinions.append(latest)
         raise JobFailedError(f"no two of {MAX_OPINIONS} computations of {key} agree")
 
-    def _judge(self, key: str, opinions: list[Checked], backed: list[Checked]) -> None:
+    def _judge(self, key: str, opinions: list[CheckedResult], backed: list[CheckedResult]) -> None:
         if len(backed) > 1:
             self._end_exactness("agents of one numeric profile differed in their last bits")
         for agent in sorted({o.agent for o in opinions} - {o.agent for o in backed}):

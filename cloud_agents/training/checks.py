@@ -40,7 +40,7 @@ class OutputRows(NamedTuple):
         return np.concatenate([[], *(each.ravel() for each in arrays if each.dtype.kind == "f")])
 
 
-class Checked(NamedTuple):
+class CheckedResult(NamedTuple):
     """This is a result that has passed its checks. A gradient may still lie in the store."""
 
     agent: str
@@ -49,7 +49,7 @@ class Checked(NamedTuple):
     job: Job | None = None
 
 
-def check(future: Future, job: Job, tensors: Tensors, run: Run, vocabulary: int) -> Checked:
+def check(future: Future, job: Job, tensors: Tensors, run: Run, vocabulary: int) -> CheckedResult:
     """Return what a completed job found, if it is an answer to this very node."""
     params, result, request = future.params, job.result, future.request.merged(job.params.node)
     if result is None or (outcome := result.outcome) is None:
@@ -65,7 +65,7 @@ def check(future: Future, job: Job, tensors: Tensors, run: Run, vocabulary: int)
         values = _gradient(_own(result.gradient, job, "gradient"), job, tensors, run)
     elif KINDS[job.job_type].lengths:
         values = _rows(_own(result.output, job, "output"), request, tensors, vocabulary)
-    return Checked(str(job.agent), outcome, values, job)
+    return CheckedResult(str(job.agent), outcome, values, job)
 
 
 def _own(stored: Manifest | None, job: Job, what: str) -> Manifest:

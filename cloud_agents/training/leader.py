@@ -11,17 +11,15 @@ from cloud_agents.checkpoints.state import RunFingerprint, RunState
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.errors import DeposedError
-from cloud_agents.jobs import Leader, Run
-from cloud_agents.leadership.lease import Lease
+from cloud_agents.jobs import Run
 from cloud_agents.scheduler.scheduler import Scheduler
-from cloud_agents.system.clock import Halt
 from cloud_agents.training.agent_monitor import AgentMonitor, Launch
 from cloud_agents.training.contention import Contention
 from cloud_agents.training.events import Events, Listener
 from cloud_agents.training.journals import Journals
 from cloud_agents.training.plan import Plan, run_document
 from cloud_agents.training.saver import Exporter, Saver, Summary, finished_summary
-from cloud_agents.training.terms import Work, lead
+from cloud_agents.training.terms import Candidate, TermSetup
 from cloud_agents.training.trainer import Trainer
 from cloud_agents.transport.chunks import Chunks
 
@@ -43,7 +41,7 @@ class _FinishedError(Exception):
     """Another coordinator has finished the run. The argument is its summary."""
 
 
-def lead_run(run: TrainingRun, lease: Lease, claim: Leader, halt: Halt, *, alone: bool) -> Summary:
+def lead_run(run: TrainingRun, candidate: Candidate) -> Summary:
     """Lead the pool until the run is over, and leave the lease for the caller to release."""
     plan, source, root = run.plan, run.fingerprint.source, run.plan.config.output_dir
     document = run_document(plan.config, source, plan.workload(source), plan.steps)
@@ -53,9 +51,9 @@ def lead_run(run: TrainingRun, lease: Lease, claim: Leader, halt: Halt, *, alone
             raise _FinishedError(done)
         return last_term(root)
 
-    work = Work(document, root, run.store, run.launch, last_unfinished_term)
+    setup = TermSetup(document, root, run.store, run.launch, last_unfinished_term)
     try:
-        return lead(work, partial(_train, run, document), lease, claim, halt, alone=alone)
+        return candidate.lead(setup, partial(_train, run, document))
     except _FinishedError as finished:
         log.info("Another coordinator has finished the run.")
         return dict(finished.args[0])

@@ -17,7 +17,7 @@ from cloud_agents.data import Corpus, Encoder, prepare
 from cloud_agents.data.example import questions_sha256
 from cloud_agents.data.tokenizer import adapt, template_of
 from cloud_agents.engine.architecture import config_of, context_of
-from cloud_agents.engine.generation import end_tokens
+from cloud_agents.engine.end_tokens import end_tokens
 from cloud_agents.engine.pretrained import locate_pretrained
 from cloud_agents.engine.source import ModelSource, describe
 from cloud_agents.errors import ConfigError
@@ -27,10 +27,10 @@ from cloud_agents.objectives.score_functions import IN_A_FILE, KINDS, Function, 
 from cloud_agents.objectives.scoring import Scoring, Tools
 from cloud_agents.objectives.tools import Toolbox
 from cloud_agents.scores.classification import ACCURACY, MACRO_F1
+from cloud_agents.training.memory import require_fit
 from cloud_agents.training.plan import Plan
-from cloud_agents.training.room import require_fit
 from cloud_agents.training.run_model import RunModel, tokenizer_of
-from cloud_agents.training.start import labels_taught, starting_point
+from cloud_agents.training.starting_point import labels_taught, starting_point
 from cloud_agents.training.teacher import teacher_of, with_teacher, with_teachers_weights
 
 TOOL_KEYS = ("grpo.tools", "grpo.environment")

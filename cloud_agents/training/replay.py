@@ -16,12 +16,11 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Profile
 from cloud_agents.objectives.tool_journal import ToolJournal
 from cloud_agents.tensor_ops import Flat, TensorOps
-from cloud_agents.training.local_model import LocalModel
+from cloud_agents.training.local_model import LocalModel, local_replica, local_teacher
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.reducer import mean_gradient
-from cloud_agents.training.room import local_replica, local_teacher
 from cloud_agents.training.weights import MasterWeights
-from cloud_agents.training.workload import teachers_pass
+from cloud_agents.training.workload import largest_teacher_pass
 from cloud_agents.transport.codecs import CODECS
 
 
@@ -52,7 +51,7 @@ def replay(
     threads = (recorded and recorded.threads) or 1
     workload, place = plan.workload(source), (device, threads, objective.loss)
     replica = local_replica(config, source, workload, *place)
-    teacher = partial(local_teacher, config, source, teachers_pass(plan, workload), *place)
+    teacher = partial(local_teacher, config, source, largest_teacher_pass(plan, workload), *place)
     tree = TreeSum(source.layout, CODECS[config.compression], device)
     weights, total = MasterWeights(config, fingerprint, start), Flat(source.layout)
     target = Flat(source.layout).fill(end.weights)

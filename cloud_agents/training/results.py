@@ -8,7 +8,7 @@ from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
-from cloud_agents.engine.tree_sum import Rounded, TreeSum
+from cloud_agents.engine.tree_sum import RoundedGradient, TreeSum
 from cloud_agents.errors import BadResultError, MissingError
 from cloud_agents.jobs import Job, JobType, Run
 from cloud_agents.objectives import loss_of
@@ -16,8 +16,8 @@ from cloud_agents.objectives.objective import TEST
 from cloud_agents.scheduler.future import Future
 from cloud_agents.scheduler.scheduler import Scheduler
 from cloud_agents.training.audit import Auditor
-from cloud_agents.training.checks import Checked, OutputRows, check
-from cloud_agents.training.room import local_replica, local_teacher
+from cloud_agents.training.checks import CheckedResult, OutputRows, check
+from cloud_agents.training.local_model import local_replica, local_teacher
 from cloud_agents.transport.codecs import CODECS
 from cloud_agents.transport.follower import Follower
 from cloud_agents.transport.vectors import CPU, CodedVector
@@ -90,7 +90,7 @@ class ResultReader:
         shares, self._shares = self._shares, []
         return shares
 
-    def _checked(self, future: Future, node: range, jobs: dict[range, Job]) -> Checked | None:
+    def _checked(self, future: Future, node: range, jobs: dict[range, Job]) -> CheckedResult | None:
         """Return the result of the job for this node. None if its halves have been done instead."""
         while job := jobs.pop(node, None):
             try:
@@ -101,10 +101,10 @@ class ResultReader:
                 jobs |= (future := self._scheduler.reject(future, job, error)).result()
         return None
 
-    def _audited(self, future: Future, node: range, first: Checked) -> Checked:
+    def _audited(self, future: Future, node: range, first: CheckedResult) -> CheckedResult:
         asked: set[str] = set()
 
-        def second_opinion(barring: str) -> Checked | None:
+        def second_opinion(barring: str) -> CheckedResult | None:
             asked.add(barring)
             audit = self._scheduler.audit(future, node, frozenset(asked))
             if checked := self._checked(audit, node, dict(audit.result())):
@@ -117,7 +117,7 @@ class ResultReader:
         sort = future.request.job_type, len(node)
         return self._auditor.review(future.request.key(node), sort, first, second_opinion)
 
-    def _computed_here(self, future: Future, node: range) -> Checked:
+    def _computed_here(self, future: Future, node: range) -> CheckedResult:
         is_teachers = self._run.teacher and KINDS[future.request.job_type].weights == "teacher"
         replica = self._teacher if is_teachers else self._replica
         Follower(replica.weights).reach(
@@ -125,10 +125,10 @@ class ResultReader:
         )
         tree = TreeSum(self._source.layout, self.tree.codec)
         outcome, rows, total = tree.compute(replica, future.request, node, lambda: None)
-        if not isinstance(total, Rounded):
-            return Checked(COORDINATOR, outcome, OutputRows(rows))
+        if not isinstance(total, RoundedGradient):
+            return CheckedResult(COORDINATOR, outcome, OutputRows(rows))
         coded = CodedVector.empty(len(total.vector), total.codec).encode(total.vector)
-        return Checked(COORDINATOR, outcome, coded)
+        return CheckedResult(COORDINATOR, outcome, coded)
 
     @cached_property
     def _replica(self) -> Replica:

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from cloud_agents.checkpoints.base import kept_adapter, kept_base
-from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
+from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
 from cloud_agents.config.criterion import CRITERION_KEYS
@@ -45,6 +46,12 @@ def open_checkpoint(checkpoint: Checkpoint, config: Settings) -> RunModel:
     tokenizer = tokenizer_of(stored, source.base, source.adapter)
     adapt(tokenizer, stored, source.chat_template)
     return RunModel(stored, source, tokenizer)
+
+
+def export_of(checkpoint: Checkpoint, config: Settings) -> Export:
+    stored, _, tokenizer = open_checkpoint(checkpoint, config)
+    weights = PagedTensors(checkpoint.weights)
+    return Export(stored, checkpoint.fingerprint, checkpoint.state, weights, tokenizer)
 
 
 def tokenizer_of(config: Settings, base: Base | None, adapter: Path | None) -> Any:

@@ -17,7 +17,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import TopK
 from cloud_agents.objectives.batches import Teacher
 from cloud_agents.training.run_model import RunModel
-from cloud_agents.training.start import starting_point
+from cloud_agents.training.starting_point import starting_point
 from cloud_agents.work.saved import SavedOutputs
 
 FOLDER = "teacher"

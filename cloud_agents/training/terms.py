@@ -23,7 +23,7 @@ T = TypeVar("T")
 log = logging.getLogger(__name__)
 
 
-class Work(NamedTuple):
+class TermSetup(NamedTuple):
     """This is what the pool is wanted for. `last_term` may raise to give up the turn."""
 
     run: Run
@@ -33,37 +33,45 @@ class Work(NamedTuple):
     last_term: Callable[[], int]
 
 
-def lead(
-    work: Work, serve: Callable[[Term], T], lease: Lease, claim: Leader, halt: Halt, *, alone: bool
-) -> T:
-    """Serve term after term until one returns. `alone` says that a lock keeps out other leaders."""
-    root, clock, disputes = work.folder, lease.clock, 0
-    while True:
-        term_halt, folder = Halt(halt), None
-        try:
-            leader = lease.acquire(claim, term_halt, work.last_term, alone=alone)
-            client = CouchDBClient(lease.pool, RetryPolicy(clock, term_halt), leader, work.store)
-            folder = TermFolder(root, leader.term)
-            _describe(work.run, client)
-            lease.open(leader, client.database, term_halt)
-            work.launch.serve()
-            return serve(Term(client, folder, clock, term_halt))
-        except DeposedError as error:
-            log.warning("This coordinator no longer leads the run: %s.", error)
-            # If we lost the folder but not the pool, its taker is not one of this pool's.
-            disputes += lease.release()
-        except MissingError as error:
-            if folder:
-                folder.require_in_place()
-            log.warning("The database has lost this run, and gets it anew (%s).", error)
-            clock.sleep(1)
-        finally:
-            term_halt.request(DeposedError("the term is over"))
-        if disputes >= MAX_FOLDER_DISPUTES:
-            raise ConfigError(
-                f"a coordinator of another pool also writes to {root}. "
-                "Stop one of the two, or give each its own output_dir."
-            )
+class Candidate(NamedTuple):
+    """A candidate wants to lead a pool. It is `alone` if a lock keeps out all other leaders."""
+
+    lease: Lease
+    claim: Leader
+    halt: Halt
+    alone: bool
+
+    def lead(self, setup: TermSetup, serve: Callable[[Term], T]) -> T:
+        """Serve term after term until one returns, and keep the lease."""
+        lease, root, clock, disputes = self.lease, setup.folder, self.lease.clock, 0
+        while True:
+            term_halt, folder = Halt(self.halt), None
+            try:
+                leader = lease.acquire(self.claim, term_halt, setup.last_term, alone=self.alone)
+                client = CouchDBClient(
+                    lease.pool, RetryPolicy(clock, term_halt), leader, setup.store
+                )
+                folder = TermFolder(root, leader.term)
+                _describe(setup.run, client)
+                lease.open(leader, client.database, term_halt)
+                setup.launch.serve()
+                return serve(Term(client, folder, clock, term_halt))
+            except DeposedError as error:
+                log.warning("This coordinator no longer leads the run: %s.", error)
+                # If we lost the folder but not the pool, its taker is not one of this pool's.
+                disputes += lease.release()
+            except MissingError as error:
+                if folder:
+                    folder.require_in_place()
+                log.warning("The database has lost this run, and gets it anew (%s).", error)
+                clock.sleep(1)
+            finally:
+                term_halt.request(DeposedError("the term is over"))
+            if disputes >= MAX_FOLDER_DISPUTES:
+                raise ConfigError(
+                    f"a coordinator of another pool also writes to {root}. "
+                    "Stop one of the two, or give each its own output_dir."
+                )
 
 
 def _describe(run: Run, client: CouchDBClient) -> None:

@@ -17,7 +17,7 @@ def workload_of(config: Settings, source: ModelSource, longest: int) -> Workload
     settings, costs = config.objective_settings, [config.rows_together * length]
     held_out = config.max_eval_examples if config.eval_data or config.eval_fraction else 0
 
-    def passing(kind: JobType, examples: int, length: int, shared: int = 0) -> Pass:
+    def pass_of(kind: JobType, examples: int, length: int, shared: int = 0) -> Pass:
         rows = examples * config.rows_together
         return Pass(kind=kind, examples=examples, rows=rows, length=length, shared=shared)
 
@@ -29,7 +29,7 @@ def workload_of(config: Settings, source: ModelSource, longest: int) -> Workload
     evaluated = most_in_a_pass(held_out, trains=False)[1] if held_out else 0
     whole, teacher = length, None
     if (temperature := settings.sampling_temperature) is None:
-        passes = [passing("gradient_computation", examples, length)]
+        passes = [pass_of("gradient_computation", examples, length)]
     else:
         answers = settings.rows_per_example
         prompts = max(examples, evaluated) if settings.has_teacher else examples
@@ -39,20 +39,20 @@ def workload_of(config: Settings, source: ModelSource, longest: int) -> Workload
         if answers > 1:  # A pass that trains has one prompt's answers.
             leaves, prompt = rule.count(config.global_batch), min(length, written.length)
             whole = min(whole, config.max_length + config.max_new_tokens)
-            passes = [passing("gradient_computation", answers, whole, prompt), written]
+            passes = [pass_of("gradient_computation", answers, whole, prompt), written]
         else:
             leaves, examples = rule.cut([whole] * config.global_batch, prefix=0)
-            passes = [passing("gradient_computation", examples, whole), written]
-        teacher = passing("evaluation", prompts, whole) if settings.has_teacher else None
+            passes = [pass_of("gradient_computation", examples, whole), written]
+        teacher = pass_of("evaluation", prompts, whole) if settings.has_teacher else None
     if evaluated > examples and not settings.has_rewards:
-        passes.append(passing("evaluation", evaluated, whole))
+        passes.append(pass_of("evaluation", evaluated, whole))
     if held_out and config.generates:
         questions = min(ANSWERS_FOR_A_ROW * config.BATCH_SIZE, math.ceil(held_out / config.jobs))
         passes.append(generation(config, source, length, questions))
     return Workload(passes=passes, teacher_pass=teacher, leaves=leaves, levels=rule.levels(leaves))
 
 
-def teachers_pass(batches: Batches, workload: Workload) -> Pass:
+def largest_teacher_pass(batches: Batches, workload: Workload) -> Pass:
     """Return its largest. Unless it is part of each step, it goes over the rows."""
     if workload.teacher_pass:
         return workload.teacher_pass

@@ -38,7 +38,7 @@ class Blob(NamedTuple):
         return min(self.chunk_bytes, self.size - index * self.chunk_bytes)
 
 
-class Areas(Protocol):
+class AreaStore(Protocol):
     """Any call may raise `UnavailableError`, and is safe to make again."""
 
     def create_area(self, area: str) -> None: ...
@@ -48,7 +48,7 @@ class Areas(Protocol):
     def areas(self, prefix: str) -> list[str]: ...
 
 
-class Chunks(Areas, Protocol):
+class Chunks(AreaStore, Protocol):
     def put(self, blob: Blob, index: int, data: memoryview) -> None:
         """Store a chunk whole or not at all. A dropped area is a `MissingError`."""
 

@@ -58,7 +58,7 @@ class Follower:
 
         # The older deltas may have been dropped. The full state of an open job never is.
         with suppress(MissingError, BadResultError):
-            if held and (deltas := _shortcut(held, wanted, lookup)) is not None:
+            if held and (deltas := _cheapest_deltas(held, wanted, lookup)) is not None:
                 follow(deltas)
         if self.holds is None:
             follow(_since_full_state(wanted, lookup), wanted.weights)
@@ -74,7 +74,7 @@ def _history(version: Params, lookup: Lookup) -> Iterator[tuple[Params, list[Man
         yield version, deltas
 
 
-def _shortcut(held: Params, wanted: Params, lookup: Lookup) -> list[Manifest] | None:
+def _cheapest_deltas(held: Params, wanted: Params, lookup: Lookup) -> list[Manifest] | None:
     """Return the deltas from the held version, unless starting from the full state costs less."""
     full_price = float("inf")
     for version, deltas in _history(wanted, lambda n: held if n == held.version else lookup(n)):

@@ -12,15 +12,15 @@ import safetensors.numpy
 from safetensors import SafetensorError
 
 from cloud_agents.errors import BadResultError, ConflictError
-from cloud_agents.pool.answers import BYTES
 from cloud_agents.pool.couch import CouchDocuments
+from cloud_agents.pool.responses import BYTES
 from cloud_agents.system.files import atomic_write
-from cloud_agents.transport.chunks import Areas, Blob, disk_errors
+from cloud_agents.transport.chunks import AreaStore, Blob, disk_errors
 
 HEADER_BYTES = 4096
 
 
-class Objects(Areas, Protocol):
+class Objects(AreaStore, Protocol):
     def put(self, area: str, name: str, data: bytes) -> None:
         """Store an object whole or not at all. A dropped area is a `MissingError`."""
 

@@ -42,7 +42,7 @@ class Bucket:
                 retry_config={"max_retries": 0},
             )
         except (exceptions.BaseError, ValueError) as error:
-            raise ConfigError(f"tensor_store: cannot use {url}: {_gist(error)}") from None
+            raise ConfigError(f"tensor_store: cannot use {url}: {_first_line(error)}") from None
 
     def create_area(self, area: str) -> None:
         with self._translated():
@@ -89,7 +89,7 @@ class Bucket:
         try:
             yield
         except (FileNotFoundError, exceptions.BaseError) as error:
-            text = f"{self._url}: {_gist(error)}"
+            text = f"{self._url}: {_first_line(error)}"
             if "NoSuchBucket" in str(error):
                 raise ConfigError(f"tensor_store: there is no bucket for {self._url}") from None
             if isinstance(error, FileNotFoundError):
@@ -99,5 +99,5 @@ class Bucket:
             raise UnavailableError(f"cannot use {text}") from None
 
 
-def _gist(error: Exception) -> str:
+def _first_line(error: Exception) -> str:
     return str(error).partition("\n")[0][:300]

@@ -27,7 +27,7 @@ def create_store(folder: Path, shared_memory: Path = SHARED_MEMORY) -> None:
         if tiers_of(folder):
             return
         _drop_areas(folder)
-        twin = _twin(folder, shared_memory)
+        twin = _folder_in_memory(folder, shared_memory)
         shutil.rmtree(twin, ignore_errors=True)
         marker = b""
         with suppress(OSError):  # There is no such place, or the name is another user's.
@@ -39,7 +39,7 @@ def create_store(folder: Path, shared_memory: Path = SHARED_MEMORY) -> None:
 
 def remove_store(folder: Path, shared_memory: Path = SHARED_MEMORY) -> None:
     """Remove both. The twin is found by its name, since a copied marker names another's twin."""
-    shutil.rmtree(_twin(folder, shared_memory), ignore_errors=True)
+    shutil.rmtree(_folder_in_memory(folder, shared_memory), ignore_errors=True)
     if (folder / MARKER).exists():
         _drop_areas(folder)
         with suppress(OSError):
@@ -54,7 +54,10 @@ def tiers_of(folder: Path) -> list[Path]:
         if not (marker := (folder / MARKER).read_bytes()):
             return [folder]
         twin = Path(os.fsdecode(marker))
-        if twin == _twin(folder, twin.parent) and (twin / BUFFERS).stat().st_uid == os.getuid():
+        if (
+            twin == _folder_in_memory(folder, twin.parent)
+            and (twin / BUFFERS).stat().st_uid == os.getuid()
+        ):
             return [twin, folder]
     return []
 
@@ -69,5 +72,5 @@ def _drop_areas(folder: Path) -> None:
         shutil.rmtree(area, ignore_errors=True)
 
 
-def _twin(folder: Path, shared_memory: Path) -> Path:
+def _folder_in_memory(folder: Path, shared_memory: Path) -> Path:
     return shared_memory / f"cloud-agents-{store_id(folder)}"

@@ -4,10 +4,10 @@ from pathlib import Path
 
 from cloud_agents.errors import ConfigError
 from cloud_agents.jobs import Leader, TensorStoreKind
-from cloud_agents.pool.answers import BYTES, Answer
 from cloud_agents.pool.couch import CouchDocuments
 from cloud_agents.pool.http import Server
 from cloud_agents.pool.pool import Pool
+from cloud_agents.pool.responses import BYTES, Response
 from cloud_agents.transport.chunks import GATEWAY_PATH, Blob, Chunks
 from cloud_agents.transport.mapped import MappedStore
 from cloud_agents.transport.objects import Attachments, Folder, ObjectChunks
@@ -35,7 +35,7 @@ class GatewayChunks:
     def get(self, blob: Blob, index: int, into: memoryview) -> None:
         self._request("GET", blob, index, into=into)
 
-    def _request(self, method: str, blob: Blob, index: int, **body: memoryview) -> Answer:
+    def _request(self, method: str, blob: Blob, index: int, **body: memoryview) -> Response:
         path = GATEWAY_PATH, blob.area, blob.name, str(index)
         shape = {"size": blob.size, "chunk_bytes": blob.chunk_bytes}
         query = shape | {"recurring": int(blob.recurring)}

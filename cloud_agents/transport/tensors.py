@@ -21,13 +21,13 @@ STREAMS = 4
 OnProgress = Callable[[], None]
 
 
-class Staged:
+class StagingBuffer:
     """This is a buffer of this process's own.
 
     One that is large for this machine is a file on disk.
     """
 
-    def __init__(self, size: int, idle: dict[int, "Staged"]) -> None:
+    def __init__(self, size: int, idle: dict[int, "StagingBuffer"]) -> None:
         self._idle = idle
         if size <= CHUNK_BYTES or size <= SHARE_OF_MEMORY * machine.memory():
             self.data = np.empty(size, np.uint8).data
@@ -50,7 +50,7 @@ class Staged:
 
 
 # A whole blob in the host's memory. Only the thread that computes touches a device.
-HostBuffer = Mapping | Staged
+HostBuffer = Mapping | StagingBuffer
 
 
 class Tensors:
@@ -63,7 +63,7 @@ class Tensors:
         self._chunks, self._retry = chunks, retry.call
         self._mapped = chunks if isinstance(chunks, MappedStore) else None
         self.is_mapped = self._mapped is not None
-        self._idle: dict[int, Staged] = {}
+        self._idle: dict[int, StagingBuffer] = {}
 
     def create_area(self, area: str) -> None:
         self._retry(self._chunks.create_area, area)
@@ -212,9 +212,9 @@ class Tensors:
 
         return hash_chunks(blob.chunks, make, progress, use=send)
 
-    def _stage(self, size: int) -> Staged:
+    def _stage(self, size: int) -> StagingBuffer:
         """Return the last buffer of that size, if it is idle, since fresh pages are slow."""
-        return self._idle.pop(size, None) or Staged(size, self._idle)
+        return self._idle.pop(size, None) or StagingBuffer(size, self._idle)
 
 
 def bytes_in(array: np.ndarray) -> memoryview:

@@ -17,7 +17,7 @@ from cloud_agents.transport.staging import to_device, to_host
 from cloud_agents.transport.tensors import (
     HostBuffer,
     OnProgress,
-    Staged,
+    StagingBuffer,
     Tensors,
     bytes_in,
     hash_chunks,
@@ -66,7 +66,7 @@ class CodedVector:
     def empty(cls, length: int, codec: Codec) -> Self:
         """Make one that belongs to no store."""
         blob = _blob("", "", length, codec)
-        return cls(blob, length, codec, Staged(blob.size, {}))
+        return cls(blob, length, codec, StagingBuffer(blob.size, {}))
 
     @classmethod
     def reserve(cls, tensors: Tensors, area: str, name: str, length: int, codec: Codec) -> Self:

@@ -14,7 +14,7 @@ from aiohttp.typedefs import Handler
 
 from cloud_agents.agent import pausing
 from cloud_agents.errors import CloudAgentsError, ConfigError
-from cloud_agents.launch.running import Running, running_here
+from cloud_agents.launch.running import CommandRecord, running_here
 from cloud_agents.pool.address import LOOPBACK
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.reporting.causes import Cause
@@ -106,7 +106,7 @@ class Dashboard:
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
 
-    def _stoppable(self) -> list[Running]:
+    def _stoppable(self) -> list[CommandRecord]:
         return [each for each in running_here() if each.is_command] if self._may_stop else []
 
     def _sections(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from pathlib import Path
 from cloud_agents.checkpoints.folder import SUMMARY
 from cloud_agents.errors import CloudAgentsError, NoPoolError, StoreError
 from cloud_agents.pool.connection import SQLITE, Connection
-from cloud_agents.pool.finding import started_at
+from cloud_agents.pool.discovery import started_at
 from cloud_agents.pool.http import is_loopback
 from cloud_agents.pool.progress import CURVES_ID, Curves
 from cloud_agents.reporting.causes import Cause

@@ -8,10 +8,10 @@ from cloud_agents.checkpoints.folder import SUMMARY
 from cloud_agents.checkpoints.identity import read_identity
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import UnavailableError
-from cloud_agents.launch.running import Running, running_here
+from cloud_agents.launch.running import CommandRecord, running_here
 from cloud_agents.pool.accounts import last_seen
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import IS_DOWN, stopped_pool
+from cloud_agents.pool.discovery import IS_DOWN, stopped_pool
 from cloud_agents.pool.pool import Pool
 from cloud_agents.reporting.causes import Cause
 from cloud_agents.reporting.observer import Observer, Snapshot
@@ -27,7 +27,7 @@ class Watch:
 
     def __init__(self, connection: Connection, root: Path) -> None:
         self.connection, self.root = connection, root
-        self.client = CouchDBClient(Pool.open(connection)).impatient()
+        self.client = CouchDBClient(Pool.open(connection)).without_retries()
         self.seen: Snapshot | None = None
         self._observer = Observer(self.client, Clock())
         self._machines: list[Status] = []
@@ -72,7 +72,7 @@ def _id_of(root: Path) -> str | None:
     return identity.run_id if (identity := read_identity(root)) else None
 
 
-def _is_elsewhere(going: Running, seen: Snapshot) -> bool:
+def _is_elsewhere(going: CommandRecord, seen: Snapshot) -> bool:
     """Say whether a run of this machine is on another pool. A bare `stop` would mean it too."""
     here = [each.run_id for each in (seen.leader, *seen.queued) if each]
     return going.run is not None and _id_of(Path(going.run)) not in here

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from cloud_agents.checkpoints.gguf.families import gguf_refusal
-from cloud_agents.checkpoints.gguf.splitting import Splitting
+from cloud_agents.checkpoints.gguf.pre_tokenizer import PreTokenizer
 from tests.support.families import SIZES
 from tests.support.samples import pretrained, save_tokenizer
 
@@ -222,7 +222,7 @@ def test_each_family_s_tokenizer_has_its_name_in_llama_cpp():
         (None, GemmaTokenizer()),
     ]
     for name, tokenizer in named:
-        splitting = Splitting(tokenizer)
+        splitting = PreTokenizer(tokenizer)
         assert (splitting.name, splitting.unknown()) == (name, None)
     assert "this tokenizer" in gguf_refusal(config_of("llama"), split_by(CL100K, invert=False))
 

@@ -11,7 +11,7 @@ from transformers import AutoConfig
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.shards.files import ShardBytes, assemble, by_layer
-from cloud_agents.checkpoints.shards.placement import Site, place, room_of, split
+from cloud_agents.checkpoints.shards.placement import HolderSpace, place, room_of, split
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import load_settings
 from cloud_agents.engine.layers import even_cuts
@@ -76,7 +76,7 @@ def test_the_embeddings_come_first_the_head_last_and_a_tied_weight_once(rows, tm
 @pytest.mark.parametrize(("room", "shards"), [(1.1, 1), (0.7, 2), (0.01, 4)])
 def test_a_checkpoint_is_cut_no_more_than_the_holders_need(rows, tmp_path, room, shards):
     checkpoint = checkpoint_of(tmp_path / "base", rows, "llama")
-    sites = {name: Site(name, room * checkpoint.size) for name in "abcdef"}
+    sites = {name: HolderSpace(name, room * checkpoint.size) for name in "abcdef"}
     assert len(split(by_layer(checkpoint, {}), 1, [sites], 3)) == shards
 
 
@@ -88,7 +88,9 @@ def test_no_holder_is_over_capacity_and_no_two_replicas_share_a_machine(
     holdings = {
         str(n): Holding(capacity=size, used=used) for n, (_, size, used) in enumerate(found)
     }
-    sites = {id: Site(found[int(id)][0], room_of(holding)) for id, holding in holdings.items()}
+    sites = {
+        id: HolderSpace(found[int(id)][0], room_of(holding)) for id, holding in holdings.items()
+    }
     already = [chance.sample(sorted(sites), min(len(sites), chance.randint(0, 1))) for _ in sizes]
     added = place(sizes, sites, copies, already)
     load = Counter(id for size, ids in zip(sizes, added, strict=True) for id in ids * size)

@@ -17,8 +17,8 @@ import cloud_agents
 from cloud_agents.checkpoints.state import RunState
 from cloud_agents.config import Settings
 from cloud_agents.errors import ConfigError, DataError
-from cloud_agents.inference.opening import open_model
-from cloud_agents.inference.reading import read_all
+from cloud_agents.inference.model import open_model
+from cloud_agents.inference.rows import read_all
 from tests.support.lab import metrics
 from tests.support.samples import pretrained, save_model
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from cloud_agents.data.notes import Notes
 from cloud_agents.data.readers.json_rows import read_json
-from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading
+from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, ReadContext
 from cloud_agents.errors import ConfigError, DataError
 
 ROW = '{"prompt": "q", "completion": "a"}\n'
@@ -67,7 +67,7 @@ def test_a_fault_is_named_with_its_file(name, load):
 
 def test_one_broken_line_in_100_000_is_named():
     text = ROW * 76_542 + '{"prompt": "q, "completion": "a"}\n' + ROW * 23_457
-    rows = read_json(io.BytesIO(text.encode()), Reading("big.jsonl", Notes(), bool))
+    rows = read_json(io.BytesIO(text.encode()), ReadContext("big.jsonl", Notes(), bool))
     with pytest.raises(DataError, match=r"big\.jsonl, line 76543: "):
         list(rows)
 

@@ -12,7 +12,7 @@ from transformers import AutoConfig, PreTrainedModel
 
 from cloud_agents.engine import devices
 from cloud_agents.engine.limits import Limits
-from cloud_agents.engine.parallel.group import Group
+from cloud_agents.engine.parallel.group import DeviceGroup
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError, DeviceLostError, JobFailedError, RankLostError
 from cloud_agents.jobs import Recipe, Sampling
@@ -163,7 +163,7 @@ def test_a_run_whose_answers_alone_were_split_is_not_exact(lab, base_model):
 @pytest.mark.parametrize("full", REQUESTS)
 def test_a_group_starts_again_only_with_a_size_that_its_ranks_have_not_tried(full):
     answers = [[(None, {})], [], RuntimeError(LACKS_OF_MEMORY[1])]
-    group = Group(Mock(**{"call.side_effect": answers}), Mock(loss=SFT), limits := Limits())
+    group = DeviceGroup(Mock(**{"call.side_effect": answers}), Mock(loss=SFT), limits := Limits())
     with pytest.raises(RuntimeError if full == "generation" else RankLostError):
         group.perform(REQUESTS[full])
     assert limits.max_sizes == ({} if full == "generation" else {full: 2})

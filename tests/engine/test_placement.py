@@ -22,7 +22,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.reporting.fit import fit
 from cloud_agents.system import machine
 from cloud_agents.training.loading import describe_model, load_run
-from cloud_agents.training.room import budget_of_an_agent, planner_for, planners_for
+from cloud_agents.training.memory import budget_of_an_agent, planner_for, planners_for
 from cloud_agents.training.workload import workload_of
 from tests.support.lab import wait_until
 from tests.support.samples import pretrained, save_model, smallest_budget

@@ -37,7 +37,7 @@ def test_credit_adds_up_over_runs_and_outlasts_their_databases(
     for database in lab.pool.documents.databases(f"{lab.pool.name}-"):
         lab.pool.documents.drop_database(database)
     monkeypatch.setattr("cloud_agents.launch.housekeeping.STALE_SECONDS", -1)
-    Housekeeper(lab.pool).tidy()
+    Housekeeper(lab.pool).clean_up()
     totals = {name: (each["tokens"], each["runs"]) for name, each in credit().items()}
     assert totals == {
         "ann": (parts["ann"]["tokens"] + second["tokens"], 2),

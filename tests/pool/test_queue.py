@@ -8,7 +8,7 @@ from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import StoppedError
 from cloud_agents.jobs import LEADER_ID, Leader
 from cloud_agents.leadership.lease import Lease
-from cloud_agents.pool.progress import Queued
+from cloud_agents.pool.progress import QueueEntry
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.system.clock import Clock, Halt
 from tests.support.lab import wait_until
@@ -36,7 +36,7 @@ def ask(client):
 
 
 def entry(client, id):
-    return client.read(Queued, client.pool.name, id)
+    return client.read(QueueEntry, client.pool.name, id)
 
 
 def test_runs_take_turns_as_they_came_and_a_newcomer_goes_last(ask, client):
@@ -54,6 +54,6 @@ def test_runs_take_turns_as_they_came_and_a_newcomer_goes_last(ask, client):
 
 def test_neither_a_dead_run_nor_an_agents_document_holds_up_the_queue(ask, client):
     who = {"ticket": 1, "run_id": "dead", "run_name": "dead", "machine": "here"}
-    client.add(client.pool.name, [Queued(id=id, **who) for id in ("queued-dead", "ann.queued")])
+    client.add(client.pool.name, [QueueEntry(id=id, **who) for id in ("queued-dead", "ann.queued")])
     assert ask("next", seconds=3).result(120)[1] == 1
     assert [entry(client, id).queued for id in ("queued-dead", "ann.queued")] == ["done", "waiting"]

@@ -13,7 +13,7 @@ from cloud_agents.config import load_settings
 from cloud_agents.engine.replica import Replica
 from cloud_agents.errors import ConfigError
 from cloud_agents.pool.connection import STANDING_FORMAT, Connection
-from cloud_agents.pool.finding import RUNNING, PoolProcess, admit, standing_pool_for
+from cloud_agents.pool.discovery import RUNNING, PoolProcess, admit, standing_pool_for
 from cloud_agents.system.processes import ProcessRecord
 from tests.support.lab import wait_until
 from tests.support.stack import COMMAND
@@ -100,7 +100,7 @@ def test_a_pool_that_is_starting_is_waited_for(record, monkeypatch):
         record.write_text(PoolProcess.of_this_process().model_dump_json())
 
     record.write_text(PoolProcess.of_this_process(is_starting=True).model_dump_json())
-    monkeypatch.setattr("cloud_agents.pool.finding.time", SimpleNamespace(sleep=finish_starting))
+    monkeypatch.setattr("cloud_agents.pool.discovery.time", SimpleNamespace(sleep=finish_starting))
     assert takes_it() and '"is_starting":false' in record.read_text()
 
 

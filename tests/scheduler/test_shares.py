@@ -96,7 +96,7 @@ class Pool:
             job = self.jobs.pop(job.id).replace(
                 agent=job.offered_to, status="completed", result=result
             )
-            if self.attempts.hear(job, self.now)[0].future is future:
+            if self.attempts.update(job, self.now)[0].future is future:
                 future.completed[job.params.node] = job
 
     def _create(self, *jobs):

@@ -5,8 +5,8 @@ from contextlib import suppress
 from greenlet import getcurrent
 
 from cloud_agents.errors import ConflictError, ForbiddenError, MissingError, UnavailableError
-from cloud_agents.pool.answers import Answer
 from cloud_agents.pool.documents import BEGINNING
+from cloud_agents.pool.responses import Response
 from cloud_agents.pool.sqlite import SqliteDocuments
 from cloud_agents.transport.mapped import MappedStore
 from tests.simulation.world import Signal
@@ -110,7 +110,7 @@ class Link:
         weather, chance, thread = self._weather, self._weather.world.random, getcurrent()
         if weather.strikes("stranger's page"):
             status = chance.choice([200, 401, 403, 404, 502])
-            raise Answer("the pool", status, b"<html>Log in</html>", False).error("a request")
+            raise Response("the pool", status, b"<html>Log in</html>", False).error("a request")
         if getattr(thread, "refusals", 0) < 2 and weather.strikes("refusal"):
             thread.refusals = getattr(thread, "refusals", 0) + 1
             raise chance.choice([ForbiddenError, MissingError])("not now")

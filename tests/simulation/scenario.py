@@ -30,6 +30,7 @@ from cloud_agents.pool.pool import Pool
 from cloud_agents.system.clock import Halt
 from cloud_agents.training.leader import lead_run
 from cloud_agents.training.results import ResultReader
+from cloud_agents.training.terms import Candidate
 from cloud_agents.transport.objects import ObjectChunks
 from cloud_agents.transport.store_folder import create_store
 from tests.simulation.faults import (
@@ -144,7 +145,7 @@ class Scenario:
         def train():
             run = training_run(self.config, store)
             lease = Lease(pool, process)
-            summary = lead_run(run, lease, CLAIM, Halt(), alone=False)
+            summary = lead_run(run, Candidate(lease, CLAIM, Halt(), alone=False))
             lease.release()
             self.summaries.append(summary)
             process.dead = True

@@ -45,7 +45,7 @@ def without_the_fence_on_disk(patch):
 
 def without_the_fence_in_the_database(patch):
     def drop_all(areas):
-        tensors = areas._impatient
+        tensors = areas._tensors_without_retries
         with suppress(StoreError):
             for area in tensors.areas(""):
                 tensors.drop_area(area)
@@ -56,16 +56,16 @@ def without_the_fence_in_the_database(patch):
 
 def without_the_one_result_rule(patch):
     """A result for one micro-batch also counts as that of its neighbour."""
-    hear = Attempts.hear
+    update = Attempts.update
 
     def count_twice(attempts, job, at):
-        if (ended := hear(attempts, job, at)) and ended[1].gradient and job.params.leaves == 1:
+        if (ended := update(attempts, job, at)) and ended[1].gradient and job.params.leaves == 1:
             attempt, leaf = ended[0], job.params.first_leaf
             if leaf + 1 in attempt.future.node and not attempt.future.done():
                 attempt.future.completed[range(leaf + 1, leaf + 2)] = job
         return ended
 
-    patch.setattr(Attempts, "hear", count_twice)
+    patch.setattr(Attempts, "update", count_twice)
     return "is not {"
 
 

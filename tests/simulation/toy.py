@@ -9,7 +9,7 @@ from transformers import PreTrainedConfig
 
 from cloud_agents.checkpoints.state import RunFingerprint
 from cloud_agents.config.schema import listed
-from cloud_agents.data import Corpus, Mix, Question
+from cloud_agents.data import Corpus, MixedRows, Question
 from cloud_agents.engine.network import Network
 from cloud_agents.engine.replica import Replica
 from cloud_agents.engine.source import ModelSource
@@ -106,7 +106,7 @@ def training_run(config, store):
     weights = sum(each.numel() for each in Bigrams().parameters())
     source, plan = (
         ToySource(recipe=RECIPE, layout=layout, **sizes),
-        ToyPlan(config, Corpus(*(Mix({"rows": each}) for each in rows), "0"), weights),
+        ToyPlan(config, Corpus(*(MixedRows({"rows": each}) for each in rows), "0"), weights),
     )
     rewards = load_scores("rewards", listed(config.rewards), {})
     plan.scoring = Scoring(

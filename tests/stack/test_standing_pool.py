@@ -21,7 +21,7 @@ from cloud_agents.launch.housekeeping import Housekeeper
 from cloud_agents.launch.running import running
 from cloud_agents.launch.servers import free_port
 from cloud_agents.pool.connection import Connection
-from cloud_agents.pool.finding import standing_pool
+from cloud_agents.pool.discovery import standing_pool
 from cloud_agents.pool.pool import Pool
 from tests.support.lab import begins, losses, wait_until
 from tests.support.network import Network
@@ -166,7 +166,7 @@ def test_a_run_keeps_its_turn_beside_anonymous_callers_and_through_the_pools_res
 
     with closing(Pool.open(standing_pool())) as admin:
         admin.documents.put(admin.name, {"_id": "gone", "state": "left"})
-        Housekeeper(admin).tidy()
+        Housekeeper(admin).clean_up()
         assert not admin.documents.get(admin.name, "gone")
         assert admin.documents.get(admin.name, "leader")["released"]
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import httpx
 
 from cloud_agents.launch.programs import couchdb_home
-from cloud_agents.launch.servers import ADMIN, free_port, guarded, vacant
+from cloud_agents.launch.servers import ADMIN, free_port, guarded, wait_until_free
 
 
 @contextmanager
@@ -17,7 +17,7 @@ def couchdb_server(folder, password, port=0):
 
     url = f"http://127.0.0.1:{(port := free_port(port))}"
     settings = {"home": str(couchdb_home()), "port": port, "user": ADMIN, "password": password}
-    with guarded(vacant(folder), settings) as guard:
+    with guarded(wait_until_free(folder), settings) as guard:
         while not is_up():
             assert guard.process.poll() is None, f"CouchDB did not start: see {folder}"
             time.sleep(0.05)

@@ -10,7 +10,7 @@ from functools import partial
 
 from cloud_agents.agent.agent import Agent
 from cloud_agents.agent.options import AgentOptions
-from cloud_agents.agent.worker import Computed, Worker
+from cloud_agents.agent.worker import UnsentResult, Worker
 from cloud_agents.config import load_settings
 from cloud_agents.coordinator import Coordinator
 from cloud_agents.couchdb_client import CouchDBClient
@@ -66,7 +66,7 @@ def meddled(meddle):
                     computed.gradient.buffer.release()
                 return result
 
-            return Computed(meddle(job, compute))
+            return UnsentResult(meddle(job, compute))
 
     return Meddled
 

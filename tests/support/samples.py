@@ -14,7 +14,7 @@ from cloud_agents.data.conversation import USER, Conversation, Turn
 from cloud_agents.engine.placement import Budget, budget_for
 from cloud_agents.objectives.sft import NextToken
 from cloud_agents.training.loading import load_run
-from cloud_agents.training.room import planner_for
+from cloud_agents.training.memory import planner_for
 from cloud_agents.work.request import Request
 from cloud_agents.work.rows import Leaf, TokenRow
 

@@ -41,7 +41,7 @@ def test_steps_pass_a_slow_job_whose_stale_result_is_refused_and_run_again(
     lab, counted, monkeypatch
 ):
     held = []
-    for copies in ("_relieve", "_timings"):  # A copy would be in time.
+    for copies in ("_backup_offers", "_timings"):  # A copy would be in time.
         monkeypatch.setattr(dispatch.Dispatch, copies, lambda *_: ())
 
     def hold_one(job, compute):

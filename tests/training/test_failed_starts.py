@@ -23,7 +23,7 @@ class Saboteur:
 
     def __init__(self):
         self.folder, self.struck = None, None
-        sys.addaudithook(self._hear)
+        sys.addaudithook(self._update)
 
     def arm(self, folder, number):
         self.struck, self._left, self.folder = None, itertools.count(number, -1), str(folder)
@@ -34,7 +34,7 @@ class Saboteur:
             number = errno.EACCES if "dir" in what else errno.EIO
             raise OSError(number, os.strerror(number))
 
-    def _hear(self, event, arguments):
+    def _update(self, event, arguments):
         if self.folder and event in FILE_EVENTS and str(arguments[0]).startswith(self.folder):
             self.operation(f"{event} {arguments[0]}")
 

@@ -6,7 +6,7 @@ import pytest
 
 from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.errors import ConfigError, StoppedError
-from cloud_agents.pool.progress import Queued
+from cloud_agents.pool.progress import QueueEntry
 from tests.support.lab import begins, wait_until
 
 pytestmark = pytest.mark.two_jobs
@@ -14,7 +14,7 @@ pytestmark = pytest.mark.two_jobs
 
 def wait_for_the_queue(lab):
     where = {"queued": ["waiting"]}
-    wait_until(lambda: lab.client.all_changes(Queued, lab.pool.name, "0", where)[0])
+    wait_until(lambda: lab.client.all_changes(QueueEntry, lab.pool.name, "0", where)[0])
 
 
 def order_of_runs(lab, meddle):

@@ -7,7 +7,7 @@ from typing import Any
 
 from cloud_agents.checkpoints.gguf import gemma, granite, llama, qwen
 from cloud_agents.checkpoints.gguf.family import Family
-from cloud_agents.checkpoints.gguf.splitting import Splitting
+from cloud_agents.checkpoints.gguf.pre_tokenizer import PreTokenizer
 from cloud_agents.errors import ConfigError
 
 # The keys are the `model_type` of a text model, which may be a part of a multimodal one.
@@ -59,7 +59,7 @@ def refused(reason: str) -> ConfigError:
 def _unknown_tokenizer(tokenizer: Any) -> str | None:
     if not tokenizer.is_fast:
         return "this tokenizer: it has no tokenizer.json"
-    return Splitting(tokenizer).unknown()
+    return PreTokenizer(tokenizer).unknown()
 
 
 def _unknown_model(config: Any) -> str | None:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 
 Metadata = dict[str, Any]
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -99,7 +99,7 @@ class Family:
         """Return by how much each frequency is slowed, where the file holds that as a tensor."""
         return {}
 
-    def tensors(self, name: str, tensor: Lazy) -> Iterator[tuple[str, Lazy]]:
+    def tensors(self, name: str, tensor: LazyTensor) -> Iterator[tuple[str, LazyTensor]]:
         """Yield what a tensor becomes, under llama.cpp's name or one that the gguf package maps."""
         tensor = self.converted(name, tensor)
         found = _IN_A_LAYER.fullmatch(name)
@@ -113,7 +113,7 @@ class Family:
                 half = partial(torch.narrow, dim=-2, start=index * rows // 2, length=rows // 2)
                 yield f"blk.{found[1]}.{theirs}", tensor.then(half, (*experts, rows // 2, columns))
 
-    def converted(self, name: str, tensor: Lazy) -> Lazy:
+    def converted(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if self.rotates_neighbours and (".q_proj." in name or ".k_proj." in name):
             return tensor.then(partial(transposed_rows, sizes=(-1, 2, self.head_size // 2, 1)))
         return tensor
@@ -142,5 +142,5 @@ def decay_rate(logarithm: Tensor) -> Tensor:
     return -logarithm.float().exp()
 
 
-def reshaped(tensor: Lazy, *shape: int) -> Lazy:
+def reshaped(tensor: LazyTensor, *shape: int) -> LazyTensor:
     return tensor.then(partial(torch.reshape, shape=shape), shape)

@@ -13,7 +13,7 @@ from cloud_agents.checkpoints.gguf.family import (
     Metadata,
     plus_one,
 )
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 
 _GEMMA_4_NAMES = {
     "layer_scalar": ("layer_output_scale.weight",),
@@ -37,7 +37,7 @@ class Gemma(Family):
             "an lm_head that is not tied": self.takes_own_head or self.config.tie_word_embeddings,
         }
 
-    def converted(self, name: str, tensor: Lazy) -> Lazy:
+    def converted(self, name: str, tensor: LazyTensor) -> LazyTensor:
         return tensor.then(plus_one) if name.endswith("norm.weight") else tensor
 
 
@@ -155,7 +155,7 @@ class Gemma4(WindowedGemma):
     def rope_tensors(self) -> dict[str, Tensor]:
         return self.rope_factors(FULL)
 
-    def converted(self, name: str, tensor: Lazy) -> Lazy:
+    def converted(self, name: str, tensor: LazyTensor) -> LazyTensor:
         return tensor  # Its norms multiply by their weights as they are.
 
     @property

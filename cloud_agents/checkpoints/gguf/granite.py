@@ -10,7 +10,7 @@ from cloud_agents.checkpoints.gguf.family import (
     decay_rate,
     reshaped,
 )
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 
 _NO_LIMIT = (0.0, float("inf"))
 _MULTIPLIERS = {
@@ -99,7 +99,7 @@ class Granite4(Granite):
         heads = int(self.config.num_key_value_heads)
         return [heads if each else 0 for each in self._attends] if self._has_mamba else heads
 
-    def converted(self, name: str, tensor: Lazy) -> Lazy:
+    def converted(self, name: str, tensor: LazyTensor) -> LazyTensor:
         rows, groups = tensor.shape[0], self.config.mamba_n_groups
         match name.partition(".mamba.")[2]:
             case "A_log":

@@ -17,7 +17,7 @@ from cloud_agents.checkpoints.gguf.family import (
     reshaped,
     transposed_rows,
 )
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 
 _EXPERTS = {"mlp.experts.gate_up_proj": EXPERTS_IN, "mlp.experts.down_proj": EXPERTS_OUT}
 _DELTA_NET: dict[str, tuple[str, ...]] = {"linear_attn.dt_bias": ("ssm_dt.bias",)}
@@ -85,7 +85,7 @@ class Qwen35(Family):
     def ollama_metadata(self) -> dict[str, bool | float]:
         return {"ssm.v_head_reordered": True, "rope.mrope_interleaved": True}
 
-    def converted(self, name: str, tensor: Lazy) -> Lazy:
+    def converted(self, name: str, tensor: LazyTensor) -> LazyTensor:
         config = self.config
         keys = 2 * config.linear_num_key_heads * config.linear_key_head_dim  # And the queries.
         match name.partition(".linear_attn.")[2].removesuffix(".weight"):
@@ -122,7 +122,7 @@ class Qwen35Moe(Qwen35):
         shared = {"expert_shared_feed_forward_length": self.config.shared_expert_intermediate_size}
         return super().metadata() | _experts(self.config) | shared
 
-    def converted(self, name: str, tensor: Lazy) -> Lazy:
+    def converted(self, name: str, tensor: LazyTensor) -> LazyTensor:
         if ".shared_expert_gate." in name:
             return reshaped(tensor, self.config.hidden_size)
         return super().converted(name, tensor)

@@ -7,11 +7,11 @@ from gguf import GGUFWriter, TokenType
 
 from cloud_agents.checkpoints.export import Export
 from cloud_agents.checkpoints.gguf.layout import around_a_prompt
-from cloud_agents.checkpoints.gguf.splitting import Splitting
+from cloud_agents.checkpoints.gguf.pre_tokenizer import PreTokenizer
 from cloud_agents.data.conversation import ASSISTANT, USER, Conversation, Turn
 from cloud_agents.data.template import A_CALL, A_TOOL, QUESTION, Template, TemplateRefusedError
 from cloud_agents.data.tokenizer import filling_turns
-from cloud_agents.engine.generation import ends_of
+from cloud_agents.engine.end_tokens import ends_of
 
 ASKED = Conversation([Turn(USER, "a")])
 SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
@@ -20,7 +20,7 @@ SPACE = "\N{LOWER ONE EIGHTH BLOCK}"
 class Vocabulary:
     def __init__(self, export: Export, size: int) -> None:
         self._export, self._size = export, size
-        self._splitting = Splitting(export.tokenizer)
+        self._splitting = PreTokenizer(export.tokenizer)
         self._described, self._split = self._splitting.described, self._splitting.name
         own = ends_of(export.generation_config())
         self._ends = list(dict.fromkeys([*export.encoder.end_tokens(), *own]))

@@ -15,7 +15,7 @@ from cloud_agents.checkpoints.gguf.families import family_of, refused
 from cloud_agents.checkpoints.gguf.family import Family
 from cloud_agents.checkpoints.gguf.modelfile import modelfile
 from cloud_agents.checkpoints.gguf.vocabulary import Vocabulary
-from cloud_agents.engine.lazy import Lazy
+from cloud_agents.engine.lazy import LazyTensor
 from cloud_agents.errors import ConfigError
 from cloud_agents.system import machine
 from cloud_agents.system.files import atomic_large_file
@@ -62,11 +62,11 @@ def _describe(writer: gguf.GGUFWriter, family: Family) -> None:
         writer.add_key_value(f"{family.name}.{key}", value, kind)
 
 
-def _tensors(export: Export, family: Family) -> Iterator[tuple[str, Lazy]]:
+def _tensors(export: Export, family: Family) -> Iterator[tuple[str, LazyTensor]]:
     architecture = next(k for k, name in gguf.MODEL_ARCH_NAMES.items() if name == family.name)
     names = gguf.get_tensor_name_map(architecture, family.config.num_hidden_layers)
     for name, factors in family.rope_tensors().items():
-        yield name, Lazy.from_tensor(factors)
+        yield name, LazyTensor.from_tensor(factors)
     for stored, whole in export.text_tensors().items():
         for name, tensor in family.tensors(stored, whole):
             theirs = name if name.startswith("blk.") else names.get_name(name, SUFFIXES)
@@ -75,7 +75,7 @@ def _tensors(export: Export, family: Family) -> Iterator[tuple[str, Lazy]]:
             yield theirs, tensor
 
 
-def _write(writer: gguf.GGUFWriter, tensors: dict[str, Lazy], wanted: Type) -> None:
+def _write(writer: gguf.GGUFWriter, tensors: dict[str, LazyTensor], wanted: Type) -> None:
     """Write all that the writer has been told, and then the tensors."""
     for name, tensor in tensors.items():
         kind = _type_of(name, tensor, wanted)
@@ -90,7 +90,7 @@ def _write(writer: gguf.GGUFWriter, tensors: dict[str, Lazy], wanted: Type) -> N
             writer.write_tensor_data(_coded(name, tensor, _type_of(name, tensor, wanted)))
 
 
-def _type_of(name: str, tensor: Lazy, wanted: Type) -> Type:
+def _type_of(name: str, tensor: LazyTensor, wanted: Type) -> Type:
     """Vectors stay in fp32, and the tables of tokens in at least 8 bits, as in llama.cpp's."""
     if len(tensor.shape) == 1 or IN_FP32.match(name):
         return Type.F32
@@ -99,7 +99,7 @@ def _type_of(name: str, tensor: Lazy, wanted: Type) -> Type:
     return Type.Q8_0 if TABLES.fullmatch(name) and wanted == Type.Q4_0 else wanted
 
 
-def _coded(name: str, tensor: Lazy, kind: Type) -> np.ndarray:
+def _coded(name: str, tensor: LazyTensor, kind: Type) -> np.ndarray:
     rows = tensor.read().reshape(-1, tensor.shape[-1])
     coded = np.empty(gguf.quant_shape_to_byte_shape(rows.shape, kind), np.uint8)
     step = max(1, VALUES_AT_ONCE // rows.shape[1])

@@ -11,7 +11,7 @@ HEADROOM = 0.2
 MAX_SHARDS = 32  # Each holder announces the manifest in its heartbeat.
 
 
-class Site(NamedTuple):
+class HolderSpace(NamedTuple):
     """This is a holder, with the bytes that it may still be given."""
 
     machine: str
@@ -24,7 +24,7 @@ def room_of(holding: Holding) -> float:
 
 def place(
     sizes: Sequence[int],
-    sites: Mapping[str, Site],
+    sites: Mapping[str, HolderSpace],
     replicas: int,
     already: Sequence[Collection[str]] = (),
 ) -> list[list[str]]:
@@ -47,7 +47,10 @@ def place(
 
 
 def split(
-    layers: Sequence[Layer], version: int, outlooks: Iterable[Mapping[str, Site]], replicas: int
+    layers: Sequence[Layer],
+    version: int,
+    outlooks: Iterable[Mapping[str, HolderSpace]],
+    replicas: int,
 ) -> list[ShardBytes]:
     """Return the fewest shards that the holders can take, in the first outlook that allows any.
 

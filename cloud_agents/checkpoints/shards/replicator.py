@@ -9,7 +9,7 @@ from cloud_agents.checkpoints.checkpoint import Checkpoint
 from cloud_agents.checkpoints.journal import JOURNALS
 from cloud_agents.checkpoints.shards.files import ShardBytes, by_layer
 from cloud_agents.checkpoints.shards.holders import HolderIndex, HolderWatcher, name_of
-from cloud_agents.checkpoints.shards.placement import Site, place, room_of, split
+from cloud_agents.checkpoints.shards.placement import HolderSpace, place, room_of, split
 from cloud_agents.checkpoints.term import Term
 from cloud_agents.config import Settings
 from cloud_agents.jobs import SHARDS_ID, Manifest, Shard, ShardOrders, ShardSet
@@ -19,7 +19,7 @@ log = logging.getLogger(__name__)
 
 
 @dataclass
-class Transfer:
+class ShardTransfer:
     """This is one shard. `asked` says who is to take it from its `source`, and since when."""
 
     shard: Shard
@@ -32,7 +32,7 @@ class Version(NamedTuple):
     """This is one checkpoint as shards."""
 
     manifest: ShardSet
-    transfers: list[Transfer]
+    transfers: list[ShardTransfer]
 
     @property
     def is_moving(self) -> bool:
@@ -100,7 +100,7 @@ class Replicator:
         return [version for version in (self._complete, self._pending) if version]
 
     @property
-    def _transfers(self) -> list[Transfer]:
+    def _transfers(self) -> list[ShardTransfer]:
         return [each for version in self._versions for each in version.transfers]
 
     def _take(self, checkpoint: Checkpoint, holders: HolderIndex) -> None:
@@ -114,24 +114,26 @@ class Replicator:
         manifest = ShardSet(run=self._run, run_name=self._config.name, version=step, shards=shards)
         self._abandoned.discard(manifest.id)
         self._stalled.clear()
-        self._pending = Version(manifest, list(map(Transfer, shards, contents)))
+        self._pending = Version(manifest, list(map(ShardTransfer, shards, contents)))
         self._taken = checkpoint
 
-    def _halved(self, sites: dict[str, Site], holders: HolderIndex) -> dict[str, Site]:
+    def _halved(
+        self, sites: dict[str, HolderSpace], holders: HolderIndex
+    ) -> dict[str, HolderSpace]:
         """Return half of the room that this run may use, since two versions must fit at once."""
         sizes = {s.sha256: s.size for each in holders.sets(self._run) for s in each.shards}
         used = {id: sum(sizes.get(s, 0) for s in holders.holdings[id].held) for id in sites}
         return {id: site._replace(room=(site.room + used[id]) / 2) for id, site in sites.items()}
 
-    def _sites(self, holders: HolderIndex) -> dict[str, Site]:
+    def _sites(self, holders: HolderIndex) -> dict[str, HolderSpace]:
         room = {id: room_of(holding) for id, holding in holders.holdings.items()}
         for each in self._transfers:
             for holder in each.asked.keys() & room.keys() - set(holders.holders_of(each.shard)):
                 room[holder] -= each.shard.size
         room |= dict.fromkeys(self._stalled & room.keys(), 0)
-        return {id: Site(holders.machines[id], room[id]) for id in room}
+        return {id: HolderSpace(holders.machines[id], room[id]) for id in room}
 
-    def _place(self, transfers: list[Transfer], holders: HolderIndex) -> None:
+    def _place(self, transfers: list[ShardTransfer], holders: HolderIndex) -> None:
         for each in transfers:
             for holder in list(each.asked):
                 if self._has_answered(holder, each, holders):
@@ -142,7 +144,7 @@ class Replicator:
         for each, chosen in zip(transfers, added, strict=True):
             each.asked.update(dict.fromkeys(chosen, self._now()))
 
-    def _has_answered(self, holder: str, transfer: Transfer, holders: HolderIndex) -> bool:
+    def _has_answered(self, holder: str, transfer: ShardTransfer, holders: HolderIndex) -> bool:
         """Say whether it has the shard, has left, lacks room or has gone silent."""
         holding = holders.holdings.get(holder)
         if holding is None or transfer.shard.sha256 in holding.held or room_of(holding) <= 0:
@@ -184,19 +186,19 @@ class Replicator:
         kept, step = {v.manifest.id for v in self._versions}, self._taken and self._taken.state.step
         known = [each for each in holders.sets(self._run) if each.version <= (step or 0)]
 
-        def merit(each: ShardSet) -> tuple[int, int, bool]:
+        def sort_key(each: ShardSet) -> tuple[int, int, bool]:
             return (
                 min(holders.least_copies(each), self._replicas),
                 each.version,
                 each.id in kept,
             )
 
-        best = max(known, key=merit, default=None)
+        best = max(known, key=sort_key, default=None)
         if best is None or not holders.least_copies(best):
             return [each.id for each in known if each.id in self._abandoned]
         return [each.id for each in known if each.id not in {*kept, best.id}]
 
-    def _upload(self, transfer: Transfer) -> None:
+    def _upload(self, transfer: ShardTransfer) -> None:
         client, term = self._client, self._client.term
         if self._area is None:
             self._areas += 1

@@ -114,13 +114,13 @@ class Restorer:
     def _best_holder(self, shard: Shard, holders: HolderIndex) -> str | None:
         """Choose by the newest version, then the lowest load, then the latest heartbeat."""
 
-        def merit(holder: str) -> tuple[int, int, float]:
+        def sort_key(holder: str) -> tuple[int, int, float]:
             holding = holders.holdings[holder]
             newest = max((s.version for s in holding.sets if s.run == self._run), default=0)
             return newest, -holding.load, -self._watcher.liveness.silence(holder)
 
         untried = [h for h in holders.holders_of(shard) if (h, shard.sha256) not in self._failed]
-        return max(untried, key=merit, default=None)
+        return max(untried, key=sort_key, default=None)
 
     def _ask(self, holder: str, shard: Shard) -> Manifest | None:
         client, asked = self._client, self._now()

@@ -8,7 +8,7 @@ from itertools import islice
 from typing import IO
 
 from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
+from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, RawRow, ReadContext
 from cloud_agents.data.readers.table import HEADER_WITHIN_ROWS, Cells, filled, find_table, records
 from cloud_agents.errors import DataError
 from cloud_agents.system.text import open_text
@@ -25,7 +25,7 @@ class _Dialect:
     quoted: bool = True
 
 
-def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
+def read_delimited(stream: IO[bytes], reading: ReadContext) -> Iterator[RawRow]:
     text = open_text(stream, reading.encoding)
     dialect = _detect(text, reading)
     reading.notes.has_semicolons = dialect.separator == ";"
@@ -34,7 +34,7 @@ def read_delimited(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
         yield from records(table._replace(body=body), reading)
 
 
-def _detect(text: IO[str], reading: Reading) -> _Dialect:
+def _detect(text: IO[str], reading: ReadContext) -> _Dialect:
     tables = {sep: _from_header(_Dialect(sep), text, reading) for sep in _SEPARATORS}
     separator = max(
         tables, key=lambda sep: (reading.is_header(tables[sep][0]), len(tables[sep][0]))
@@ -53,7 +53,7 @@ def _detect(text: IO[str], reading: Reading) -> _Dialect:
     return dialect
 
 
-def _from_header(dialect: _Dialect, text: IO[str], reading: Reading) -> list[list[str]]:
+def _from_header(dialect: _Dialect, text: IO[str], reading: ReadContext) -> list[list[str]]:
     """Return the likeliest header under this dialect, and the first rows below it."""
     head: list[Cells] = []
     with suppress(DataError):
@@ -62,7 +62,7 @@ def _from_header(dialect: _Dialect, text: IO[str], reading: Reading) -> list[lis
     return [cells for _, cells in (table.header, *table.body)] if table else [[]]
 
 
-def _parses(text: IO[str], dialect: _Dialect, reading: Reading) -> bool:
+def _parses(text: IO[str], dialect: _Dialect, reading: ReadContext) -> bool:
     try:
         for _ in _rows(text, dialect, reading):
             pass
@@ -71,7 +71,7 @@ def _parses(text: IO[str], dialect: _Dialect, reading: Reading) -> bool:
     return True
 
 
-def _rows(text: IO[str], dialect: _Dialect, reading: Reading) -> Iterator[Cells]:
+def _rows(text: IO[str], dialect: _Dialect, reading: ReadContext) -> Iterator[Cells]:
     """The rows that are not empty, from the top, each with the line on which it begins."""
     place, size = Place(1), 0
 
@@ -102,7 +102,7 @@ def _rows(text: IO[str], dialect: _Dialect, reading: Reading) -> Iterator[Cells]
         raise reading.error(place, f"a quote is not closed, or is misplaced. {_QUOTING}") from None
 
 
-def _no_wider_than(width: int, rows: Iterator[Cells], reading: Reading) -> Iterator[Cells]:
+def _no_wider_than(width: int, rows: Iterator[Cells], reading: ReadContext) -> Iterator[Cells]:
     for place, cells in rows:
         if filled(cells[width:]):
             raise reading.error(

@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from typing import IO, Any
 
-from cloud_agents.data.readers.record import Reading
+from cloud_agents.data.readers.record import ReadContext
 from cloud_agents.data.readers.streams import read_text
 from cloud_agents.errors import ConfigError
 from cloud_agents.system.text import NotTextError, open_text
@@ -20,7 +20,7 @@ AS_TYPED = {"strip": ["a", "img"], "escape_underscores": False, "escape_asterisk
 WESTERN = ("iso-8859-1", "latin1", "us-ascii")  # A browser reads these as Windows-1252.
 
 
-def read_document(stream: IO[bytes], kind: str, reading: Reading) -> Iterator[str]:
+def read_document(stream: IO[bytes], kind: str, reading: ReadContext) -> Iterator[str]:
     """Yield its text in pieces. One that gives none is noted, and does not stop the others."""
     reading.notes.newly_read["documents in a folder, which it skipped"] = 4
     if kind == "rst":  # It is text as it stands, as Markdown is.

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import IO
 
 from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, Reading, Record
+from cloud_agents.data.readers.record import MAX_ROW_CHARACTERS, RawRow, ReadContext
 from cloud_agents.errors import DataError
 from cloud_agents.system.text import open_text
 
@@ -18,18 +18,18 @@ _SPACE = re.compile(r"[\s\ufeff]*")
 _WRAPPED_LIST = re.compile(r'\{\s*"(data|rows|examples|train)"\s*:\s*\[(?=\s*\{)')
 
 
-class Number(str):
+class JsonNumber(str):
     """This is a JSON number as it was typed, which is what it means as a text."""
 
 
-def _constant(name: str) -> Number | None:
-    return None if name == "NaN" else Number(name)  # NaN is how pandas writes an empty cell.
+def _constant(name: str) -> JsonNumber | None:
+    return None if name == "NaN" else JsonNumber(name)  # NaN is how pandas writes an empty cell.
 
 
-DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=_constant)
+DECODER = json.JSONDecoder(parse_int=JsonNumber, parse_float=JsonNumber, parse_constant=_constant)
 
 
-def read_json(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
+def read_json(stream: IO[bytes], reading: ReadContext) -> Iterator[RawRow]:
     scanner = _Scanner(open_text(stream, reading.encoding), reading)
     while scanner.peek():
         if scanner.skip("["):
@@ -42,7 +42,7 @@ def read_json(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
             scanner.skip(",")
 
 
-def _list_of_rows(scanner: "_Scanner") -> Iterator[Record]:
+def _list_of_rows(scanner: "_Scanner") -> Iterator[RawRow]:
     while scanner.peek() not in ("]", ""):
         yield scanner.row()
         if not scanner.skip(","):
@@ -53,7 +53,7 @@ def _list_of_rows(scanner: "_Scanner") -> Iterator[Record]:
 class _Scanner:
     """This is a window on the text, which `json` needs in one piece only for each row."""
 
-    def __init__(self, text: IO[str], reading: Reading) -> None:
+    def __init__(self, text: IO[str], reading: ReadContext) -> None:
         self._text = text
         self._reading = reading
         self._buffer = ""
@@ -81,7 +81,7 @@ class _Scanner:
         if not self.skip(character):
             raise self._error(problem)
 
-    def row(self) -> Record:
+    def row(self) -> RawRow:
         if self.peek() != "{":
             found = self._buffer[self._position : self._position + 20].partition("\n")[0]
             raise self._error(
@@ -96,7 +96,7 @@ class _Scanner:
         if self._buffer.find("Infinity", self._position, end) >= 0:
             self._reading.notes.newly_read["the number Infinity"] = 3
         self._advance(end)
-        return Record(place, cells)
+        return RawRow(place, cells)
 
     def _decode(self) -> tuple[dict[str, object], int]:
         while True:

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from typing import IO
 
-from cloud_agents.data.readers.record import Reading, Record, arrow_record
+from cloud_agents.data.readers.record import RawRow, ReadContext, arrow_record
 from cloud_agents.errors import DataError
 
 _BATCH_ROWS = 64
 
 
-def read_parquet(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
+def read_parquet(stream: IO[bytes], reading: ReadContext) -> Iterator[RawRow]:
     import pyarrow.parquet
 
     try:

@@ -10,7 +10,7 @@ from cloud_agents.errors import DataError
 MAX_ROW_CHARACTERS = 4_000_000
 
 
-class Record(NamedTuple):
+class RawRow(NamedTuple):
     place: Place
     cells: Mapping[str, object]
 
@@ -22,12 +22,12 @@ def without_nulls(value: Any) -> Any:
     return [without_nulls(each) for each in value] if isinstance(value, list) else value
 
 
-def arrow_record(number: int, cells: Mapping[str, object]) -> Record:
-    return Record(Place(number, "row"), {name: without_nulls(cell) for name, cell in cells.items()})
+def arrow_record(number: int, cells: Mapping[str, object]) -> RawRow:
+    return RawRow(Place(number, "row"), {name: without_nulls(cell) for name, cell in cells.items()})
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadContext:
     """This is one pass over one source."""
 
     name: str

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.record import RawRow, ReadContext
 
 HEADER_WITHIN_ROWS = 30
 
@@ -26,7 +26,7 @@ def filled(cells: Sequence[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def find_table(rows: Iterator[Cells], reading: Reading) -> Table | None:
+def find_table(rows: Iterator[Cells], reading: ReadContext) -> Table | None:
     """Split the rows at their header. Without rows there is no table."""
     if not (head := list(islice(rows, HEADER_WITHIN_ROWS))):
         return None
@@ -44,12 +44,12 @@ def _guess_header(head: Sequence[Cells]) -> int:
     return next(index for index, width in enumerate(widths) if width == usual or width > usual > 1)
 
 
-def records(table: Table, reading: Reading) -> Iterator[Record]:
+def records(table: Table, reading: ReadContext) -> Iterator[RawRow]:
     """Yield the rows. An unrecognised table gives one, for the error that will list its columns."""
     place, names = table.header
     columns = _unique(names)
     if not table.is_recognised:
-        yield Record(place, dict.fromkeys(columns, ""))
+        yield RawRow(place, dict.fromkeys(columns, ""))
         return
     for place, _ in table.titles:
         reading.notes.row(place, "above the header skipped")
@@ -58,7 +58,7 @@ def records(table: Table, reading: Reading) -> Iterator[Record]:
             reading.notes.row(place, "skipped, repeating the header")
         else:
             values = {name: cells[i] if i < len(cells) else "" for name, i in columns.items()}
-            yield Record(place, values)
+            yield RawRow(place, values)
 
 
 def _unique(names: Sequence[str]) -> dict[str, int]:

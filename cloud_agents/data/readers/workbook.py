@@ -10,7 +10,7 @@ from typing import IO, Any
 from xml.parsers import expat
 
 from cloud_agents.data.notes import Place
-from cloud_agents.data.readers.record import Reading, Record
+from cloud_agents.data.readers.record import RawRow, ReadContext
 from cloud_agents.data.readers.table import Cells, filled, find_table, records
 from cloud_agents.errors import DataError
 
@@ -20,7 +20,7 @@ MAX_ELEMENTS, MAX_UNUSED_TEXTS = 500_000, 100_000
 _READ = {"worksheet", "sst", "styleSheet", "workbook", "Types", "Relationships"}
 
 
-def read_workbook(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
+def read_workbook(stream: IO[bytes], reading: ReadContext) -> Iterator[RawRow]:
     try:
         yield from _sheets(_open(stream, reading), reading)
     except DataError:
@@ -33,7 +33,7 @@ def read_workbook(stream: IO[bytes], reading: Reading) -> Iterator[Record]:
         ) from error
 
 
-def _open(stream: IO[bytes], reading: Reading) -> Any:
+def _open(stream: IO[bytes], reading: ReadContext) -> Any:
     import openpyxl
 
     with zipfile.ZipFile(stream) as archive:
@@ -46,7 +46,7 @@ def _open(stream: IO[bytes], reading: Reading) -> Any:
         return openpyxl.load_workbook(stream, read_only=True, data_only=True, keep_links=False)
 
 
-class _Census:
+class _ElementCounter:
     """Counts the elements of a workbook's parts, in flat memory, until one has too many."""
 
     def __init__(self) -> None:
@@ -71,7 +71,7 @@ class _Census:
 
 def _excess(archive: zipfile.ZipFile) -> str | None:
     """Name what would take memory out of all proportion to the rows."""
-    census = _Census()
+    census = _ElementCounter()
     for member in archive.infolist():
         with archive.open(member) as part:
             census.count(part)
@@ -81,8 +81,8 @@ def _excess(archive: zipfile.ZipFile) -> str | None:
     return f"{unused:,} texts that no cell uses" if unused > MAX_UNUSED_TEXTS else None
 
 
-def _sheets(workbook: Any, reading: Reading) -> Iterator[Record]:
-    others: list[Record] = []
+def _sheets(workbook: Any, reading: ReadContext) -> Iterator[RawRow]:
+    others: list[RawRow] = []
     found = False
     for sheet in workbook.worksheets:
         if not (table := find_table(_rows(sheet), reading)):

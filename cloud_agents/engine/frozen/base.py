@@ -16,7 +16,7 @@ from cloud_agents.engine.base_reader import BaseReader
 from cloud_agents.engine.frozen.cache import LayerCache, cache_path
 from cloud_agents.engine.frozen.layers import Layer, Weight, layers_of, weights_of
 from cloud_agents.engine.frozen.stream import LayerStream
-from cloud_agents.engine.frozen.tensor import FrozenTensor, Parts, Source
+from cloud_agents.engine.frozen.tensor import FrozenTensor, Parts, WeightSource
 from cloud_agents.errors import DiskError
 from cloud_agents.jobs import Recipe
 from cloud_agents.system import machine
@@ -118,7 +118,7 @@ class FrozenBase:
         turned = weight.in_nf4 and nf4.is_transposed(self._reader.model, weight.name)
         shape = weight.shape[::-1] if turned else weight.shape
         outline = torch.empty(shape, dtype=weight.dtype, device="meta")
-        source = Source(shape, weight.in_nf4, parts, table)
+        source = WeightSource(shape, weight.in_nf4, parts, table)
         return FrozenTensor(source, outline.T if turned else outline, self._device)
 
     def _unstreamable(self, weight: Weight) -> Tensor:

@@ -36,7 +36,7 @@ READERS = 4  # One thread copies from the system's file cache more slowly than P
 log = logging.getLogger(__name__)
 
 
-class Entry(BaseModel):
+class TensorEntry(BaseModel):
     """An entry says where a tensor begins within its layer."""
 
     start: int
@@ -49,12 +49,12 @@ class Entry(BaseModel):
         return layer[self.start : end].view(dtype).view(self.shape)
 
 
-class Span(BaseModel):
+class LayerSpan(BaseModel):
     """A span says where a layer lies in the file, and has each part of each of its weights."""
 
     start: int
     size: int = 0
-    weights: dict[str, dict[str, Entry]] = {}
+    weights: dict[str, dict[str, TensorEntry]] = {}
 
 
 class LayerCache:
@@ -63,7 +63,7 @@ class LayerCache:
     It stays open, so deleting or replacing it does not disturb a run.
     """
 
-    def __init__(self, path: Path, spans: list[Span]) -> None:
+    def __init__(self, path: Path, spans: list[LayerSpan]) -> None:
         self._files = [path.open("rb", buffering=0) for _ in range(READERS)]
         self._readers = ThreadPoolExecutor(READERS, "layers")
         self._spans, self._reading = spans, threading.Lock()
@@ -135,7 +135,7 @@ def cached_files() -> Iterator[Path]:
 
 def _write(
     path: Path, layers: Iterable[Iterable[tuple[str, Parts]]], progress: Callable[[], None]
-) -> list[Span]:
+) -> list[LayerSpan]:
     spans, digest = [], blake3()
     with atomic_large_file(path) as partial, partial.open("wb") as file:
 
@@ -146,10 +146,10 @@ def _write(
             return file.tell() - len(data)
 
         for layer in layers:
-            spans.append(span := Span(start=append(b"", LAYER_ALIGNMENT)))
+            spans.append(span := LayerSpan(start=append(b"", LAYER_ALIGNMENT)))
             for name, parts in layer:
                 span.weights[name] = {
-                    part: Entry(
+                    part: TensorEntry(
                         start=append(bytes_of(tensor), TENSOR_ALIGNMENT) - span.start,
                         dtype=str(tensor.dtype).removeprefix("torch."),
                         shape=tuple(tensor.shape),
@@ -166,7 +166,7 @@ def _write(
     return spans
 
 
-def _spans_if_whole(path: Path, progress: Callable[[], None]) -> list[Span] | None:
+def _spans_if_whole(path: Path, progress: Callable[[], None]) -> list[LayerSpan] | None:
     with suppress(FileNotFoundError), path.open("rb") as file:
         digest, end = blake3(), path.stat().st_size - HASH_BYTES
         for start in range(0, end, READ_BYTES):
@@ -176,5 +176,5 @@ def _spans_if_whole(path: Path, progress: Callable[[], None]) -> list[Span] | No
             file.seek(end - LENGTH_BYTES)
             length = int.from_bytes(file.read(LENGTH_BYTES), "little")
             file.seek(end - LENGTH_BYTES - length)
-            return list(map(Span.model_validate, json.loads(file.read(length))))
+            return list(map(LayerSpan.model_validate, json.loads(file.read(length))))
     return None

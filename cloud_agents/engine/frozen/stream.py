@@ -14,7 +14,7 @@ from cloud_agents.engine.frozen.cache import LayerCache
 from cloud_agents.transport.staging import Upload, is_discrete
 
 
-class Transfer:
+class LayerTransfer:
     """A transfer is a layer on its way: a thread reads it, and a copy stream takes it to a GPU."""
 
     def __init__(
@@ -58,7 +58,7 @@ class LayerStream:
     ) -> None:
         self._cache, self._device, self._progress = cache, device, progress
         self._reader = ThreadPoolExecutor(1, "layers")
-        self._transfers: dict[int, Transfer] = {}
+        self._transfers: dict[int, LayerTransfer] = {}
         self._last_two = -1, -1
         self._after: dict[tuple[int, int], int] = {}
         self._in_use: tuple[int, Tensor] | None = None
@@ -87,7 +87,9 @@ class LayerStream:
                 self._transfers.pop(layer).cancel()
         for layer in layers:
             if layer not in self._transfers:
-                self._transfers[layer] = Transfer(self._cache, layer, self._device, self._reader)
+                self._transfers[layer] = LayerTransfer(
+                    self._cache, layer, self._device, self._reader
+                )
         for layer in layers[: 2 if is_discrete(self._device) else 1]:
             self._transfers[layer].send()
         return self._transfers[layers[0]].send().wait()

@@ -23,7 +23,7 @@ Parts = nf4.Code
 
 
 @dataclass(frozen=True)
-class Source:
+class WeightSource:
     """`parts` gives a weight on the device, and `on_host` a table to look rows up in."""
 
     shape: tuple[int, ...]
@@ -35,12 +35,12 @@ class Source:
 class FrozenTensor(Tensor):
     """To a model this is a plain parameter. Each operation runs on its real values."""
 
-    source: Source
+    source: WeightSource
     outline: Tensor
     _is_param = True
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, source: Source, outline: Tensor, device: torch.device) -> "FrozenTensor":
+    def __new__(cls, source: WeightSource, outline: Tensor, device: torch.device) -> "FrozenTensor":
         """`outline` is on the meta device, and has the shape, strides and type."""
         tensor = Tensor._make_wrapper_subclass(
             cls, outline.shape, outline.stride(), dtype=outline.dtype, device=device

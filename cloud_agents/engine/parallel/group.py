@@ -33,20 +33,20 @@ class Groups:
     def choose(self, run: Run) -> GroupOptions:
         return choose(self.options, run, self._devices[0])
 
-    def build(self, run: Run, base: Path | None, loss: Loss) -> "Group":
+    def build(self, run: Run, base: Path | None, loss: Loss) -> "DeviceGroup":
         options = self.choose(run)
         if self.processes is None or self.processes.closed:
             log.info("Starting %d process(es) for %s.", options.devices, options)
             self.processes = Processes(self._devices)
         spec = ReplicaSpec(run.recipe, base, self._threads, options, loss)
-        return Group(self.processes, spec, self._limits)
+        return DeviceGroup(self.processes, spec, self._limits)
 
     def close(self) -> None:
         if self.processes:
             self.processes.close()
 
 
-class Group:
+class DeviceGroup:
     """A group is an engine that passes each call on to its ranks."""
 
     def __init__(self, processes: Processes, spec: ReplicaSpec, limits: Limits) -> None:

@@ -6,8 +6,8 @@ import logging
 from pathlib import Path
 
 from cloud_agents.checkpoints.base import own_copy, starts_folder
-from cloud_agents.checkpoints.checkpoint import Checkpoint, PagedTensors
-from cloud_agents.checkpoints.export import Export, export_dtype
+from cloud_agents.checkpoints.checkpoint import Checkpoint
+from cloud_agents.checkpoints.export import export_dtype
 from cloud_agents.checkpoints.runs import Ranking, find_runs, read_run
 from cloud_agents.checkpoints.store import CheckpointStore
 from cloud_agents.config import Settings
@@ -16,7 +16,7 @@ from cloud_agents.engine.adapters import CONFIG
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError, DiskError
 from cloud_agents.system.files import atomic_folder
-from cloud_agents.training.run_model import open_checkpoint
+from cloud_agents.training.run_model import export_of
 
 LABELS = ".labels"
 TOKEN_SETTINGS = ("special_tokens", "chat_template")
@@ -66,11 +66,8 @@ def _exported(run: Path, config: Settings) -> Path:
     except ConfigError as error:
         raise ConfigError(f"model_id and model_revision: {error}") from None
     checkpoint = Checkpoint.read(path, frugal=True)
-    stored, source, tokenizer = open_checkpoint(
-        checkpoint, config.model_copy(update={"output_dir": run})
-    )
-    state, weights = checkpoint.state, PagedTensors(checkpoint.weights)
-    export = Export(stored, checkpoint.fingerprint, state, weights, tokenizer)
+    export = export_of(checkpoint, config.model_copy(update={"output_dir": run}))
+    stored, source, state = export.settings, checkpoint.fingerprint.source, checkpoint.state
     kind = "adapter" if _keeps_the_adapter(stored, config) else "model"
     log.info("Going on from the %s of step %d of %s.", kind, state.step, run)
     # An adapter's folder names its base by its path, and a run knows it by its own name.

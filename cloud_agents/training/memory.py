@@ -1,4 +1,4 @@
-"""Whether a run's model fits this machine: its agents, its disk, or this process."""
+"""Whether a run's model fits this machine: its agents' memory, and its disk."""
 
 import math
 
@@ -6,39 +6,35 @@ import torch
 
 from cloud_agents.config import Settings
 from cloud_agents.engine import devices, files
-from cloud_agents.engine.loading import RESIDENT
-from cloud_agents.engine.loss import Loss
-from cloud_agents.engine.placement import Budget, Planner, planners
-from cloud_agents.engine.replica import Replica
+from cloud_agents.engine.placement import Budget, MemoryPlanner, planners
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.errors import ConfigError
-from cloud_agents.jobs import Pass, Workload
+from cloud_agents.jobs import Workload
 from cloud_agents.objectives import loss_of
 from cloud_agents.system import machine
 from cloud_agents.training.plan import Plan, run_document
-from cloud_agents.training.teacher import locate_teacher
-from cloud_agents.training.workload import teachers_pass
+from cloud_agents.training.workload import largest_teacher_pass
 
 
 def planner_for(
     config: Settings, source: ModelSource, workload: Workload, budget: Budget
-) -> Planner:
+) -> MemoryPlanner:
     return planners_for(config, source, workload, budget)[0]
 
 
 def planners_for(
     config: Settings, source: ModelSource, workload: Workload, budget: Budget
-) -> list[Planner]:
+) -> list[MemoryPlanner]:
     """Return that of the model, and that of any teacher which an agent holds beside it."""
     run, sources = run_document(config, source, workload), source.with_its_teacher
     return planners(run, lambda own: sources[own is not run].folder, loss_of(run), budget)
 
 
-def planners_of_a_run(source: ModelSource, plan: Plan, budget: Budget) -> list[Planner]:
+def planners_of_a_run(source: ModelSource, plan: Plan, budget: Budget) -> list[MemoryPlanner]:
     """Return that of the model, and that of any teacher, which may have the agent to itself."""
     planned = planners_for(plan.config, source, workload := plan.workload(source), budget)
     if source.teacher and not workload.teacher_pass:
-        alone = Workload(passes=[teachers_pass(plan, workload)])
+        alone = Workload(passes=[largest_teacher_pass(plan, workload)])
         planned.append(planner_for(plan.config, source.teacher, alone, budget))
     return planned
 
@@ -69,37 +65,3 @@ def require_fit(config: Settings, source: ModelSource, plan: Plan, *, alone: boo
         except ConfigError as error:
             raise ConfigError(f"no agent can train this model: {error}") from None
     files.require_disk(sum(each.download_bytes for each in source.unread), cache)
-
-
-def local_replica(
-    config: Settings,
-    source: ModelSource,
-    workload: Workload,
-    device: torch.device,
-    threads: int,
-    loss: Loss,
-    *,
-    trains: bool = True,
-) -> Replica:
-    """Build the model in this process, with its base streamed if an agent would have to."""
-    placement, source = RESIDENT, source.with_quantised_names()
-    if source.recipe.lora:
-        planner = planner_for(config, source, workload, Budget(device, config.agent_memory_gb))
-        placement = planner.placement(strict=False)
-        files.require_disk(0, planner.cache_bytes(placement))
-    return source.replica(device, threads, loss, placement, trains=trains)
-
-
-def local_teacher(
-    config: Settings,
-    source: ModelSource,
-    largest: Pass,
-    device: torch.device,
-    threads: int,
-    loss: Loss,
-) -> Replica:
-    """Build the model's teacher in this process, with its weights."""
-    teacher, workload = locate_teacher(config, source), Workload(passes=[largest])
-    replica = local_replica(config, teacher, workload, device, threads, loss, trains=False)
-    replica.weights.values.copy_(teacher.initial_weights().values)
-    return replica

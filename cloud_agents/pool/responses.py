@@ -1,4 +1,4 @@
-"""What an answer means. One that is not CouchDB's or the gateway's is only an outage."""
+"""What an HTTP response means. One that is not CouchDB's or the gateway's is only an outage."""
 
 import json
 from collections.abc import Callable
@@ -38,7 +38,7 @@ def is_from_server(header: Callable[[str], str | None], kind: str) -> bool:
     return bool((header("Content-Type") or "").startswith(kind) or header("X-Couch-Request-ID"))
 
 
-class Answer(NamedTuple):
+class Response(NamedTuple):
     url: str
     status: int
     body: bytes

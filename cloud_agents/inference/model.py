@@ -28,7 +28,7 @@ OPEN_TO_CHANGE = {
 OF_THE_MODEL = ("model_id", "architecture", "tokenizer", "chat_template", "system_prompt")
 
 
-class Opened(NamedTuple):
+class InferenceModel(NamedTuple):
     """This is a checkpoint, or without one the model before training.
 
     `overrides` are the user's ways of reading and asking, which beat those of the run's sources.
@@ -54,7 +54,7 @@ class Opened(NamedTuple):
         return self.source.initial_weights()
 
 
-def open_model(given: Settings, which: str) -> Opened:
+def open_model(given: Settings, which: str) -> InferenceModel:
     """Open a checkpoint, or with 0 the model before training, which needs no run."""
     opened = _open(given, which)
     config, source, tokenizer = opened.config, opened.source, opened.tokenizer
@@ -64,14 +64,14 @@ def open_model(given: Settings, which: str) -> Opened:
     return opened
 
 
-def _open(given: Settings, which: str) -> Opened:
+def _open(given: Settings, which: str) -> InferenceModel:
     if which == UNTRAINED:
         checkpoint = CheckpointStore(given.output_dir).peek()
     else:
         checkpoint = Checkpoint.read(find_checkpoint(given, which))
     others = _unlike(given, checkpoint) if checkpoint else []
     if checkpoint is None or (which == UNTRAINED and {"model_id", "architecture"} & set(others)):
-        return Opened(*load_model(given))
+        return InferenceModel(*load_model(given))
     ambient = load_settings().model_dump(exclude_unset=True)
     if given.model_id == ambient.get("model_id"):  # MODEL_ID is for new runs, and names none.
         others = [name for name in others if name != "model_id"]
@@ -98,7 +98,9 @@ def _open(given: Settings, which: str) -> Opened:
         for name in given.model_fields_set & set(READ_BY)
         if (value := getattr(given, name)) is None or value != getattr(stored, name)
     }
-    return Opened(config, source, tokenizer, None if which == UNTRAINED else checkpoint, overrides)
+    return InferenceModel(
+        config, source, tokenizer, None if which == UNTRAINED else checkpoint, overrides
+    )
 
 
 def _found(data: Data, root: Path) -> Data:

@@ -19,8 +19,8 @@ _FENCED = re.compile(r"(?s)```\w*+(.*)```")
 _CALL = re.compile(r"(?s)<tool_call>((?:(?!</?tool_call>).)*+)</tool_call>")
 
 
-class Reading(NamedTuple):
-    """A reading has two functions, each of which gives a value to compare, or None."""
+class AnswerParser(NamedTuple):
+    """A parser has two functions, each of which gives a value to compare, or None."""
 
     of_answer: Callable[[str], object]
     of_reference: Callable[[str], object]
@@ -85,7 +85,7 @@ def _parsed_json(text: str) -> list[object] | None:
 
 
 READINGS = {
-    "exact": Reading(str, str),
-    "number": Reading(answer_value, reference_value),
-    "json": Reading(_parsed_json, _parsed_json),
+    "exact": AnswerParser(str, str),
+    "number": AnswerParser(answer_value, reference_value),
+    "json": AnswerParser(_parsed_json, _parsed_json),
 }

@@ -10,14 +10,14 @@ from cloud_agents.data import Corpus, prepare
 from cloud_agents.data.conversation import Schemas
 from cloud_agents.data.inputs import Input, find_inputs
 from cloud_agents.data.sources import can_read
-from cloud_agents.inference.opening import Opened
+from cloud_agents.inference.model import InferenceModel
 
 # It turns a way in which the run has read rows into one to try on the file.
 Adaptation = Callable[[Settings], Settings]
 
 
 def read_all(
-    opened: Opened, data: Data, adaptations: Sequence[Adaptation], tools: Schemas
+    opened: InferenceModel, data: Data, adaptations: Sequence[Adaptation], tools: Schemas
 ) -> tuple[Settings, Corpus]:
     """Hold out all these rows, under the first adaptation that finds the columns of each file."""
     entries = [
@@ -48,7 +48,7 @@ def read_all(
     return config, replace(corpus, held_out=corpus.train)
 
 
-def _ways(opened: Opened, file: Input) -> Iterator[Settings]:
+def _ways(opened: InferenceModel, file: Input) -> Iterator[Settings]:
     """Yield the run's ways to read rows, the likeliest for this file first."""
     config, path = opened.config, Path(file.name).resolve()
     sources = [each for key in reversed(DATA_KEYS) for each in sources_in(getattr(config, key))]

@@ -39,7 +39,7 @@ SPLITS: dict[tuple[str, ...], str] = {
 _IGNORING_MERGES = {"dbrx": "llama-bpe"}
 
 
-class Splitting:
+class PreTokenizer:
     """`name` is llama.cpp's for a tokenizer of bytes, and None for SentencePiece's kind."""
 
     def __init__(self, tokenizer: Any) -> None:
