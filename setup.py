@@ -34,7 +34,7 @@ DEVELOPMENT = [
 
 setup(
     name="cloud-agents",
-    version="0.2.0",
+    version="0.3.0",
     description="Train language models on machines that come and go, and get the same model",
     python_requires=">=3.11,<3.15",
     packages=find_packages(include=["cloud_agents*"]),

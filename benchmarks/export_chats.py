@@ -6,15 +6,13 @@ import subprocess
 from collections.abc import Iterator
 from pathlib import Path
 
-import yaml
 from export_families import under_transformers_4
 from export_servers import Ollama, llama_server, ollama_server, post, require
-from harness import MB, Run
+from harness import MB, ROOT, Run, recipe
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import cloud_agents
 
-ROOT = Path(__file__).parents[1]
 ASKED = "Remind me to walk the dog on Monday at 9:45."
 ANSWERED = '{"task": "walk the dog", "day": "Monday", "time": "9:45"}'
 CONVERSATIONS = [
@@ -47,10 +45,8 @@ NOW = {
 TOOLS = [{"type": "function", "function": function} for function in (SEND, NOW)]
 
 
-def trained(recipe: str, folder: Path, **changes: object) -> Run:
-    settings = yaml.safe_load((ROOT / f"config/{recipe}.yaml").read_text())
-    paths = {key: str(ROOT / settings[key]) for key in ("data", "eval_data") if key in settings}
-    run = Run(settings | paths | {"show_answers": 0} | changes, folder)
+def trained(name: str, folder: Path) -> Run:
+    run = Run(recipe(name) | {"show_answers": 0}, folder)
     run.finish()
     return run
 

@@ -18,10 +18,12 @@ import yaml
 
 from cloud_agents.checkpoints.journal import EVENTS, METRICS, read_journal
 
-sys.path.append(str(Path(__file__).parents[1]))  # Some borrow from `tests.support`.
+ROOT = Path(__file__).parents[1]
+sys.path.append(str(ROOT))  # Some borrow from `tests.support`.
 
 Config = dict[str, Any]
 MB = 1e6
+TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 COMMAND = [sys.executable, "-P", "-m", "cloud_agents.cli"]
 AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 DATA_HELP = "a folder with tinyshakespeare.txt, gsm8k-train.jsonl and gsm8k-test.jsonl"
@@ -42,13 +44,13 @@ def run_parts(description: str, *parts: Callable[[Path, Path], None]) -> None:
             named[name](arguments.data.resolve(), Path(folder))
 
 
-def recipe(name: str, data: Path) -> Config:
-    settings = yaml.safe_load((Path(__file__).parents[1] / f"config/{name}.yaml").read_text())
-    return settings | {"data": str(data / "tinyshakespeare.txt")}
+def recipe(name: str) -> Config:
+    text = (ROOT / f"config/{name}.yaml").read_text()
+    return yaml.safe_load(text.replace("config/", f"{ROOT}/config/"))
 
 
-def shakespeare(data: Path) -> Config:
-    return recipe("scratch", data)
+def shakespeare(data: Path, name: str = "scratch") -> Config:
+    return recipe(name) | {"data": str(data / "tinyshakespeare.txt")}
 
 
 def chat(data: Path) -> Config:
@@ -84,19 +86,6 @@ def llama(data: Path, layers: int, width: int, mlp: int, heads: int = 4) -> Conf
         "eval_fraction": 0,
         "precision": "fp32",
     }
-
-
-def saved(config: Config, path: Path) -> Config:
-    """Save the model that the settings describe, and return those that train LoRA on it."""
-    from transformers import AutoConfig, AutoModelForCausalLM
-
-    from cloud_agents.data import load_tokenizer
-
-    tokens = {"vocab_size": 256, "bos_token_id": None, "eos_token_id": 0}
-    sizes = AutoConfig.for_model(**tokens | config["architecture"])
-    AutoModelForCausalLM.from_config(sizes).save_pretrained(path)
-    load_tokenizer("bytes").save_pretrained(path)
-    return config | {"architecture": None, "model_id": str(path), "lora": True}
 
 
 class Run:

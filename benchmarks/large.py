@@ -4,14 +4,14 @@ from pathlib import Path
 
 import psutil
 import torch
-from harness import Config, Run, llama, peak, run_parts, saved
+from harness import Config, Run, llama, peak, run_parts
 
 from cloud_agents.config import load_settings
 from cloud_agents.training.loading import load_run
 
 STEPS = 2
 JOB = {"max_length": 32, "batch_size": 4, "jobs_per_step": 1, "max_steps": 999, "agents": 0}
-STRATEGIES = ("single", "ddp", "fsdp", "pipeline")
+STRATEGIES = ("single", "fsdp", "pipeline")
 
 
 def measure(config: Config, strategy: str, folder: Path) -> tuple[float, float, float, float]:
@@ -27,13 +27,13 @@ def measure(config: Config, strategy: str, folder: Path) -> tuple[float, float, 
     return *peaks, coordinator, len(computed) * run.steps()[0]["tokens"] / seconds
 
 
-def compare(large: Config, small: Config, folder: Path, strategies=STRATEGIES) -> None:
+def compare(large: Config, small: Config, folder: Path) -> None:
     """The bare process is the same one with a model of next to no weights."""
     source = load_run(load_settings(large | JOB)).fingerprint.source
     trained = sum(torch.Size(shape).numel() for shape in source.layout.values())
     print(f"{trained:,} trained and {source.frozen_weights:,} frozen weights")
     single = None
-    for strategy in strategies:
+    for strategy in STRATEGIES:
         bare = measure(small, strategy, folder / f"bare-{strategy}")
         *peaks, speed = measure(large, strategy, folder / strategy)
         rank, agent, coordinator = (a - b for a, b in zip(peaks, bare, strict=False))
@@ -46,19 +46,9 @@ def compare(large: Config, small: Config, folder: Path, strategies=STRATEGIES) -
         )
 
 
-def models(data: Path) -> tuple[Config, Config]:
-    return llama(data, layers=24, width=1024, mlp=2816), llama(data, layers=2, width=32, mlp=64)
-
-
 def full(data: Path, folder: Path) -> None:
-    compare(*models(data), folder)
-
-
-def lora(data: Path, folder: Path) -> None:
-    large, small = models(data)
-    large, small = saved(large, folder / "large"), saved(small, folder / "small")
-    compare(large, small, folder, ("single", "fsdp", "pipeline"))
+    compare(llama(data, 24, width=1024, mlp=2816), llama(data, 2, width=32, mlp=64), folder)
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, full, lora)
+    run_parts(__doc__, full)

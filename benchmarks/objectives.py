@@ -1,4 +1,4 @@
-"""The speed and the memory of DPO, GRPO and distillation, with LoRA on SmolLM2-135M-Instruct."""
+"""The speed of DPO, GRPO and distillation against TRL, with LoRA on SmolLM2-135M-Instruct."""
 
 import json
 import time
@@ -6,26 +6,22 @@ from pathlib import Path
 
 from example_rows import turn
 from harness import (
-    MB,
+    TEACHER,
     Config,
     Run,
     chat,
-    median_step,
+    recipe,
     run_parts,
     step_seconds,
     tokens_per_second,
     trl,
 )
-from learning import TEACHER, recipe
-from slow_link import on_the_link
 
-from cloud_agents.checkpoints.journal import EVENTS, LEDGER, read_journal
-from tests.support.caller import save_caller, spelt
+from cloud_agents.checkpoints.journal import EVENTS, read_journal
 
 # It differs within every group, so that we skip no backward pass.
 REWARD = "def spread(completion_ids, **_):\n    return [sum(ids) / 1e5 for ids in completion_ids]"
 COUNTING = "    print(sum(map(len, completion_ids)), file=open(__file__ + '.tokens', 'a'))\n"
-SLEEPS = 'import time\ndef wait():\n    """Wait."""\n    time.sleep({})\n'
 
 
 def with_rows(data: Path, path: Path, shape) -> Config:
@@ -69,7 +65,7 @@ def dpo(data: Path, folder: Path) -> None:
 
 
 def grpo(data: Path, folder: Path) -> None:
-    config = for_grpo(data, folder) | {"max_steps": 3, "output_dir": str(folder / "trl")}
+    config = for_grpo(data, folder) | {"max_steps": 3}
     (run := Run(config, folder)).finish()
     ours, peer = tokens_per_second(run.steps()), tokens_per_second(trl(config)[1:])
     print(f"answer tokens a second: {ours:.1f}, TRL {peer:.1f}, {ours / peer:.2f} x")
@@ -97,7 +93,7 @@ def tools(data: Path, folder: Path) -> None:
     (folder / "reward.py").write_text(REWARD.replace("    return", COUNTING + "    return"))
     config = recipe("grpo-tools") | {"rewards": f"{folder}/reward.py:spread", "max_steps": 4}
     config |= {"eval_data": None, "eval_fraction": 0, "batch_size": 2}
-    (run := Run(config := config | {"output_dir": str(folder / "trl")}, folder)).finish()
+    (run := Run(config, folder)).finish()
     theirs = trl(config)[1:]
     ours, peer = (sum(step_seconds(steps)) / 3 for steps in (run.steps(), theirs))
     counts = [int(line) for line in (folder / "reward.py.tokens").read_text().split()]
@@ -105,56 +101,5 @@ def tools(data: Path, folder: Path) -> None:
     print(f"tokens of those episodes: {sum(counts[1:4])}, TRL {sum(counts[5:])}")
 
 
-def slow_tools(data: Path, folder: Path) -> None:
-    """A tiny model calls in two rounds. Its tool takes a second, or no time."""
-    (folder / "reward.py").write_text(REWARD)
-    (rows := folder / "rows.jsonl").write_text('{"prompt": "Wait."}\n' * 64)
-    config = {"model_id": save_caller(folder / "model", [spelt("wait")]), "data": str(rows)}
-    config |= {"objective": "grpo", "rewards": f"{folder}/reward.py:spread", "max_steps": 8}
-    for prompts in (2, 32):
-        found = []
-        for seconds in (0, 1):
-            (file := folder / f"tool{seconds}.py").write_text(SLEEPS.format(seconds))
-            own = {"grpo": {"tools": f"{file}:wait", "max_tool_rounds": 2}, "eval_fraction": 0}
-            own |= {"global_batch_size": prompts}
-            (run := Run(config | own, folder / f"{prompts}-{seconds}")).finish()
-            found.append(median_step(run.steps()))
-        calls = run.steps()[-1]["tool_calls"] * 8 * prompts
-        print(
-            f"{calls:.0f} calls in two rounds: a step takes {found[0]:.2f} s, and {found[1]:.2f} s"
-        )
-
-
-def link(data: Path, folder: Path) -> None:
-    config = for_grpo(data, folder) | {"compression": "int8"}
-    step, share, _ = on_the_link(config, folder, [1, 1], seconds=130, warm_up=1)
-    print(f"{step:.1f} s a step, agents compute {share:.0%}. The last jobs:")
-    jobs = [line for line in read_journal(folder / "run" / EVENTS) if line["event"] == "job"]
-    for job in jobs[-8:]:
-        print(*(f"{key} {job[key]:.1f}" for key in ("at", "fetch", "compute", "send")))
-
-
-def memory(data: Path, folder: Path) -> None:
-    """One job has the same four sequences, as two pairs or as four rows."""
-    config = with_rows(data, folder / "all.jsonl", pair) | {"jobs_per_step": 1, "agents": 1}
-    pairs = [json.loads(line) for line in Path(config["data"]).read_text().splitlines()[:2]]
-    rows = [
-        {"prompt": p["prompt"], "completion": p[side]}
-        for p in pairs
-        for side in ("chosen", "rejected")
-    ]
-    for objective, own in {"sft": rows, "dpo": pairs}.items():
-        (path := folder / f"{objective}.jsonl").write_text("\n".join(map(json.dumps, own)))
-        changes = {
-            "objective": objective,
-            "data": str(path),
-            "batch_size": len(own),
-            "max_steps": 3,
-        }
-        (run := Run(config | changes, folder / objective)).finish()
-        peak = max(line["memory"]["agent"] for line in read_journal(run.output / LEDGER))
-        print(f"{objective}: {peak / MB:,.0f} MB")
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, dpo, grpo, distill, tools, slow_tools, link, memory)
+    run_parts(__doc__, dpo, grpo, distill, tools)

@@ -1,15 +1,50 @@
 """Draws the README's pictures: the report of a run that loses machines, and the dashboard."""
 
+import os
+import re
 import subprocess
-from contextlib import ExitStack
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from harness import AGENT, COMMAND, Run, llama, run_parts, shakespeare
-from lending import dashboard, joining, sleepy
-from pool import pool_in
+from harness import AGENT, COMMAND, SLEEPY, Run, llama, run_parts, shakespeare
 
+from cloud_agents.launch.servers import free_port
+from cloud_agents.pool.discovery import standing_pool
+from tests.support.browser import chromium
+
+QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
 PICTURE = Path(__file__).parents[1] / "docs/survived.png"
 BROWSER = ["chromium", "--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,880"]
+
+
+@contextmanager
+def process(*words: object, **options: object) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen(list(map(str, words)), **QUIET | options) as started:
+        try:
+            yield started
+        finally:
+            started.terminate()
+
+
+@contextmanager
+def pool_in(folder: Path) -> Iterator[None]:
+    os.environ["CLOUD_AGENTS_HOME"] = str(folder / "home")
+    with process(*COMMAND, "pool", "--port", free_port()):
+        while not standing_pool():
+            time.sleep(0.1)
+        yield
+
+
+def sleepy(token: str, folder: Path, seconds: float, *flags: str, **options: object):
+    """An agent that alone would wait so many seconds in a step of 8 rows of 16 tokens."""
+    (file := folder / "wait").write_text(str(seconds / 8 / 16))
+    return process(*SLEEPY, file, "--threads=1", *flags, **options, env=joining(token, folder))
+
+
+def joining(token: str, home: Path) -> dict[str, str]:
+    return os.environ | {"CLOUD_AGENTS_JOIN": token, "CLOUD_AGENTS_HOME": str(home)}
 
 
 def survived(data: Path, folder: Path) -> None:
@@ -39,7 +74,6 @@ def live(data: Path, folder: Path) -> None:
             token = subprocess.check_output([*COMMAND, "invite", name], text=True)
             (folder / name).mkdir()
             stack.enter_context(sleepy(token, folder / name, seconds))
-        subprocess.run([*COMMAND, "revoke", "a"], check=True)
         Run(config | {"max_steps": 30, "run_name": "first-try"}, folder / "first").finish()
         run = Run(
             config | {"eval_steps": 50, "max_eval_examples": 16, "eval_fraction": 0.01}, folder
@@ -49,8 +83,11 @@ def live(data: Path, folder: Path) -> None:
         subprocess.run(
             [*COMMAND, "pause", "--for=2h"], env=joining(token, folder / name), check=True
         )
-        url, _, browser = stack.enter_context(dashboard(folder))
-        browser.get(url)
+        page = stack.enter_context(
+            process(*COMMAND, "dashboard", stdout=subprocess.PIPE, text=True)
+        )
+        browser = stack.enter_context(chromium(folder / "chromium"))
+        browser.get(re.search(r"http://\S+", page.stdout.readline())[0])
         run.wait_for_step(210)
         size = {"width": 1100, "height": 720, "deviceScaleFactor": 1, "mobile": False}
         browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)

@@ -5,7 +5,6 @@ without waits. The parts with links need root and iproute2.
 """
 
 import json
-import random
 import subprocess
 import tempfile
 import time
@@ -107,10 +106,8 @@ def thirty_two(data: Path, folder: Path) -> None:
         measure(small(data, 32), folder, 3, speeds)
 
 
-def longer(data: Path, folder: Path) -> None:
-    chance = random.Random(0)
-    for speeds in ([1, 1, 1], *([chance.uniform(1, 8) for _ in range(n)] for n in (2, 3, 4))):
-        measure(small(data, 32), folder, 6, speeds)
+def equal(data: Path, folder: Path) -> None:
+    measure(small(data, 32), folder, 6, [1, 1, 1])
 
 
 def eight(data: Path, folder: Path) -> None:
@@ -148,17 +145,6 @@ def thin_link(data: Path, folder: Path) -> None:
         print(f"{changes}: {alone / seconds:.2f} times; {pool.verdict()}")
 
 
-def shared_link(data: Path, folder: Path) -> None:
-    """Equal machines are all behind one link, as friends are behind the pool's."""
-    for count in (1, 2, 4):
-        config = scratchs_weights(data) | {"max_steps": 20}
-        with closing(Pool(config, folder, 4, "200mbit")) as pool:
-            pool.add(*[1] * count, far=True)
-            seconds = pool.finish()
-        steps = " ".join(f"{each:.1f}" for each in seconds)
-        print(f"{count}: {mean(seconds[-5:]):.2f} s a step after {steps}; {pool.verdict()}")
-
-
 def recovery(data: Path, folder: Path) -> None:
     """Of 1:2:6, the fastest changes in the middle of step 7."""
     for name, speed in {"4 times slower": 1 / 4, "killed": 0}.items():
@@ -172,19 +158,5 @@ def recovery(data: Path, folder: Path) -> None:
         print(f"{name}: from that step on, of the new sum: {steps}; {pool.verdict()}")
 
 
-def hashes(data: Path, folder: Path) -> None:
-    """With dropout, fp16, 13 micro-batches and a kill."""
-    for codec in ("none", "fp16", "int8", "int4"):
-        config = small(data, 13) | {"precision": "fp16", "compression": codec, "max_steps": 30}
-        config["architecture"] |= {"attention_dropout": 0.1}
-        with closing(Pool(config, folder, 0.5)) as pool:
-            pool.add(1, 1 / 2, 1 / 3)
-            pool.run.wait_for_step(20)
-            pool.run.agents[0].kill()
-            pool.finish()
-        print(f"{codec}: {pool.verdict()}")
-
-
 if __name__ == "__main__":
-    links = joiners, thin_link, shared_link
-    run_parts(__doc__, default, thirty_two, longer, eight, *links, recovery, hashes)
+    run_parts(__doc__, default, thirty_two, equal, eight, joiners, thin_link, recovery)

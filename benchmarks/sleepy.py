@@ -1,7 +1,6 @@
-"""`sleepy.py HOW [FLAGS]` is `cloud-agents agent` on a simulated device.
+"""`sleepy.py FILE [FLAGS]` is `cloud-agents agent` on a simulated device.
 
-With a number, each pass takes so many times longer. With a file, the decoder layers together wait
-for each token as many seconds as the file says at that moment.
+Its decoder layers together wait for each token as many seconds as the file says at that moment.
 """
 
 import sys
@@ -11,18 +10,6 @@ from pathlib import Path
 from cloud_agents.cli import main
 from cloud_agents.engine.architecture import blocks_of
 from cloud_agents.engine.replica import Replica
-
-
-def slow_down(factor: float) -> None:
-    compute = Replica.compute
-
-    def slowly(*arguments, **options):
-        began = time.monotonic()
-        outcome = compute(*arguments, **options)
-        time.sleep((factor - 1) * (time.monotonic() - began))
-        return outcome
-
-    Replica.compute = slowly
 
 
 def wait_in_layers(file: Path) -> None:
@@ -47,8 +34,5 @@ def wait_in_layers(file: Path) -> None:
 
 
 if __name__ == "__main__":
-    if Path(sys.argv[1]).is_file():
-        wait_in_layers(Path(sys.argv[1]))
-    else:
-        slow_down(float(sys.argv[1]))
+    wait_in_layers(Path(sys.argv[1]))
     main(["agent", *sys.argv[2:]])

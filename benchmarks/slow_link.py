@@ -2,13 +2,10 @@
 
 import subprocess
 import time
-from collections import defaultdict
 from pathlib import Path
-from statistics import mean
-from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from harness import COMMAND, SLEEPY, Config, Run, ddp, recipe, run_parts, shakespeare, step_seconds
+from harness import COMMAND, Config, Run, ddp, run_parts, shakespeare, step_seconds
 from link import Host, slow_hosts
 
 from cloud_agents.pool.connection import Connection
@@ -41,40 +38,24 @@ def invite(run: Run, middle: Host) -> str:
     return subprocess.check_output([*middle.prefix, *COMMAND, *words], text=True).strip()
 
 
-class Timing(NamedTuple):
-    """`alone` is the jobs a second that the agents would do, summed, if they only computed."""
-
-    step: float
-    computing: float
-    alone: float
-
-
-def on_the_link(
-    config: Config, folder: Path, slowness: list[int], seconds: float = 60, warm_up: int = 3
-) -> Timing:
+def on_the_link(config: Config, folder: Path, seconds: float) -> tuple[float, float]:
+    """Return a step's seconds with two agents, and the share of the time in which they compute."""
     settings = config | NO_EVALUATION | {"agents": 0, "open_to_lan": True, "max_steps": 10**6}
-    with slow_hosts(len(slowness)) as (middle, ends):
+    with slow_hosts(2) as (middle, ends):
         run = Run(settings, folder, middle.prefix)
         token = invite(run, middle)
-        for end, factor in zip(ends, slowness, strict=True):
-            run.add_agent("--join", token, command=[*end.prefix, *SLEEPY, str(factor)])
+        for end in ends:
+            run.add_agent("--join", token, command=[*end.prefix, *COMMAND, "agent"])
         run.wait_for(lambda: run.log.read_text().count(" joined ") == len(ends))
         span = config.get("local_steps", 1)
-        run.wait_for_step(len(run.steps()) + warm_up * span)
+        run.wait_for_step(len(run.steps()) + 3 * span)
         first = run.steps()[-1]
         time.sleep(seconds)
         last = run.steps()[-1]
         run.stop()
-    jobs = defaultdict(list)
-    for job in run.jobs():
-        if first["elapsed"] < job["at"] <= last["elapsed"]:
-            jobs[job["agent"]].append(job["compute"])
-    elapsed = last["elapsed"] - first["elapsed"]
-    return Timing(
-        step=elapsed / (last["step"] - first["step"]),
-        computing=sum(map(sum, jobs.values())) / elapsed / len(slowness),
-        alone=sum(1 / mean(each) for each in jobs.values()),
-    )
+    jobs = [job for job in run.jobs() if first["elapsed"] < job["at"] <= last["elapsed"]]
+    elapsed, computing = last["elapsed"] - first["elapsed"], sum(job["compute"] for job in jobs)
+    return elapsed / (last["step"] - first["step"]), computing / elapsed / len(ends)
 
 
 def race(data: Path, folder: Path) -> None:
@@ -85,35 +66,24 @@ def race(data: Path, folder: Path) -> None:
         goal = goal or loss
         step = ddp_step(config, flags, TIMED_STEPS[name])
         print(f"{name}: {step:.3f} s a step, {STEPS * step:.0f} s to a loss of {loss:.4f}")
-    config = recipe("slow-link", data)
-    for steps in (1200, 1600, 2000, 3000):
+    config = shakespeare(data, "slow-link")
+    for steps in (1600, 2000, 3000):
         summary = Run(config | {"max_steps": steps}, folder / str(steps)).finish()
         print(f"local: a loss of {summary['eval_loss']:.4f} in {steps} steps")
         if summary["eval_loss"] <= goal:
             break
-    step, share, _ = on_the_link(config, folder / "link", [1, 1])
+    step, share = on_the_link(config, folder / "link", 60)
     print(f"local: {step:.3f} s a step, {steps * step:.0f} s in all, agents compute {share:.0%}")
 
 
 def in_step(data: Path, folder: Path) -> None:
-    peer = ddp_step(shakespeare(data), [], TIMED_STEPS["DDP"])
-    print(f"DDP: {peer:.3f} s a step")
     ways = {"sync": {}, "int8": {"compression": "int8"}}
     ways["int8, overlap"] = {"compression": "int8", "overlap": True}
     for name, settings in ways.items():
-        step, share, _ = on_the_link(shakespeare(data) | settings, folder / name, [1, 1], 40)
-        print(f"{name}: {step:.3f} s a step, {peer / step:.2f} x DDP, agents compute {share:.0%}")
-        print(*(line for line in (folder / name / "log.txt").open() if " idles " in line))
-
-
-def unequal(data: Path, folder: Path) -> None:
-    """`mode: async`, with jobs so long that their compute outweighs their transfer."""
-    config = shakespeare(data) | {"mode": "async", "compression": "int8"}
-    config |= {"global_batch_size": 192, "batch_size": 6}
-    step, share, alone = on_the_link(config, folder, [1, 4], 120)
-    print(f"async: {step:.3f} s a step, agents compute {share:.0%}")
-    print(f"that is {2 / step / alone:.0%} of their summed throughput")
+        step, share = on_the_link(shakespeare(data) | settings, folder / name, 40)
+        loss = Run(shakespeare(data) | settings, folder / f"{name}-whole").finish()["eval_loss"]
+        print(f"{name}: {step:.3f} s a step, agents compute {share:.0%}, a loss of {loss:.4f}")
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, race, in_step, unequal)
+    run_parts(__doc__, race, in_step)

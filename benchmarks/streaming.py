@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from harness import COMMAND, MB, Config, Run, llama, median_step, peak, run_parts
+from harness import COMMAND, Config, Run, llama, median_step, peak, run_parts
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from cloud_agents.checkpoints.tensor_file import write_tensors
@@ -65,28 +65,13 @@ def smallest_budget(config: Config) -> float:
     return float(re.search(r"the run needs ([\d.]+) GB", said.stderr)[1])
 
 
-def of_309m(data: Path, folder: Path, layers: int = 24) -> Config:
-    return saved(llama(data, layers, width=1024, mlp=2816), folder / f"{layers}", torch.float32)
-
-
 def speed(data: Path, folder: Path) -> None:
-    config = of_309m(data, folder) | {"max_steps": 5}
+    config = saved(llama(data, 24, width=1024, mlp=2816), folder / "base", torch.float32)
+    config |= {"max_steps": 5}
     resident = measured("resident", config | {"gradient_checkpointing": True}, folder)
     streamed = measured("1 GB", config, folder, "--memory-gb", "1.0")
     least = measured("least", config, folder, "--memory-gb", str(smallest_budget(config)))
     print(f"of the resident speed: {resident / streamed:.1%} and {resident / least:.1%}")
-
-
-def depth(data: Path, folder: Path) -> None:
-    for layers in (24, 96):
-        config = of_309m(data, folder, layers) | {"max_steps": 2}
-        adapter, inputs = 4 * 16 * layers * (8 * 1024 + 3 * 3840), 4 * layers * 512 * 1024
-        budget = smallest_budget(config)
-        print(
-            f"the smallest budget is {budget} GB; a copy of the adapter has {adapter / MB:.0f} MB, "
-            f"and the kept inputs {inputs / MB:.0f}"
-        )
-        measured(f"{layers} layers", config, folder, "--memory-gb", str(budget))
 
 
 def seven_billion(data: Path, folder: Path) -> None:
@@ -97,4 +82,4 @@ def seven_billion(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, speed, depth, seven_billion)
+    run_parts(__doc__, speed, seven_billion)

@@ -1,4 +1,4 @@
-"""How fast tensors are coded, and how fast they go through the gateway, and as attachments."""
+"""How fast tensors go through the gateway, and as attachments."""
 
 import subprocess
 import time
@@ -8,7 +8,6 @@ from pathlib import Path
 from statistics import median
 
 import numpy as np
-import torch
 from harness import run_parts
 
 from cloud_agents.launch.servers import ADMIN, free_port, running_pool
@@ -32,21 +31,6 @@ def rate(function: Callable[..., object], *arguments: object) -> float:
     began = time.perf_counter()
     function(*arguments)
     return CHUNKS * CHUNK_BYTES / 1e6 / (time.perf_counter() - began)
-
-
-def round_trip(coded: CodedVector, flat: Flat) -> None:
-    coded.encode(flat).decode_into(flat)
-
-
-def coding(data: Path, folder: Path) -> None:
-    machine.keep_freed_memory()
-    torch.set_num_threads(1)
-    flat = Flat({"values": (CHUNKS * CHUNK_BYTES // 4,)})
-    flat.values.normal_()
-    for name in ("fp16", "int8", "int4"):
-        coded = CodedVector.empty(len(flat), CODECS[name])
-        found = median(rate(round_trip, coded, flat) for _ in range(REPEATS))
-        print(f"{name}: {found:.0f} MB/s of fp32, coded and decoded")
 
 
 def attachments(data: Path, folder: Path) -> None:
@@ -99,4 +83,4 @@ def gateway(data: Path, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    run_parts(__doc__, coding, gateway, attachments)
+    run_parts(__doc__, gateway, attachments)

@@ -97,17 +97,13 @@ def dpo(config: Settings, folder: str) -> None:
         config.model_id,
         args=trl.DPOConfig(**options, train_sampling_strategy="sequential"),
         train_dataset=in_our_order(plan),
-        eval_dataset=config.eval_data and Dataset.from_list(rows_in(config.eval_data)),
         peft_config=lora(config),
         callbacks=[Lines([0] * plan.steps)],
     )
     trainer.train()
-    if config.eval_data:
-        say(reward_accuracy=trainer.evaluate()["eval_rewards/accuracies"])
 
 
 def grpo(config: Settings, folder: str) -> None:
-    """Leave the adapter in `output_dir`, to be scored as ours is."""
     (plan, _, tokenizer), tokens, tools = load_run(config), [], {}
     if config.grpo.tools:
         tokenizer.response_template, tokenizer.padding_side = qwen3_template, "left"
@@ -134,7 +130,6 @@ def grpo(config: Settings, folder: str) -> None:
         **tools,
     )
     trainer.train()
-    trainer.save_model(config.output_dir)
 
 
 def distill(config: Settings, folder: str) -> None:

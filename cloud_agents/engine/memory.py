@@ -123,7 +123,7 @@ def for_passes(
     network.output_layer = OutputLayer(network.model, device)
     trace, kernels = Trace(limit), _kernels_of(device)
     with GENERATOR, devices.keeping_torch_state(CPU), suppress(OverLimitError), trace, kernels:
-        trace.hollow_out(nn.ModuleList([network.model, network.heads]))
+        trace.replace_weights(nn.ModuleList([network.model, network.heads]))
         replica = Replica(network, recipe, CPU, 1, loss, _WithoutBuffers)
         for request in requests:
             trace.factor = holes

@@ -29,7 +29,7 @@ class OverLimitError(Exception):
 
 
 class TracedTensor(Tensor):
-    """A traced tensor has no values, and claims to be on the CPU, so that autocast and attention choose as there."""
+    """A traced tensor has no values. It claims the CPU, so autocast and attention act as there."""
 
     meta: Tensor
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]

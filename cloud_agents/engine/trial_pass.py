@@ -63,7 +63,7 @@ def trial_pass(recipe: Recipe, folder: Path | None) -> LayerUses:
     tokens = torch.ones(1, TOKENS, dtype=torch.long)
     with GENERATOR, devices.keeping_torch_state(CPU), torch.no_grad(), Trace() as trace:
         torch.set_deterministic_debug_mode("default")
-        trace.hollow_out(model)
+        trace.replace_weights(model)
         uses = LayerUses(model)
         try:
             for is_training in (True, False):
