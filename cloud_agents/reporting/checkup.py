@@ -29,7 +29,7 @@ from cloud_agents.pool.http import Server, is_loopback
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.system import machine
-from cloud_agents.system.units import size
+from cloud_agents.system.units import upper_bound
 from cloud_agents.transport.chunks import GATEWAY_PATH
 from cloud_agents.transport.stores import open_store
 
@@ -102,7 +102,7 @@ class Checkup:
 
         config, device = self._config, choose_device(self._config.agent_device)
         found = fit(*describe_model(config), config.max_length, device)
-        text = f"an agent needs up to about {size(found.needed)}, so {found.text}."
+        text = f"an agent needs {upper_bound(found.needed)}, so {found.text}."
         text += f" Disk for the base: {describe_disk(found)}."
         require_disk(*found.disk)
         return Diagnosis("ok" if found.fits else "FAIL", text)

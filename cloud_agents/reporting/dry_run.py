@@ -20,7 +20,7 @@ from cloud_agents.engine.devices import choose_device
 from cloud_agents.engine.memory import BARE
 from cloud_agents.engine.source import ModelSource
 from cloud_agents.reporting.fit import describe_disk, fit, judged
-from cloud_agents.system.units import size
+from cloud_agents.system.units import size, upper_bound
 from cloud_agents.training.memory import budget_of_an_agent, planners_of_a_run
 from cloud_agents.training.plan import Plan
 from cloud_agents.training.preflight import (
@@ -58,7 +58,7 @@ def describe_run(
         yield f"left as they are: {', '.join(sorted(left_out))}"
     device = choose_device(config.agent_device)
     agent = fit(config, source, tokenizer, plan.longest_row, device)
-    yield f"memory of an agent: up to about {size(agent.needed)}, so {agent.text}"
+    yield f"memory of an agent: {upper_bound(agent.needed)}, so {agent.text}"
     buffers = max(1, plan.leaves.levels(leaves))
     coordinator = BARE["cpu"] + coordinator_memory(config, source) + 4 * trained * buffers
     yield f"memory of the coordinator: about {size(coordinator)}"
@@ -92,7 +92,7 @@ def _teacher(
     found = judged(config, teacher, planner, lambda: TEACHER_ADVICE)
     when = "beside the student" if config.is_on_policy else "before the first step"
     yield f"the teacher: {teacher.frozen_weights:,} weights, which agents hold {when}"
-    yield f"memory of an agent with the teacher: up to about {size(found.needed)}, so {found.text}"
+    yield f"memory of an agent with the teacher: {upper_bound(found.needed)}, so {found.text}"
     yield f"disk for the teacher: {describe_disk(found)}"
     if kept := top_k_size(plan):
         yield f"disk for the teacher's top k: about {size(kept)}, which the run's disk includes"
