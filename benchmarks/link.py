@@ -4,6 +4,7 @@ It needs root, iproute2, vde-switch and vde-wirefilter. Nothing leads out of the
 """
 
 import secrets
+import shutil
 import subprocess
 import tempfile
 import time
@@ -31,6 +32,8 @@ class Host(NamedTuple):
 @contextmanager
 def slow_hosts(count: int) -> Iterator[tuple[Host, list[Host]]]:
     """The host in the middle, and those at the far ends. Each reaches the others through eth0."""
+    if not (shutil.which("vde_switch") and shutil.which("wirefilter")):
+        raise SystemExit("This needs Debian's packages vde-switch and vde-wirefilter.")
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         middle, *ends = hosts = [_host(number, stack) for number in range(1, count + 2)]

@@ -77,8 +77,7 @@ def race(data: Path, folder: Path) -> None:
 
 
 def in_step(data: Path, folder: Path) -> None:
-    ways = {"sync": {}, "int8": {"compression": "int8"}}
-    ways["int8, overlap"] = {"compression": "int8", "overlap": True}
+    ways = {"sync": {}, "int8, overlap": {"compression": "int8", "overlap": True}}
     for name, settings in ways.items():
         step, share = on_the_link(shakespeare(data) | settings, folder / name, 40)
         loss = Run(shakespeare(data) | settings, folder / f"{name}-whole").finish()["eval_loss"]
