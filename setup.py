@@ -1,3 +1,5 @@
+import runpy
+
 from setuptools import find_packages, setup
 
 EXTRAS = {
@@ -34,7 +36,7 @@ DEVELOPMENT = [
 
 setup(
     name="cloud-agents",
-    version="0.3.0",
+    version=runpy.run_path("cloud_agents/__init__.py")["__version__"],
     description="Train language models on machines that come and go, and get the same model",
     python_requires=">=3.11,<3.15",
     packages=find_packages(include=["cloud_agents*"]),

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from cloud_agents import scores
     from cloud_agents.api import evaluate, export, generate, train
 
+__version__ = "0.3.0"
 __all__ = ["evaluate", "export", "generate", "scores", "train"]
 
 

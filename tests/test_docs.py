@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from cloud_agents import __version__
 from cloud_agents.cli.parser import build_parser
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.config.schema import (
@@ -48,6 +49,10 @@ def test_the_settings_page_has_every_setting_with_its_default():
             assert float(written) == default, key
         else:
             assert written.lower() == ("" if default is None else str(default).lower()), key
+
+
+def test_the_changelog_has_this_version():
+    assert f"\n## {__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 def test_the_commands_page_has_every_command_and_only_real_flags():

@@ -91,7 +91,7 @@ def _hide_token() -> None:
 def _parse(argv: Sequence[str]) -> Namespace:
     parser, commands = build_parser()
     if not argv or argv[0] not in commands:
-        return parser.parse_args(argv)
+        return parser.parse_args(argv or ["--help"])
     # This way a key=value may come before a flag or after it.
     return commands[argv[0]].parse_intermixed_args(argv[1:], Namespace(command=argv[0]))
 

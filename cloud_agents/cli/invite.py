@@ -42,11 +42,11 @@ def run(arguments: Namespace) -> None:
             return
         invited = accounts.invite(pool, arguments.name, ours)
         if is_loopback(invited.url):
-            how = "train and invite with open_to_lan=true"
+            how = "first start `cloud-agents pool --listen 0.0.0.0`, or train with open_to_lan=true"
             how = how if admin.private else "have the pool listen on 0.0.0.0"
             log.warning(
                 "The token's address, %s, works only on this machine. "
-                "For others, give --url, or %s.",
+                "For others, %s. Behind a proxy of your own, give --url.",
                 invited.url,
                 how,
             )

@@ -5,6 +5,8 @@ from argparse import ArgumentParser, ArgumentTypeError
 from contextlib import suppress
 from datetime import time
 
+from cloud_agents import __version__
+
 JOIN = "CLOUD_AGENTS_JOIN"
 
 
@@ -57,6 +59,7 @@ def build_parser() -> tuple[ArgumentParser, dict[str, ArgumentParser]]:
         prog="cloud-agents",
         description="Train language models on machines that come and go, and get the same model.",
     )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def command(

@@ -30,7 +30,7 @@ def cause_of(seen: Snapshot, own_run: str | None) -> Cause:
             ahead = f"the run {leader.run_name} is ahead of it, on {leader.machine}"
             return Cause("another_run", f"{entry.run_name} is waiting for the pool: {ahead}.")
     if progress and progress.phase == "finished":
-        return Cause("finished", "Nothing: the run is finished.")
+        return Cause("finished", "The run is finished.")
     if not seen.leader_is_alive:
         state = "has stopped" if leader.released else "does not answer"
         return Cause(

@@ -38,7 +38,8 @@ def preflight(config: Settings, plan: Plan, fingerprint: RunFingerprint) -> Summ
     checkpoints = CheckpointStore(root)
     earlier = checkpoints.peek()
     if summary := finished_summary(root, earlier, plan, fingerprint):
-        how = "raise early_stopping_patience" if summary["stopped_early"] else "make it longer"
+        length = "max_steps" if config.max_steps else "num_epochs"
+        how = f"raise {'early_stopping_patience' if summary['stopped_early'] else length}"
         log.info("The run in %s is already finished. To go on, %s.", root, how)
         return summary
     require_free_names(config)

@@ -62,7 +62,7 @@ class Watch:
             sentence = IS_DOWN
         elif self.is_embedded:
             if (self.root / SUMMARY).exists():
-                sentence = "Nothing: the run is finished. `cloud-agents db` opens its database."
+                sentence = "The run is finished. `cloud-agents db` opens its database."
                 return Cause("finished", sentence)
             sentence += " It runs only while the run does. Run the command again to resume."
         return Cause("unreachable", sentence)

@@ -73,6 +73,13 @@ def test_help_imports_no_heavy_library(module):
     assert not re.search(r"\| +(torch|ray|pydantic)$", ended.stderr, re.MULTILINE)
 
 
+@pytest.mark.parametrize(("words", "said"), [([], "evaluate"), (["--version"], "cloud-agents 0.")])
+def test_the_bare_program_lists_its_commands_and_knows_its_version(words, said):
+    assert said in subprocess.check_output(
+        [sys.executable, "-m", "cloud_agents.cli", *words], text=True
+    )
+
+
 def test_without_a_build_of_couchdb_the_run_uses_sqlite_and_says_so(lab, monkeypatch, caplog):
     monkeypatch.setattr("shutil.which", lambda name: None)
     monkeypatch.setattr("platform.machine", lambda: "arm64")
