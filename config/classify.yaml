@@ -15,7 +15,7 @@ num_epochs: 3
 learning_rate: 1e-3
 warmup_steps: 4
 
-eval_steps: 53
+eval_steps: 53  # Once an epoch of these rows. The best of the evaluations is kept.
 metric_for_best_model: macro_f1
 
 output_dir: runs/classify

@@ -24,7 +24,8 @@ def run(arguments: Namespace) -> None:
     )
     print(f"Exported step {step} to {target}")
     if gguf:
-        name = re.sub(r"[^a-z0-9]+", "-", config.name.lower()).strip("-")[:60] or "my-model"
+        named = target.name if arguments.to else config.name
+        name = re.sub(r"[^a-z0-9]+", "-", named.lower()).strip("-")[:60] or "my-model"
         print(
             f"For Ollama: {shlex.join(['ollama', 'create', name, '-f', str(target / 'Modelfile')])}"
         )

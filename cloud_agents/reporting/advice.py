@@ -1,7 +1,7 @@
 """Noticing that a machine idles or a link limits the run, and saying once which setting helps."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from typing import NamedTuple
 
 from cloud_agents.config import Settings
@@ -71,18 +71,26 @@ class Advice(Listener):
             and member.id not in self._left_out
         ]
         left_out = sorted(on_trial & self._left_out)
-        for cause, text in advice(self._plan, machines, leaves, left_out) if machines else ():
+        at_work = {share.agent for share in trained}
+        for cause, text in advice(self._plan, machines, leaves, left_out, at_work):
             if cause not in self._said:
                 self._said.add(cause)
                 log.warning("%s", text)
 
 
 def advice(
-    plan: Plan, machines: list[Machine], leaves: int, left_out: Sequence[str] = ()
+    plan: Plan,
+    machines: list[Machine],
+    leaves: int,
+    left_out: Sequence[str] = (),
+    at_work: Set[str] = frozenset(),
 ) -> Iterator[tuple[str, str]]:
     """Yield a cause and a text for each machine that idles, the one of most lost speed first."""
     config = plan.config
     ends = _ends(machines, leaves, config.overlaps_rounds)
+    spare = {each.name for each in machines} - {by.name for _, by in ends}
+    if not machines or spare & at_work:  # The round itself shows that a timing was off.
+        return
     seconds, gains = ends[-1][0], dict[str, str]()
     for name in left_out:
         help = _gains(config, machines, leaves, _for_links(config), seconds)

@@ -54,7 +54,7 @@ def test_the_file_gives_the_logits_of_the_trained_model(family, tune, lab, comma
     assert ended.status == 0, ended.err
     assert r'{{ "Be so.\x0a\x0a" }}{{ .Prompt }}' in Path("my model/Modelfile").read_text()
     create = shlex.split(ended.out.partition("For Ollama:")[2])
-    assert create == ["ollama", "create", "run", "-f", "my model/Modelfile"]
+    assert create == ["ollama", "create", "my-model", "-f", "my model/Modelfile"]
     read = AutoModelForCausalLM.from_pretrained("my model", gguf_file="model.gguf")
     trained = AutoModelForCausalLM.from_pretrained(lab.output / "model")
     assert torch.allclose(read(TOKENS).logits.float(), trained(TOKENS).logits, atol=0.01)

@@ -104,6 +104,14 @@ def test_install_keeps_a_torch_that_works(tmp_path, works):
     assert "torch==" not in (tmp_path / ".venv/constraints.txt").read_text()
 
 
+def test_an_install_with_extras_needs_no_second_one_without(tmp_path):
+    install(tmp_path, {".venv/bin/pip": "true", ".venv/bin/python": "true"})
+    (tmp_path / ".venv/installed").rename(tmp_path / ".venv/installed-gguf")
+    for extras, installs in (("", False), ("gguf", False), ("nf4", True)):
+        said = subprocess.run([tmp_path / "scripts/install", extras], capture_output=True).stderr
+        assert (b"Installing" in said) == installs
+
+
 def test_a_checkout_on_windows_has_unix_line_ends(tmp_path):
     for name in (".gitattributes", "docker/with-password"):
         shutil.copy(ROOT / name, tmp_path)

@@ -65,6 +65,12 @@ def test_a_thin_link_is_named_with_the_settings_that_help():
     assert "about 1.5 times as fast with overlap=true compression=int8" in text
 
 
+def test_an_agent_that_has_just_done_its_share_is_not_called_idle():
+    machines = [NEAR._replace(compute=1.8), Machine("far", 1.2, fetch=0.1, send=0.1, lag=1.4)]
+    assert "far idles for 100%" in " ".join(texts(machines, 2))
+    assert not list(advice(plan(), machines, 2, at_work={"near", "far"}))
+
+
 def test_a_pool_that_is_kept_busy_is_not_mentioned():
     assert not texts([NEAR, Machine("far", 24, fetch=0.05, send=0.05, lag=0.02)], 32)
 
