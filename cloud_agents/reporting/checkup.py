@@ -12,7 +12,6 @@ from typing import Literal, NamedTuple
 
 from packaging.requirements import Requirement
 
-from cloud_agents import __version__
 from cloud_agents.config import Settings
 from cloud_agents.couchdb_client import CouchDBClient
 from cloud_agents.errors import (
@@ -127,9 +126,12 @@ def _versions() -> Diagnosis:
             return Diagnosis(
                 "FAIL", f"{need.name} is {version(need.name)}. Run: pip install '{need}'"
             )
-    ours = f"Python {platform.python_version()}, cloud-agents {__version__}"
-    found = (f"{name} {version(name)}" for name in ("torch", "transformers", "peft"))
-    return Diagnosis("ok", f"{ours}, {', '.join(found)}, protocol {PROTOCOL}")
+    found = (
+        f"{name} {version(name)}" for name in ("cloud-agents", "torch", "transformers", "peft")
+    )
+    return Diagnosis(
+        "ok", f"Python {platform.python_version()}, {', '.join(found)}, protocol {PROTOCOL}"
+    )
 
 
 def _login(pool: Pool, connection: Connection) -> Diagnosis:
