@@ -73,10 +73,6 @@ def wide(data: Path) -> Config:
     return llama(data, layers=8, width=512, mlp=1376, heads=8) | {"max_length": 8, "batch_size": 1}
 
 
-def tiny(data: Path) -> Config:
-    return llama(data, layers=1, width=32, mlp=64) | {"max_length": 16, "batch_size": 2}
-
-
 def llama(data: Path, layers: int, width: int, mlp: int, heads: int = 4) -> Config:
     sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": mlp}
     return {
