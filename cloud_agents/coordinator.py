@@ -24,7 +24,7 @@ from cloud_agents.launch.services import Services, with_agent_threads
 from cloud_agents.pool.discovery import admit
 from cloud_agents.reporting.console import Display, display
 from cloud_agents.system.clock import Clock, Halt
-from cloud_agents.system.processes import BROKEN_PIPE
+from cloud_agents.system.signals import BROKEN_PIPE
 from cloud_agents.system.user_code import offering_this_thread
 
 if TYPE_CHECKING:

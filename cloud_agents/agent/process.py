@@ -27,7 +27,7 @@ from cloud_agents.pool.retry import RetryPolicy
 from cloud_agents.system import machine
 from cloud_agents.system.clock import Clock, Halt
 from cloud_agents.system.libraries import importing
-from cloud_agents.system.processes import on_stop_signals
+from cloud_agents.system.signals import on_stop_signals
 
 if TYPE_CHECKING:  # A paused agent does not load torch.
     from cloud_agents.agent.agent import Agent

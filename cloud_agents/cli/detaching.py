@@ -15,7 +15,7 @@ from cloud_agents.errors import ConfigError
 from cloud_agents.launch.running import running
 from cloud_agents.launch.services import program
 from cloud_agents.system.ownership import OwnFiles
-from cloud_agents.system.processes import HANG_UP, on_stop_signals
+from cloud_agents.system.signals import HANG_UP, on_stop_signals
 
 LOG = "train.log"
 

@@ -13,7 +13,7 @@ from cloud_agents.cli.parser import JOIN, build_parser
 from cloud_agents.errors import CloudAgentsError, InputError, StoppedError, explaining_the_system
 from cloud_agents.system import machine, user_code
 from cloud_agents.system.libraries import quieten
-from cloud_agents.system.processes import on_stop_signals
+from cloud_agents.system.signals import on_stop_signals
 
 WITH_TORCH = {"train", "sweep", "agent", "evaluate", "generate", "chat", "export", "audit"}
 

@@ -13,7 +13,7 @@ from cloud_agents.pool.accounts import tell_who_sees
 from cloud_agents.pool.discovery import standing_pool_for
 from cloud_agents.reporting.console import display, plain
 from cloud_agents.system import machine
-from cloud_agents.system.processes import on_stop_signals
+from cloud_agents.system.signals import on_stop_signals
 
 
 def run(arguments: Namespace) -> int:

@@ -17,7 +17,7 @@ from filelock import FileLock
 
 from cloud_agents.system import machine
 from cloud_agents.system.child import adopt_orphans, die_with_parent, end_descendants
-from cloud_agents.system.processes import on_stop_signals
+from cloud_agents.system.signals import on_stop_signals
 from cloud_agents.transport.store_folder import create_store, remove_store
 
 LOGS = {"couchdb": "couchdb.log", "gateway": "gateway.log"}

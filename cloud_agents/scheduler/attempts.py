@@ -102,13 +102,27 @@ class Attempts:
                 attempt.future.timeouts += is_overdue
                 self.cancel(attempt)
 
-    def withdraw(self, future: Future) -> None:
+    def withdraw(self, future: Future, now: float) -> None:
         """Cancel its attempts, but not one that its agent is at and that will tell us its speed."""
         first_of = {each.agent: each for each in reversed(self._open.values()) if each.agent}
         for attempt in self.all():
-            is_telling = attempt in first_of.values() and not attempt.is_copy
-            if attempt.future is future and not is_telling:
+            is_begun = attempt in first_of.values()
+            if attempt.future is future and (attempt.is_copy or not is_begun):
                 self.cancel(attempt)
+                if is_begun and future.has_gradient:
+                    self._await_end_of_pass(attempt, now)
+
+    def _await_end_of_pass(self, attempt: Attempt, now: float) -> None:
+        """Keep an agent booked, as it sees a cancellation only between two passes.
+
+        Otherwise its next job would seem late and be copied too, and so on in every step.
+        """
+        member, future = self._roster.members.get(attempt.agent or ""), attempt.future
+        if member and (pace := member.speed.pace(future.request.job_type)):
+            began = max(member.computed_at, attempt.ready_at)
+            leaf = pace * future.cost(attempt.node) / len(attempt.node)
+            if 0 < now - began < leaf * len(attempt.node):
+                member.computed_at = now + (began - now) % leaf
 
     def cancel(self, attempt: Attempt) -> None:
         del self._open[attempt.id]
@@ -120,8 +134,9 @@ class Attempts:
         attempt = Attempt(job.id, future, node, agent, now, ready_at=now, is_copy=offer.is_copy)
         if member := self._roster.members.get(agent or ""):
             attempt.ready_at += member.delay(future.params)
-            attempt.found_idle = all(each.agent != agent for each in self._open.values())
-            member.progressed = now if attempt.found_idle else member.progressed
+            has_no_job = all(each.agent != agent for each in self._open.values())
+            attempt.found_idle = has_no_job and member.computed_at <= now
+            member.progressed = now if has_no_job else member.progressed
             member.holds = future.params.weights_hash
             member.timings = member.timings + 1 if offer.is_timing else 0
         if agent and not (future.barred or offer.is_timing):

@@ -154,7 +154,7 @@ class Scheduler:
         if future.done():
             self._wake_ups.put(None)
             self._pending.remove(future)
-            self.attempts.withdraw(future)
+            self.attempts.withdraw(future, self._clock.now())
 
     def _fail(self, future: Future, job: Job, text: str, *, diverged: bool) -> None:
         """Count a real error. A death, a lapse or the loss of our own tensors is not one."""

@@ -1,7 +1,5 @@
-"""A process's life: the signals that stop it, and a record by which others see that it lives."""
+"""Naming a process of this machine in a file, so that another can tell whether it still lives."""
 
-import signal
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Self
 
@@ -10,10 +8,6 @@ import psutil
 from cloud_agents.system.files import VersionedRecord
 
 START_TOLERANCE = 3  # Seconds. Linux counts a start from the boot, whose time the clock may move.
-
-
-HANG_UP = getattr(signal, "SIGHUP", None)  # Windows has none.
-BROKEN_PIPE = 13
 
 
 class ProcessRecord(VersionedRecord):
@@ -35,12 +29,3 @@ class ProcessRecord(VersionedRecord):
             if is_same and found.status() != psutil.STATUS_ZOMBIE:
                 return found
         return None
-
-
-def on_stop_signals(handler: Callable[[int], None]) -> None:
-    """Handle Ctrl-C, SIGTERM and a closing terminal. Under `nohup` the last stays ignored."""
-    numbers = [signal.SIGINT, signal.SIGTERM]
-    if HANG_UP and signal.getsignal(HANG_UP) is not signal.SIG_IGN:
-        numbers.append(HANG_UP)
-    for number in numbers:
-        signal.signal(number, lambda number, _: handler(number))

@@ -97,8 +97,9 @@ def test_the_readers_libraries_start_no_telemetry(tmp_path):
         package.__path__ = [spec + "/data"]  # Its own start would import torch.
         from cloud_agents.data.notes import Notes
         from cloud_agents.data.readers.documents import read_document
-        from cloud_agents.data.readers.record import Reading
-        print(*read_document(io.BytesIO(b"<p>a"), "html", Reading("a", Notes(), bool)), flush=True)
+        from cloud_agents.data.readers.record import ReadContext
+        context = ReadContext("a", Notes(), bool)
+        print(*read_document(io.BytesIO(b"<p>a"), "html", context), flush=True)
         os._exit("onnxruntime" not in sys.modules)
     """
     home = {"HOME": str(tmp_path), "PATH": os.defpath}

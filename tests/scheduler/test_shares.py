@@ -62,6 +62,7 @@ class Pool:
 
     def __init__(self, **seconds):
         self.now, self.seconds, self.jobs, self.ends = 0.0, seconds, {}, {}
+        self.busy_until = {}
         self.roster, self.steps = Roster("jobs", 15, Mock()), itertools.count(1)
         client = SimpleNamespace(create_job=self._create, cancel_job=self._cancel)
         self.attempts = Attempts(client, self.roster, 1e9, Mock())
@@ -80,14 +81,15 @@ class Pool:
             self.attempts.write(list(dispatch.offers([future])), self.now)
             self._pass_time(future)
         future.jobs = {part.node: future.completed[part.node] for part in cover(future)}
-        self.attempts.withdraw(future)
+        self.attempts.withdraw(future, self.now)
         return self.now - began, {node: job.agent for node, job in future.jobs.items()}
 
     def _pass_time(self, future):
         firsts = {job.offered_to: job for job in reversed(self.jobs.values())}
         for name, job in firsts.items():
             seconds = job.params.leaves * self.seconds[name]
-            self.ends.setdefault(job.id, (self.now + seconds, seconds))
+            begins = max(self.now, self.busy_until.get(name, 0))
+            self.ends.setdefault(job.id, (begins + seconds, seconds))
         job = min(firsts.values(), key=lambda job: self.ends[job.id])
         end, seconds = self.ends[job.id]
         self.now = min(end, self.now + 0.25)
@@ -103,7 +105,10 @@ class Pool:
         self.jobs |= {job.id: job for job in jobs}
 
     def _cancel(self, id):
-        del self.jobs[id]
+        """An agent stops only at the end of the leaf that it is at."""
+        name = self.jobs.pop(id).offered_to
+        if id in self.ends:
+            self.busy_until[name] = self.now + (self.ends[id][0] - self.now) % self.seconds[name]
 
 
 @pytest.mark.parametrize("leaves", [2, 8, 32])
@@ -143,6 +148,13 @@ def test_an_agent_that_was_left_out_is_timed_again_and_comes_back():
     assert [set(pool.step(4)[1].values()) for _ in range(5)][-1] == {"first"}
     pool.seconds["second"] = 1
     assert [pool.step(4)[0] for _ in range(40)][-1] == 2
+
+
+def test_a_needless_copy_slows_one_step_and_not_all_that_follow():
+    pool = Pool(first=7.4, second=7.5)  # A first pass is slow.
+    pool.step(2)
+    pool.seconds |= {"first": 2.5, "second": 2.7}
+    assert [pool.step(2)[0] for _ in range(8)][3:] == pytest.approx([2.7] * 5)
 
 
 def test_a_late_job_is_done_again_as_its_halves():
