@@ -23,7 +23,6 @@ sys.path.append(str(ROOT))  # Some borrow from `tests.support`.
 
 Config = dict[str, Any]
 MB = 1e6
-TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 COMMAND = [sys.executable, "-P", "-m", "cloud_agents.cli"]
 AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 DATA_HELP = "a folder with tinyshakespeare.txt, gsm8k-train.jsonl and gsm8k-test.jsonl"

@@ -1,18 +1,14 @@
-"""The speed of DPO, GRPO and distillation against TRL, with LoRA on SmolLM2-135M-Instruct."""
+"""The speed of DPO and GRPO against TRL, with LoRA on SmolLM2-135M-Instruct."""
 
 import json
-import time
 from pathlib import Path
 
 from example_rows import turn
 from harness import (
-    TEACHER,
     Config,
     Run,
     chat,
-    recipe,
     run_parts,
-    step_seconds,
     tokens_per_second,
     trl,
 )
@@ -21,7 +17,6 @@ from cloud_agents.checkpoints.journal import EVENTS, read_journal
 
 # It differs within every group, so that we skip no backward pass.
 REWARD = "def spread(completion_ids, **_):\n    return [sum(ids) / 1e5 for ids in completion_ids]"
-COUNTING = "    print(sum(map(len, completion_ids)), file=open(__file__ + '.tokens', 'a'))\n"
 
 
 def with_rows(data: Path, path: Path, shape) -> Config:
@@ -71,35 +66,5 @@ def grpo(data: Path, folder: Path) -> None:
     print(f"answer tokens a second: {ours:.1f}, TRL {peer:.1f}, {ours / peer:.2f} x")
 
 
-def distill(data: Path, folder: Path) -> None:
-    """Ours is timed from when the teacher is loaded, so its pass and the student's load count."""
-    lines = (data / "gsm8k-train.jsonl").read_text().splitlines(keepends=True)
-    (rows := folder / "rows.jsonl").write_text("".join(lines[:48]))
-    config = chat(data) | {"objective": "distill", "distill": {"teacher": TEACHER}}
-    run = Run(config := config | {"data": str(rows), "num_epochs": 3}, folder)
-    marks = []
-    for is_there in (" joined (", "step 1/", "step 18/"):
-        run.wait_for(lambda text=is_there: text in run.log.read_text(), every=0.05)
-        marks.append(time.monotonic())
-    run.finish()
-    ours, theirs = marks[-1] - marks[0], trl(config)
-    peer = theirs[-1]["elapsed"] - theirs[0]["elapsed"]
-    print(f"seconds: {ours:.0f}, of which {marks[1] - marks[0]:.0f} to the end of the first step")
-    print(f"TRL {peer:.0f}, {peer / ours:.2f} x")
-
-
-def tools(data: Path, folder: Path) -> None:
-    """This is the recipe, with a reward by which no backward pass is skipped."""
-    (folder / "reward.py").write_text(REWARD.replace("    return", COUNTING + "    return"))
-    config = recipe("grpo-tools") | {"rewards": f"{folder}/reward.py:spread", "max_steps": 4}
-    config |= {"eval_data": None, "eval_fraction": 0, "batch_size": 2}
-    (run := Run(config, folder)).finish()
-    theirs = trl(config)[1:]
-    ours, peer = (sum(step_seconds(steps)) / 3 for steps in (run.steps(), theirs))
-    counts = [int(line) for line in (folder / "reward.py.tokens").read_text().split()]
-    print(f"seconds a step: {ours:.1f}, TRL {peer:.1f}, {peer / ours:.2f} x")
-    print(f"tokens of those episodes: {sum(counts[1:4])}, TRL {sum(counts[5:])}")
-
-
 if __name__ == "__main__":
-    run_parts(__doc__, dpo, grpo, distill, tools)
+    run_parts(__doc__, dpo, grpo)

@@ -4,19 +4,16 @@ It takes its rows from our plan, in our order, so that both sides train on the s
 """
 
 import json
-import runpy
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-import numpy as np
 import torch
 import trl
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import DataCollatorForSeq2Seq, TrainerCallback
-from trl.chat_template_utils import qwen3_template
+from transformers import TrainerCallback
 
 from cloud_agents.config import Settings, load_settings
 from cloud_agents.engine import nf4
@@ -104,12 +101,7 @@ def dpo(config: Settings, folder: str) -> None:
 
 
 def grpo(config: Settings, folder: str) -> None:
-    (plan, _, tokenizer), tokens, tools = load_run(config), [], {}
-    if config.grpo.tools:
-        tokenizer.response_template, tokenizer.padding_side = qwen3_template, "left"
-        places = (text.split(":") for text in config.grpo.tools)
-        functions = [runpy.run_path(file)[name] for file, name in places]
-        tools = {"tools": functions, "processing_class": tokenizer}
+    plan, tokens = load_run(config).plan, []
 
     def count(completion_ids, **_) -> list[float]:
         tokens.append(sum(map(len, completion_ids)))
@@ -119,7 +111,6 @@ def grpo(config: Settings, folder: str) -> None:
     options = common(config, folder) | {"per_device_train_batch_size": config.BATCH_SIZE * each}
     options |= {"num_generations": each, "max_completion_length": config.max_new_tokens}
     options |= {"temperature": config.grpo.temperature}
-    options |= {"max_tool_calling_iterations": config.grpo.max_tool_rounds}
     trainer = trl.GRPOTrainer(
         config.model_id,
         [count, *(reward.function for reward in plan.scoring.rewards)],
@@ -127,40 +118,13 @@ def grpo(config: Settings, folder: str) -> None:
         train_dataset=in_our_order(plan),
         peft_config=lora(config),
         callbacks=[Lines(tokens)],
-        **tools,
     )
     trainer.train()
-
-
-def distill(config: Settings, folder: str) -> None:
-    """GKD on the rows' own answers with `beta` 0 is our loss, over the whole vocabulary."""
-    from trl.experimental.gkd import GKDConfig, GKDTrainer
-
-    plan, _, tokenizer = load_run(config)
-    rows = [plan.corpus.train[i] for step in range(plan.steps) for i in plan.batch(step + 1)]
-    options = common(config, folder) | {"max_steps": plan.steps, "lmbda": 0, "beta": 0}
-    options |= {"teacher_model_init_kwargs": {"dtype": "float32"}, "temperature": 1}
-    labelled = [
-        {
-            "input_ids": row.tokens.tolist(),
-            "labels": np.where(row.counted, row.tokens, -100).tolist(),
-        }
-        for row in rows
-    ]
-    GKDTrainer(
-        config.model_id,
-        config.distill.teacher,
-        GKDConfig(**options, train_sampling_strategy="sequential"),
-        data_collator=DataCollatorForSeq2Seq(tokenizer),
-        train_dataset=Dataset.from_list(labelled),
-        peft_config=lora(config),
-        callbacks=[Lines([0] * plan.steps)],
-    ).train()
 
 
 if __name__ == "__main__":
     nf4.import_library()
     settings = load_settings(json.loads(sys.argv[1]))
     with tempfile.TemporaryDirectory() as scratch:
-        peers = {"sft": sft, "dpo": dpo, "grpo": grpo, "distill": distill}
+        peers = {"sft": sft, "dpo": dpo, "grpo": grpo}
         peers[settings.objective](settings, scratch)
