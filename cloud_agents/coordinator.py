@@ -125,11 +125,11 @@ class Coordinator:
         stack.enter_context(agreeing(root, fingerprint))
         keep_base(config, fingerprint.source)
         serve = partial(services.serve, fingerprint.source.folders)
-        claim, store = services.claim(config, run_id, halt)
         if services.standing:  # Its agents wait for the run's turn, as another's have the device.
             admit(root)
         else:
             serve()
+        claim, store = services.claim(config, run_id, halt)
 
         run = TrainingRun(
             plan,
