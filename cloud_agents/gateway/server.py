@@ -1,6 +1,7 @@
 """The gateway as a process: its routes, its refusals, and serving until it is stopped."""
 
 import asyncio
+import logging
 import re
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from cloud_agents.gateway.chunks import ChunkRoutes, TooLargeError
 from cloud_agents.gateway.connections import Connections
 from cloud_agents.gateway.couchdb import CouchDB
 from cloud_agents.gateway.gate import LoginActivity, gate
-from cloud_agents.pool.address import Address
+from cloud_agents.pool.address import LOOPBACK, Address
 from cloud_agents.system import machine
 from cloud_agents.system.locks import take_lock
 from cloud_agents.transport.mapped import MappedStore
@@ -43,6 +44,8 @@ STATUSES: dict[type[Exception], tuple[int, str]] = {
     UnavailableError: (503, "unavailable"),
     DiskError: (507, "no_room"),
 }
+
+log = logging.getLogger(__name__)
 
 
 class Gateway(NamedTuple):
@@ -90,6 +93,8 @@ class Gateway(NamedTuple):
         accept = partial(connections.accept, protocol=runner.server)
         local = Address(listen=address.listen, port=port).bind() if port else []
         listening = [*map(accept, address.bind()), *(accept(each, plain=True) for each in local)]
+        urls = address.urls() or [f"http://{LOOPBACK}:{address.port}"]
+        log.info("The gateway is at %s until you stop it.", " and ".join(urls))
         await asyncio.gather(sightings.keep(), *listening)
 
 

@@ -241,3 +241,5 @@ def test_without_couchdb_nobody_is_let_in_and_the_answer_is_an_outage(tmp_path, 
             assert (status, "cannot reach CouchDB" in reason) == (503, True)
         second = command("gateway", "--couchdb", nowhere, "--folder", gateway.folder)
         assert (second.status, "another gateway is using" in second.err) == (2, True)
+        assert f"is at {gateway.url}" in (tmp_path / "gateway.log").read_text()
+        assert "is at" not in second.err
