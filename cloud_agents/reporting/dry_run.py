@@ -52,7 +52,8 @@ def describe_run(
     yield "# Plan"
     yield f"steps: {plan.steps} ({plan.steps_per_epoch} an epoch)"
     unit = f"{config.objective_settings.example}s"
-    yield f"global batch: {config.global_batch} {unit} in {leaves} part(s) for agents to share"
+    parts = f"{leaves} part(s), so a step has work for up to {leaves} agent(s)"
+    yield f"global batch: {config.global_batch} {unit} in {parts}"
     yield f"weights: {trained:,} trained, {source.frozen_weights:,} frozen"
     if left_out := {re.sub(r"\.\d+\b", ".*", path) for path in source.recipe.left_out}:
         yield f"left as they are: {', '.join(sorted(left_out))}"

@@ -10,7 +10,7 @@ from cloud_agents.reporting.status import Status
 from cloud_agents.system.units import duration, size
 
 PLAINLY = {"ready": "waiting", "unfit": "stays out"}
-CREDIT = ("tokens", "hours", "runs")
+CREDIT = ("share", "tokens", "hours", "runs")
 
 
 def state_of(agent: Status) -> str:
@@ -20,7 +20,8 @@ def state_of(agent: Status) -> str:
 
 def credit_of(name: str, status: Status) -> list[str]:
     credit = status["credit"].get(name) or dict.fromkeys(CREDIT, 0)
-    return [f"{credit['tokens']:,}", f"{credit['hours']:,.2f}", f"{credit['runs']:,}"]
+    share = f"{credit['share']:.0%}" if credit["share"] else ""
+    return [share, f"{credit['tokens']:,}", f"{credit['hours']:,.2f}", f"{credit['runs']:,}"]
 
 
 def last_seen(status: Status) -> dict[str, str]:

@@ -126,15 +126,15 @@ def _machines(status: Status) -> str:
         agents[agent["credited_to"]].append(agent)
     shares, rows = {name: each["share"] for name, each in status["credit"].items()}, []
     for name in sorted(agents, key=lambda name: (not agents[name], -(shares.get(name) or 0), name)):
-        own, part = agents[name], shares.get(name)
+        own = agents[name]
         states = Counter(map(state_of, own))
         state = ", ".join(f"{count} {k}" if own[1:] else k for k, count in states.items())
         away = {"": "away", "never": "not seen yet"}.get(ago := seen.get(name, ""), f"seen {ago}")
         speed = sum(agent.get("tokens_per_second") or 0 for agent in own)
-        figures = [f"{speed:,.0f}" if speed else "", f"{part:.0%}" if part else "", _link(own)]
+        figures = [f"{speed:,.0f}" if speed else "", _link(own)]
         device = ", ".join(dict.fromkeys(agent["device"] for agent in own if agent["device"]))
         rows.append([name, state or away, *figures, *credit_of(name, status), device])
-    heads = ["machine", "state", "tokens/s", "share", "link, Mbit/s", *CREDIT, "device"]
+    heads = ["machine", "state", "tokens/s", "link, Mbit/s", *CREDIT, "device"]
     notes = {f"{a['name']}: {a[k]}" for a in status["agents"] for k in ("reason", "advice") if a[k]}
     told = "".join(f'<p class="quiet">{html.text(note)}</p>' for note in sorted(notes)[:10])
     return f"<h2>Machines</h2>{html.table(heads, rows, 'cards')}{told}" if rows else ""

@@ -115,6 +115,9 @@ def test_agents_have_their_invited_names_plain_states_and_their_part_of_one_rate
     assert [(agent["name"], agent["state"]) for agent in absent] == [("bob", "left")]
     printed = command("status", *lab.command_line()).out
     assert re.search(r"ann +computing", printed) and re.search(r"bob +left", printed)
+    assert re.search(r"machine +share +tokens", printed)
+    shares = re.findall(r"^(?:ann|bob) +(\d+)% ", printed, re.MULTILINE)
+    assert sum(map(int, shares)) == pytest.approx(100, abs=1), "one that left keeps its share"
 
 
 def test_a_download_in_progress(lab, status, release):

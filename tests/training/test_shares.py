@@ -57,5 +57,5 @@ def test_the_speedup_is_against_the_fastest_agent_doing_each_kind_of_job_alone()
 
 def test_a_factor_that_global_batch_size_overrides_is_pointed_out(lab, command, caplog):
     ended = command("train", "--dry-run", *lab.command_line(**ODD))
-    assert "global batch: 13 sequences in 13 part(s)" in ended.out
+    assert "13 sequences in 13 part(s), so a step has work for up to 13 agent(s)" in ended.out
     assert "since global_batch_size is set" in caplog.text
