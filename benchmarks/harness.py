@@ -168,7 +168,8 @@ class Run:
         found = []
         for process in psutil.Process(self.process.pid).children(recursive=True):
             with suppress(psutil.NoSuchProcess):
-                found += [process] * (alive(process) and process.name().startswith(name))
+                if alive(process) and process.name().startswith(name):
+                    found.append(process)
         return found
 
 

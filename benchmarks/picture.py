@@ -1,4 +1,4 @@
-"""Draws the README's pictures: the report of a run that loses machines, and the dashboard."""
+"""Draws the manual's pictures: the report of a run that loses machines, and the dashboard."""
 
 import os
 import re
