@@ -2,6 +2,7 @@
 
 import os
 import re
+import shutil
 import subprocess
 import time
 from collections.abc import Iterator
@@ -9,14 +10,14 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from harness import AGENT, COMMAND, SLEEPY, Run, llama, run_parts, shakespeare
+from selenium.webdriver.remote.webdriver import WebDriver
 
 from cloud_agents.launch.servers import free_port
 from cloud_agents.pool.discovery import standing_pool
 from tests.support.browser import chromium
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-PICTURE = Path(__file__).parents[1] / "docs/survived.png"
-BROWSER = ["chromium", "--headless", "--no-sandbox", "--hide-scrollbars", "--window-size=1100,880"]
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 @contextmanager
@@ -47,10 +48,19 @@ def joining(token: str, home: Path) -> dict[str, str]:
     return os.environ | {"CLOUD_AGENTS_JOIN": token, "CLOUD_AGENTS_HOME": str(home)}
 
 
+def screenshot(browser: WebDriver, name: str, height: int) -> None:
+    size = {"width": 1100, "height": height, "deviceScaleFactor": 1, "mobile": False}
+    browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
+    browser.execute_script("document.documentElement.style.overflow = 'hidden'")
+    browser.save_screenshot(DOCS / name)
+
+
 def survived(data: Path, folder: Path) -> None:
     """The run loses an agent, and then its coordinator."""
     config = shakespeare(data) | {"max_steps": 300, "warmup_steps": 20, "run_name": "shakespeare"}
     config |= {"eval_steps": 60, "max_eval_examples": 64, "global_batch_size": 6, "batch_size": 2}
+    # The report names its data, and a picture should show no path of the machine that drew it.
+    config["data"] = Path(shutil.copy(config["data"], folder)).name
     run = Run(config, folder)
     run.wait_for_step(40)
     run.processes(AGENT)[0].kill()
@@ -58,8 +68,9 @@ def survived(data: Path, folder: Path) -> None:
     run.kill()
     run = Run(config, folder)
     run.finish()
-    page = (run.output / "report.html").as_uri()
-    subprocess.run([*BROWSER, f"--screenshot={PICTURE}", page], check=True, capture_output=True)
+    with chromium(folder / "chromium") as browser:
+        browser.get((run.output / "report.html").as_uri())
+        screenshot(browser, "survived.png", height=1000)
 
 
 def live(data: Path, folder: Path) -> None:
@@ -89,10 +100,7 @@ def live(data: Path, folder: Path) -> None:
         browser = stack.enter_context(chromium(folder / "chromium"))
         browser.get(re.search(r"http://\S+", page.stdout.readline())[0])
         run.wait_for_step(210)
-        size = {"width": 1100, "height": 720, "deviceScaleFactor": 1, "mobile": False}
-        browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
-        browser.execute_cdp_cmd("Emulation.setScrollbarsHidden", {"hidden": True})
-        browser.save_screenshot(PICTURE.with_name("dashboard.png"))
+        screenshot(browser, "dashboard.png", height=730)
 
 
 if __name__ == "__main__":
