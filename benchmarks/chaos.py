@@ -7,7 +7,9 @@ from collections import Counter
 from pathlib import Path
 
 import psutil
-from harness import AGENT, COUCHDB, Run, alive, run_parts, shakespeare
+from harness import AGENT, COUCHDB, Run, run_parts, shakespeare
+
+from tests.support.processes import alive
 
 KILLS = {"agent": 16, "gateway": 8, "CouchDB": 8, "coordinator": 5}
 HANG_UPS = {"agent": 5, "gateway": 3, "CouchDB": 2, "coordinator": 3}

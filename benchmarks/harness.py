@@ -19,7 +19,9 @@ import yaml
 from cloud_agents.checkpoints.journal import EVENTS, METRICS, read_journal
 
 ROOT = Path(__file__).parents[1]
-sys.path.append(str(ROOT))  # Some borrow from `tests.support`.
+sys.path.append(str(ROOT))  # The benchmarks borrow from `tests.support`.
+
+from tests.support.processes import alive_and_named  # noqa: E402
 
 Config = dict[str, Any]
 MB = 1e6
@@ -165,12 +167,7 @@ class Run:
 
     def processes(self, name: str) -> list[psutil.Process]:
         """Those that this run started, and whose name begins so."""
-        found = []
-        for process in psutil.Process(self.process.pid).children(recursive=True):
-            with suppress(psutil.NoSuchProcess):
-                if alive(process) and process.name().startswith(name):
-                    found.append(process)
-        return found
+        return alive_and_named(psutil.Process(self.process.pid).children(recursive=True), name)
 
 
 def ddp(config: Config, *flags: str, hosts: Sequence[Sequence[str]] = ((),)) -> list[dict]:
@@ -190,12 +187,6 @@ def trl(config: Config) -> list[dict]:
     if ended.returncode:
         raise SystemExit(ended.stderr)
     return [json.loads(line) for line in ended.stdout.splitlines() if line.startswith('{"')]
-
-
-def alive(process: psutil.Process) -> bool:
-    with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
 
 
 def peak(pid: int) -> float:

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from harness import AGENT, COMMAND, SLEEPY, Run, llama, run_parts, shakespeare
+from harness import AGENT, COMMAND, ROOT, SLEEPY, Run, llama, run_parts, shakespeare
 from selenium.webdriver.remote.webdriver import WebDriver
 
 from cloud_agents.launch.servers import free_port
@@ -17,7 +17,6 @@ from cloud_agents.pool.discovery import standing_pool
 from tests.support.browser import chromium
 
 QUIET = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-DOCS = Path(__file__).parents[1] / "docs"
 
 
 @contextmanager
@@ -52,7 +51,7 @@ def screenshot(browser: WebDriver, name: str, height: int) -> None:
     size = {"width": 1100, "height": height, "deviceScaleFactor": 1, "mobile": False}
     browser.execute_cdp_cmd("Emulation.setDeviceMetricsOverride", size)
     browser.execute_script("document.documentElement.style.overflow = 'hidden'")
-    browser.save_screenshot(DOCS / name)
+    browser.save_screenshot(ROOT / "docs" / name)
 
 
 def survived(data: Path, folder: Path) -> None:

@@ -10,7 +10,7 @@ from cloud_agents.pool.address import Address
 from cloud_agents.pool.pool import Pool
 from cloud_agents.pool.retry import RetryPolicy
 from tests.support.lab import wait_until
-from tests.support.stack import alive
+from tests.support.processes import alive
 
 
 def test_a_server_that_aborts_comes_back_with_its_documents(couchdb_build, tmp_path):

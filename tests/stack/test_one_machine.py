@@ -17,7 +17,8 @@ from cloud_agents.pool.connection import Connection
 from cloud_agents.pool.documents import NOW
 from cloud_agents.pool.pool import Pool
 from tests.support.lab import losses, wait_until
-from tests.support.stack import COMMAND, alive
+from tests.support.processes import alive
+from tests.support.stack import COMMAND
 
 AGENT, COUCHDB = "ray::AgentActor", "beam.smp"
 GENERATE = """

@@ -8,16 +8,10 @@ from contextlib import suppress
 import psutil
 
 from tests.support.lab import losses, wait_until
+from tests.support.processes import alive, alive_and_named
 from tests.support.warm import WarmProcess
 
 COMMAND = (sys.executable, "-m", "cloud_agents.cli")
-
-
-def alive(process):
-    try:
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return False
 
 
 class Launched:
@@ -41,11 +35,7 @@ class Launched:
         """Its living descendants whose name begins so, also those that it has left behind."""
         with suppress(psutil.NoSuchProcess):
             self._seen |= set(self.process.children(recursive=True))
-        found = []
-        for process in self._seen:
-            with suppress(psutil.NoSuchProcess):
-                found += [process] * (alive(process) and process.name().startswith(name))
-        return found
+        return alive_and_named(self._seen, name)
 
     def wait_until(self, condition):
         def met():
