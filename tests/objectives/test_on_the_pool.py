@@ -53,7 +53,8 @@ def test_an_agent_that_dies_in_mid_answer_leaves_the_bits_unchanged(lab, setting
     class Mortal(Replica):
         def perform(self, request, progress):
             def after_each_token():
-                tokens.extend([1] * (request.job_type == "generation" and request.step == 2))
+                if request.job_type == "generation" and request.step == 2:
+                    tokens.append(1)
                 if len(tokens) == 3:
                     mortal.halt.request(StoppedError())  # It says no word to the pool.
                 progress()

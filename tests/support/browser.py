@@ -21,7 +21,9 @@ def chromium(folder):
     flags += [f"disable-{name}" for name in QUIET.split()]
     flags += ["host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
     flags += [f"user-data-dir={folder}"]
-    for flag in flags + ["no-sandbox"] * (os.geteuid() == 0):
+    if os.geteuid() == 0:
+        flags.append("no-sandbox")
+    for flag in flags:
         options.add_argument(f"--{flag}")
     options.set_capability("goog:loggingPrefs", {"browser": "ALL", "performance": "ALL"})
     return webdriver.Chrome(options, webdriver.ChromeService(driver))
